@@ -1,0 +1,95 @@
+"""A study as plain data, for the run folder, and the differences between two of them."""
+
+import functools
+import inspect
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import BaseModel
+
+from lrsearch.config.study import ExecutionSettings, Study
+from lrsearch.config.tracking import TrackingSettings
+
+OBJECT = "<python>"
+"""The key under which an object from Python is described; it cannot be built from that."""
+
+_SHAPING = {"precision", "deterministic", "sync_batchnorm"}
+HARMLESS = frozenset(
+    {"name", "search.pause", "search.patience", "search.min_delta", "data.workers", "data.cache"}
+    | set(TrackingSettings.model_fields)
+    | set(ExecutionSettings.model_fields) - _SHAPING
+)
+"""The keys that may change when a run resumes."""
+
+
+def resolved(study: Study) -> dict[str, Any]:
+    """Every key with the value in force, and no secret."""
+    data = plain(study)
+    for key in ("cluster", *TrackingSettings.model_fields):
+        data[key] = _redacted(data[key])
+    first = ("name", "seed", "epochs", "task")
+    return {key: data[key] for key in (*first, *data)}
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON data."""
+    if isinstance(value, BaseModel | Mapping):
+        return {str(key): plain(item) for key, item in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, PurePath):
+        return value.as_posix()
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    for kind in (bool, int, float, str):
+        if isinstance(value, kind):
+            return kind(value)
+    return None if value is None else _described(value)
+
+
+def _described(value: Any) -> dict[str, Any]:
+    if isinstance(value, functools.partial):
+        return _described(value.func) | plain(value.keywords)
+    named = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
+    description = {OBJECT: named.__name__}
+    if type(value).__module__.startswith("optuna.pruners"):  # these are nothing but settings
+        numbers = {k: v for k, v in vars(value).items() if isinstance(v, int | float)}
+        return description | {name.lstrip("_"): number for name, number in numbers.items()}
+    return description
+
+
+def needs_python(data: Any) -> bool:
+    """Whether a part of a resolved study stands for an object that came from Python."""
+    if isinstance(data, dict):
+        return OBJECT in data or any(map(needs_python, data.values()))
+    return isinstance(data, list) and any(map(needs_python, data))
+
+
+def redact(text: str) -> str:
+    """`text` without the passwords and query strings of the URLs in it."""
+    text = re.sub(r"(://[^/:@\s]*):(?!\$\{)\S*@", r"\1:***@", text)
+    return re.sub(r"(://[^?\s]*)\?\S+", r"\1?***", text)
+
+
+def _redacted(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _redacted(item) for key, item in data.items()}
+    return redact(data) if isinstance(data, str) else data
+
+
+def differences(old: Any, new: Any, key: str = "", tolerance: float = 0.0) -> Iterator[str]:
+    """A line for each key that differs, harmless ones apart."""
+    if key in HARMLESS:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            inner = f"{key}.{name}" if key else name
+            yield from differences(old.get(name), new.get(name), inner, tolerance)
+    elif isinstance(old, float) and isinstance(new, float):
+        if not math.isclose(old, new, rel_tol=tolerance):
+            yield f"{key}: was {old!r}, is now {new!r}"
+    elif old != new:
+        yield f"{key}: was {old!r:.100}, is now {new!r:.100}"

@@ -1,0 +1,205 @@
+"""The `search:` section: a strategy, and the parts that it is made of."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+    model_validator,
+)
+
+from lrsearch.config.base import (
+    Code,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Seconds,
+    Settings,
+    as_list,
+    invalid,
+    parse_duration,
+    spec_or_object,
+)
+from lrsearch.config.envelope import EnvelopeSettings
+from lrsearch.config.space import MAX_BRANCHES, Dimension, Gammas
+from lrsearch.core.errors import Fault
+from lrsearch.core.records import Kind
+
+PRUNERS = (
+    "auto",
+    "none",
+    "median",
+    "percentile",
+    "successive_halving",
+    "hyperband",
+    "threshold",
+    "patient",
+    "wilcoxon",
+)
+SAMPLERS = ("random", "tpe", "qmc", "gp")
+
+_DECAY = {"name": "linear", "warmup": 0.05}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "lookahead": {
+        "bracket": True,
+        "envelope": _DECAY,
+        "score": "mean",
+        "tie": 0.01,
+        "budget": 2,
+        "rungs": [0.5],
+    },
+    "greedy": {"horizon": 1, "rungs": [0.25, 0.5]},
+    "pbt": {"envelope": _DECAY},
+    "fixed": {"horizon": 1},
+}
+_FORKING = ("gammas", "planned_lrs", "space", "skip_after", "sampler", "proposer", "bracket")
+
+Width = Annotated[Count, Field(le=MAX_BRANCHES)]
+Rates = Annotated[
+    tuple[Positive, ...], Field(min_length=1, max_length=MAX_BRANCHES), BeforeValidator(as_list)
+]
+
+
+def _budget(value: Any) -> float | str:
+    try:
+        runs = float(value)
+    except (TypeError, ValueError):
+        return f"{TypeAdapter(Positive).validate_python(parse_duration(value)):f}s"
+    if not 1 <= runs < float("inf") or isinstance(value, bool):
+        raise ValueError(f"is counted in full runs and must be at least 1, not {value}")
+    return runs
+
+
+def _space(value: Any) -> Any:
+    if callable(value) or isinstance(value, str):
+        return TypeAdapter(Code).validate_python(value)
+    return TypeAdapter(dict[str, Dimension]).validate_python(value)
+
+
+class Bracket(Settings):
+    """Short probes from the initial weights that find the rate to start from."""
+
+    factor: Annotated[Positive, Field(gt=1)] = 3.0
+    """The ratio between neighbouring probes' rates."""
+    length: Positive | None = None
+    """A probe's length in epochs; by default a fortieth of the run."""
+    max_probes: Annotated[Width, Field(ge=3)] = 12
+
+
+def _bracket(value: Any) -> Bracket | Literal[False]:
+    return value is not False and Bracket.model_validate({} if value is True else value)
+
+
+class SearchSettings(Settings):
+    """How branches are proposed, scored, pruned and selected. A strategy sets the defaults."""
+
+    strategy: Literal["lookahead", "greedy", "pbt", "fixed"] = "lookahead"
+    gammas: Gammas | None = None
+    """Factors on the parent's rate: a list, or {low, high, count, log}."""
+    planned_lrs: tuple[Rates, ...] = ()
+    """Absolute rates for the first rounds, a list per round."""
+    min_lr: Positive = 1e-10
+    max_lr: Positive = 1e3
+    space: Annotated[Any, AfterValidator(_space)] = None
+    """Dimensions beside the rate, by name; or `space(trial, parent)`."""
+    candidates: Literal["grid", "one_at_a_time"] = "one_at_a_time"
+    sampler: Annotated[Any, spec_or_object(SAMPLERS)] = None
+    """An Optuna sampler, which then draws the candidates."""
+    proposer: Code | None = None
+    """`proposer(parent, context)`: the candidates, each a mapping of changed values."""
+    selector: Code | None = None
+    """`selector(standings, context)`: the standing that wins."""
+    branches: Width | None = None
+    """How many candidates a sampler draws; the population of pbt."""
+    truncation: Annotated[Fraction, Field(le=0.5)] = 0.25
+    """The share of a pbt population that is replaced in each round."""
+
+    budget: Annotated[
+        Any, AfterValidator(_budget), WithJsonSchema({"type": ["number", "string"]})
+    ] = None
+    """A ceiling on cost in full runs, or a duration such as 2h."""
+    bracket: Annotated[
+        Any, AfterValidator(_bracket), WithJsonSchema({"type": ["boolean", "object"]})
+    ] = False
+    envelope: EnvelopeSettings = EnvelopeSettings(name="constant")
+    horizon: Positive | None = None
+    """The length of a round in epochs."""
+    score: Kind = "raw"
+    """The weights that branches are compared on."""
+    tie: NonNegative = 0.0
+    """Scores this close to the best (relative, times the share of the run left) are a tie."""
+    beam: Width = 1
+    """How many branches of a round are forked from."""
+    schedule: Any = None
+    """For `fixed`: a schedule to follow, or the path of its JSON file."""
+
+    pruner: Annotated[Any, spec_or_object(PRUNERS), Field(validate_default=True)] = "auto"
+    rungs: Annotated[tuple[Fraction, ...], BeforeValidator(as_list)] = ()
+    """Where in a round branches are compared, as shares of its length."""
+    rung_data: Annotated[Positive, Field(le=1)] = 0.25
+    """The share of the validation batches that rungs use."""
+    skip_after: Count | None = None
+    """Skip a round's other candidates once this many in a row were worse than its best."""
+    skip_group: Width | None = None
+    """How many candidates run together under `skip_after`; by default, none in vain."""
+    skip_doubling: bool = False
+    """Double `skip_after` while the rate is under `skip_threshold`."""
+    skip_threshold: Positive = 1e-4
+
+    patience: Count | None = None
+    """Stop after this many epochs with no new best."""
+    min_delta: NonNegative = 0.0
+    pause: Seconds = 0.0
+    """A rest between epochs, to let hardware cool."""
+
+    @classmethod
+    def from_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"strategy": value}
+        if not isinstance(value, dict):
+            return value
+        given = {key: item for key, item in value.items() if item is not None}
+        defaults = _DEFAULTS.get(str(given.get("strategy", "lookahead")), {})
+        if given.get("planned_lrs"):
+            defaults = defaults | {"bracket": False}
+        return defaults | value | {key: defaults[key] for key in defaults if key not in given}
+
+    @property
+    def dimensions(self) -> dict[str, Dimension]:
+        return self.space if isinstance(self.space, dict) else {}
+
+    @property
+    def budget_runs(self) -> float | None:
+        return self.budget if isinstance(self.budget, float) else None
+
+    @property
+    def budget_seconds(self) -> float | None:
+        return parse_duration(self.budget) if isinstance(self.budget, str) else None
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        faults = []
+        if self.min_lr >= self.max_lr:
+            faults.append(Fault(("min_lr",), f"must be under max_lr ({self.max_lr:g})"))
+        if self.strategy == "fixed":
+            message = "does not apply to strategy fixed, which never forks"
+            faults += [Fault((key,), message) for key in _FORKING if getattr(self, key)]
+        elif self.schedule is not None:
+            faults.append(Fault(("schedule",), "needs strategy: fixed"))
+        if self.gammas and "lr" in self.dimensions:
+            faults.append(Fault(("gammas",), "and space.lr both say how the rate moves; keep one"))
+        if self.proposer and self.sampler:
+            faults.append(Fault(("sampler",), "has no say beside a proposer; keep one"))
+        faults += [
+            Fault(("planned_lrs", index), f"{rate:g} is not between min_lr and max_lr")
+            for index, rates in enumerate(self.planned_lrs)
+            for rate in rates
+            if not self.min_lr <= rate <= self.max_lr
+        ]
+        if faults:
+            raise invalid(*faults)
+        return self

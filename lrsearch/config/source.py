@@ -1,0 +1,79 @@
+"""Where a study came from, so that each of its faults can be shown in place."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from lrsearch.config import yaml
+from lrsearch.config.base import faults_of
+from lrsearch.config.study import Study, with_keywords
+from lrsearch.core.errors import Fault, InputError, Key, StudyError
+
+
+@dataclass(frozen=True)
+class Source:
+    """A study as it was written. Its relative paths start at `base`."""
+
+    data: Mapping[str, Any]
+    base: Path
+    places: Mapping[Key, str] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        document = yaml.Document(yaml.read_text(path), str(path))
+        if not isinstance(document.data, dict):
+            message = "is not a study: it should hold keys such as epochs (see lrsearch init)"
+            raise StudyError(Fault((), message, str(path)))
+        places = {key: f"{path}:{line}" for key, line in document.lines.items()}
+        return cls({"name": path.stem} | document.data, path.absolute().parent, places)
+
+    def with_keywords(self, keywords: Mapping[str, Any]) -> Self:
+        data = with_keywords(self.data, keywords)
+        changed = [(key,) for key in keywords] + [("search", key) for key in keywords]
+        return replace(self, data=data, places={**self.places, **dict.fromkeys(changed, "")})
+
+    def with_assignments(self, assignments: Sequence[str]) -> Self:
+        """Apply command-line overrides such as "search.gammas=[0.3, 1, 3]"."""
+        data, places = self.data, self.places
+        for assignment in assignments:
+            name, equals, text = assignment.partition("=")
+            if not (equals and name.strip()):
+                raise InputError(f"--set takes KEY=VALUE, as in epochs=20, not {assignment!r}")
+            key = tuple(name.strip().split("."))
+            if key[:2] == ("search", "space") and len(key) > 3:  # dimension names hold dots
+                key = (*key[:2], ".".join(key[2:-1]), key[-1])
+            data = _assign(data, key, yaml.Document(text, f"--set {name}").data)
+            places = {k: v for k, v in places.items() if k[: len(key)] != key} | {key: "--set"}
+        return replace(self, data=data, places=places)
+
+    def validate(self) -> Study:
+        with self.locating():
+            try:
+                return Study.model_validate(self.data)
+            except ValidationError as error:
+                raise StudyError(*faults_of(error)) from None
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Give file and line to the faults that are raised inside."""
+        try:
+            yield
+        except StudyError as error:
+            raise StudyError(*map(self._locate, error.faults)) from None
+
+    def _locate(self, fault: Fault) -> Fault:
+        keys = (fault.key[:length] for length in range(len(fault.key), -1, -1))
+        where = next((self.places[key] for key in keys if key in self.places), "")
+        return replace(fault, where=fault.where or where)
+
+
+def _assign(section: Any, key: tuple[str, ...], value: Any) -> Any:
+    if not key:
+        return value
+    if not isinstance(section, Mapping):
+        section = {"name": section} if isinstance(section, str) else {}
+    return {**section, key[0]: _assign(section.get(key[0]), key[1:], value)}

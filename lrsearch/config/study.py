@@ -1,0 +1,179 @@
+"""The whole study. Its keys are flat; the classes here only group them for the reader."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+
+from lrsearch.config.base import (
+    Count,
+    Fraction,
+    Positive,
+    Seconds,
+    Settings,
+    Spec,
+    Whole,
+    as_list,
+    invalid,
+    spec_or_object,
+)
+from lrsearch.config.builtin import BuiltinSettings
+from lrsearch.config.search import SearchSettings
+from lrsearch.config.tracking import TrackingSettings
+from lrsearch.core.errors import Fault, did_you_mean
+
+METRICS = (
+    *("accuracy", "f1", "precision", "recall", "auroc", "iou", "mae", "mse", "rmse", "r2"),
+    *(f"top{k}_accuracy" for k in (2, 3, 5, 10)),
+)
+
+
+def _named_metrics(value: Any) -> Any:
+    """A mapping of metrics by name, from Python, becomes (name, metric) pairs."""
+    if isinstance(value, dict) and "name" not in value:
+        return list(value.items())
+    return as_list(value)
+
+
+def _switch(value: Any) -> bool | str:
+    words = {"auto": "auto", "true": True, "yes": True, "on": True}
+    words |= {"false": False, "no": False, "off": False}
+    if (word := str(value).lower()) not in words:
+        raise ValueError(f"should be true, false or auto, not {value!r}")
+    return words[word]  # type: ignore[return-value]
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name := str(value)):
+        raise ValueError(
+            f"{name!r} is not known{did_you_mean(name, ['auto', 'cpu', 'cuda', 'mps'])}"
+        )
+    return name
+
+
+def _name(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) else value
+
+
+Metrics = Annotated[
+    tuple[Annotated[Any, spec_or_object(METRICS)], ...],
+    BeforeValidator(_named_metrics),
+    WithJsonSchema({"type": ["array", "string", "object"]}),
+]
+Switch = Annotated[Any, AfterValidator(_switch), WithJsonSchema({"enum": [True, False, "auto"]})]
+Device = Annotated[str, BeforeValidator(_device)]
+
+
+class TrainingSettings(Settings):
+    """What happens around each step."""
+
+    metrics: Metrics | None = None
+    train_metrics: Metrics | None = None
+    """The metrics of training, where they differ from those of validation."""
+    monitor: str = "valid_loss"
+    """The history column that picks winners and the best weights."""
+    direction: Literal["min", "max"] | None = None
+    """Which way the monitor improves, where lrsearch cannot know."""
+    steps_per_epoch: Count | None = None
+    validate_every: Count = 1
+    """Validate every so many epochs, and wherever branches are compared."""
+    accumulate: Count = 1
+    """Batches per step of the optimizer."""
+    clip_norm: Positive | None = None
+    clip_value: Positive | None = None
+    ema: Fraction | None = None
+    """The decay of a moving average of the weights, which is validated beside them."""
+    precise_bn: Count | None = None
+    """Validate with BatchNorm statistics computed afresh on this many training batches."""
+    callbacks: Annotated[
+        tuple[Annotated[Any, spec_or_object()], ...], BeforeValidator(as_list)
+    ] = ()
+    keep_epochs: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
+    """Keep the winning lineage's weights at the end of these epochs."""
+    keep_best_of: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Also keep the best weights by each of these columns."""
+    average_best: Annotated[Count, Field(ge=2, le=100)] | None = None
+    """At the end, average this many of the best weights and evaluate the result."""
+
+
+class ExecutionSettings(Settings):
+    """Where and how fast branches run."""
+
+    device: Device = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    deterministic: bool = False
+    """Turn off whatever would keep two runs from agreeing bit for bit."""
+    channels_last: Switch = "auto"
+    fused: Switch = "auto"
+    tf32: Switch = "auto"
+    stack: Switch = "auto"
+    """Run siblings as one vectorised model."""
+    compile: bool = False
+    max_live: Count | None = None
+    """How many branches share a device at once; the rest follow in waves."""
+    threads: Count | None = None
+    """Torch's threads in each process that trains."""
+    workers: Count | None = None
+    devices: Annotated[tuple[Device, ...], BeforeValidator(as_list)] = ()
+    """One worker process for each of these."""
+    cluster: Any = None
+    """The address of a Dask scheduler, or a Dask `Client`."""
+    worker_timeout: Seconds = 600.0
+    """How long a worker may stay silent before its branches are retried elsewhere."""
+    worker_retries: Whole = 2
+    sync_batchnorm: bool = False
+    find_unused_parameters: bool = False
+    max_time: Seconds | None = None
+    """Checkpoint and stop after this long; the same command goes on from there."""
+    checkpoint_every: Seconds = 2.0
+    """The least time between checkpoints inside a round."""
+
+
+class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettings):
+    """Everything that a study file can say."""
+
+    name: Annotated[str, BeforeValidator(_name)] = "study"
+    seed: Whole = 0
+    epochs: Annotated[Count, Field(le=1_000_000)]
+    task: Annotated[Any, spec_or_object()] = None
+    """A function that returns a `lrsearch.Task`, as file.py:name or {name, ...arguments}."""
+    search: SearchSettings = Field(default_factory=lambda: SearchSettings.model_validate({}))
+
+    @classmethod
+    def suggestions(cls) -> Iterable[str]:
+        return [*cls.model_fields, *(f"search.{key}" for key in SearchSettings.model_fields)]
+
+    @model_validator(mode="after")
+    def _parts_fit_together(self) -> Self:
+        faults = self.builtin_faults(has_task=self.task is not None)
+        if self.search.score == "ema" and not self.ema:
+            faults.append(Fault(("search", "score"), "needs a moving average: set ema"))
+        if self.cluster is not None and (self.workers or self.devices):
+            faults.append(Fault(("cluster",), "goes with neither workers nor devices"))
+        faults += [
+            Fault(("keep_epochs",), f"epoch {epoch} is past the run's end")
+            for epoch in self.keep_epochs
+            if epoch > self.epochs
+        ]
+        if not (isinstance(self.task, Spec) or callable(self.task)):
+            faults += [
+                Fault(("search", "space", name), "is an argument of a task factory: set task")
+                for name in self.search.dimensions
+                if name.startswith("task.")
+            ]
+        if faults:
+            raise invalid(*faults)
+        return self
+
+
+def with_keywords(study: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A study's keys overridden by Python keywords, among which those of `search:` stand flat."""
+    merged = {
+        **study,
+        **{k: v for k, v in keywords.items() if k not in SearchSettings.model_fields},
+    }
+    if search := {k: v for k, v in keywords.items() if k in SearchSettings.model_fields}:
+        section = merged.get("search") or {}
+        merged["search"] = ({"strategy": section} if isinstance(section, str) else section) | search
+    return merged

@@ -1,0 +1,1 @@
+"""The decisions of a search. Nothing here sees a tensor."""

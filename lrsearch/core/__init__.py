@@ -1,0 +1,1 @@
+"""Plain records and the few protocols that the other packages meet through."""

@@ -1,0 +1,111 @@
+"""The three seams: what the controller drives, where branches run, and who watches."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from lrsearch.core.records import Branch, Kind, Leg, Reading, Round, RunInfo
+
+Snapshot = dict[str, Any]
+"""All that training depends on, as host tensors and plain values. Never changed once taken."""
+
+Weights = dict[str, Any]
+"""A model's `state_dict` on the host."""
+
+
+class Track(Protocol):
+    """Training as the controller sees it."""
+
+    def fork(self, branches: Sequence[Branch]) -> None:
+        """Bring branches to life from their parents, which survived the round before."""
+
+    def advance(self, leg: Leg) -> list[Reading]:
+        """Run a leg and return one reading per branch, in the leg's order."""
+
+    def drop(self, branches: Sequence[int]) -> None:
+        """Forget branches that are out of the round."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a branch has come in a leg. It is `done` at the leg's end, or once it cannot go on."""
+
+    step: int
+    loss: float | None
+    done: bool
+
+
+class Executor(Protocol):
+    """A place where branches live. `tests/execution/test_contract.py` states what it owes."""
+
+    def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
+        """Start branches from a snapshot (None: the initial state), replacing any of their ids."""
+
+    def train(self, leg: Leg, limit: int) -> dict[int, Position]:
+        """Train towards the leg's end for at most `limit` batches, so the caller stays in charge."""
+
+    def score(self, leg: Leg) -> list[Reading]:
+        """Validate the branches of a leg that are all `done`."""
+
+    def snapshot(self, branch: int) -> Snapshot:
+        """A copy of the branch's state."""
+
+    def weights(self, branch: int, kind: Kind) -> Weights:
+        """The weights that `score` validates as `kind`."""
+
+    def drop(self, branches: Sequence[int]) -> None:
+        """Forget branches."""
+
+    def close(self) -> None:
+        """End whatever the executor started."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A run that starts or resumes: `rounds` are those already committed.
+
+    `study` is the resolved study. `sample` is one training batch, on the host.
+    """
+
+    folder: Path
+    info: RunInfo
+    study: Mapping[str, Any]
+    rounds: Sequence[Round]
+    sample: Any = None
+
+
+class Observer:
+    """Watches a run and has no say in it. Override the events you need."""
+
+    def run_started(self, opening: Opening) -> None:
+        """Before the first step of this process."""
+
+    def round_moved(self, so_far: Round, positions: Mapping[int, Position]) -> None:
+        """A few times a second: the open round, and the branches in training right now."""
+
+    def round_ended(self, round: Round) -> None:
+        """A round was decided. Its record may still be on its way to disk."""
+
+    def folder_changed(self) -> None:
+        """The run folder holds a new commit and stays still until this returns.
+
+        This one event comes from the thread that writes the folder.
+        """
+
+    def run_ended(self, summary: Mapping[str, Any]) -> None:
+        """Last, however the run ended: see the summary's `status` and `reason`."""
+
+
+@runtime_checkable
+class SeekableLoader(Protocol):
+    """A loader that does its own seeding, so the runner can enter a pass in the middle for free."""
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+
+    def iterate(self, seed: int, start: int, device: Any) -> Iterator[Any]:
+        """The batches of the pass that `seed` fixes, from batch `start`, drawing on no global RNG.
+
+        They may be on the host or already on `device`.
+        """

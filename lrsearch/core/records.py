@@ -1,0 +1,194 @@
+"""What a search says and remembers. These records are the run folder's format."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lrsearch.core.envelope import Clock, Ramp
+
+Values = dict[str, Any]
+"""A branch's hyperparameters by name, as JSON values. "lr" is always among them."""
+
+Scores = dict[str, float]
+"""The loss, its components and the metrics by name. A value that was not finite is left out."""
+
+Kind = Literal["raw", "mean", "ema"]
+"""Which of a branch's weights: those it trains, their mean over a window, their moving average."""
+
+Phase = Literal["probe", "train"]
+State = Literal["won", "lost", "pruned", "skipped", "diverged", "failed", "running"]
+Status = Literal["running", "finished", "interrupted", "failed"]
+
+ROOT_PREFIX = "task."
+"""Values named so are arguments of the task factory, which cannot change in mid-run."""
+
+
+def root_arguments(values: Values) -> Values:
+    return {k.removeprefix(ROOT_PREFIX): v for k, v in values.items() if k.startswith(ROOT_PREFIX)}
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The history column that is monitored (such as "valid_loss"), and which way is better."""
+
+    monitor: str = "valid_loss"
+    direction: Literal["min", "max"] = "min"
+
+    def value(self, reading: "Reading", kind: Kind) -> float | None:
+        return reading.columns(kind).get(self.monitor)
+
+    def badness(self, value: float) -> float:
+        """`value`, turned so that lower is always better."""
+        return value if self.direction == "min" else -value
+
+    def best_of(self, reading: "Reading") -> tuple[Kind, float] | None:
+        """The best kind of weights in a reading of the whole validation data, and its value."""
+        if reading.partial or reading.fault:
+            return None
+        found = [(k, v) for k in reading.valid if (v := self.value(reading, k)) is not None]
+        return min(found, key=lambda pair: self.badness(pair[1]), default=None)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One child of a snapshot. With no `parent` it starts from the initial weights."""
+
+    id: int
+    parent: int | None
+    values: Values
+    gamma: float = 1.0
+    ramp: Ramp | None = None
+
+    @property
+    def lr(self) -> float:
+        return self.values["lr"]
+
+
+@dataclass(frozen=True)
+class Leg:
+    """The controller's order: advance these branches to step `until`, and score them.
+
+    A leg never crosses the end of an epoch. `window` holds the steps over which mean weights are
+    being gathered. A leg that `closes` a history row restarts the training loss and metrics.
+    """
+
+    branches: tuple[int, ...]
+    until: int
+    kinds: tuple[Kind, ...] = ()
+    partial: bool = False
+    closes: bool = True
+    window: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One branch at the end of one leg.
+
+    `rates` are what the optimizer's groups really used in the last step. `batch_losses` are the
+    validation losses batch by batch, for paired comparisons; committed rounds leave them out.
+    """
+
+    branch: int
+    step: int
+    train: Scores = field(default_factory=dict)
+    valid: dict[Kind, Scores] = field(default_factory=dict)
+    partial: bool = False
+    closes: bool = True
+    window: tuple[int, int] | None = None
+    rates: tuple[float, ...] = ()
+    fault: Literal["diverged", "failed"] | None = None
+    wants_stop: bool = False
+    batch_losses: dict[Kind, tuple[float, ...]] = field(default_factory=dict)
+
+    def columns(self, kind: Kind) -> Scores:
+        train = {f"train_{name}": value for name, value in self.train.items()}
+        return train | {f"valid_{name}": value for name, value in self.valid.get(kind, {}).items()}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a branch's round ended: the steps it took, and the last score it was judged by."""
+
+    branch: Branch
+    state: State
+    steps: int
+    score: float | None = None
+
+
+@dataclass(frozen=True)
+class Round:
+    """One fork and its outcome. Rounds count from 1 and cover steps `start` to `end`.
+
+    `survivors` are the branches that the next round may fork from, the winner first. `margin` is
+    the gap in validation loss between the winner and the runner-up, and `noise` its standard error
+    over paired batches. `stop` says why the search ends early, if it does.
+    """
+
+    index: int
+    phase: Phase
+    start: int
+    end: int
+    outcomes: tuple[Outcome, ...]
+    readings: tuple[Reading, ...]
+    survivors: tuple[int, ...] = ()
+    reason: str = ""
+    margin: float | None = None
+    noise: float | None = None
+    stop: Literal["patience", "callback"] | None = None
+    seconds: float = 0.0
+
+    @property
+    def steps(self) -> int:
+        """What the round cost."""
+        return sum(outcome.steps for outcome in self.outcomes)
+
+    @property
+    def winner(self) -> Outcome:
+        return self.outcome(self.survivors[0])
+
+    def outcome(self, branch: int) -> Outcome:
+        return next(outcome for outcome in self.outcomes if outcome.branch.id == branch)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Where some weights came from: enough to replay to them."""
+
+    round: int
+    branch: int
+    step: int
+    kind: Kind
+    value: float | None
+    window: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What an `auto` setting came to, and why."""
+
+    value: Any
+    reason: str
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """What is known of a run before its first step.
+
+    `start` holds the values that the search began from, and `bounds` their limits. `about` is
+    `Task.about`. `fingerprint` identifies the task, so that a resume can refuse another one.
+    `study_dirs` are where the study's relative paths may start: seen from the run folder, then
+    absolute.
+    """
+
+    name: str
+    strategy: str
+    clock: Clock
+    objective: Objective
+    start: Values
+    bounds: dict[str, tuple[float | None, float | None]] = field(default_factory=dict)
+    choices: dict[str, Choice] = field(default_factory=dict)
+    class_to_index: dict[str, int] | None = None
+    about: dict[str, Any] = field(default_factory=dict)
+    fingerprint: dict[str, Any] = field(default_factory=dict)
+    study_dirs: tuple[str, ...] = ()
+    uid: str = ""
+    created: str = ""

@@ -1,0 +1,129 @@
+"""The user's objects: what is trained, and the callbacks that go with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model with all that it takes to train it. lrsearch trains copies, never these objects.
+
+    Args:
+        loss: `loss(predictions, targets)`, giving a batch's mean loss or a mapping with "loss"
+            and named components. None when `step` is given.
+        train_loader: Anything that can be iterated more than once; so are the other loaders.
+        test_loader: Evaluated once, with the best weights, when the search has finished.
+        step: `step(model, batch)`, giving a loss, or a mapping with "loss" and optionally
+            "predictions", "targets", "weight" and named components.
+        metrics: Names, torchmetrics metrics or functions; a list, or a mapping by name.
+        train_metrics: The metrics of training, where they differ from those of validation.
+        postprocess: `postprocess(predictions, targets)`, giving the pair that metrics see.
+        class_to_index: Found on the training data set if it has a `class_to_idx`.
+        about: JSON facts to keep with the run, such as class counts and preprocessing.
+    """
+
+    model: nn.Module
+    optimizer: Optimizer
+    loss: Callable[..., Any] | None
+    train_loader: Iterable[Any]
+    valid_loader: Iterable[Any]
+    _: KW_ONLY
+    test_loader: Iterable[Any] | None = None
+    step: Callable[[Any, Any], Any] | None = None
+    metrics: Any = ()
+    train_metrics: Any = None
+    postprocess: Callable[[Any, Any], tuple[Any, Any]] | None = None
+    callbacks: Sequence[Callback] = ()
+    class_to_index: Mapping[str, int] | None = None
+    about: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class BranchState:
+    """What callbacks and `apply` functions see of the branch that they belong to.
+
+    `step` counts the batches trained so far and `epoch` counts from 1. `batch` is the branch's own
+    copy, which `on_batch_start` may replace. `output` is the step's mapping: "loss", "predictions",
+    "targets" and any components. `scores` holds the latest history columns, such as "valid_loss".
+    """
+
+    model: nn.Module
+    optimizer: Optimizer
+    loss: Callable[..., Any] | None
+    callbacks: Sequence[Callback] = ()
+    branch: int | None = None
+    values: Mapping[str, Any] = field(default_factory=dict)
+    step: int = 0
+    epoch: int = 1
+    split: str = "train"
+    batch: Any = None
+    output: Mapping[str, Any] = field(default_factory=dict)
+    scores: Mapping[str, float] = field(default_factory=dict)
+    wants_stop: bool = False
+
+    @property
+    def extras(self) -> Any:
+        """What the batch holds beside inputs and targets, or None."""
+        if isinstance(self.batch, Mapping):
+            return self.batch.get("extras")
+        if isinstance(self.batch, list | tuple) and len(self.batch) > 2:
+            return self.batch[2] if len(self.batch) == 3 else self.batch[2:]
+        return None
+
+    def stop(self) -> None:
+        """End the run at the end of this epoch, if this branch is then in the lead."""
+        self.wants_stop = True
+
+
+class Callback:
+    """Code that runs inside training. Each branch has its own copy, forked with its weights."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What forks and resumes carry over. Attributes that are not plain data are left out."""
+        return dict(vars(self))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+
+    def on_run_start(self, state: BranchState) -> None:
+        """On the initial state, before anything is forked from it."""
+
+    def on_run_end(self, state: BranchState) -> None:
+        """On the last winner, once the search has finished."""
+
+    def on_round_start(self, state: BranchState) -> None:
+        """On each new branch, with its values applied."""
+
+    def on_round_end(self, state: BranchState) -> None:
+        """On each branch that reaches the end of its round, after validation."""
+
+    def on_epoch_start(self, state: BranchState) -> None:
+        """Before an epoch's first batch."""
+
+    def on_epoch_end(self, state: BranchState) -> None:
+        """After an epoch's last batch and its validation."""
+
+    def on_batch_start(self, state: BranchState) -> None:
+        """Before the forward pass of a training batch."""
+
+    def on_batch_end(self, state: BranchState) -> None:
+        """After the backward pass, and the optimizer's step if there was one."""
+
+    def on_step_start(self, state: BranchState) -> None:
+        """Before the optimizer's step. Gradients are accumulated, unscaled and clipped."""
+
+    def on_step_end(self, state: BranchState) -> None:
+        """After the optimizer's step."""
+
+    def on_eval_batch_start(self, state: BranchState) -> None:
+        """Before a batch of validation or test data; `state.split` says which."""
+
+    def on_eval_batch_end(self, state: BranchState) -> None:
+        """After a batch of validation or test data."""

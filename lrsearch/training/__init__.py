@@ -1,0 +1,1 @@
+"""The one runner that every strategy and executor trains through."""

@@ -1,0 +1,1 @@
+"""Built-in data, models, optimizers and losses."""
