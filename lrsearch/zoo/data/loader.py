@@ -1,0 +1,101 @@
+"""The one loader of built-in data: it picks the rows of each batch, and a source makes them."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lrsearch.core.seeds import derive_seed
+
+Rows = NDArray[np.int64]
+
+
+class Source:
+    """Makes batches in two steps, so that the slow one can run ahead in another thread."""
+
+    def fetch(self, rows: Rows, seed: int) -> Any:
+        """The part that may run in any thread, and so must leave the global generators alone."""
+        return rows
+
+    def finish(self, fetched: Any, seed: int, device: torch.device) -> Any:
+        """The batch. This runs in the thread that trains."""
+        raise NotImplementedError
+
+    def check_readable(self) -> None:
+        """Raise InputError if this machine lacks the files."""
+
+
+@dataclass(frozen=True, eq=False)
+class Loader:
+    """A `SeekableLoader` over some rows of a source. A batch depends on seed and position alone."""
+
+    source: Source
+    rows: Rows
+    batch_size: int
+    shuffle: bool = False
+    workers: int = 0
+
+    def __len__(self) -> int:
+        full, rest = divmod(len(self.rows), self.batch_size)
+        # BatchNorm cannot train on one sample, so a lone last one joins the batch before it.
+        return full + (rest > 1 or (rest == 1 and not (self.shuffle and full)))
+
+    def __iter__(self) -> Iterator[Any]:
+        seed = int(torch.randint(2**31, ())) if self.shuffle else 0
+        return self.iterate(seed, 0, "cpu")
+
+    def iterate(self, seed: int, start: int, device: Any) -> Iterator[Any]:
+        rows = np.random.default_rng(seed).permutation(self.rows) if self.shuffle else self.rows
+        edges = [*range(0, len(self) * self.batch_size, self.batch_size), len(rows)]
+
+        def fetch(index: int) -> tuple[Any, int]:
+            own = derive_seed(seed, index)
+            return self.source.fetch(rows[edges[index] : edges[index + 1]], own), own
+
+        for fetched, own in ahead(fetch, range(start, len(self)), self.workers):
+            yield self.source.finish(fetched, own, torch.device(device))
+
+    def check_readable(self) -> None:
+        self.source.check_readable()
+
+
+def ahead(work: Callable[[int], Any], items: range, threads: int) -> Iterator[Any]:
+    """`map(work, items)`, with threads that stay a few items ahead of the reader.
+
+    Decoders and tensor operations release the GIL, and threads share one cache and start at once.
+    """
+    if not threads:
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="lrsearch-loader")
+    submitted = (pool.submit(work, item) for item in items)
+    try:
+        pending: deque[Future[Any]] = deque(itertools.islice(submitted, threads))
+        while pending:
+            pending.extend(itertools.islice(submitted, 1))
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Lend the host's global generators, seeded, to code that knows no others."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])

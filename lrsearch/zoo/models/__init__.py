@@ -1,0 +1,1 @@
+"""Models by name, fitted to the data."""

@@ -1,0 +1,1 @@
+"""Tables: from the files that people really have to rows of numbers."""
