@@ -52,9 +52,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "budget": 2,
         "rungs": [0.5],
     },
-    "greedy": {"horizon": 1, "rungs": [0.25, 0.5]},
+    "greedy": {"rungs": [0.25, 0.5]},
     "pbt": {"envelope": _DECAY},
-    "fixed": {"horizon": 1},
 }
 _FORKING = ("gammas", "planned_lrs", "space", "skip_after", "sampler", "proposer", "bracket")
 
@@ -102,8 +101,8 @@ class SearchSettings(Settings):
     """Factors on the parent's rate: a list, or {low, high, count, log}."""
     planned_lrs: tuple[Rates, ...] = ()
     """Absolute rates for the first rounds, a list per round."""
-    min_lr: Positive = 1e-10
-    max_lr: Positive = 1e3
+    min_lr: Positive = 1e-12
+    max_lr: Positive = 1e30
     space: Annotated[Any, AfterValidator(_space)] = None
     """Dimensions beside the rate, by name; or `space(trial, parent)`."""
     candidates: Literal["grid", "one_at_a_time"] = "one_at_a_time"
@@ -138,7 +137,7 @@ class SearchSettings(Settings):
     """For `fixed`: a schedule to follow, or the path of its JSON file."""
 
     pruner: Annotated[Any, spec_or_object(PRUNERS), Field(validate_default=True)] = "auto"
-    rungs: Annotated[tuple[Fraction, ...], BeforeValidator(as_list)] = ()
+    rungs: Annotated[tuple[Fraction, ...], Field(max_length=100), BeforeValidator(as_list)] = ()
     """Where in a round branches are compared, as shares of its length."""
     rung_data: Annotated[Positive, Field(le=1)] = 0.25
     """The share of the validation batches that rungs use."""

@@ -64,6 +64,7 @@ class Dimension(Settings):
     high: Number | None = None
     log: bool = False
     """Whether a range is searched on a log scale."""
+    integer: bool = False
     start: Any = None
     """The value to begin from, in place of the task's own."""
     apply: Code | None = None

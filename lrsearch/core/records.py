@@ -42,7 +42,7 @@ class Objective:
 
     def best_of(self, reading: "Reading") -> tuple[Kind, float] | None:
         """The best kind of weights in a reading of the whole validation data, and its value."""
-        if reading.partial or reading.fault:
+        if reading.partial or reading.fault or reading.step == 0:
             return None
         found = [(k, v) for k in reading.valid if (v := self.value(reading, k)) is not None]
         return min(found, key=lambda pair: self.badness(pair[1]), default=None)
@@ -50,13 +50,17 @@ class Objective:
 
 @dataclass(frozen=True)
 class Branch:
-    """One child of a snapshot. With no `parent` it starts from the initial weights."""
+    """One child of a snapshot. With no `parent` it starts from the initial weights.
+
+    `draw` is what an Optuna sampler chose for it: by parameter, the value and its distribution.
+    """
 
     id: int
     parent: int | None
     values: Values
     gamma: float = 1.0
     ramp: Ramp | None = None
+    draw: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
     @property
     def lr(self) -> float:

@@ -1,0 +1,91 @@
+"""Finding the rate to start from, with short probes from the initial weights."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from lrsearch.controller.race import Race
+from lrsearch.controller.space import Parent, Space
+from lrsearch.core.envelope import Ramp
+
+_CLEARLY = 0.02
+"""A relative difference in loss that is more than luck."""
+_INERT = 1e-3
+"""A probe that ends this close to the initial loss has hardly moved the weights."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Probes at the start rate times whole powers of `factor`, at most `probes` for each root."""
+
+    space: Space
+    roots: Sequence[Parent]
+    factor: float
+    probes: int
+    ramp: Ramp
+
+    def __call__(self, race: Race) -> str:
+        closed = [self._bracket(race, root) for root in self.roots]
+        if not race.finishers:
+            return ""
+        rate = race.ranked()[0].branch.lr
+        if all(closed):
+            return f"the rate {rate:.3g} did best, with a worse probe on each side"
+        return f"the rate {rate:.3g} did best, but the probes ran out before they closed in on it"
+
+    def _bracket(self, race: Race, root: Parent) -> bool:
+        objective = race.plan.ranking.objective
+        losses: dict[int, float] = {}
+        rates: set[float] = set()
+        powers: Sequence[int] = (-1, 0, 1)
+        while powers and len(losses) < self.probes:
+            for power, branch in self._run(race, root, powers, rates).items():
+                standing = race.finishers.get(branch)
+                losses[power] = objective.badness(standing.score) if standing else math.inf
+            if not losses.keys() & powers:  # the bounds on the rate are in the way
+                return False
+            first = next(r for r in reversed(race.readings) if r.step == 0)
+            initial = objective.value(first, "raw")
+            powers = next_powers(
+                losses, math.inf if initial is None else objective.badness(initial)
+            )
+        return not powers
+
+    def _run(
+        self, race: Race, root: Parent, powers: Sequence[int], rates: set[float]
+    ) -> dict[int, int]:
+        fresh = {}
+        for power in sorted(powers, key=abs):
+            probe = self.space.child(root, {"lr": root.values["lr"] * self.factor**power})
+            if probe.values["lr"] not in rates:
+                rates.add(probe.values["lr"])
+                fresh[power] = replace(probe, ramp=self.ramp)
+        ordered = sorted(fresh)
+        branches = race.run([fresh[power] for power in ordered]) if fresh else []
+        race.track.drop([branch.id for branch in branches])  # nothing is forked from a probe
+        return {power: branch.id for power, branch in zip(ordered, branches, strict=True)}
+
+
+def next_powers(losses: Mapping[int, float], initial: float) -> tuple[int, ...]:
+    """Where to probe next; nowhere once the best probe has a worse one close by on each side.
+
+    Far too high, every rate wrecks the weights, and which does least harm is chance. So a best
+    probe counts only if it clearly beats the `initial` loss and some lower rate.
+    """
+    low, high = min(losses), max(losses)
+    best = min(losses, key=lambda power: (losses[power], power))
+    stride = max(1, len(losses) - 2)
+    if math.isinf(losses[best]):
+        return (low - 2 * stride,)
+    scale = abs(initial if math.isfinite(initial) else losses[best])
+    learned = losses[best] < initial - _CLEARLY * scale
+    harmed = losses[low] > initial + _INERT * scale
+    if best == high and (learned or not harmed):
+        return (high + (stride if learned else 2 * stride),)
+    beats_lower = any(
+        loss > losses[best] + _CLEARLY * abs(losses[best]) for p, loss in losses.items() if p < best
+    )
+    is_inert = abs(losses[low] - initial) <= _INERT * scale
+    if not (learned and beats_lower) and not (is_inert and (best > low or len(losses) > 3)):
+        return (low - stride,)
+    return tuple(power for power in (best + 1, best - 1) if power not in losses)[:1]

@@ -1,0 +1,59 @@
+"""What a search may still spend, and what a fork would cost at most."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lrsearch.controller.course import rung_steps
+from lrsearch.controller.ledger import Ledger
+
+_RUNS_UNTIL_TIMED = 2.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A ceiling in full `runs` of `total` steps, or in `seconds`, or none.
+
+    Under a ceiling each of the `rungs` lets at most half of the branches through, whatever the
+    pruner says, so that a round's cost is known before it starts.
+    """
+
+    total: int
+    runs: float | None
+    seconds: float | None
+    rungs: Sequence[float]
+    beam: int
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.runs or self.seconds)
+
+    def spare(self, ledger: Ledger) -> float:
+        """The steps left for searching, once one branch has been taken to the end."""
+        if self.seconds and ledger.spent and ledger.seconds:
+            allowed = self.seconds / ledger.seconds * ledger.spent
+        elif self.is_limited:
+            allowed = math.floor((self.runs or _RUNS_UNTIL_TIMED) * self.total)
+        else:
+            return math.inf
+        return max(0, allowed - ledger.spent - (self.total - ledger.step))
+
+    def keeps(self, branches: int) -> list[int]:
+        """How many branches may pass each rung."""
+        passing = []
+        for _ in self.rungs:
+            branches = max(min(branches, self.beam), math.ceil(branches / 2))
+            passing.append(branches)
+        return passing
+
+    def extra(self, branches: int, length: int) -> int:
+        """The most steps that a round takes beyond its winner's."""
+        marks = [0, *rung_steps(0, length, self.rungs), length]
+        alive = [branches, *self.keeps(branches)]
+        return sum((alive[i] - 1) * (marks[i + 1] - marks[i]) for i in range(len(marks) - 1))
+
+    def longest(self, branches: int, length: int, allowance: float) -> int:
+        """The longest round of up to `length` steps whose extra steps fit the allowance."""
+        lengths = range(1, length + 1)
+        return bisect.bisect_right(lengths, allowance, key=lambda n: self.extra(branches, n))

@@ -1,0 +1,229 @@
+"""The one controller: plan a round from the records of those before it, then play it."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from lrsearch.config.study import Study
+from lrsearch.controller import lineups
+from lrsearch.controller.bracket import Walk
+from lrsearch.controller.budget import Budget
+from lrsearch.controller.course import Course, Stop, rung_steps
+from lrsearch.controller.ledger import Ledger, Patience
+from lrsearch.controller.pacing import Pacing
+from lrsearch.controller.parts import Parts
+from lrsearch.controller.proposers import Context
+from lrsearch.controller.pruning import Jury
+from lrsearch.controller.race import Plan, Race
+from lrsearch.controller.selection import Ranking
+from lrsearch.controller.space import Candidate, Parent, distinct
+from lrsearch.core.envelope import Clock, Ramp
+from lrsearch.core.errors import RunError
+from lrsearch.core.lineage import Recipe
+from lrsearch.core.protocols import Track
+from lrsearch.core.records import Kind, Leg, Objective, Round, Values, root_arguments
+from lrsearch.core.seeds import derive_seed
+
+_PROBES_PER_RUN = 40
+_SHORTEST_PROBE = 10
+_COOL_DOWN = 0.1
+"""When patience runs out under an envelope, the decay lasts this share of the steps so far."""
+
+
+class Controller:
+    """Decides what is trained next. Its only state is the `ledger` of committed rounds.
+
+    Args:
+        roots: The values to start from, once for each variant of the task.
+        defaults: The task's own optimizer settings, for users' proposers to read.
+        recipe: A schedule to follow, in place of a search.
+        probe_objective: What probes are judged by; the loss moves before any metric does.
+    """
+
+    def __init__(
+        self,
+        study: Study,
+        parts: Parts,
+        clock: Clock,
+        roots: Sequence[Values],
+        *,
+        defaults: Values | None = None,
+        recipe: Recipe | None = None,
+        probe_objective: Objective = Objective(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        self._settings = settings = study.search
+        self._seed, self._parts, self._clock = study.seed, parts, clock
+        self._roots, self._defaults = roots, defaults or {}
+        self._recipe, self._probe_objective = recipe, probe_objective
+        kinds: tuple[Kind, ...] = ("raw", "ema") if study.ema else ("raw",)
+        self._course = Course(clock, kinds, settings.score, study.validate_every)
+        runs, seconds = settings.budget_runs, settings.budget_seconds
+        rungs = settings.rungs if parts.pruner else ()
+        self._budget = Budget(clock.total, runs, seconds, rungs, parts.beam)
+        self._pacing = Pacing(settings, clock, self._budget, study.validate_every)
+        wait = (settings.patience or float("inf")) * clock.steps_per_epoch
+        self.ledger = Ledger(Patience(parts.ranking.objective, wait, settings.min_delta))
+
+    def plan(self) -> Plan | None:
+        """The next round, or None when the run is over."""
+        ledger = self.ledger
+        if self._recipe:
+            return self._follow(self._recipe)
+        if not ledger.rounds and (probing := self._probes()):
+            return probing
+        if ledger.step >= self._clock.total:
+            return None
+        if ledger.trained and (stop := ledger.rounds[-1].stop or ledger.survivors[0].ramp):
+            is_flat = self._clock.envelope.shape == "constant"
+            return self._cool_down() if stop == "patience" and not is_flat else None
+        return self._fork()
+
+    def race(self, plan: Plan, track: Track) -> Race:
+        return Race(plan, track, self.ledger.branches)
+
+    def play(self, race: Race) -> Round:
+        note = race.plan.conduct(race)
+        if race.finishers:
+            return race.decide(note)
+        where = f"round {race.plan.context.round}"
+        if any(outcome.state == "failed" for outcome in race.outcomes.values()):
+            raise RunError(f"No branch of {where} finished: the workers kept failing.")
+        lowest = min(outcome.branch.lr for outcome in race.outcomes.values())
+        raise RunError(
+            f"Every branch of {where} diverged, down to the rate {lowest:.3g}. Look for values that "
+            "are not finite in the data, the loss or the monitor; or lower the rate, or set clip_norm."
+        )
+
+    def preview(self) -> Sequence[Candidate]:
+        """A first round's candidates, so that what they set can be checked before training."""
+        if self._recipe:
+            return [Candidate(None, segment.values) for segment in self._recipe.segments]
+        parents = [Parent(None, values) for values in self._roots]
+        return self._parts.proposer(self._parts.space, parents, self._context())
+
+    def _probes(self) -> Plan | None:
+        bracket, total = self._settings.bracket, self._clock.total
+        if not bracket or self._parts.space.dimensions["lr"].choices:
+            return None
+        length = max(total // _PROBES_PER_RUN, min(_SHORTEST_PROBE, total // 10), 1)
+        if bracket.length:
+            length = min(total, max(1, round(bracket.length * self._clock.steps_per_epoch)))
+        # Variants of the task need a share of the budget to be compared in the first round.
+        share = 1 if len(self._roots) == 1 else 0.5 / len(self._roots)
+        allowance = min(self._budget.spare(self.ledger) * share, length * bracket.max_probes)
+        if not (length := min(length, int(allowance / (3 if bracket.length else 5)))):
+            return None
+        warm = max(1, length // 2)
+        ramp = Ramp(0, warm - 1, 1 / warm, 1.0)
+        roots = [Parent(None, values) for values in self._roots]
+        walk = Walk(self._parts.space, roots, bracket.factor, int(allowance // length), ramp)
+        course = replace(self._course, kinds=("raw",), validate_every=self._clock.epochs + 1)
+        stops = [Stop(Leg((), 0, ("raw",), closes=False)), *course.stops(0, length)]
+        ranking = Ranking(self._probe_objective)
+        return self._plan(stops, walk, phase="probe", ranking=ranking, beam=1)
+
+    def _parents(self) -> list[Parent]:
+        if self.ledger.trained:
+            return [Parent(branch.id, branch.values) for branch in self.ledger.survivors]
+        probes = [o for r in self.ledger.rounds for o in r.outcomes if o.state in ("won", "lost")]
+        probes.sort(key=lambda o: (o.state != "won", self._probe_objective.badness(o.score or 0)))
+        best: dict[str, Values] = {}
+        for values in [*(probe.branch.values for probe in probes), *self._roots]:
+            best.setdefault(repr(root_arguments(values)), values)
+        return [Parent(None, values) for values in best.values()]
+
+    def _fork(self) -> Plan:
+        settings, space, start = self._settings, self._parts.space, self.ledger.step
+        parents = self._parents()
+        proposed, length = self._pacing.next_round(self.ledger, partial(self._propose, parents))
+        candidates = proposed or [space.child(parents[0], {})]
+        prunes = self._parts.pruner if len(candidates) >= self._prunes_from else None
+        rungs = [start + step for step in rung_steps(0, length, settings.rungs)] if prunes else []
+        allowed = settings.skip_after or 0
+        if settings.skip_doubling and parents[0].values["lr"] < settings.skip_threshold:
+            allowed *= 2
+
+        def conduct(race: Race) -> str | None:
+            if allowed:
+                lineups.in_order(race, candidates, allowed, settings.skip_group)
+            else:
+                race.run(candidates)
+            if settings.strategy != "fixed" and (note := lineups.rescue(race, space, parents[0])):
+                return note
+            return "went on without a fork" if len(candidates) == 1 else None
+
+        name = f"{self._seed}-{len(self.ledger.rounds) + 1}"
+        return self._plan(
+            self._course.stops(start, start + length, rungs),
+            conduct,
+            jury=Jury(prunes, self._parts.ranking.objective, name) if prunes else None,
+            keeps=self._budget.keeps(len(candidates)) if self._budget.is_limited else (),
+            patience=self.ledger.patience,
+        )
+
+    @property
+    def _prunes_from(self) -> int:
+        return 2 if self._budget.is_limited else self._parts.prunes_from
+
+    def _propose(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
+        settings, space, number = self._settings, self._parts.space, self.ledger.trained
+        if settings.strategy == "fixed":
+            return [space.child(parents[0], {})]
+        if number < len(settings.planned_lrs):
+            rates = settings.planned_lrs[number]
+            return distinct([space.child(p, {"lr": rate}) for p in parents for rate in rates])
+        if not number and len(parents) > 1 and self.ledger.rounds and width == 3:
+            return [space.child(parent, {}) for parent in parents]  # variants at their probed rates
+        return distinct(self._parts.proposer(space, parents, self._context(width)))
+
+    def _cool_down(self) -> Plan:
+        start, winner = self.ledger.step, self.ledger.survivors[0]
+        end = min(self._clock.total, start + max(1, round(start * _COOL_DOWN)))
+        ramp = Ramp(start, end, self._clock.factor(start), 0.0)
+        candidate = Candidate(winner.id, winner.values, ramp=ramp)
+        reason = "patience ran out, so the run ends with a short decay"
+        return self._alone(candidate, self._course.stops(start, end), reason)
+
+    def _follow(self, recipe: Recipe) -> Plan | None:
+        if self.ledger.trained == len(recipe.segments):
+            return None
+        segment = recipe.segments[self.ledger.trained]
+        stops = self._course.stops(segment.start, segment.end)
+        if segment is recipe.segments[-1] and recipe.kind == "mean":
+            stops = [Stop(replace(stop.leg, window=recipe.window)) for stop in stops]
+            stops[-1] = Stop(replace(stops[-1].leg, kinds=(*self._course.kinds, "mean")))
+        parent = self.ledger.survivors[0] if self.ledger.trained else None
+        gamma = segment.values["lr"] / parent.lr if parent else 1.0
+        candidate = Candidate(parent.id if parent else None, segment.values, gamma, segment.ramp)
+        return self._alone(candidate, stops, "followed the schedule")
+
+    def _alone(self, candidate: Candidate, stops: Sequence[Stop], reason: str) -> Plan:
+        def conduct(race: Race) -> str:
+            race.run([candidate])
+            return reason
+
+        return self._plan(stops, conduct)
+
+    def _plan(
+        self, stops: Sequence[Stop], conduct: Callable[[Race], str | None], **changes: Any
+    ) -> Plan:
+        parts, total = self._parts, self._clock.total
+        plan = Plan(
+            phase="train",
+            start=self.ledger.step,
+            stops=stops,
+            conduct=conduct,
+            context=self._context(),
+            ranking=parts.ranking,
+            score=self._settings.score,
+            left=lambda step: 1 - step / total,
+            beam=parts.beam,
+        )
+        return replace(plan, **changes)
+
+    def _context(self, width: int = 3) -> Context:
+        rounds, progress = self.ledger.rounds, self.ledger.step / self._clock.total
+        generator = random.Random(derive_seed(self._seed, "round", len(rounds)))
+        return Context(len(rounds) + 1, progress, width, rounds, generator, dict(self._defaults))

@@ -1,0 +1,109 @@
+"""Ways to come up with a round's candidates."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lrsearch.config.space import MAX_BRANCHES
+from lrsearch.controller.space import Candidate, Parent, Space
+from lrsearch.core.errors import StudyError
+from lrsearch.core.records import Round, Values
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a user's proposer or selector may go by. One that keeps no state of its own resumes.
+
+    Attributes:
+        round: The round's number, from 1.
+        progress: The share of the run that is done.
+        width: How many candidates per parent the budget suggests.
+        rounds: The records of all earlier rounds.
+        random: A generator seeded for this round.
+        defaults: The task's own value of each optimizer setting.
+    """
+
+    round: int
+    progress: float
+    width: int
+    rounds: Sequence[Round]
+    random: random.Random
+    defaults: Values
+
+
+Proposer = Callable[[Space, Sequence[Parent], Context], list[Candidate]]
+
+
+def one_at_a_time(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
+    """Each move of each dimension, with the others left as the parent has them."""
+    return [
+        space.child(parent, {name: value})
+        for parent in parents
+        for name in space.movable
+        for value in space.moves(name, parent.values[name], context.width)
+        if name == "lr" or value != parent.values[name]
+    ]
+
+
+def grid(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
+    """Every combination of moves."""
+    candidates = []
+    for parent in parents:
+        moves = [space.moves(name, parent.values[name], context.width) for name in space.movable]
+        if (count := math.prod(map(len, moves))) > MAX_BRANCHES:
+            message = f"this grid has {count:,} branches a round; the limit is {MAX_BRANCHES:,}"
+            raise StudyError.at(("search", "candidates"), message)
+        for chosen in itertools.product(*moves):
+            candidates.append(space.child(parent, dict(zip(space.movable, chosen, strict=True))))
+    return candidates
+
+
+def population(size: int, replaced: int) -> Proposer:
+    """Population-based training: survivors go on, and changed copies of the best fill the gaps."""
+
+    def changes(space: Space, parent: Parent, rng: random.Random) -> Values:
+        moves = {name: space.moves(name, parent.values[name]) for name in space.movable}
+        return {
+            name: rng.choice([v for v in options if v != parent.values[name]] or options)
+            for name, options in moves.items()
+        }
+
+    def propose(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
+        members = [space.child(parent, {}) for parent in parents]
+        at_root = parents[0].id is None
+        donors = itertools.cycle(parents if at_root else parents[: max(1, replaced)])
+        for number in range(size - len(members)):
+            moved = changes(space, donor := next(donors), context.random)
+            if at_root:  # start spread out: 3x, 1/3x, 9x, ...
+                moved["lr"] = donor.values["lr"] * 3.0 ** ((number // 2 + 1) * (-1) ** number)
+            members.append(space.child(donor, moved))
+        return members
+
+    return propose
+
+
+def from_user(function: Callable[[Values, Context], Iterable[Mapping[str, Any]]]) -> Proposer:
+    def propose(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
+        candidates = []
+        for parent in parents:
+            proposed = function(context.defaults | parent.values, context) or ()
+            for changes in itertools.islice(proposed, MAX_BRANCHES):
+                candidates.append(space.child(parent, checked(changes, "proposer")))
+        if not candidates:
+            raise StudyError.at(("search", "proposer"), "returned no candidate")
+        return candidates
+
+    return propose
+
+
+def checked(changes: Any, key: str) -> Mapping[str, Any]:
+    """The changes that a user's function returned, if they are any."""
+    if not isinstance(changes, Mapping):
+        message = f"must give mappings of values, such as {{'lr': 0.1}}, not {changes!r:.60}"
+        raise StudyError.at(("search", key), message)
+    if not changes.get("lr", 1) > 0:
+        raise StudyError.at(("search", key), f"gave the rate {changes['lr']!r}; it must be above 0")
+    return changes

@@ -1,0 +1,90 @@
+"""Who is ahead, and why."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lrsearch.controller.proposers import Context
+from lrsearch.core.errors import StudyError
+from lrsearch.core.records import Branch, Objective, Scores
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A branch at a point where it is compared.
+
+    `score` is the monitored value, and `columns` holds all others, such as "valid_loss".
+    """
+
+    branch: Branch
+    score: float
+    columns: Scores
+    batch_losses: tuple[float, ...] = ()
+
+
+Selector = Callable[[Sequence[Standing], Context], Standing]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Orders branches by score, with near-ties going to the higher rate.
+
+    A lower rate removes noise at once and a higher one pays later, so the more of the run is left,
+    the wider a tie is. Exact ties fall to the loss, then to the values: never to the order given.
+    """
+
+    objective: Objective
+    tie: float = 0.0
+    selector: Selector | None = None
+
+    def order(self, standings: Sequence[Standing], left: float) -> list[Standing]:
+        waiting, ordered = sorted(standings, key=self._key), []
+        while waiting:
+            limit = self._badness(waiting[0]) + self._width(waiting[0].score) * left
+            tied = [s for s in waiting if self._badness(s) <= limit] if self.tie else waiting[:1]
+            ordered.append(max(tied, key=lambda standing: standing.branch.lr))
+            waiting = [standing for standing in waiting if standing is not ordered[-1]]
+        return ordered
+
+    def decide(
+        self, standings: Sequence[Standing], left: float, context: Context
+    ) -> tuple[list[Standing], str]:
+        """The final order, and the reason for its first."""
+        ordered = self.order(standings, left)
+        best = min(standings, key=self._key)
+        if self.selector:
+            chosen = self.selector(ordered, context)
+            if not any(chosen is standing for standing in ordered):
+                message = f"must return one of the standings it is given, not {chosen!r:.60}"
+                raise StudyError.at(("search", "selector"), message)
+            return [chosen, *(s for s in ordered if s is not chosen)], "chosen by the selector"
+        winner, name = ordered[0], self.objective.monitor
+        if len(ordered) == 1:
+            return ordered, f"the only branch to finish, at {name} {winner.score:.4g}"
+        if winner is not best:
+            return (
+                ordered,
+                f"the higher rate in a near-tie: {winner.score:.4g} against {best.score:.4g}",
+            )
+        return ordered, f"the best {name}: {winner.score:.4g} against {ordered[1].score:.4g}"
+
+    def _badness(self, standing: Standing) -> float:
+        return self.objective.badness(standing.score)
+
+    def _key(self, standing: Standing) -> tuple[float, float, float, str]:
+        loss, branch = standing.columns.get("valid_loss", 0.0), standing.branch
+        return self._badness(standing), loss, abs(math.log(branch.gamma)), repr(branch.values)
+
+    def _width(self, best: float) -> float:
+        # For a share that rises, such as accuracy, what matters is the error that is left.
+        is_share = self.objective.direction == "max" and 0 <= best <= 1
+        return self.tie * (1 - best if is_share else abs(best))
+
+
+def paired_gap(winner: Standing, other: Standing) -> tuple[float | None, float | None]:
+    """How far behind `other` is in validation loss, batch for batch, and its standard error."""
+    gaps = [b - a for a, b in zip(winner.batch_losses, other.batch_losses, strict=False)]
+    if len(gaps) < 3 or not all(map(math.isfinite, gaps)):
+        return None, None
+    return statistics.fmean(gaps), statistics.stdev(gaps) / math.sqrt(len(gaps))

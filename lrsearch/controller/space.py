@@ -1,0 +1,161 @@
+"""The moves that are open to a branch, and the bounds that hold whoever proposes them."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lrsearch.config.resolved import plain
+from lrsearch.config.search import SearchSettings
+from lrsearch.config.space import Dimension, tidy
+from lrsearch.core.envelope import Ramp
+from lrsearch.core.errors import StudyError
+from lrsearch.core.records import ROOT_PREFIX, Values
+
+_UNDER_ONE = ("momentum", "beta1", "beta2", "alpha", "rho", "p", "dropout", "label_smoothing")
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A branch that has no id yet."""
+
+    parent: int | None
+    values: Values
+    gamma: float = 1.0
+    ramp: Ramp | None = None
+    draw: dict[str, tuple[Any, str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Parent:
+    """A snapshot to fork from: a survivor of the last round, or (no id) the initial weights."""
+
+    id: int | None
+    values: Values
+
+
+def spread(width: int) -> tuple[float, ...]:
+    """Default gammas: (0.5, 1, 2) for three branches; more are both finer and farther out."""
+    side = max(1, width // 2)
+    return tuple(float(f"{2 ** (k / math.sqrt(side)):.3g}") for k in range(-side, side + 1))
+
+
+class Space:
+    """The rate and the study's other dimensions."""
+
+    def __init__(self, settings: SearchSettings) -> None:
+        rate = settings.dimensions.get("lr")
+        self.has_default_gammas = not (settings.gammas or rate)
+        rate = rate or Dimension(gammas=settings.gammas or spread(3))
+        limits = {"low": rate.low or settings.min_lr, "high": rate.high or settings.max_lr}
+        others = {n: _bounded(n, d) for n, d in settings.dimensions.items() if n != "lr"}
+        self.dimensions = {"lr": rate.model_copy(update=limits)} | others
+
+    @property
+    def bounds(self) -> dict[str, tuple[float | None, float | None]]:
+        return {name: (d.low, d.high) for name, d in self.dimensions.items() if not d.choices}
+
+    @property
+    def movable(self) -> list[str]:
+        """The dimensions that can change in mid-run."""
+        return [name for name in self.dimensions if not name.startswith(ROOT_PREFIX)]
+
+    def roots(self) -> list[Values]:
+        """Each combination of the task factory's arguments: three points stand for a range."""
+        options = {}
+        for name in self.dimensions.keys() - self.movable:
+            d = self.dimensions[name]
+            if d.gammas and d.start is None:
+                raise StudyError.at(("search", "space", name), "needs a start for its gammas")
+            if d.choices or d.gammas:
+                options[name] = self.moves(name, d.start)
+            else:
+                options[name] = _unique([self._clamp(name, _along(d, at)) for at in (0, 0.5, 1)])
+        names = sorted(options)
+        combinations = itertools.product(*(options[name] for name in names))
+        return [dict(zip(names, chosen, strict=True)) for chosen in combinations]
+
+    def start(self, own: Mapping[str, Any]) -> Values:
+        """The values to begin from, given the task's `own`, brought inside the space."""
+        values = {}
+        for name in self.movable:
+            d, key = self.dimensions[name], ("search", "space", name)
+            value = plain(own.get(name) if d.start is None else d.start)
+            if d.choices:
+                values[name] = value if value in plain(d.choices) else plain(d.choices[0])
+                continue
+            if value is None and not d.gammas:
+                value = _along(d, 0.5)
+            if isinstance(value, bool) or not isinstance(value, int | float):
+                raise StudyError.at(key, f"is {value!r}, not a number: give choices, or a start")
+            if d.gammas and value <= 0 and d.low == _TINY:
+                raise StudyError.at(key, f"is {value:g}, which no gamma can move: give a start")
+            values[name] = self._clamp(name, value)
+        return values
+
+    def moves(self, name: str, value: Any, width: int = 3) -> list[Any]:
+        """The values that one dimension may take next. A range moves by a quarter either way."""
+        d = self.dimensions[name]
+        if d.choices:
+            return plain(d.choices)
+        if d.gammas:
+            gammas = spread(width) if name == "lr" and self.has_default_gammas else d.gammas
+            moved = [value if gamma == 1 else tidy(value * gamma) for gamma in gammas]
+        else:
+            moved = [_along(d, _share(d, value) + by) if by else value for by in (-0.25, 0, 0.25)]
+        return _unique([self._clamp(name, each) for each in moved])
+
+    def child(self, parent: Parent, changes: Mapping[str, Any]) -> Candidate:
+        """A candidate with these changes, as far as bounds and the parent's architecture allow."""
+        values = dict(parent.values)
+        for name, value in changes.items():
+            if parent.id is None or not name.startswith(ROOT_PREFIX):
+                values[name] = self._clamp(name, plain(value))
+        return Candidate(parent.id, values, float(f"{values['lr'] / parent.values['lr']:.10g}"))
+
+    def _clamp(self, name: str, value: Any) -> Any:
+        d = self.dimensions.get(name)
+        if d is None or (d.choices and name != "lr"):
+            return value
+        low = -math.inf if d.low is None else d.low
+        high = math.inf if d.high is None else d.high
+        if d.integer:
+            return round(min(max(value, low), high))
+        return float(min(max(value, low), high))
+
+
+def distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Candidates without those that bounds or chance made equal to an earlier one."""
+    first: dict[str, Candidate] = {}
+    for candidate in candidates:
+        first.setdefault(repr((candidate.parent, sorted(candidate.values.items()))), candidate)
+    return list(first.values())
+
+
+def _bounded(name: str, d: Dimension) -> Dimension:
+    """Give gammas the limits that the setting has by nature."""
+    integer = d.integer or name == "accumulate"
+    update: dict[str, Any] = {"integer": integer}
+    if d.gammas and d.low is None:
+        update["low"] = 1 if integer else _TINY
+    if d.gammas and d.high is None and name.rpartition(".")[2] in _UNDER_ONE:
+        update["high"] = 0.9999
+    return d.model_copy(update=update)
+
+
+def _along(d: Dimension, share: float) -> float:
+    assert d.low is not None and d.high is not None
+    return tidy(d.low * (d.high / d.low) ** share if d.log else d.low + (d.high - d.low) * share)
+
+
+def _share(d: Dimension, value: float) -> float:
+    assert d.low is not None and d.high is not None
+    if d.log:
+        return math.log(value / d.low) / math.log(d.high / d.low)
+    return (value - d.low) / (d.high - d.low)
+
+
+def _unique(values: Sequence[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
