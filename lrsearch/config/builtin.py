@@ -1,19 +1,59 @@
 """The keys that describe a built-in task, in place of `task:`."""
 
-from lrsearch.config.base import Count, Settings, Spec
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from lrsearch.config.base import Count, Settings
+from lrsearch.config.data import Data, ImageMasks, ImportedData, Table
+from lrsearch.config.model import CheckpointSettings, ImportedModel, Mlp, Model
+from lrsearch.config.objective import LossSettings, OptimizerSettings
 from lrsearch.core.errors import Fault
 
 
+def _or_text(section: type[Settings]) -> BeforeValidator:
+    """Tells editors that a single word may stand for the section."""
+    return BeforeValidator(lambda value: value, json_schema_input_type=section | str)
+
+
 class BuiltinSettings(Settings):
-    data: Spec | None = None
-    model: Spec | None = None
-    optimizer: Spec | None = None
-    loss: Spec | None = None
-    folds: Count | None = None
+    data: Data | None = None
+    model: Model | None = None
+    optimizer: Annotated[OptimizerSettings, _or_text(OptimizerSettings)] | None = None
+    """By default AdamW."""
+    loss: Annotated[LossSettings, _or_text(LossSettings)] | None = None
+    """By default the usual one for the data's targets."""
+    checkpoint: Annotated[CheckpointSettings, _or_text(CheckpointSettings)] | None = None
+    """Weights to start from, also for a task."""
+    folds: Annotated[Count, Field(ge=2, le=100)] | None = None
+    """Cross-validate: one search for each fold."""
 
     def builtin_faults(self, has_task: bool) -> list[Fault]:
         if has_task:
             keys = [key for key in ("data", "model", "optimizer", "loss") if getattr(self, key)]
-            return [Fault((key,), "cannot be given beside task, which replaces it") for key in keys]
-        keys = [key for key in ("data", "model") if not getattr(self, key)]
-        return [Fault((key,), "is required, unless the study names a task") for key in keys]
+            faults = [Fault((k,), "cannot be given beside task, which replaces it") for k in keys]
+            if self.folds:
+                faults.append(Fault(("folds",), "needs data to split; a task has its own loaders"))
+            return faults
+        if not (self.data and self.model):
+            keys = [key for key in ("data", "model") if not getattr(self, key)]
+            return [Fault((key,), "is required, unless the study names a task") for key in keys]
+
+        faults = []
+        if self.folds and isinstance(self.data.valid, float):
+            faults.append(Fault(("data", "valid"), "has no say beside folds; keep one"))
+        if needs := self._what_the_model_lacks():
+            faults.append(Fault(("model", "name"), f"{self.model.name} does not fit: {needs}"))
+        return faults
+
+    def _what_the_model_lacks(self) -> str | None:
+        assert self.model
+        if isinstance(self.data, ImportedData) or isinstance(self.model, ImportedModel):
+            return None
+        if isinstance(self.data, Table):
+            return None if isinstance(self.model, Mlp) else "a table needs mlp or your own model"
+        if isinstance(self.data, ImageMasks):
+            return (
+                None if self.model.segments else "masks need a model such as unet or fcn_resnet50"
+            )
+        return "it segments, and the data has no masks" if self.model.segments else None

@@ -1,31 +1,148 @@
-"""From a study to a task."""
+"""From a study to a task, and from what a run recorded back to its model."""
 
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from lrsearch.config import data as sections
+from lrsearch.config.model import ImportedModel, LibraryModel
+from lrsearch.config.objective import LossSettings, OptimizerSettings
+from lrsearch.config.resolved import plain
 from lrsearch.config.study import Study
+from lrsearch.core.errors import InputError, StudyError
 from lrsearch.task import Task
-from lrsearch.zoo.data.loader import Loader
-from lrsearch.zoo.data.memory import Tensors
+from lrsearch.zoo.data import imported
+from lrsearch.zoo.data.loader import Loader, seeded
+from lrsearch.zoo.data.prepared import Prepared, listed
+from lrsearch.zoo.data.splits import Splitter
+from lrsearch.zoo.images import bundled, files
+from lrsearch.zoo.images.pipeline import Expected
+from lrsearch.zoo.losses import build_loss
+from lrsearch.zoo.models import libraries
+from lrsearch.zoo.models.assemble import assemble
+from lrsearch.zoo.models.outputs import log_softmax_hook, main_and_auxiliary
+from lrsearch.zoo.optimizers import build_optimizer
+from lrsearch.zoo.tables import features
 
 
 def build_task(study: Study, base: Path, fold: int | None = None) -> Task:
-    from sklearn.datasets import load_digits
-
-    inputs, targets = load_digits(return_X_y=True)
-    source = Tensors(torch.tensor(inputs, dtype=torch.float32) / 16, torch.tensor(targets))
-    valid, train = np.split(np.random.default_rng(study.seed).permutation(len(targets)), [360])
-    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    """The study's built-in task, on the CPU. Its initial weights come from the global generator."""
+    assert study.model
+    data = _prepare(study, base, fold)
+    targets = data.targets
+    about = {
+        "kind": targets.kind,
+        "targets": asdict(targets),
+        "input_shape": data.input_shape,
+        "class_counts": {split: counts for split, counts in data.class_counts.items() if counts},
+        "data_digest": data.digest,
+        "notes": [*_summary(data), *data.notes],
+        **data.about,
+    }
+    model, head = _model(study, about, base, download=True)
+    several_outputs = _try_out(study, model, data)
+    loss = study.loss or LossSettings(name=targets.default_loss)
     return Task(
         model,
-        torch.optim.AdamW([{"params": model.parameters(), "name": "head"}]),
-        nn.CrossEntropyLoss(),
-        Loader(source, train, 64, shuffle=True),
-        Loader(source, valid, 64),
-        metrics=["accuracy"],
-        class_to_index={str(digit): digit for digit in range(10)},
-        about={"kind": "classification", "notes": [], "class_counts": {}, "data_digest": "digits"},
+        build_optimizer(study.optimizer or OptimizerSettings(), model, study.model, head, base),
+        build_loss(loss, targets, several_outputs, base),
+        data.loaders["train"],
+        data.loaders["valid"],
+        test_loader=data.loaders.get("test"),
+        metrics=targets.default_metrics,
+        postprocess=targets.pair_in_units if targets.std else None,
+        class_to_index=(
+            None if targets.kind == "regression" else {k: n for n, k in enumerate(targets.names)}
+        ),
+        about=plain(about | {"head": head}),
     )
+
+
+def rebuild_model(study: Study, about: Mapping[str, Any], base: Path | None) -> nn.Module:
+    """The architecture alone: no data, download or checkpoint.
+
+    With no `base`, the study is not trusted: if it names code or a file, this raises InputError.
+    """
+    if not (study.model and "input_shape" in about):
+        raise InputError("the run's model is the user's own, not a built-in one")
+    with seeded(0):  # leaves the caller's generators as they were
+        return _model(study, about, base, download=False)[0]
+
+
+def _prepare(study: Study, base: Path, fold: int | None) -> Prepared:
+    assert study.data
+    splitter = Splitter(study.data, study.seed, study.folds, fold)
+    kind = study.loss.kind if study.loss else None
+    expected = Expected()
+    if isinstance(study.model, LibraryModel):
+        expected = libraries.expected_by(study.model)
+    match study.data:
+        case sections.Bundled() as data:
+            return bundled.prepare(data, base, splitter, expected)
+        case sections.ImageFiles() as data:
+            return files.prepare(data, base, files.catalogue(data, base, splitter, kind), expected)
+        case sections.Table() as data:
+            return features.prepare(data, base, splitter, kind)
+    assert isinstance(study.data, sections.ImportedData)
+    return imported.prepare(study.data, base, splitter)
+
+
+def _model(
+    study: Study, about: Mapping[str, Any], base: Path | None, download: bool
+) -> tuple[nn.Module, list[str]]:
+    assert study.model
+    outputs = len(about["targets"]["names"])
+    model, head = assemble(study.model, about["input_shape"], outputs, base, download)
+    wants_logs = study.loss and study.loss.name.endswith(("nll", "NLLLoss", "nll_loss"))
+    if wants_logs and not isinstance(study.model, ImportedModel):
+        model.register_forward_hook(log_softmax_hook)
+    return model, head
+
+
+def _try_out(study: Study, model: nn.Module, data: Prepared) -> bool:
+    """Refuse a model that does not fit the data; say whether it returns more than a tensor."""
+    if not isinstance(study.model, LibraryModel | ImportedModel):
+        return False
+    with seeded(0):
+        inputs = next(iter(data.loaders["train"]))[0][:2]
+    try:
+        output = _rehearse(model, inputs)
+    except (RuntimeError, AssertionError) as error:
+        if isinstance(study.model, ImportedModel):
+            raise  # the user's code, whose traceback they need
+        height, width = data.input_shape[1:]
+        message = f"{study.model.name} cannot take images of {width}x{height} pixels: {error}"
+        raise StudyError.at(("data", "size"), message) from error
+    shape, needed = list(main_and_auxiliary(output)[0].shape[1:]), len(data.targets.names)
+    if shape[:1] != [needed] and not (study.loss and study.loss.kind is None):
+        message = f"gives {shape} values for a sample, and the data needs {needed}"
+        raise StudyError.at(("model",), f"{message}; head: linear replaces its last layer")
+    return not isinstance(output, Tensor)
+
+
+@torch.no_grad()
+def _rehearse(model: nn.Module, inputs: Tensor) -> Any:
+    """The output in training mode, leaving no trace but the parameters of lazy layers."""
+    model.eval()(inputs)
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    output = model.train()(inputs)
+    for buffer, before in buffers:
+        buffer.copy_(before)
+    return output
+
+
+def _summary(data: Prepared) -> list[str]:
+    sizes = [
+        f"{len(loader.rows if isinstance(loader, Loader) else loader.dataset):,} {split}"  # type: ignore[attr-defined]
+        for split, loader in data.loaders.items()
+    ]
+    notes = [f"Samples: {', '.join(sizes)}."]
+    if counts := data.class_counts.get("train"):
+        unit = "pixels" if data.targets.kind == "segmentation" else "samples"
+        classes = listed([f"{name} ({count:,})" for name, count in counts.items()], 12)
+        return [*notes, f"{len(counts)} classes, with their training {unit}: {classes}."]
+    return [*notes, f"Regression of {listed(data.targets.names)}."]

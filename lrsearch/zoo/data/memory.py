@@ -1,5 +1,6 @@
 """Data that is held as tensors, on the training device if there is room."""
 
+import functools
 from typing import Any
 
 import torch
@@ -36,6 +37,15 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+@functools.lru_cache(maxsize=64)
+def constant(
+    values: tuple[float, ...], device: torch.device, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """A few numbers on a device, sent there once and not at every step."""
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
 
 
 def _memory_of(device: torch.device) -> int:

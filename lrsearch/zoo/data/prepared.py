@@ -1,0 +1,88 @@
+"""Data that is ready to train on, whatever it came from."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lrsearch.config.data import DataSettings
+from lrsearch.core.errors import InputError, Key, StudyError, did_you_mean
+from lrsearch.zoo.data.loader import Loader, Rows, Source
+from lrsearch.zoo.data.targets import Targets
+
+_VALID_BATCHES = 8
+"""Rungs score a part of the validation batches, so even a small split is cut into several."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`about` holds what prediction needs to repeat the preprocessing, as JSON."""
+
+    loaders: Mapping[str, Iterable[Any]]
+    targets: Targets
+    input_shape: Sequence[int]
+    class_counts: Mapping[str, Mapping[str, int]]
+    digest: str
+    notes: Sequence[str] = ()
+    about: Mapping[str, Any] = field(default_factory=dict)
+
+
+def loader_for(
+    split: str, source: Source, rows: Rows, settings: DataSettings, workers: int = 0
+) -> Loader:
+    if split == "train":
+        return Loader(source, rows, settings.batch_size, shuffle=True, workers=workers)
+    size = min(settings.batch_size, max(2, -(-len(rows) // _VALID_BATCHES)))
+    return Loader(source, rows, size, workers=workers)
+
+
+def digest_of(*parts: Tensor | object) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        is_tensor = isinstance(part, Tensor)
+        digest.update(np.ascontiguousarray(part).data if is_tensor else repr(part).encode())
+    return digest.hexdigest()[:16]
+
+
+def existing(base: Path, written: str, key: Key) -> Path:
+    """The file or folder at a path that the study gives under `key`."""
+    path = (base / Path(written).expanduser()).absolute()
+    if not path.exists():
+        near = did_you_mean(path.name, [other.name for other in path.parent.glob("*")])
+        hint = near if near.startswith("; did") else " (paths start at the study file's folder)"
+        raise StudyError.at(key, f"there is no {path}{hint}")
+    return path
+
+
+def given_paths(settings: DataSettings, base: Path) -> dict[str, Path]:
+    """`path` as the training split, and `valid` and `test` where they are paths too."""
+    written = {key: getattr(settings, key) for key in ("path", "valid", "test")}
+    return {
+        "train" if key == "path" else key: existing(base, value, ("data", key))
+        for key, value in written.items()
+        if isinstance(value, str)
+    }
+
+
+def listed(items: Sequence[object], most: int = 5) -> str:
+    """The first few items, for a message."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + more
+
+
+def refuse(problems: Sequence[str], most: int = 20) -> None:
+    """Raise the problems together, if there are any, so that one round of repairs is enough."""
+    if problems:
+        more = [f"... and {len(problems) - most:,} more"] if len(problems) > most else []
+        raise InputError("\n".join([*problems[:most], *more]))
+
+
+def loading_threads() -> int:
+    """One for each core that this process may use, up to 8."""
+    affinity = getattr(os, "sched_getaffinity", None)  # Linux only
+    return min(8, len(affinity(0)) if affinity else os.cpu_count() or 1)

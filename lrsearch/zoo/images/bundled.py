@@ -1,0 +1,158 @@
+"""The well-known small image sets, which are held in memory whole."""
+
+import gzip
+import pickle
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lrsearch.config.data import Bundled
+from lrsearch.core.errors import InputError, StudyError
+from lrsearch.zoo.data.memory import Tensors
+from lrsearch.zoo.data.prepared import Prepared, digest_of, loader_for
+from lrsearch.zoo.data.splits import Splitter
+from lrsearch.zoo.data.targets import Targets
+from lrsearch.zoo.images.pipeline import Expected, Preprocessing
+from lrsearch.zoo.images.sources import ImageTensors
+from lrsearch.zoo.images.steps import Pictures
+
+_TORCHVISION = {
+    "mnist": "MNIST",
+    "fashion_mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+}
+_DEBIAN = {"fashion_mnist": Path("/usr/share/datasets/fashion-mnist")}
+_DIGITS = [str(digit) for digit in range(10)]
+_FASHION = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+
+Part = tuple[NDArray[np.uint8], Sequence[int]]
+"""Images as (n, channels, height, width), and their labels."""
+Contents = tuple[dict[str, Part], Sequence[str]]
+"""The parts by split, and the names of the classes."""
+
+
+def prepare(settings: Bundled, base: Path, splitter: Splitter, expected: Expected) -> Prepared:
+    parts, names = _digits() if settings.name == "digits" else _obtain(settings, base)
+    images = torch.from_numpy(np.concatenate([part[0] for part in parts.values()]))
+    labels = torch.from_numpy(np.concatenate([part[1] for part in parts.values()])).long()
+    given = [split for split, part in parts.items() for _ in range(len(part[1]))]
+    splits = splitter.split(given, labels=labels.numpy())
+
+    plan = Preprocessing.plan(settings, expected, Pictures(images).size, False, base)
+    count = max(16, 2**20 // (plan.valid.size[0] * plan.valid.size[1]))
+    plan = plan.calibrated(settings, expected, [Pictures(images[splits["train"][:count]])])
+    tensors, targets = Tensors(images, labels), Targets("classification", names)
+    return Prepared(
+        {
+            split: loader_for(split, ImageTensors(tensors, plan.of(split)), rows, settings)
+            for split, rows in splits.items()
+        },
+        targets,
+        plan.shape,
+        {split: targets.count(labels[rows]) for split, rows in splits.items()},
+        digest_of(images, labels),
+        [plan.note],
+        plan.about(grey=images.shape[1] == 1),
+    )
+
+
+def _digits() -> Contents:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = (digits.images[:, None] * (255 / 16)).round().astype(np.uint8)
+    return {"train": (images, digits.target)}, _DIGITS
+
+
+def _obtain(settings: Bundled, base: Path) -> Contents:
+    """From the study's folder; else from Debian's package or the user's cache; else downloaded."""
+    name = settings.name
+    read: Callable[[Path, str], Contents | None] = _cifar if name.startswith("cifar") else _mnist
+    if settings.path:
+        folders = [base / Path(settings.path).expanduser()]
+    else:
+        folders = [_DEBIAN[name]] if name in _DEBIAN else []
+        folders.append(Path.home() / ".cache" / "lrsearch")
+    for folder in folders:
+        if contents := read(folder, name):
+            return contents
+
+    from torchvision import datasets
+
+    try:
+        getattr(datasets, _TORCHVISION[name])(folder, download=True)
+    except (OSError, RuntimeError) as error:
+        message = (
+            f"{folder} does not hold the files of {name}, and downloading them failed: {error}"
+        )
+        raise StudyError.at(("data", "path"), message) from error
+    contents = read(folder, name)
+    assert contents
+    return contents
+
+
+def _mnist(root: Path, name: str) -> Contents | None:
+    kinds = ("images-idx3", "labels-idx1")
+    stems = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in kinds]
+    for folder in (root / _TORCHVISION[name] / "raw", root / "raw", root):
+        plain = [folder / stem for stem in stems]
+        files = [file if file.is_file() else file.with_suffix(".gz") for file in plain]
+        if all(file.is_file() for file in files):
+            arrays = [_idx(file) for file in files]
+            parts = {"train": arrays[:2], "test": arrays[2:]}
+            names = _FASHION.split(",") if name == "fashion_mnist" else _DIGITS
+            return {split: (x[:, None], y.tolist()) for split, (x, y) in parts.items()}, names
+    return None
+
+
+def _idx(file: Path) -> NDArray[np.uint8]:
+    try:
+        raw = file.read_bytes()
+        raw = gzip.decompress(raw) if file.suffix == ".gz" else raw
+        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
+        return np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
+        raise InputError(f"{file}: is damaged or incomplete: {error}") from error
+
+
+def _cifar(root: Path, name: str) -> Contents | None:
+    if name == "cifar10":
+        inner, meta, prefix = "cifar-10-batches-py", "batches.meta", ""
+        files = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
+    else:
+        inner, meta, prefix = "cifar-100-python", "meta", "fine_"
+        files = {"train": ["train"], "test": ["test"]}
+    for folder in (root / inner, root):
+        if all((folder / file).is_file() for file in (meta, *files["train"], *files["test"])):
+            parts: dict[str, Part] = {}
+            for split, names in files.items():
+                batches = [_unpickle(folder / file) for file in names]
+                images = np.concatenate([batch["data"] for batch in batches]).reshape(-1, 3, 32, 32)
+                parts[split] = images, [y for batch in batches for y in batch[f"{prefix}labels"]]
+            return parts, _unpickle(folder / meta)[f"{prefix}label_names"]
+    return None
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """CIFAR comes as pickles, and a pickle can name any code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.split(".")[0] == "numpy" and name == "_reconstruct":
+            return np.empty(0).__reduce__()[0]  # NumPy has moved it since the files were made
+        if (module, name) in (("numpy", "ndarray"), ("numpy", "dtype"), ("_codecs", "encode")):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+
+def _unpickle(file: Path) -> Any:
+    try:
+        with file.open("rb") as stream:
+            return _ArraysOnly(stream, encoding="latin1").load()
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise InputError(f"{file}: is not one of CIFAR's files: {error}") from error

@@ -1,0 +1,97 @@
+"""The classes of a segmentation, from the values that its masks hold."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lrsearch.config.data import ImageMasks
+from lrsearch.core.errors import InputError
+from lrsearch.zoo.data.memory import constant
+from lrsearch.zoo.data.targets import IGNORE
+from lrsearch.zoo.images.decode import COLOURS
+
+_MOST_CLASSES = 200
+"""Blurred or resampled masks show themselves by holding nearly every grey level."""
+
+Pixels = Mapping[int, int]
+"""How many pixels of a mask have each value."""
+
+
+def count_pixels(mask: Tensor) -> Pixels:
+    values, counts = mask.unique(return_counts=True)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class MaskClasses:
+    """The mask value of each class, rising, and its name."""
+
+    values: tuple[int, ...]
+    names: Sequence[str]
+    ignored: int | None
+
+    @classmethod
+    def find(cls, settings: ImageMasks, splits: Mapping[str, Mapping[Path, Pixels]]) -> Self:
+        first: dict[int, Path] = {}
+        for masks in splits.values():
+            for path, pixels in masks.items():
+                first |= dict.fromkeys(pixels.keys() - first.keys() - {IGNORE}, path)
+        ignored = settings.ignore_index
+        if ignored is None and 255 in first and len(first) > 2 and max(first) < COLOURS:
+            ignored = 255
+        values = sorted(first.keys() - {ignored})
+        names = [_name(value) for value in values]
+        if settings.classes:
+            names = list(settings.classes)
+            if values and len(values) != len(names):  # else they are named in rising order
+                if values[-1] >= len(names):
+                    raise InputError(
+                        f"{first[values[-1]]}: has the value {_name(values[-1])}, but data.classes "
+                        f"names only 0 to {len(names) - 1}; is it data.ignore_index?"
+                    )
+                values = list(range(len(names)))
+        elif not 2 <= len(values) <= _MOST_CLASSES:
+            raise InputError(
+                f"{settings.path}: the masks hold {len(values)} different values, and each would "
+                "be a class; if that is meant, name them in data.classes"
+            )
+        trained = {value for pixels in splits["train"].values() for value in pixels}
+        for value in sorted(first.keys() - trained - {ignored}):
+            raise InputError(
+                f"{first[value]}: has the value {_name(value)}, as no training mask has"
+            )
+        return cls(tuple(values), names, ignored)
+
+    def indices(self, masks: Tensor) -> Tensor:
+        """Class indices for mask values. Any other value is to be ignored."""
+        values = constant(self.values, masks.device, torch.int32)
+        indices = torch.searchsorted(values, masks).clamp_(max=len(values) - 1)
+        return indices.masked_fill_(values[indices] != masks, IGNORE)
+
+    def count(self, masks: Mapping[Path, Pixels]) -> dict[str, int]:
+        total: Counter[int] = Counter()
+        for pixels in masks.values():
+            total.update(pixels)
+        return {name: total[value] for name, value in zip(self.names, self.values, strict=True)}
+
+
+def write_mask(indices: Tensor, values: Sequence[int], path: Path) -> None:
+    """Save class indices as a PNG that holds the values, or colours, of the training masks."""
+    if max(values) >= COLOURS:
+        codes = [each - COLOURS if each >= COLOURS else each * 0x010101 for each in values]
+        table = np.array([list(code.to_bytes(3)) for code in codes], dtype=np.uint8)
+    else:
+        table = np.array(values, dtype=np.uint8 if max(values) < 256 else np.uint16)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(table[indices.numpy()]).save(path)
+
+
+def _name(value: int) -> str:
+    return f"#{value - COLOURS:06x}" if value >= COLOURS else str(value)

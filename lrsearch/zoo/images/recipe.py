@@ -1,0 +1,129 @@
+"""From the transforms that a study names to steps, with the gaps that it leaves filled in."""
+
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lrsearch.config import imports
+from lrsearch.config.base import is_import_path
+from lrsearch.config.data import Transform
+from lrsearch.core.errors import InputError, Key, StudyError
+from lrsearch.zoo.data.targets import IGNORE
+from lrsearch.zoo.images import steps
+from lrsearch.zoo.images.steps import Size, Step
+
+_FIXED = {"Resize", "CenterCrop", "Pad", "Grayscale"}
+_TAKING_SIZE = {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop"}
+_RESCALING = {"RandomResizedCrop", "RandomResize", "RandomShortestSize", "ScaleJitter"}
+
+
+def size_named_in(transforms: Sequence[Transform]) -> Size | None:
+    sizes = [_size(each.arguments.get("size")) for each in transforms if each.name in _TAKING_SIZE]
+    return next(filter(None, reversed(sizes)), None)
+
+
+def without_randomness(transforms: Sequence[Transform]) -> list[Transform]:
+    """Validation that shows things at the scale that training does."""
+    kept = []
+    for each in transforms:
+        if each.name in _FIXED:
+            kept.append(each)
+        elif each.name == "RandomCrop" and (size := each.arguments.get("size")):
+            kept.append(Transform.model_validate({"name": "CenterCrop", "size": size}))
+    return kept
+
+
+def build_steps(
+    transforms: Sequence[Transform], size: Size, masks: bool, base: Path | None, key: Key
+) -> list[Step]:
+    """Steps that end in `size`. Unless a transform sets a size, images are brought to it first.
+
+    With no `base`, a transform that is an import path is refused.
+    """
+    fit = steps.Resize(size) if masks else steps.Fit(size)  # every pixel of a mask counts
+    sized = size_named_in(transforms) or any(each.name in _RESCALING for each in transforms)
+    made = [_step(each, size, base, (*key, index)) for index, each in enumerate(transforms)]
+    return [*made, fit] if sized or not made else [fit, *made, fit]
+
+
+def _size(value: Any) -> Size | None:
+    sides = list(value) if isinstance(value, list | tuple) else [value]
+    if len(sides) in (1, 2) and all(type(side) is int and side > 0 for side in sides):
+        return sides[0], sides[-1]
+    return None
+
+
+def _step(transform: Transform, size: Size, base: Path | None, key: Key) -> Step:
+    name, arguments = transform.name, transform.arguments
+    if name in _TAKING_SIZE:
+        arguments = {"size": size} | arguments
+        if not _size(arguments["size"]):
+            raise StudyError.at((*key, "size"), "should be a side, or [height, width]")
+    if own := _own(name, arguments):
+        return own
+    kind = steps.Foreign if name in _FIXED else steps.RandomForeign
+    try:
+        step = kind(_foreign(transform.model_copy(update=arguments), base, key))
+        if not is_import_path(name):  # torchvision checks some arguments only when it is called
+            side = max(_size(arguments.get("size")) or size)
+            blank = torch.zeros(1, 3, side, side, dtype=torch.uint8)
+            step(steps.Pictures(blank), np.zeros((1, steps.DRAWS)))
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise StudyError.at(key, f"{name}: {error}") from error
+    return step
+
+
+def _own(name: str, arguments: dict[str, Any]) -> Step | None:
+    """The fast step that does the same, where there is one for these arguments."""
+    rest = {key: value for key, value in arguments.items() if key != "size"}
+    size = _size(arguments.get("size"))
+    if name in ("RandomHorizontalFlip", "RandomVerticalFlip") and arguments.keys() <= {"p"}:
+        if isinstance(p := arguments.get("p", 0.5), int | float) and 0 <= p <= 1:
+            return steps.RandomFlip(-1 if name == "RandomHorizontalFlip" else -2, p)
+    elif not size:
+        return None
+    elif name == "Resize" and not rest:
+        return steps.Resize(size if np.size(arguments["size"]) == 2 else size[0])
+    elif name == "CenterCrop" and not rest:
+        return steps.CenterCrop(size)
+    elif name == "RandomCrop" and rest.keys() <= {"padding", "pad_if_needed"}:
+        if type(padding := rest.get("padding", 0)) is int and padding >= 0:
+            return steps.RandomCrop(size, padding)
+    elif name == "RandomResizedCrop" and rest.keys() <= {"scale", "ratio"}:  # noqa: SIM102
+        if all(map(_is_range, rest.values())):
+            return steps.RandomResizedCrop(size, **rest)
+    return None
+
+
+def _is_range(value: Any) -> bool:
+    return np.shape(value) == (2,) and all(type(x) in (int, float) and x > 0 for x in value)
+
+
+def _foreign(transform: Transform, base: Path | None, key: Key) -> Any:
+    from torchvision import tv_tensors
+    from torchvision.transforms import v2
+
+    arguments = transform.arguments
+    if is_import_path(transform.name):
+        if base is None:
+            raise InputError(f"the transform {transform.name} is code, which is not run unasked")
+        return imports.instantiate(transform.as_spec(), base, key)
+
+    kind = getattr(v2, transform.name)
+    choices = {"interpolation": v2.InterpolationMode, "policy": v2.AutoAugmentPolicy}
+    for name in arguments.keys() & choices.keys():
+        arguments[name] = choices[name](str(arguments[name]).lower())
+    if "fill" in inspect.signature(kind).parameters:  # what is not in the picture has no label
+        arguments["fill"] = {tv_tensors.Mask: IGNORE, "others": arguments.get("fill", 0)}
+    if "transforms" in arguments:
+        arguments["transforms"] = [
+            _foreign(Transform.model_validate(inner), base, (*key, "transforms", index))
+            for index, inner in enumerate(arguments["transforms"])
+        ]
+    return imports.call(kind, arguments, key)

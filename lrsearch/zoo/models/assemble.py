@@ -1,0 +1,88 @@
+"""The model that a study names, with as many outputs as the data needs."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import nn
+
+from lrsearch.config import imports
+from lrsearch.config.model import Cnn, Head, ImportedModel, LibraryModel, Mlp, ModelSettings, Unet
+from lrsearch.core.errors import InputError, StudyError
+from lrsearch.zoo.models import heads, libraries, small
+
+_NAME = ("model", "name")
+
+
+def assemble(
+    settings: ModelSettings, shape: Sequence[int], outputs: int, base: Path | None, download: bool
+) -> tuple[nn.Module, list[str]]:
+    """The model, and the names of the modules that are its head.
+
+    With no `base`, whatever would run the study's code or read its files is refused.
+    """
+    if isinstance(settings, Cnn | Unet | LibraryModel) and len(shape) != 3:
+        message = f"{settings.name} takes images, but the inputs have the shape {list(shape)}"
+        raise StudyError.at(_NAME, message)
+    model: nn.Module
+    head = ["head"]
+    match settings:
+        case Mlp():
+            model = small.MLP(shape, outputs, settings.hidden, settings.dropout)
+        case Cnn():
+            model = small.CNN(shape, outputs, settings.channels, settings.hidden, settings.dropout)
+        case Unet():
+            model = small.UNet(shape, outputs, settings.channels)
+        case LibraryModel():
+            if base is None:
+                _refuse_paths(settings)
+            model, head = libraries.create(settings, shape, download)
+            heads.replace(model, head, outputs, settings.head or Head())
+        case ImportedModel() if base is not None:
+            model, head = _imported(settings, shape, outputs, base)
+        case _:
+            raise InputError(f"the model {settings.name} is code, which is not run unasked")
+    if settings.freeze_backbone:
+        heads.freeze_backbone(model, head)
+    return model, head
+
+
+def _refuse_paths(settings: LibraryModel) -> None:
+    """A library's arguments are open-ended, so only numbers and plain words are let through."""
+
+    def harmless(value: object) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(harmless, value))
+        if isinstance(value, str):
+            return value.isidentifier() or not value
+        return value is None or isinstance(value, int | float)
+
+    for key, value in settings.arguments.items():
+        if not harmless(value):
+            raise InputError(f"model.{key} may name a file or code, which is not opened unasked")
+
+
+def _imported(
+    settings: ImportedModel, shape: Sequence[int], outputs: int, base: Path
+) -> tuple[nn.Module, list[str]]:
+    factory = imports.resolve(settings.name, base, _NAME)
+    if not callable(factory):
+        raise StudyError.at(_NAME, "should be a class or a function that gives a model")
+    known = {
+        "num_classes": outputs,
+        "out_features": outputs,
+        "in_features": math.prod(shape),
+        "in_channels": shape[0],
+    }
+    asked = {key: known[key] for key in inspect.signature(factory).parameters if key in known}
+    model = imports.call(factory, asked | settings.arguments, ("model",))
+    if not isinstance(model, nn.Module):
+        raise StudyError.at(_NAME, f"should give a torch.nn.Module, not {type(model).__name__}")
+    if not (settings.head or settings.freeze_backbone or settings.backbone_lr_scale):
+        return model, []
+    if not any(head := heads.like_the_last(model)[-1:]):
+        raise StudyError.at(_NAME, "has no last linear layer or convolution to take for its head")
+    if settings.head:
+        heads.replace(model, head, outputs, settings.head)
+    return model, head

@@ -1,0 +1,63 @@
+"""A model's head, which is replaced, and its backbone, which is everything else."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from lrsearch.config.model import Head
+
+
+def like_the_last(model: nn.Module) -> list[str]:
+    """The last linear layer or convolution, after any as wide: those of auxiliary outputs."""
+    widths = {
+        name: layer.weight.shape[0]
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d)
+    }
+    last = [*widths.values()][-1:]
+    return [name for name, width in widths.items() if width in last]
+
+
+def replace(model: nn.Module, names: Sequence[str], outputs: int, head: Head) -> None:
+    """A plain head keeps the old layer's name, and so the model keeps its `state_dict` keys."""
+    for name in names:
+        old = model.get_submodule(name)
+        width = old.get_parameter("weight").shape[1]
+
+        def layer(inputs: int, outputs: int, old: nn.Module = old) -> nn.Module:
+            flat = isinstance(old, nn.Linear)
+            return nn.Linear(inputs, outputs) if flat else nn.Conv2d(inputs, outputs, 1)
+
+        layers = [layer(width, head.hidden), nn.ReLU()] if head.hidden else []
+        layers += [nn.Dropout(head.dropout)] if head.dropout or head.hidden else []
+        layers.append(layer(head.hidden or width, outputs))
+        model.set_submodule(name, nn.Sequential(*layers) if len(layers) > 1 else layers[0])
+
+
+def within(key: str, modules: Sequence[str]) -> bool:
+    """Whether a parameter, buffer or module belongs to one of these modules."""
+    return any(f"{key}.".startswith(f"{module}.") for module in modules)
+
+
+def freeze_backbone(model: nn.Module, head: Sequence[str]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(within(name, head))
+    for name, module in model.named_modules():
+        if getattr(module, "track_running_stats", False) and not within(name, head):
+            vars(module)["train"] = _AlwaysEvaluating(module)
+            module.train()
+
+
+class _AlwaysEvaluating:
+    """A `train` method under which a normalization layer's statistics stay frozen too.
+
+    It is an object, and not a closure, so that copies and pickles of the layer get their own.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        self.layer = layer
+
+    def __call__(self, mode: bool = True) -> nn.Module:
+        type(self.layer).train(self.layer, mode)  # timm's layers hold an activation and dropout
+        self.layer.training = False
+        return self.layer

@@ -1,0 +1,66 @@
+"""The optimizer, with parameter groups for head and backbone, with and without weight decay."""
+
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lrsearch.config import imports
+from lrsearch.config.model import LibraryModel, ModelSettings
+from lrsearch.config.objective import OPTIMIZERS, OptimizerSettings
+from lrsearch.core.errors import InputError, StudyError
+from lrsearch.zoo.models.heads import within
+
+
+def build_optimizer(
+    settings: OptimizerSettings,
+    model: nn.Module,
+    model_settings: ModelSettings,
+    head: Sequence[str],
+    base: Path,
+) -> torch.optim.Optimizer:
+    if settings.name in OPTIMIZERS:
+        kind = getattr(torch.optim, OPTIMIZERS[settings.name].split()[0])
+    else:
+        kind = imports.resolve(settings.name, base, ("optimizer", "name"))
+    arguments = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in settings.arguments.items()
+    }
+    if settings.lr:
+        arguments["lr"] = settings.lr
+    scale = model_settings.backbone_lr_scale
+    has_backbone = bool(scale) or isinstance(model_settings, LibraryModel)
+    groups = _groups(model, head if has_backbone else None, settings.decay_biases_and_norms)
+    try:
+        optimizer = imports.call(kind, arguments, ("optimizer",), groups)
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        if not inspect.isclass(kind):
+            raise
+        raise StudyError.at(("optimizer",), str(error)) from error
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise StudyError.at(("optimizer", "name"), "should give a torch.optim.Optimizer")
+    for group in optimizer.param_groups:  # only now is a default rate known
+        if scale and group.get("name") == "backbone":
+            group["lr"] *= scale
+    return optimizer
+
+
+def _groups(model: nn.Module, head: Sequence[str] | None, decay_all: bool) -> list[dict[str, Any]]:
+    """The head's first. Without `head`, the model is all head."""
+    members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            in_backbone = head is not None and not within(name, head)
+            spared = not decay_all and (parameter.ndim <= 1 or name.endswith("bias"))
+            members.setdefault((in_backbone, spared), []).append(parameter)
+    return [
+        {"params": members[in_backbone, spared], "name": "backbone" if in_backbone else "head"}
+        | ({"no_decay": True, "weight_decay": 0.0} if spared else {})
+        for in_backbone, spared in sorted(members)
+    ]

@@ -1,0 +1,157 @@
+"""The rows of one to three table files, with their targets and their splits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lrsearch.config.data import Tabular
+from lrsearch.core.errors import Fault, InputError, StudyError
+from lrsearch.zoo.data.prepared import given_paths, refuse
+from lrsearch.zoo.data.splits import Splits, Splitter, check_classes
+from lrsearch.zoo.data.targets import Targets, index_labels
+from lrsearch.zoo.tables.cells import Cells, Numbers, is_missing
+from lrsearch.zoo.tables.sheet import Sheet, fold, read_sheet
+
+_MOST_NUMBERED_CLASSES = 20
+"""A target with more distinct whole numbers than this is taken for a quantity."""
+_COLUMN_KEYS = ("target", "group", "time", "id", "image", "features", "ignore", "categorical")
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Sheets end to end, each under the name of the split that it was given as."""
+
+    parts: Mapping[str, Cells]
+
+    @classmethod
+    def read(cls, settings: Tabular, base: Path) -> Self:
+        named = [
+            (key, name)
+            for key in _COLUMN_KEYS
+            if (value := getattr(settings, key, None))
+            for name in ([value] if isinstance(value, str) else value)
+        ]
+        sheets = {
+            split: read_sheet(path, [name for _, name in named], settings.encoding)
+            for split, path in given_paths(settings, base).items()
+        }
+        main = sheets["train"]
+        if faults := [Fault(("data", k), main.lacks(n)) for k, n in named if not main.find(n)]:
+            raise StudyError(*faults)
+        return cls({split: Cells(sheet, settings.decimal) for split, sheet in sheets.items()})
+
+    @property
+    def main(self) -> Sheet:
+        return next(iter(self.parts.values())).sheet
+
+    @cached_property
+    def given(self) -> list[str]:
+        return [split for split, part in self.parts.items() for _ in part.sheet.lines]
+
+    @property
+    def notes(self) -> list[str]:
+        return [note for part in self.parts.values() for note in part.sheet.notes]
+
+    def where(self, row: int) -> str:
+        split = self.given[row]
+        return self.parts[split].sheet.where(row - self.given.index(split))
+
+    def type_of(self, name: str) -> str:
+        return next(iter(self.parts.values())).type_of(name)
+
+    def texts(self, name: str) -> list[str]:
+        return [cell for part in self.parts.values() for cell in part.sheet.cells(name)]
+
+    def values(self, name: str, type: str = "number") -> Numbers:
+        return np.concatenate([part.read(name, type) for part in self.parts.values()])
+
+    def require(self, name: str, missing: Sequence[bool]) -> None:
+        message = f"has no value in column {name!r}; fill it in or remove the row"
+        refuse([f"{self.where(row)}: {message}" for row in np.flatnonzero(missing).tolist()])
+
+    def complete(self, name: str, type: str = "number") -> Numbers:
+        values = self.values(name, type)
+        self.require(name, np.isnan(values).tolist())
+        return values
+
+
+@dataclass(frozen=True)
+class Labelled:
+    targets: Targets
+    values: Tensor
+    splits: Splits
+    notes: Sequence[str]
+
+
+def label(ledger: Ledger, settings: Tabular, splitter: Splitter, kind: str | None) -> Labelled:
+    """Read the targets and split the rows. `kind` is what the loss suggests."""
+    columns, notes = settings.target, ledger.notes
+    kind = settings.kind or kind
+    if kind is None and (kind := _guess_kind(ledger, columns)) == "classification":  # noqa: SIM102
+        if ledger.type_of(columns[0]) == "number":
+            notes.append("The targets are taken as classes; data.kind: regression changes that.")
+
+    groups = times = None
+    if settings.group:
+        groups = [fold(cell) for cell in ledger.texts(settings.group)]
+        ledger.require(settings.group, [not group for group in groups])
+    if settings.time:
+        times = ledger.complete(settings.time, ledger.type_of(settings.time))
+
+    if kind == "classification" and len(columns) == 1:
+        names, labels = index_labels(_labels(ledger, columns[0]))
+        splits = splitter.split(ledger.given, labels=labels, groups=groups, times=times)
+        check_classes(splits, labels, names, ledger.where)
+        return Labelled(Targets("classification", names), torch.from_numpy(labels), splits, notes)
+
+    values = np.stack([ledger.complete(column) for column in columns], axis=1)
+    splits = splitter.split(ledger.given, groups=groups, times=times)
+    if kind == "classification":
+        outside = np.flatnonzero(((values < 0) | (values > 1)).any(axis=1)).tolist()
+        refuse([f"{ledger.where(row)}: class columns hold 0 to 1" for row in outside])
+        targets = Targets("classification", columns, multilabel=True)
+    else:
+        mean, std = spread(values[splits["train"]])
+        values = (values - mean) / std
+        targets = Targets("regression", columns, mean=mean.tolist(), std=std.tolist())
+    return Labelled(targets, torch.from_numpy(values).float(), splits, notes)
+
+
+def spread(values: Numbers) -> tuple[Numbers, Numbers]:
+    """Mean and deviation to standardize by, which is 1 for a constant."""
+    constant = values.min(axis=0) == values.max(axis=0)
+    return values.mean(axis=0), np.where(constant, 1.0, values.std(axis=0))
+
+
+def _guess_kind(ledger: Ledger, columns: Sequence[str]) -> str:
+    if len(columns) == 1 and ledger.type_of(columns[0]) != "number":
+        return "classification"
+    values = np.unique([ledger.complete(column) for column in columns])
+    if len(columns) > 1:
+        return "classification" if set(values) <= {0, 1} else "regression"
+    few = len(values) <= min(_MOST_NUMBERED_CLASSES, len(ledger.given) // 2)
+    return "classification" if few and not (values % 1).any() else "regression"
+
+
+def _labels(ledger: Ledger, column: str) -> list[str]:
+    labels = ledger.texts(column)
+    # "None" and "NA" can be classes; in a column of numbers they are gaps.
+    numeric = ledger.type_of(column) == "number"
+    ledger.require(column, [is_missing(each) if numeric else not each for each in labels])
+    if numeric:  # one program's 1 is another's 1.0
+        labels = [each.removesuffix(".0").removesuffix(",0") for each in labels]
+    spellings: dict[str, str] = {}
+    for row, each in enumerate(labels):
+        # Single letters are classes of their own, as in handwriting.
+        if len(each) > 1 and (first := spellings.setdefault(fold(each), each)) != each:
+            raise InputError(
+                f"{ledger.where(row)}: class {each!r} is spelt {first!r} further up; "
+                "use one spelling, or names that differ by more than case"
+            )
+    return labels
