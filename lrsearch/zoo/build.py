@@ -144,5 +144,9 @@ def _summary(data: Prepared) -> list[str]:
     if counts := data.class_counts.get("train"):
         unit = "pixels" if data.targets.kind == "segmentation" else "samples"
         classes = listed([f"{name} ({count:,})" for name, count in counts.items()], 12)
-        return [*notes, f"{len(counts)} classes, with their training {unit}: {classes}."]
+        notes.append(f"{len(counts)} classes, with their training {unit}: {classes}.")
+        usual = sorted(counts.values())[len(counts) // 2]
+        if rare := [repr(name) for name, count in counts.items() if count <= 1 < usual / 2]:
+            notes.append(f"At most one training sample, so perhaps misspelt: {listed(rare)}.")
+        return notes
     return [*notes, f"Regression of {listed(data.targets.names)}."]

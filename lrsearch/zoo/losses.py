@@ -69,9 +69,18 @@ class OnOneHot(nn.Module):
 class WithAuxiliary(nn.Module):
     """Adds the loss of auxiliary outputs in training. Validation judges the main one alone."""
 
-    def __init__(self, loss: Callable[..., Tensor], aux_weight: float) -> None:
+    def __init__(self, loss: Any, aux_weight: float) -> None:
         super().__init__()
         self.loss, self.aux_weight = loss, aux_weight
+
+    @property
+    def label_smoothing(self) -> float:
+        """Passed through, so that a search reaches it as loss.label_smoothing with any model."""
+        return self.loss.label_smoothing
+
+    @label_smoothing.setter
+    def label_smoothing(self, value: float) -> None:
+        self.loss.label_smoothing = value
 
     def forward(self, output: Any, targets: Tensor) -> Tensor:
         main, *auxiliary = main_and_auxiliary(output)

@@ -116,6 +116,7 @@ def test_a_split_in_time_order(table):
         (CLEAN + "h,1,2,Ulm,\n", {}, "x.csv:62: has no value in column 'price'"),
         (CLEAN + "h,big,2,Ulm,3\n", {}, "x.csv:62: 'big' in column 'area' is not a number"),
         (CLEAN + "h,inf,2,Ulm,3\n", {}, "x.csv:62: 'inf' in column 'area'"),
+        (CLEAN + "Total,1,2,,3\n", {}, "x.csv:62: looks like a row of totals"),
         (CLEAN + "h,1,2\n", {}, "x.csv:62: has 3 cells, but the header on line 1 has 5"),
         (CLEAN + "h,1,5,2,Ulm,3\n", {}, "x.csv:62: has 6 cells"),
         (CLEAN.replace(",Bonn,", ',"Bonn,', 1), {}, "x.csv:3: a quote is never closed"),
@@ -142,6 +143,16 @@ def test_what_is_broken_is_named_with_its_line(table, content, keys, message):
 def test_numbers_read_back_in_any_country(cents, marks):
     cells = [f"{each / 100:,.2f}".translate(str.maketrans(".,", marks)) for each in cents]
     assert column(*cells, delimiter=";").numbers("a").tolist() == [each / 100 for each in cents]
+
+
+def test_an_accountants_numbers():
+    cells = column("(1,200.50)", "3.5-", "\u22122", "12%", "€ 7", "\uff11\uff12")
+    assert cells.numbers("a").tolist() == [-1200.5, -3.5, -2, 0.12, 7, 12]
+
+
+def test_a_class_with_one_sample_is_pointed_out(table):
+    notes = table(CLEAN.replace("Bonn", "Bon", 1), target="town").about["notes"]
+    assert "At most one training sample, so perhaps misspelt: 'Bon'." in notes
 
 
 def test_an_ambiguous_number_is_refused_until_the_study_decides():

@@ -66,7 +66,8 @@ def _torchvision(
     arguments: dict[str, Any] = {}
     if name in ("inception_v3", "googlenet"):
         arguments = {"transform_input": bool(weights), "init_weights": download and not weights}
-        arguments["aux_logits"] = name == "inception_v3" or not weights
+        if name == "googlenet" and weights and not download:
+            arguments["aux_logits"] = False  # it drops them after loading its weights
     elif name.startswith("vit_"):
         arguments["image_size"] = weights.meta["min_size"][0] if weights else shape[1]
     elif name.startswith(("fcn_", "deeplabv3_")):

@@ -57,7 +57,7 @@ class CNN(nn.Module):
         for inputs, width in itertools.pairwise([depth, *channels]):
             layers += _convolution(inputs, width)
             if min(sides) >= 4:
-                layers.append(nn.MaxPool2d(2))
+                layers.insert(-2, nn.MaxPool2d(2))  # before the norm, which then has less to do
                 sides = [side // 2 for side in sides]
         if max(sides) > self.GRID:
             rows, columns = (math.ceil(side / self.GRID) for side in sides)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cached_property
@@ -15,7 +16,7 @@ from lrsearch.zoo.tables.sheet import Sheet
 Numbers = NDArray[np.float64]
 
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "--", "\u2014", "\\n"}
-_ORNAMENTS = str.maketrans("\u2212", "-", " \u00a0\u202f\u2009'\u2019$€£¥₹")
+_ORNAMENTS = str.maketrans("\u2212", "-", " '\u2019$€£¥₹")
 _NUMBER = {
     point: re.compile(
         rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:\{group}\d{{2,3}})*\{group}\d{{3}})(?:\{point}\d*)?"
@@ -131,9 +132,11 @@ def _shown_mark(cells: Sequence[str]) -> str | None:
 
 
 def _number(cell: str, mark: str) -> float | None:
-    text, scale = cell.translate(_ORNAMENTS), 1.0
+    text, scale = unicodedata.normalize("NFKC", cell).translate(_ORNAMENTS), 1.0
     if text.startswith("(") and text.endswith(")"):  # an accountant's minus
         text, scale = text[1:-1], -1.0
+    elif text.endswith("-"):  # SAP's
+        text, scale = text[:-1], -1.0
     if text.endswith("%"):
         text, scale = text[:-1], scale / 100
     if not _NUMBER[mark].fullmatch(text):

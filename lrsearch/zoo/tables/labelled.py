@@ -152,6 +152,6 @@ def _labels(ledger: Ledger, column: str) -> list[str]:
         if len(each) > 1 and (first := spellings.setdefault(fold(each), each)) != each:
             raise InputError(
                 f"{ledger.where(row)}: class {each!r} is spelt {first!r} further up; "
-                "use one spelling, or names that differ by more than case"
+                "use one spelling, or names that differ by more"
             )
     return labels

@@ -16,6 +16,8 @@ from lrsearch.core.errors import InputError, did_you_mean
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
 _DELIMITERS = ",;\t|"
+_INVISIBLE = dict.fromkeys(map(ord, "\0\x1a\u200b\ufeff"))
+_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale"}
 _SAMPLE = 100
 """The header is looked for in this many lines."""
 
@@ -50,8 +52,9 @@ class Sheet:
 
 
 def fold(text: str) -> str:
-    """What is left of a name or a category when case and spacing do not count."""
-    return " ".join(text.replace("_", " ").casefold().split())
+    """What is left of a name or a category when case, spacing and a full stop do not count."""
+    words = unicodedata.normalize("NFKC", text).replace("_", " ").casefold().split()
+    return " ".join(words).removesuffix(".")
 
 
 def read_sheet(path: Path, expected: Collection[str], encoding: str | None = None) -> Sheet:
@@ -65,7 +68,7 @@ def read_sheet(path: Path, expected: Collection[str], encoding: str | None = Non
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path}: is a workbook or an archive; save the table as CSV or Parquet")
     text, notes = _decode(raw, path, encoding)
-    text = unicodedata.normalize("NFC", text).translate({0xFEFF: None, 0x200B: None, 0x1A: None})
+    text = unicodedata.normalize("NFC", text).translate(_INVISIBLE)
     delimiter, (line, header) = _find_header(text, path, expected)
     if above := [n for n, _ in itertools.takewhile(lambda r: r[0] < line, _rows(text, delimiter))]:
         notes.append(f"{path.name}: the header is on line {line}; skipped {len(above)} above it.")
@@ -82,6 +85,9 @@ def read_sheet(path: Path, expected: Collection[str], encoding: str | None = Non
     if not (body := [record for record in body if record[0] not in asides]):
         raise InputError(f"{path}: has a header but no rows")
     columns = _columns(path, (line, header), body)
+    *others, last = (cells[0] for _, cells in body)
+    if fold(last).removesuffix(":") in _TOTALS and last not in others:
+        raise InputError(f"{path}:{body[-1][0]}: looks like a row of totals; remove it")
     return Sheet(path, columns, [number for number, _ in body], delimiter, notes)
 
 
