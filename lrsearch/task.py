@@ -102,7 +102,7 @@ class Callback:
         """On each new branch, with its values applied."""
 
     def on_round_end(self, state: BranchState) -> None:
-        """On each branch that reaches the end of its round, after validation."""
+        """On each branch that later rounds may fork from, once its round is decided."""
 
     def on_epoch_start(self, state: BranchState) -> None:
         """Before an epoch's first batch."""

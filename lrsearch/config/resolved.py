@@ -18,7 +18,7 @@ OBJECT = "<python>"
 
 _SHAPING = {"precision", "deterministic", "sync_batchnorm"}
 HARMLESS = frozenset(
-    {"name", "search.pause", "search.patience", "search.min_delta", "data.workers", "data.cache"}
+    {"name", "search.pause", "data.workers", "data.cache"}
     | set(TrackingSettings.model_fields)
     | set(ExecutionSettings.model_fields) - _SHAPING
 )
@@ -42,6 +42,8 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, PurePath):
         return value.as_posix()
+    if hasattr(value, "to_dict"):
+        return plain(value.to_dict())
     if hasattr(value, "tolist"):
         return plain(value.tolist())
     for kind in (bool, int, float, str):

@@ -184,10 +184,10 @@ class SearchSettings(Settings):
         faults = []
         if self.min_lr >= self.max_lr:
             faults.append(Fault(("min_lr",), f"must be under max_lr ({self.max_lr:g})"))
-        if self.strategy == "fixed":
+        if self.strategy == "fixed" and self.schedule is None:
             message = "does not apply to strategy fixed, which never forks"
             faults += [Fault((key,), message) for key in _FORKING if getattr(self, key)]
-        elif self.schedule is not None:
+        if self.strategy != "fixed" and self.schedule is not None:
             faults.append(Fault(("schedule",), "needs strategy: fixed"))
         if self.gammas and "lr" in self.dimensions:
             faults.append(Fault(("gammas",), "and space.lr both say how the rate moves; keep one"))

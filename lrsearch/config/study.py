@@ -33,7 +33,7 @@ def _named_metrics(value: Any) -> Any:
     """A mapping of metrics by name, from Python, becomes (name, metric) pairs."""
     if isinstance(value, dict) and "name" not in value:
         return list(value.items())
-    return as_list(value)
+    return [tuple(item) if isinstance(item, list) else item for item in as_list(value)]
 
 
 def _switch(value: Any) -> bool | str:
@@ -76,6 +76,9 @@ class TrainingSettings(Settings):
     direction: Literal["min", "max"] | None = None
     """Which way the monitor improves, where lrsearch cannot know."""
     steps_per_epoch: Count | None = None
+    """Batches per epoch, where that is not one pass over the training loader."""
+    valid_steps: Count | None = None
+    """Validate on this many batches at most."""
     validate_every: Count = 1
     """Validate every so many epochs, and wherever branches are compared."""
     accumulate: Count = 1

@@ -60,7 +60,8 @@ class Controller:
         kinds: tuple[Kind, ...] = ("raw", "ema") if study.ema else ("raw",)
         self._course = Course(clock, kinds, settings.score, study.validate_every)
         runs, seconds = settings.budget_runs, settings.budget_seconds
-        rungs = settings.rungs if parts.pruner else ()
+        # Groups that run one after another cannot be halved together.
+        rungs = settings.rungs if parts.pruner and not settings.skip_after else ()
         self._budget = Budget(clock.total, runs, seconds, rungs, parts.beam)
         self._pacing = Pacing(settings, clock, self._budget, study.validate_every)
         wait = (settings.patience or float("inf")) * clock.steps_per_epoch
@@ -92,8 +93,8 @@ class Controller:
             raise RunError(f"No branch of {where} finished: the workers kept failing.")
         lowest = min(outcome.branch.lr for outcome in race.outcomes.values())
         raise RunError(
-            f"Every branch of {where} diverged, down to the rate {lowest:.3g}. Look for values that "
-            "are not finite in the data, the loss or the monitor; or lower the rate, or set clip_norm."
+            f"Every branch of {where} diverged, down to the rate {lowest:.3g}. Look for values "
+            "that are not finite in the data, the loss or the monitor, or set clip_norm."
         )
 
     def preview(self) -> Sequence[Candidate]:

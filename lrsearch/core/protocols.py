@@ -10,8 +10,8 @@ from lrsearch.core.records import Branch, Kind, Leg, Reading, Round, RunInfo
 Snapshot = dict[str, Any]
 """All that training depends on, as host tensors and plain values. Never changed once taken."""
 
-Weights = dict[str, Any]
-"""A model's `state_dict` on the host."""
+Export = dict[str, Any]
+"""The `state_dict` of a "model" (without frozen parameters) and of its "optimizer", on the host."""
 
 
 class Track(Protocol):
@@ -29,7 +29,7 @@ class Track(Protocol):
 
 @dataclass(frozen=True)
 class Position:
-    """How far a branch has come in a leg. It is `done` at the leg's end, or once it cannot go on."""
+    """How far a branch has come in a leg. It is `done` at the end, or once it cannot go on."""
 
     step: int
     loss: float | None
@@ -43,7 +43,7 @@ class Executor(Protocol):
         """Start branches from a snapshot (None: the initial state), replacing any of their ids."""
 
     def train(self, leg: Leg, limit: int) -> dict[int, Position]:
-        """Train towards the leg's end for at most `limit` batches, so the caller stays in charge."""
+        """Train towards the leg's end for at most `limit` batches, so the caller keeps control."""
 
     def score(self, leg: Leg) -> list[Reading]:
         """Validate the branches of a leg that are all `done`."""
@@ -51,7 +51,10 @@ class Executor(Protocol):
     def snapshot(self, branch: int) -> Snapshot:
         """A copy of the branch's state."""
 
-    def weights(self, branch: int, kind: Kind) -> Weights:
+    def seal(self, branch: int) -> Snapshot:
+        """End a survivor's round, which its callbacks are told, and take its snapshot."""
+
+    def export(self, branch: int, kind: Kind) -> Export:
         """The weights that `score` validates as `kind`."""
 
     def drop(self, branches: Sequence[int]) -> None:

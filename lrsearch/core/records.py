@@ -194,5 +194,6 @@ class RunInfo:
     about: dict[str, Any] = field(default_factory=dict)
     fingerprint: dict[str, Any] = field(default_factory=dict)
     study_dirs: tuple[str, ...] = ()
+    fold: int | None = None
     uid: str = ""
     created: str = ""

@@ -1,0 +1,87 @@
+"""A run in a few facts, as JSON data."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from lrsearch.core.records import Mark, Scores
+from lrsearch.store.reader import StoredRun
+
+
+def summarize(run: StoredRun) -> dict[str, Any]:
+    info, clock, best = run.info, run.info.clock, run.marks.get("best")
+    trained = [round for round in run.rounds if round.phase == "train" and round.survivors]
+    steps = sum(round.steps for round in run.rounds)
+    epochs = (trained[-1].end if trained else 0) / clock.steps_per_epoch
+    decided = [round for round in run.rounds if round.survivors]
+    return {
+        "name": info.name,
+        "status": run.progress.status,
+        "reason": run.progress.reason,
+        "strategy": info.strategy,
+        "monitor": info.objective.monitor,
+        "direction": info.objective.direction,
+        "best_value": best and best.value,
+        "best_epoch": best and clock.epoch_of(best.step),
+        "best_step": best and best.step,
+        "best_branch": best and best.branch,
+        "best_weights": best and best.kind,
+        "best_scores": _scores_at(run, best) if best else {},
+        "start_values": info.start,
+        "last_values": decided[-1].winner.branch.values if decided else None,
+        "epochs": clock.epochs,
+        "epochs_run": int(epochs) if epochs.is_integer() else epochs,
+        "rounds": len(run.commits),
+        "branches": sum(len(round.outcomes) for round in run.rounds),
+        "cost_epochs": steps / clock.steps_per_epoch,
+        "cost_runs": steps / clock.total,
+        "seconds": max(run.progress.seconds, sum(round.seconds for round in run.rounds)),
+        "device": info.choices["device"].value,
+        "precision": info.choices["precision"].value,
+        "test": run.progress.results.get("test"),
+        "average": run.progress.results.get("average"),
+    }
+
+
+def _scores_at(run: StoredRun, mark: Mark) -> Scores:
+    readings = (
+        reading for round in run.rounds[mark.round - 1 : mark.round] for reading in round.readings
+    )
+    at_mark = (r for r in readings if (r.branch, r.step) == (mark.branch, mark.step))
+    return next((reading.columns(mark.kind) for reading in at_mark), {})
+
+
+def summarize_folds(folds: Sequence[dict[str, Any]], planned: int) -> dict[str, Any]:
+    """Means over the folds so far, each with its standard deviation beside it, and total costs."""
+    unfinished = next((fold for fold in folds if fold["status"] != "finished"), None)
+    if unfinished is None and len(folds) < planned:
+        unfinished = {
+            "status": "interrupted",
+            "reason": f"{len(folds)} of {planned} folds are done",
+        }
+    summary = {key: folds[0][key] for key in ("name", "strategy", "monitor", "direction", "epochs")}
+    summary |= {key: (unfinished or folds[0])[key] for key in ("status", "reason")}
+    for key in ("rounds", "branches", "cost_epochs", "cost_runs", "seconds"):
+        summary[key] = sum(fold[key] for fold in folds)
+    for key in ("best_value", "best_epoch", "epochs_run"):
+        summary[key], summary[f"{key}_std"] = _mean_and_spread([fold[key] for fold in folds])
+    for key in ("best_scores", "test"):
+        scores = [fold[key] for fold in folds if fold[key]]
+        pairs = {
+            n: _mean_and_spread([s.get(n) for s in scores]) for n in (scores[0] if scores else ())
+        }
+        summary[key] = {name: pair[0] for name, pair in pairs.items()} or None
+        summary[f"{key}_std"] = {name: pair[1] for name, pair in pairs.items()} or None
+    return summary | {"folds": list(folds)}
+
+
+def _mean_and_spread(values: Sequence[float | None]) -> tuple[float | None, float | None]:
+    known = [value for value in values if value is not None]
+    return (
+        statistics.fmean(known) if known else None,
+        statistics.stdev(known) if known[1:] else None,
+    )
+
+
+def mean_scores(scores: Sequence[Scores]) -> Scores:
+    return {name: statistics.fmean(s[name] for s in scores if name in s) for name in scores[0]}

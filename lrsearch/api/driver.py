@@ -1,0 +1,156 @@
+"""One round's training: the controller's orders, carried out on an executor and checkpointed.
+
+A round that was checkpointed is resumed by playing it again. The legs on record are answered from
+the record, so the controller comes to the same decisions with no state of its own to save, and the
+branches that were live go on from their snapshots.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from lrsearch.api.keeping import Keeper
+from lrsearch.api.preparation import Prepared
+from lrsearch.api.stopping import Stopper, StopRequested
+from lrsearch.controller.race import Plan
+from lrsearch.core.protocols import Executor, Observer, Position, Snapshot
+from lrsearch.core.records import Branch, Leg, Reading, Round
+from lrsearch.store.layout import OpenRound
+from lrsearch.store.writer import RunWriter
+
+_SLICE_SECONDS = 0.25
+"""Training returns this often, to show progress and to notice a request to stop."""
+
+
+class OutdatedError(Exception):
+    """The controller no longer plays the round as its checkpoint did."""
+
+
+@dataclass(frozen=True)
+class Resumption:
+    record: OpenRound
+    snapshots: Mapping[int, Snapshot]
+
+
+@dataclass
+class Crew:
+    """What lasts from round to round. `slice` is how many steps take about `_SLICE_SECONDS`."""
+
+    run: Prepared
+    executor: Executor
+    writer: RunWriter
+    keeper: Keeper
+    observer: Observer
+    stopper: Stopper
+    slice: int = 1
+    rested: int = 0
+    shown: float = field(default_factory=time.monotonic)
+
+
+class Driver:
+    """The controller's `Track` for one round."""
+
+    def __init__(
+        self, crew: Crew, plan: Plan, parents: Mapping[int, Snapshot], resumed: Resumption | None
+    ) -> None:
+        self._crew, self._parents, self._resumed = crew, parents, resumed
+        self._race = crew.run.controller.race(plan, self)
+        self._legs: list[tuple[Leg, tuple[Reading, ...] | None]] = []
+        self._live: set[int] = set()
+        self._saved = time.monotonic()
+        self._began = self._saved - (resumed.record.round.seconds if resumed else 0)
+
+    def play(self) -> tuple[Round, dict[int, Snapshot]]:
+        """The decided round, and its survivors' snapshots."""
+        crew = self._crew
+        round = crew.run.controller.play(self._race)
+        survivors = round.survivors if round.phase == "train" else ()
+        snapshots = {id: crew.executor.seal(id) for id in survivors}
+        self.abandon()
+        return replace(round, seconds=time.monotonic() - self._began), snapshots
+
+    def abandon(self) -> None:
+        self.drop(list(self._live))
+
+    def fork(self, branches: Sequence[Branch]) -> None:
+        own = self._resumed.snapshots if self._resumed else {}
+        recorded = (
+            {o.branch.id: o.branch for o in self._resumed.record.round.outcomes}
+            if self._resumed
+            else {}
+        )
+        if any(recorded.get(branch.id, branch) != branch for branch in branches):
+            raise OutdatedError
+        self._live |= {branch.id for branch in branches}
+        for parent in dict.fromkeys(branch.parent for branch in branches):
+            children = [b for b in branches if b.parent == parent and b.id not in own]
+            self._crew.executor.place(children, None if parent is None else self._parents[parent])
+        for branch in (branch for branch in branches if branch.id in own):
+            self._crew.executor.place([branch], own[branch.id])
+
+    def drop(self, branches: Sequence[int]) -> None:
+        self._crew.executor.drop([id for id in branches if id in self._live])
+        self._live -= set(branches)
+
+    def advance(self, leg: Leg) -> list[Reading]:
+        crew, readings = self._crew, self._recorded(leg)
+        if readings is None:
+            self._between_legs(leg)
+            self._train(leg)
+            readings = tuple(crew.executor.score(leg))
+            crew.keeper.note(self._race.so_far(), readings, crew.executor)
+        self._legs.append((leg, readings))
+        return list(readings)
+
+    def _recorded(self, leg: Leg) -> tuple[Reading, ...] | None:
+        legs = self._resumed.record.legs if self._resumed else ()
+        if len(self._legs) >= len(legs):
+            return None
+        recorded, readings = legs[len(self._legs)]
+        if recorded != leg:
+            raise OutdatedError
+        return readings
+
+    def _between_legs(self, leg: Leg) -> None:
+        crew, study = self._crew, self._crew.run.study
+        per_epoch = crew.run.info.clock.steps_per_epoch
+        follows_an_epoch = self._legs and self._legs[-1][0].closes
+        if follows_an_epoch and time.monotonic() - self._saved >= study.checkpoint_every:
+            self._checkpoint(leg, {})
+        if (epochs_done := (leg.until - 1) // per_epoch) > crew.rested:
+            crew.rested = epochs_done
+            crew.stopper.sleep(study.search.pause)
+
+    def _train(self, leg: Leg) -> None:
+        crew = self._crew
+        while True:
+            began = time.monotonic()
+            positions = crew.executor.train(leg, crew.slice)
+            now, is_done = time.monotonic(), all(at.done for at in positions.values())
+            if not is_done or now - began > _SLICE_SECONDS:
+                factor = min(4.0, _SLICE_SECONDS / max(now - began, 1e-6))
+                crew.slice = max(1, round(crew.slice * factor))
+            if now - crew.shown >= _SLICE_SECONDS / 2:
+                crew.shown = now
+                crew.observer.round_moved(self._race.so_far(), positions)
+            if crew.stopper.reason and leg.until:
+                self._checkpoint(leg, positions)
+                raise StopRequested
+            if is_done:
+                return
+
+    def _checkpoint(self, leg: Leg, positions: Mapping[int, Position]) -> None:
+        """Save the round as it stands before or during `leg`."""
+        crew, so_far = self._crew, self._race.so_far()
+        snapshots = {id: crew.executor.snapshot(id) for id in sorted(self._live)}
+        outcomes = tuple(
+            replace(o, steps=positions[o.branch.id].step - so_far.start)
+            if o.branch.id in positions
+            else o
+            for o in so_far.outcomes
+        )
+        self._saved = time.monotonic()
+        so_far = replace(so_far, outcomes=outcomes, seconds=self._saved - self._began)
+        live = {id: snapshot["step"] for id, snapshot in snapshots.items()}
+        record = OpenRound(so_far, (*self._legs, (leg, None)), live, dict(crew.keeper.marks))
+        crew.writer.checkpoint(record, snapshots, crew.keeper.hand_over())

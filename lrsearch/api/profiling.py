@@ -1,0 +1,71 @@
+"""How fast a run's model answers, by batch size."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from lrsearch.api.result import Result, as_result
+from lrsearch.api.searching import PathLike
+from lrsearch.api.testing import prepared_again
+from lrsearch.core.errors import InputError
+from lrsearch.training.forward import Forward, split
+from lrsearch.training.memory import is_out_of_memory, wait_for
+from lrsearch.training.pool import on_device
+from lrsearch.training.trees import resized, to_device
+
+_WARM_UPS = 2
+_SECONDS_EACH = 1.0
+
+
+def profile(
+    run: PathLike | Result,
+    *,
+    batch_sizes: Sequence[int] = (1, 8, 32, 128, 512),
+    repeats: int = 30,
+    task: Any = None,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Time the best model's forward pass: a row per batch size, with its median latency and its
+    throughput. A size that does not fit in memory says so in `status`, and the rest go on."""
+    if not batch_sizes or min(*batch_sizes, repeats) < 1:
+        raise InputError("Batch sizes and repeats must be 1 or more.")
+    result, rows = as_result(run), []
+    with prepared_again(result, "best", task, settings) as ready, torch.no_grad():
+        kernels = ready.job.kernels
+        own = on_device(ready.job.task, kernels)
+        own.model.eval().load_state_dict(result.state_dict())
+        forward, sample = Forward(own), ready.feed.first_validation()
+
+        def once(batch: Any) -> None:
+            with kernels.autocast():
+                forward(own.model, batch) if own.step else forward.predict(
+                    own.model, split(batch)[0]
+                )
+            wait_for(kernels.device)
+
+        for size in batch_sizes:
+            try:
+                seconds = _median_seconds(
+                    once, to_device(resized(sample, size), kernels.device), repeats
+                )
+                timing = {"latency_ms": seconds * 1000, "samples_per_second": size / seconds}
+                rows.append({"batch_size": size, **timing, "status": "ok"})
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                rows.append({"batch_size": size, "status": "out of memory"})
+            torch.cuda.empty_cache()
+    return pd.DataFrame(rows, columns=["batch_size", "latency_ms", "samples_per_second", "status"])
+
+
+def _median_seconds(once: Callable[[Any], None], batch: Any, repeats: int) -> float:
+    times: list[float] = []
+    while len(times) < _WARM_UPS + repeats and sum(times[_WARM_UPS:]) < _SECONDS_EACH:
+        began = time.perf_counter()
+        once(batch)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[_WARM_UPS:])

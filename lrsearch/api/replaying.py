@@ -1,0 +1,116 @@
+"""Training a found schedule again, and finding a rate to start from."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from lrsearch.analysis.schedule import Schedule
+from lrsearch.api.launching import Launch, launch, unused_beside
+from lrsearch.api.rebuilding import source_of
+from lrsearch.api.result import Result, as_result
+from lrsearch.api.searching import PathLike, source_from_objects, source_from_study
+from lrsearch.config.source import Source
+from lrsearch.config.tracking import TrackingSettings
+from lrsearch.core.errors import InputError
+from lrsearch.core.lineage import recipe_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def replay(
+    run: PathLike | Result,
+    *,
+    to: Literal["latest", "best"] = "latest",
+    study: PathLike | Mapping[str, Any] | None = None,
+    task: Any = None,
+    output: PathLike | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Result:
+    """Train a run's schedule without searching. The result's model holds the weights it ends at.
+
+    Left as it was, that is the winning lineage's last weights, or with `to="best"` the run's best.
+    Another `seed`, number of `epochs` or `study` applies the same schedule to that. Like running a
+    study, this runs the code that the study names.
+    """
+    result = as_result(run)
+    if result.folds:
+        raise InputError(
+            f"Each fold has its own schedule: replay one, such as {result.folds[0].folder}."
+        )
+    if to not in ("latest", "best"):
+        raise InputError(f"Replay goes to 'latest' or 'best', not {to!r}.")
+    stored = result._stored
+    recipe = recipe_of(
+        stored.info.clock, stored.rounds, stored.marks.get("best") if to == "best" else None
+    )
+    if not recipe.segments:
+        raise InputError(f"{stored.folder} has no finished round of training to replay.")
+    source = source_of(result, task) if study is None else _unsearched(source_from_study(study))
+    source = source.with_keywords({"schedule": Schedule(recipe).to_dict(), **settings})
+    checked = source.validate()
+    if recipe.kind == "ema" and not checked.ema:
+        raise InputError("The best weights are a moving average, so the study needs `ema`.")
+    is_same_start = study is None and checked.seed == stored.study["seed"]
+    beside = stored.folder.resolve().with_name(f"{stored.folder.resolve().name}-replay")
+    folder = Path(output) if output else unused_beside(beside)
+    like, fold = stored if is_same_start else None, stored.info.fold if checked.folds else None
+    return launch(Launch(source, folder, quiet=quiet, like=like, fold=fold))
+
+
+def _unsearched(source: Source) -> Source:
+    dimensions = source.validate().search.dimensions
+    search = {"strategy": "fixed", "space": {n: dict(d) for n, d in dimensions.items() if d.apply}}
+    return Source({**source.data, "search": search}, source.base, source.places)
+
+
+@dataclass(frozen=True)
+class FoundRate:
+    """The best probe's rate, why it won, and a row for each probe."""
+
+    lr: float
+    reason: str
+    probes: "pd.DataFrame"
+    cost_epochs: float
+
+
+def find_lr(
+    model: Any = None,
+    optimizer: Any = None,
+    loss: Any = None,
+    train_loader: Any = None,
+    valid_loader: Any = None,
+    *,
+    study: PathLike | Mapping[str, Any] | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> FoundRate:
+    """Bracket the rate to start from, and train no further. It takes a `study`, or what `search`
+    takes; `epochs` is the length of the run that the rate is for. Nothing is left on disk."""
+    if study is None:
+        source = source_from_objects(model, optimizer, loss, train_loader, valid_loader, settings)
+    else:
+        source = source_from_study(study).with_keywords(settings)
+    return bracket(source, quiet)
+
+
+def bracket(source: Source, quiet: bool) -> FoundRate:
+    study = source.validate()
+    kept = {key: getattr(study.search, key) for key in ("min_lr", "max_lr")}
+    search = kept | {"bracket": dict(study.search.bracket or {}), "budget": 1000}
+    data = {
+        k: v
+        for k, v in source.data.items()
+        if k not in {*TrackingSettings.model_fields, "max_time"}
+    }
+    source = Source({**data, "search": search}, source.base, source.places)
+    with tempfile.TemporaryDirectory(prefix="lrsearch-") as folder:
+        fold = 0 if study.folds else None
+        result = launch(Launch(source, Path(folder), quiet=quiet, probes_only=True, fold=fold))
+    round = result._stored.rounds[0]
+    last = result.history.groupby("branch").tail(1).sort_values("lr")
+    probes = last[["lr", "score", "state"]].reset_index(drop=True)
+    return FoundRate(round.winner.branch.lr, round.reason, probes, result.summary["cost_epochs"])

@@ -1,0 +1,60 @@
+"""The `lrsearch` command: argument parsing and printing only.
+
+Results go to standard output and progress to standard error. Commands import what they need when
+they run, so that `--help` is quick.
+"""
+
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from lrsearch.cli import afterwards, running, studies, viewing
+from lrsearch.core.errors import InputError, RunError
+from lrsearch.core.version import __version__
+
+app = typer.Typer(
+    name="lrsearch",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (studies, running, viewing, afterwards):
+    app.add_typer(group.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"lrsearch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Search the learning rate and other hyperparameters while the model trains.
+
+    Exit codes: 0 done, 1 the run failed, 2 bad input, 130 interrupted.
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):  # a name that the console cannot encode is no error
+        getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="lrsearch")
+    except (InputError, RunError) as error:
+        print(error, file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)

@@ -1,0 +1,68 @@
+"""Commands that use a trained model."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lrsearch.cli.options import AsJson, Device, RunFolder, Weights
+
+commands = typer.Typer()
+
+
+@commands.command()
+def test(
+    folder: RunFolder,
+    split: Annotated[str, typer.Option(help="train, valid or test.")] = "test",
+    weights: Weights = "best",
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Evaluate a run's weights on a split of its data."""
+    from lrsearch.api import testing
+
+    chosen: Any = split
+    scores = testing.test(folder, split=chosen, weights=weights, device=device)
+    lines = [f"{name}: {value:.5g}" for name, value in scores.items()]
+    print(json.dumps(scores, indent=2) if as_json else "\n".join(lines))
+
+
+@commands.command()
+def predict(
+    folder: RunFolder,
+    inputs: Annotated[list[Path], typer.Argument(help="Images, folders of them, or a table.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE.csv", help="Else standard output."),
+    ] = None,
+    weights: Weights = "best",
+    device: Device = "auto",
+) -> None:
+    """Predict for new files or rows, with the training's preprocessing."""
+    from lrsearch.api import predicting
+
+    table = predicting.predict(folder, inputs, output=output, weights=weights, device=device)
+    if output:
+        print(f"Wrote {len(table)} predictions to {output}.", file=sys.stderr)
+    else:
+        print(predicting.as_csv(table), end="")
+
+
+@commands.command()
+def profile(
+    folder: RunFolder,
+    batch_size: Annotated[list[int] | None, typer.Option(help="May be repeated.")] = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Measure the model's latency and throughput by batch size."""
+    from lrsearch.api import profiling
+
+    sizes: dict[str, Any] = {"batch_sizes": batch_size} if batch_size else {}
+    table = profiling.profile(folder, device=device, **sizes)
+    if as_json:
+        print(table.to_json(orient="records", indent=2))
+    else:
+        print(table.to_string(index=False, float_format="{:,.3f}".format, na_rep="-"))

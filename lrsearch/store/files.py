@@ -1,0 +1,153 @@
+"""Writing files that are whole or absent, and reading only those that are in the folder."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from pydantic import TypeAdapter
+
+from lrsearch.core.errors import InputError
+from lrsearch.store.layout import TEMPORARY
+
+T = TypeVar("T")
+_PATIENCE_WITH_READERS = 100
+
+
+class DamagedError(InputError):
+    """A file of a run folder is missing, or is not what was written."""
+
+
+class _Summing:
+    """A file that keeps the CRC-32 of what is written, and the error that `torch.save` hides."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.flush = file, file.flush
+        self.checksum = 0
+        self.error: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        self.checksum = zlib.crc32(data, self.checksum)
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = error
+            raise
+
+
+def write_whole(path: Path, write: Callable[[Any], object]) -> int:
+    """Write beside the target, sync, rename. Returns the checksum."""
+    temporary = path.with_name(path.name + TEMPORARY)
+    try:
+        temporary.unlink(missing_ok=True)
+        with temporary.open("xb") as file:
+            summing = _Summing(file)
+            try:
+                write(summing)
+            except RuntimeError as error:
+                raise (summing.error or error) from None
+            file.flush()
+            os.fsync(file.fileno())
+        _replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink(missing_ok=True)
+        raise
+    return summing.checksum
+
+
+def _replace(source: Path, target: Path) -> None:
+    for attempt in range(_PATIENCE_WITH_READERS + 1):
+        try:
+            source.replace(target)
+            break
+        except PermissionError:  # Windows refuses while a reader has the target open
+            if os.name != "nt" or attempt == _PATIENCE_WITH_READERS:
+                raise
+            time.sleep(0.1)
+    with contextlib.suppress(OSError):  # not every system can sync a folder
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_whole(path, lambda file: file.write(text.encode()))
+
+
+def write_tensors(path: Path, payload: Any) -> int:
+    import torch
+
+    return write_whole(path, lambda file: torch.save(payload, file))
+
+
+def inside(folder: Path, *names: str) -> Path:
+    """A file of the folder. It must not be a link to somewhere else, a pipe or a device."""
+    path = folder.joinpath(*names)
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{path} leads outside the run folder, so it is not opened.")
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is not an ordinary file, so it is not opened.")
+    return path
+
+
+def verify(path: Path, checksum: int | None) -> None:
+    found = 0
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(2**20):
+                found = zlib.crc32(chunk, found)
+    except OSError as error:
+        raise DamagedError(f"{path} cannot be read: {error.strerror}.") from None
+    if found != checksum:
+        raise DamagedError(f"{path} is damaged: it does not match its checksum.")
+
+
+def read_tensors(path: Path) -> Any:
+    """This unpickles tensors and plain values, never code."""
+    import torch
+
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise DamagedError(
+            f"{path} is damaged, or holds more than tensors and plain data."
+        ) from error
+
+
+def to_json(record: Any, indent: int | None = None) -> str:
+    def fields(value: Any) -> dict[str, Any]:
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+    return json.dumps(record, default=fields, indent=indent, separators=None if indent else ",:")  # type: ignore[arg-type]
+
+
+def from_json(kind: type[T], text: str | bytes) -> T:
+    """Raises ValueError unless `text` is a record of that kind."""
+    return _adapter(kind).validate_json(text)  # type: ignore[arg-type]
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def sealed_line(record: Any) -> bytes:
+    """A line of JSON that carries its own checksum."""
+    text = to_json(record).encode()
+    return b'{"crc":"%08x",%s\n' % (zlib.crc32(text), text[1:])
+
+
+def from_sealed_line(kind: type[T], line: bytes) -> T:
+    head, _, rest = line.rstrip(b"\r\n").partition(b",")
+    if not line.endswith(b"\n") or head != b'{"crc":"%08x"' % zlib.crc32(text := b"{" + rest):
+        raise ValueError("it does not match its checksum")
+    return from_json(kind, text)

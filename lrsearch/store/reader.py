@@ -1,0 +1,178 @@
+"""Reading a run folder, whoever wrote it and whether or not it is still being written."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from lrsearch.core.errors import InputError, did_you_mean
+from lrsearch.core.protocols import Export, Snapshot
+from lrsearch.core.records import Mark, Round, RunInfo, Values
+from lrsearch.store import files, layout
+from lrsearch.store.files import DamagedError
+from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
+from lrsearch.store.lock import is_locked
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / layout.MANIFEST).is_file()
+
+
+def fold_count(folder: Path) -> int:
+    """The number of folds, if this folder holds a run for each; otherwise 0."""
+    if not (folder / layout.FOLDS).is_file():
+        return 0
+    count = _versioned(folder, layout.FOLDS).get("folds")
+    if not isinstance(count, int) or not 0 < count <= 1000:
+        raise DamagedError(f"{folder / layout.FOLDS} is damaged.")
+    return count
+
+
+def _versioned(folder: Path, name: str) -> dict[str, Any]:
+    try:
+        data = json.loads(files.inside(folder, name).read_bytes())
+        is_newer = data["format"] > layout.FORMAT
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        raise DamagedError(f"{folder / name} is damaged, or was not written by lrsearch.") from None
+    if is_newer:
+        raise InputError(
+            f"{folder} is in run folder format {data['format']}, and this lrsearch reads up to "
+            f"format {layout.FORMAT}. Upgrade lrsearch to open it."
+        )
+    return data
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run folder as it was at one moment. Reading it runs no code that it names."""
+
+    folder: Path
+    manifest: Manifest
+    commits: tuple[Commit, ...]
+    open_round: OpenRound | None
+    progress: Progress
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not is_run(folder):
+            problem = f"has no {layout.MANIFEST}" if folder.exists() else "does not exist"
+            raise InputError(f"{folder} is not a run folder: it {problem}.")
+        _versioned(folder, layout.MANIFEST)
+        if (manifest := _record(folder, layout.MANIFEST, Manifest)) is None:
+            raise DamagedError(f"{folder / layout.MANIFEST} is damaged.")
+        is_live = is_locked(folder)  # asked first: a writer's last status comes before its unlock
+        progress = _record(folder, layout.STATUS, Progress) or Progress()
+        if progress.status == "running" and not is_live:
+            progress = replace(progress, status="interrupted", reason="its process was killed")
+        open_round = _record(folder, layout.OPEN_ROUND, OpenRound)
+        commits, is_torn = _commits(folder)
+        if is_torn and not is_live:
+            log.warning("The last record of %s is torn and is left out.", folder / layout.ROUNDS)
+        if progress.status == "finished" and len(commits) < progress.rounds:
+            progress = Progress("interrupted", "its last record was lost", progress.seconds)
+        if open_round and open_round.round.index != len(commits) + 1:
+            open_round = None
+        return cls(folder, manifest, commits, open_round, progress)
+
+    @property
+    def info(self) -> RunInfo:
+        return self.manifest.info
+
+    @property
+    def study(self) -> dict[str, Any]:
+        return self.manifest.study
+
+    @cached_property
+    def rounds(self) -> tuple[Round, ...]:
+        """The committed rounds, and last the open one, which has no survivors."""
+        return tuple(record.round for record in self._records)
+
+    @property
+    def marks(self) -> dict[str, Mark]:
+        """The weights that are kept, by label: "best", "epoch-5", "best-valid_f1" and so on."""
+        return self._records[-1].marks if self._records else {}
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return _record(self.folder, layout.ENVIRONMENT, dict[str, Any]) or {}
+
+    @property
+    def _records(self) -> tuple[Commit | OpenRound, ...]:
+        return (*self.commits, self.open_round) if self.open_round else self.commits
+
+    def checkpoint(self, name: str) -> Any:
+        """The contents of a checkpoint file, once it has matched its checksum."""
+        known = (r.checksums[name] for r in reversed(self._records) if name in r.checksums)
+        path = files.inside(self.folder, layout.CHECKPOINTS, name)
+        files.verify(path, self.manifest.initial if name == layout.INITIAL else next(known, None))
+        return files.read_tensors(path)
+
+    def latest(self) -> Snapshot:
+        """The last winner's snapshot."""
+        if not (trained := [c.round for c in self.commits if c.round.phase == "train"]):
+            raise InputError(f"{self.folder} has no finished round of training yet.")
+        return self.checkpoint(layout.snapshot_name(trained[-1].survivors[0], trained[-1].end))
+
+    def export(self, label: str) -> Export:
+        """Whole weights by label, with the optimizer's state where that was kept."""
+        if label == "average" and "average" in self.progress.results:
+            return {"model": files.read_tensors(files.inside(self.folder, layout.AVERAGE))}
+        if label == "initial":
+            return self.checkpoint(layout.INITIAL)
+        if label == "latest":
+            found = self.latest()
+        elif label in self.marks:
+            found = self.checkpoint(layout.weights_name(self.marks[label]))
+        elif label == "best":
+            raise InputError(f"{self.folder} has no validated weights yet.")
+        else:
+            known = [name for name in (*self.marks, "latest", "initial") if "@" not in name]
+            raise InputError(f"The run kept no weights named {label!r}{did_you_mean(label, known)}")
+        return {"model": self.frozen() | found["model"], "optimizer": found.get("optimizer")}
+
+    def values_of(self, label: str) -> Values:
+        """The values of the branch that labelled weights came from."""
+        if mark := self.marks.get("top-1" if label == "average" else label):
+            return self.rounds[mark.round - 1].outcome(mark.branch).branch.values
+        has_winner = self.commits and label == "latest"
+        return self.commits[-1].round.winner.branch.values if has_winner else self.info.start
+
+    def frozen(self) -> dict[str, Any]:
+        initial = self.checkpoint(layout.INITIAL)["model"] if self.manifest.frozen else {}
+        return {name: initial[name] for name in self.manifest.frozen}
+
+
+def _record(folder: Path, name: str, kind: type[T]) -> T | None:
+    path = files.inside(folder, name)
+    try:
+        return files.from_json(kind, path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError):
+        log.warning("%s is damaged and is left out.", path)
+        return None
+
+
+def _commits(folder: Path) -> tuple[tuple[Commit, ...], bool]:
+    """The whole records, and whether a torn one follows them."""
+    path = files.inside(folder, layout.ROUNDS)
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    commits = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            commits.append(files.from_sealed_line(Commit, line))
+        except ValueError:
+            if number == len(lines):
+                return tuple(commits), True
+            raise DamagedError(
+                f"{path}:{number} is damaged. The rounds before it are intact; restore the file "
+                "from a copy, or start anew with --fresh."
+            ) from None
+    return tuple(commits), False

@@ -1,0 +1,81 @@
+"""Branches as Optuna trials. The round records are the truth; this is a view of them."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from lrsearch.core.records import Outcome, Round, RunInfo
+
+_STATES = {
+    "won": TrialState.COMPLETE,
+    "lost": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    "skipped": TrialState.PRUNED,
+}
+
+
+def direction_of(info: RunInfo) -> str:
+    return "minimize" if info.objective.direction == "min" else "maximize"
+
+
+def trials_of(
+    round: Round, info: RunInfo, study: dict[str, Any], before: float
+) -> Iterator[FrozenTrial]:
+    """A trial per branch, numbered as the branch is. The round began `before` seconds in."""
+    curves: dict[int, dict[int, float]] = {outcome.branch.id: {} for outcome in round.outcomes}
+    for reading in round.readings:
+        if found := info.objective.best_of(reading):
+            curves[reading.branch][reading.step] = found[1]
+    for outcome in round.outcomes:
+        branch, curve = outcome.branch, curves[outcome.branch.id]
+        state = _STATES.get(outcome.state, TrialState.FAIL)
+        if state == TrialState.COMPLETE and not curve:
+            state = TrialState.FAIL
+        if state == TrialState.PRUNED and outcome.score is not None and round.phase == "train":
+            curve.setdefault(round.start + outcome.steps, outcome.score)
+        params, distributions, others = _parameters(outcome, study)
+        facts = {"round": round.index, "phase": round.phase, "state": outcome.state}
+        trial = create_trial(
+            state=state,
+            value=curve[max(curve)] if state == TrialState.COMPLETE else None,
+            params=params,
+            distributions=distributions,
+            intermediate_values=curve,
+            user_attrs=facts
+            | {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
+            | others,
+        )
+        started = datetime.fromisoformat(info.created).replace(tzinfo=None)
+        trial.datetime_start = started + timedelta(seconds=before)
+        trial.datetime_complete = trial.datetime_start + timedelta(seconds=round.seconds)
+        yield trial
+
+
+def _parameters(
+    outcome: Outcome, study: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, BaseDistribution], dict[str, Any]]:
+    """Values with a distribution that all trials share, as Optuna's plots need; and the rest."""
+    search = study["search"]
+    space = search["space"] if isinstance(search["space"], dict) else {}
+    params: dict[str, Any] = {}
+    distributions: dict[str, BaseDistribution] = {}
+    for name, value in outcome.branch.values.items():
+        dimension = space.get(name) or {}
+        choices = [_scalar(choice) for choice in dimension.get("choices") or ()]
+        if name != "lr" and _scalar(value) in choices:
+            params[name], distributions[name] = _scalar(value), CategoricalDistribution(choices)
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            is_log = name == "lr" or bool(dimension.get("log") or dimension.get("gammas"))
+            low, high = (1e-30, 1e30) if is_log else (-1e30, 1e30)
+            if low <= value <= high:
+                params[name], distributions[name] = value, FloatDistribution(low, high, log=is_log)
+    others = {name: value for name, value in outcome.branch.values.items() if name not in params}
+    return params, distributions, others
+
+
+def _scalar(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, list) else value

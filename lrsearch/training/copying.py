@@ -1,0 +1,46 @@
+"""Copies of a task's objects that train exactly as the originals would."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lrsearch.task import Task
+
+_SET_BY_SCHEDULERS = ("step", "_opt_called")
+
+
+def copy_task(task: Task, shared: Collection[str] = ()) -> Task:
+    """A task with its own model, optimizer, loss and callbacks, but for the `shared` parameters."""
+    memo: dict[int, Any] = {id(p): p for name, p in task.model.named_parameters() if name in shared}
+    modules = [task.model, *([task.loss] if isinstance(task.loss, nn.Module) else [])]
+    for holder in [*(inner for module in modules for inner in module.modules()), *task.callbacks]:
+        _allow_copying(holder, memo)
+    model, loss, optimizer = copy.deepcopy((task.model, task.loss, task.optimizer), memo)
+    vars(optimizer).update(copy.deepcopy(own_attributes(task.optimizer), memo))
+    callbacks = copy.deepcopy(task.callbacks, memo)
+    return replace(task, model=model, optimizer=optimizer, loss=loss, callbacks=callbacks)
+
+
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """What an optimizer's pickle leaves out: a subclass's attributes, and hooks."""
+    left_out = vars(optimizer).keys() - optimizer.__getstate__().keys()
+    return {name: vars(optimizer)[name] for name in left_out if name not in _SET_BY_SCHEDULERS}
+
+
+def _allow_copying(holder: Any, memo: dict[int, Any]) -> None:
+    """Find stand-ins for the attributes that `deepcopy` refuses."""
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if isinstance(value, Tensor) and not value.is_leaf:  # as legacy weight_norm leaves behind
+            memo[id(value)] = value.detach().clone()
+        elif name not in vars(_BARE) and not isinstance(value, Tensor | nn.Module | Optimizer):
+            try:
+                copy.deepcopy(value, {id(holder): holder})
+            except (TypeError, RuntimeError, copy.Error):  # a lock, a file, a connection
+                memo[id(value)] = value
+
+
+_BARE = nn.Module()

@@ -1,0 +1,94 @@
+"""Scoring several replicas in one pass over the data."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from lrsearch.core.records import Kind, Scores
+from lrsearch.core.seeds import derive_seed
+from lrsearch.training.averages import learning_norms, recomputing
+from lrsearch.training.feed import Feed
+from lrsearch.training.job import Job
+from lrsearch.training.memory import is_out_of_memory
+from lrsearch.training.randomness import seed_globals
+from lrsearch.training.replica import Replica
+from lrsearch.training.trees import cloned
+
+_NORM_BATCHES = 10
+"""Mean weights have no BatchNorm statistics of their own; this many batches make some."""
+
+
+def each_in_turn(
+    replicas: Sequence[Replica],
+    batch: Any,
+    seed: int,
+    job: Job,
+    act: Callable[[Replica, Any], None],
+) -> None:
+    """Give each replica its own copy of a batch, under the same random numbers."""
+    for replica in replicas:
+        if replica.diverged:
+            continue
+        seed_globals(seed, job.kernels.device)
+        try:
+            act(replica, cloned(batch))
+        except (RuntimeError, ValueError, AssertionError) as error:
+            # Some losses and distributions raise on NaN rather than pass it on.
+            if is_out_of_memory(error) or not replica.has_wild_weights():
+                raise
+            replica.diverged = True
+
+
+@contextmanager
+def ready(replicas: Sequence[Replica], kind: Kind, job: Job, feed: Feed) -> Iterator[None]:
+    """Replicas holding a kind of weights for evaluation, with BatchNorm statistics to match."""
+    batches = job.study.precise_bn or (_NORM_BATCHES if kind == "mean" else 0)
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        norms = {r: learning_norms(r.state.model) if batches else [] for r in replicas}
+        for replica in replicas:
+            stack.enter_context(replica.holding(kind, changes_buffers=bool(norms[replica])))
+        if stale := [replica for replica in replicas if norms[replica]]:
+            with recomputing([layer for replica in stale for layer in norms[replica]]):
+                for index, batch in enumerate(feed.opening(batches)):
+                    seed = derive_seed(job.study.seed, "norms", index)
+                    each_in_turn(stale, batch, seed, job, _forward_only)
+        yield
+
+
+def _forward_only(replica: Replica, batch: Any) -> None:
+    replica.state.batch = batch
+    replica.run_forward(replica.state.model)
+
+
+def evaluate(
+    replicas: Sequence[Replica], batches: Iterable[tuple[int, Any]], split: str, job: Job
+) -> list[tuple[Scores, tuple[float, ...]]]:
+    """Each `ready` replica's scores, and its loss batch by batch."""
+    losses: dict[Replica, list[torch.Tensor]] = {replica: [] for replica in replicas}
+
+    def score(replica: Replica, batch: Any) -> None:
+        state = replica.state
+        state.batch, state.split = batch, split
+        replica.tell("on_eval_batch_start")
+        state.output = replica.run_forward(state.model)
+        replica.valid_meter.add(state.output, replica.forward.sums)
+        if "loss" in state.output:
+            losses[replica].append(torch.as_tensor(state.output["loss"]).float().reshape(()))
+        replica.tell("on_eval_batch_end")
+
+    for replica in replicas:
+        replica.valid_meter.reset()
+    for index, batch in batches:
+        each_in_turn(replicas, batch, derive_seed(job.study.seed, split, index), job, score)
+    results = []
+    for replica, own in losses.items():
+        scores = {} if replica.diverged else replica.valid_meter.read()
+        results.append((scores if "loss" in scores or not own else {}, _as_floats(own)))
+    return results
+
+
+def _as_floats(tensors: list[torch.Tensor]) -> tuple[float, ...]:
+    return tuple(torch.stack(tensors).tolist()) if tensors else ()

@@ -1,0 +1,132 @@
+"""What is found out about a task before training, with a batch or two."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from lrsearch.config.resolved import plain
+from lrsearch.core.errors import InputError
+from lrsearch.core.records import Branch
+from lrsearch.task import Callback, Task
+from lrsearch.training.feed import Feed
+from lrsearch.training.forward import Forward
+from lrsearch.training.job import Job
+from lrsearch.training.kernels import Kernels
+from lrsearch.training.knobs import optimizer_settings, own_rates
+from lrsearch.training.pool import ReplicaPool, on_device
+from lrsearch.training.replica import Replica
+from lrsearch.training.trees import cloned, tensors_in, to_host
+
+_KERNEL_SETTINGS = ("fused", "foreach", "capturable", "differentiable")
+
+
+def check_task(task: Any) -> Task:
+    """Refuse objects that cannot be trained as a whole."""
+    if not isinstance(task, Task):
+        raise InputError(f"The task function should return a lrsearch.Task, not {_kind(task)}.")
+    if not isinstance(task.model, nn.Module):
+        raise InputError(f"The model should be a torch.nn.Module, not {_kind(task.model)}.")
+    if not isinstance(task.optimizer, Optimizer):
+        raise InputError(f"The optimizer should be a torch Optimizer, not {_kind(task.optimizer)}.")
+    if not (callable(task.loss) or callable(task.step)):
+        raise InputError("Give a loss, or a step function: step=fn(model, batch).")
+    for callback in task.callbacks:
+        if not isinstance(callback, Callback):
+            raise InputError(f"A callback should be a lrsearch.Callback, not {_kind(callback)}.")
+    modules = [part for part in (task.model, task.loss) if isinstance(part, nn.Module)]
+    known = {id(parameter) for module in modules for parameter in module.parameters()}
+    if any(id(p) not in known for group in task.optimizer.param_groups for p in group["params"]):
+        raise InputError(
+            "The optimizer has parameters that belong to neither the model nor the loss, so "
+            "branches could not have their own. Was it made for another model?"
+        )
+    own_rates(task.optimizer)
+    return task
+
+
+def _kind(value: Any) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+
+
+def materialize(task: Task, batch: Any) -> None:
+    """Give lazy layers their shapes, so that all branches start from the same weights."""
+    if any(map(is_lazy, task.model.parameters())):
+        with torch.no_grad():
+            Forward(task)(task.model.eval(), to_host(batch))
+
+
+def first_output(task: Task, kernels: Kernels, batch: Any) -> dict[str, Any]:
+    """The step's output for one validation batch."""
+    task = on_device(task, kernels)
+    with torch.no_grad(), kernels.autocast():
+        return Forward(task)(task.model.eval(), cloned(batch))
+
+
+def rehearse(job: Job, batch: Any, steps: int = 2) -> Replica:
+    """A throwaway replica, after a few training steps on one batch."""
+    pool = ReplicaPool(replace(job.task, callbacks=()), job)
+    replica = pool.take()
+    replica.become(Branch(0, None, {"lr": pool.knobs.own_value("lr")}), pool.initial)
+    for _ in range(steps):
+        replica.train_step(cloned(batch), None)
+    return replica
+
+
+def frozen_parameters(job: Job, feed: Feed, is_varied: bool) -> frozenset[str]:
+    """The parameters that branches can share.
+
+    Those without gradients may still change: by a momentum update in the step, which a rehearsal
+    shows, or when the user's code unfreezes them, which nothing shows in advance.
+    """
+    model = job.task.model
+    fixed = {n: p for n, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    if not fixed or job.task.callbacks or job.applies or is_varied:
+        return frozenset()
+    after = rehearse(job, feed.opening(1)[0]).state.model
+    return frozenset(
+        n for n, p in fixed.items() if torch.equal(p.cpu(), after.get_parameter(n).cpu())
+    )
+
+
+def fingerprint(
+    task: Task, lengths: Mapping[str, Any], batches: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What must stay the same for a run to resume. Data counts by its first batches."""
+    weights = {n: t for n, t in task.model.state_dict().items() if isinstance(t, torch.Tensor)}
+    settings = optimizer_settings(task.optimizer)
+    optimizer = {"class": type(task.optimizer).__name__, "lr": own_rates(task.optimizer)}
+    function = task.step or task.loss
+    return plain(
+        {
+            "model": {name: str(list(tensor.shape)) for name, tensor in weights.items()},
+            "optimizer": optimizer
+            | {k: v for k, v in settings.items() if k not in _KERNEL_SETTINGS},
+            "loss": type(function).__name__ if isinstance(function, nn.Module) else "a function",
+            "callbacks": [type(callback).__name__ for callback in task.callbacks],
+            "data": {
+                **lengths,
+                "checksum": task.about.get("data_digest"),
+                **{f"first {name} batch": _profile(batch) for name, batch in batches.items()},
+            },
+        }
+    )
+
+
+def _profile(batch: Any) -> dict[str, Any]:
+    """A few numbers that differ between data sets, but hardly between devices."""
+    profile: dict[str, Any] = {}
+    for number, tensor in enumerate(t for t in tensors_in(batch) if not t.is_sparse):
+        sizes = (
+            tensor.detach().cpu().flatten().abs().double()
+            if tensor.dtype != torch.bool
+            else tensor.cpu().flatten().double()
+        )
+        slope = torch.linspace(0, 2, len(sizes), dtype=torch.float64)
+        profile[f"shape {number}"] = str(list(tensor.shape))
+        profile[f"weighted sum {number}"] = float(sizes.nan_to_num(0, 0, 0) @ slope)
+    return profile

@@ -1,0 +1,184 @@
+"""Any loader, made to give the same batches whenever a pass is entered at the same place."""
+
+import inspect
+import itertools
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
+
+from lrsearch.core.errors import InputError
+from lrsearch.core.protocols import SeekableLoader
+from lrsearch.core.seeds import derive_seed
+from lrsearch.training.randomness import own_generators, seed_generators, seed_globals
+
+Passes = Callable[[int, int, int], Iterator[Any]]
+"""`passes(seed, number, start)`: the batches of pass `number` (from 0), from batch `start` on."""
+
+
+def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passes:
+    if inspect.isgenerator(loader) or (
+        isinstance(loader, Iterator) and type(loader).__module__ in ("builtins", "itertools")
+    ):
+        raise InputError(
+            f"{name} is a one-shot iterator or generator, which would be empty from the second "
+            "epoch on. Give a DataLoader, a list, or an object whose __iter__ starts afresh."
+        )
+    if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+        raise InputError(f"{name} should be a loader of batches, not {type(loader).__name__}.")
+    if isinstance(loader, SeekableLoader):
+        return lambda seed, _, start: loader.iterate(seed, start, device)
+    if isinstance(loader, list | tuple):
+        return lambda _, __, start: itertools.islice(loader, start, None)
+    if (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and not isinstance(loader.dataset, IterableDataset)
+        and loader.batch_sampler is not None
+    ):
+        return _Indexed(loader, device)
+    return partial(_streamed, loader)
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _begin_pass(loader: Any, seed: int, number: int) -> None:
+    seed_globals(seed)
+    seed_generators(own_generators(loader), seed)
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    parts = [getattr(loader, name, None) for name in ("dataset", "sampler")]
+    parts += [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+    for part in {id(part): part for part in parts}.values():
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(number)
+
+
+def _seeded(items: Iterable[Any], seed: int) -> Iterator[Any]:
+    """Each item is drawn under its own seed, whatever training does to the generators between."""
+    iterator = iter(items)
+    for index in itertools.count():
+        seed_globals(derive_seed(seed, index))
+        try:
+            yield next(iterator)
+        except StopIteration:
+            return
+
+
+def _streamed(loader: Iterable[Any], seed: int, number: int, start: int) -> Iterator[Any]:
+    _begin_pass(loader, seed, number)
+    if isinstance(loader, DataLoader):
+        loader._iterator = None  # persistent workers would keep their old seeds
+    return itertools.islice(_seeded(loader, seed), start, None)
+
+
+@dataclass(frozen=True)
+class _Order:
+    seed: int
+    number: int
+    indices: Any
+
+
+class _Fetcher(Dataset[Any]):
+    """Loads a whole batch under the seed of its order, so it is the same in any process."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset, self._collate = loader.dataset, loader.collate_fn
+        self._worker_init = loader.worker_init_fn
+        self._generators = own_generators(loader.dataset)
+        self._number: int | None = None
+
+    def __getitem__(self, order: Any) -> Any:
+        dataset: Any = self.dataset
+        if self._collate is default_collate and (found := _rows(dataset, order.indices)):
+            return found
+        if order.number != self._number and hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(order.number)
+        self._number = order.number
+        seed_globals(order.seed)
+        seed_generators(self._generators, order.seed)
+        if getattr(dataset, "__getitems__", None):
+            return self._collate(dataset.__getitems__(order.indices))
+        return self._collate([dataset[index] for index in order.indices])
+
+    def start_worker(self, worker: int) -> None:
+        for name in ("SIGINT", "SIGUSR1"):  # the main process decides when to stop
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), signal.SIG_IGN)
+        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        if self._worker_init:
+            self._worker_init(worker)
+
+
+def _rows(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
+    """A batch of a TensorDataset in one indexing, rather than row by row."""
+    if type(dataset) is Subset:
+        return _rows(dataset.dataset, [dataset.indices[index] for index in indices])
+    if type(dataset) is not TensorDataset:
+        return None
+    index = torch.as_tensor(indices)
+    return [tensor[index] for tensor in dataset.tensors]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class _Indexed:
+    """A DataLoader over an indexable data set. Batches before `start` are never loaded."""
+
+    def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
+        self._loader, self._fetcher = loader, _Fetcher(loader)
+        self._orders: Iterator[_Order] = iter(())
+        self._workers = None
+        if loader.num_workers:
+            self._workers = DataLoader(
+                self._fetcher,
+                sampler=self,
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=loader.num_workers,
+                worker_init_fn=self._fetcher.start_worker,
+                multiprocessing_context=loader.multiprocessing_context,
+                prefetch_factor=loader.prefetch_factor,
+                timeout=loader.timeout,
+                persistent_workers=True,
+                pin_memory=device.type == "cuda",
+            )
+
+    def __iter__(self) -> Iterator[_Order]:
+        return self._orders
+
+    def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
+        _begin_pass(self._loader, seed, number)
+        assert self._loader.batch_sampler is not None
+        orders = (
+            _Order(derive_seed(seed, "load", index), number, indices)
+            for index, indices in enumerate(_seeded(self._loader.batch_sampler, seed))
+        )
+        self._orders = itertools.islice(orders, start, None)
+        if self._workers is None:
+            return map(self._fetcher.__getitem__, self._orders)
+        return iter(self._workers)
+
+    def close(self) -> None:
+        """End the loader's worker processes."""
+        workers: Any = None if self._workers is None else self._workers._iterator
+        if workers is not None:
+            workers._shutdown_workers()

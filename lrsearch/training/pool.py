@@ -1,0 +1,51 @@
+"""The replicas of one variant of the task. They are made when first needed, and then reused."""
+
+import torch
+from torch import nn
+
+from lrsearch.core.seeds import derive_seed
+from lrsearch.task import BranchState, Task
+from lrsearch.training.copying import copy_task
+from lrsearch.training.job import Job
+from lrsearch.training.kernels import Kernels
+from lrsearch.training.knobs import Knobs
+from lrsearch.training.randomness import seed_globals
+from lrsearch.training.replica import Replica
+from lrsearch.training.updater import load_optimizer
+
+
+class ReplicaPool:
+    def __init__(self, task: Task, job: Job) -> None:
+        self._job = job
+        self._pattern = on_device(task, job.kernels)
+        state = BranchState(task.model, task.optimizer, task.loss, task.callbacks)
+        self.knobs = Knobs(state, job.applies, job.study.accumulate)
+        first = Replica(self._pattern, job, self.knobs)
+        seed_globals(derive_seed(job.study.seed, "start"), job.kernels.device)
+        first.tell("on_run_start")
+        self.initial = first.snapshot()
+        self._idle = [first]
+
+    def take(self) -> Replica:
+        if self._idle:
+            return self._idle.pop(0)
+        return Replica(copy_task(self._pattern, self._job.frozen), self._job, self.knobs)
+
+    def give_back(self, replica: Replica) -> None:
+        self._idle.append(replica)
+
+
+def on_device(task: Task, kernels: Kernels) -> Task:
+    """A copy of the task on the device, set up for the chosen kernels."""
+    task = copy_task(task)
+    optimizer_state = task.optimizer.state_dict()
+    task.model.to(kernels.device)
+    if kernels.channels_last:
+        task.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if isinstance(task.loss, nn.Module):
+        task.loss.to(kernels.device)
+    if kernels.fused:
+        for group in task.optimizer.param_groups:
+            group.update(fused=True, foreach=None)
+    load_optimizer(task.optimizer, optimizer_state)  # this moves its state along
+    return task

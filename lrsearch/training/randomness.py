@@ -1,0 +1,68 @@
+"""Randomness as a function of position.
+
+Each batch is loaded, and each step taken, under a seed derived from the study's seed and the step.
+So siblings see the same shuffles and dropout masks, validation has no effect on training, and a
+snapshot needs no generator state to resume in the middle of an epoch.
+"""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_HOLDERS = ("dataset", "datasets", "transform", "transforms", "sampler", "batch_sampler")
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def seed_globals(seed: int, device: torch.device | None = None) -> None:
+    """Seed torch, NumPy and `random`. (`torch.manual_seed` is too slow to call at every step.)"""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device is not None and device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+def own_generators(holder: Any, depth: int = 4) -> list[Any]:
+    """The generators that a loader, sampler or data set keeps for itself."""
+    found = []
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if isinstance(value, _GENERATORS):
+            found.append(value)
+        elif name in _HOLDERS and depth:
+            for inner in value[:100] if isinstance(value, list | tuple) else [value]:
+                found += own_generators(inner, depth - 1)
+    return found
+
+
+def seed_generators(generators: list[Any], seed: int) -> None:
+    for offset, generator in enumerate(generators, start=1):
+        own = (seed + offset) % 2**32
+        if isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            generator.seed(own)
+
+
+@contextmanager
+def preserved_randomness() -> Iterator[None]:
+    """Leave the caller's global generators as they were."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
+    mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        torch.cuda.set_rng_state_all(cuda)
+        if mps is not None:
+            torch.mps.set_rng_state(mps)

@@ -1,0 +1,205 @@
+"""The one runner: it keeps branches alive on a device and feeds them the same batches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lrsearch.core.protocols import Export, Position, Snapshot
+from lrsearch.core.records import Branch, Kind, Leg, Reading, Scores, Values, root_arguments
+from lrsearch.core.seeds import derive_seed
+from lrsearch.training.evaluation import each_in_turn, evaluate, ready
+from lrsearch.training.feed import Feed
+from lrsearch.training.job import Job
+from lrsearch.training.pool import ReplicaPool
+from lrsearch.training.randomness import seed_globals
+from lrsearch.training.replica import Replica
+
+_EARLY_CHECKS = (4, 16, 64)
+_CHECK_EVERY = 256
+"""A branch's loss is read at these ages only, since reading it makes a GPU wait."""
+
+
+@dataclass
+class _Seat:
+    """A branch, either live in a replica or parked as a snapshot on the host."""
+
+    branch: Branch
+    pool: ReplicaPool
+    holder: Replica | Snapshot
+
+    def position(self, until: int) -> Position:
+        if isinstance(live := self.holder, Replica):
+            step, diverged, loss = live.state.step, live.diverged, live.meter.mean("loss")
+        else:
+            step, diverged, loss = live["step"], live["diverged"], None
+        return Position(step, loss, diverged or step >= until)
+
+
+class Runner:
+    """An `Executor` for one device in this process. Beyond `max_live`, branches go in waves."""
+
+    def __init__(self, job: Job, feed: Feed) -> None:
+        self._job, self._feed = job, feed
+        self._pools: dict[str, ReplicaPool] = {}
+        self._seats: dict[int, _Seat] = {}
+        self.max_live = job.study.max_live or math.inf
+
+    def pool(self, values: Values) -> ReplicaPool:
+        arguments, job = root_arguments(values), self._job
+        if (key := repr(sorted(arguments.items()))) not in self._pools:
+            task = job.variant(arguments) if arguments and job.variant else job.task
+            self._pools[key] = ReplicaPool(task, job)
+        return self._pools[key]
+
+    def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
+        self.drop([branch.id for branch in branches])
+        for branch in branches:
+            pool = self.pool(branch.values)
+            self._seats[branch.id] = _Seat(branch, pool, snapshot or pool.initial)
+
+    def train(self, leg: Leg, limit: int) -> dict[int, Position]:
+        positions = self._positions(leg)
+        if waiting := [id for id in leg.branches if not positions[id].done]:
+            waiting.sort(key=lambda id: not isinstance(self._seats[id].holder, Replica))
+            start = positions[waiting[0]].step
+            wave = next(self._waves([id for id in waiting if positions[id].step == start]))
+            self._train_wave(wave, range(start, min(leg.until, start + limit)), leg.window)
+        return self._positions(leg)
+
+    def _train_wave(
+        self, wave: list[Replica], steps: range, window: tuple[int, int] | None
+    ) -> None:
+        """The epoch loop."""
+        job = self._job
+        for step in steps:
+            batch = self._feed.training(step)
+            seed = derive_seed(job.study.seed, "model", step)
+            each_in_turn(wave, batch, seed, job, lambda r, own: r.train_step(own, window))
+            for replica in wave:
+                age = replica.state.step - replica.born
+                if age in _EARLY_CHECKS or age % _CHECK_EVERY == 0:
+                    replica.check_loss()
+            if all(replica.diverged for replica in wave):
+                break
+
+    def score(self, leg: Leg) -> list[Reading]:
+        readings = {
+            r.branch: r for wave in self._waves(leg.branches) for r in self._score(wave, leg)
+        }
+        return [readings[id] for id in leg.branches]
+
+    def _score(self, wave: list[Replica], leg: Leg) -> Iterator[Reading]:
+        job = self._job
+        valid: dict[Replica, dict[Kind, Scores]] = {replica: {} for replica in wave}
+        losses: dict[Replica, dict[Kind, tuple[float, ...]]] = {replica: {} for replica in wave}
+        for replica in wave:
+            replica.check_loss()
+        for kind in leg.kinds:
+            if not (sound := [replica for replica in wave if not replica.diverged]):
+                break
+            with ready(sound, kind, job, self._feed):
+                batches = self._feed.validation(job.study.search.rung_data if leg.partial else 1.0)
+                for replica, result in zip(
+                    sound, evaluate(sound, batches, "valid", job), strict=True
+                ):
+                    valid[replica][kind], losses[replica][kind] = result
+        for replica in wave:
+            reading = Reading(
+                replica.branch.id,
+                replica.state.step,
+                train=replica.meter.read(),
+                valid=valid[replica],
+                partial=leg.partial,
+                closes=leg.closes,
+                window=leg.window if "mean" in leg.kinds else None,
+                rates=tuple(float(group["lr"]) for group in replica.state.optimizer.param_groups),
+                fault="diverged" if replica.diverged else None,
+                batch_losses=losses[replica],
+            )
+            yield self._close_row(replica, reading) if leg.closes and not reading.fault else reading
+
+    def _close_row(self, replica: Replica, reading: Reading) -> Reading:
+        replica.meter.reset()
+        replica.state.scores = reading.columns("raw")
+        if reading.step % self._job.clock.steps_per_epoch:
+            return reading
+        self._tell(replica, "on_epoch_end")
+        return replace(reading, wants_stop=replica.state.wants_stop)
+
+    def snapshot(self, branch: int) -> Snapshot:
+        holder = self._seats[branch].holder
+        return holder.snapshot() if isinstance(holder, Replica) else holder
+
+    def seal(self, branch: int) -> Snapshot:
+        replica = self.replica(branch)
+        self._tell(replica, "on_round_end")
+        replica.mean.load(None, 0)  # no window outlasts a round
+        return replica.snapshot()
+
+    def export(self, branch: int, kind: Kind) -> Export:
+        replica = self.replica(branch)
+        with ready([replica], kind, self._job, self._feed):
+            return replica.export()
+
+    def drop(self, branches: Sequence[int]) -> None:
+        for seat in filter(None, (self._seats.pop(id, None) for id in branches)):
+            if isinstance(seat.holder, Replica):
+                seat.pool.give_back(seat.holder)
+
+    def close(self) -> None:
+        self._seats.clear()
+        self._pools.clear()
+
+    def replica(self, branch: int) -> Replica:
+        return next(self._waves([branch]))[0]
+
+    def evaluate(self, values: Values, weights: dict[str, Any], split: str) -> Scores:
+        """The scores of some weights on the "train", "valid" or "test" data."""
+        self.place([Branch(-1, None, values)], None)
+        replica = self.replica(-1)
+        with replica.holding("raw"), torch.no_grad():
+            replica.state.model.load_state_dict(weights)
+            [(scores, _)] = evaluate([replica], self._feed.split(split), split, self._job)
+        self.drop([-1])
+        return scores
+
+    def _tell(self, replica: Replica, event: str) -> None:
+        seed = derive_seed(self._job.study.seed, event, replica.state.step)
+        seed_globals(seed, self._job.kernels.device)
+        replica.tell(event)
+
+    def _positions(self, leg: Leg) -> dict[int, Position]:
+        return {id: self._seats[id].position(leg.until) for id in leg.branches}
+
+    def _waves(self, ids: Sequence[int]) -> Iterator[list[Replica]]:
+        """Bring branches to life, as many at a time as may be, parking others to make room."""
+        size = int(min(self.max_live, len(ids)))
+        for first in range(0, len(ids), size):
+            wave = ids[first : first + size]
+            others = [
+                seat
+                for id, seat in self._seats.items()
+                if id not in wave and isinstance(seat.holder, Replica)
+            ]
+            while len(others) + len(wave) > self.max_live:
+                self._park(others.pop())
+            yield [self._wake(self._seats[id]) for id in wave]
+
+    def _park(self, seat: _Seat) -> None:
+        replica = seat.holder
+        assert isinstance(replica, Replica)
+        seat.holder = replica.snapshot()
+        seat.pool.give_back(replica)
+
+    def _wake(self, seat: _Seat) -> Replica:
+        if not isinstance(seat.holder, Replica):
+            replica, job = seat.pool.take(), self._job
+            seed_globals(
+                derive_seed(job.study.seed, "fork", seat.holder["step"]), job.kernels.device
+            )
+            replica.become(seat.branch, seat.holder)
+            seat.holder = replica
+        return seat.holder

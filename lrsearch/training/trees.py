@@ -1,0 +1,114 @@
+"""Tensors nested in tuples, lists and mappings: batches, outputs and snapshots."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ATOMS = (str, bytes, int, float, type(None))
+
+
+def map_tensors(
+    function: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] = lambda leaf: leaf
+) -> Any:
+    """New containers, with `function` applied to each tensor and `other` to unknown objects."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, _ATOMS):
+        return tree
+    if isinstance(tree, list | tuple):
+        items = [map_tensors(function, item, other) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, Mapping):
+        mapped = {key: map_tensors(function, item, other) for key, item in tree.items()}
+        if type(tree) is dict or not isinstance(tree, MutableMapping):
+            return mapped
+        same_kind = copy.copy(tree)
+        for key, item in mapped.items():
+            same_kind[key] = item
+        return same_kind
+    return other(tree)
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, list | tuple | Mapping):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from tensors_in(item)
+
+
+def cloned(tree: Any) -> Any:
+    """A copy that shares nothing which could be changed in place."""
+    return map_tensors(Tensor.clone, tree, copy.deepcopy)
+
+
+def to_host(tree: Any) -> Any:
+    """A detached copy on the host. Tensors that are one object, as tied weights are, stay so."""
+    copies: dict[int, Tensor] = {}
+
+    def copied(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
+        return copies[id(tensor)]
+
+    # NumPy's scalars would keep a checkpoint from loading with `weights_only`.
+    return map_tensors(copied, tree, lambda x: x.item() if isinstance(x, np.generic) else x)
+
+
+def to_device(tree: Any, device: torch.device) -> Any:
+    """A batch on `device`; to a GPU it goes from pinned memory, without blocking."""
+    if device.type == "cpu":
+        return tree
+
+    def moved(tensor: Tensor) -> Tensor:
+        if device.type == "mps" and tensor.dtype == torch.float64:
+            tensor = tensor.float()
+        if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return map_tensors(moved, tree, lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf)
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(tree))
+
+
+def sample_count(batch: Any) -> int:
+    """How many samples a batch holds, going by its first tensor."""
+    if _comes_as_lists(batch):
+        return len(batch[-1])
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1)
+
+
+def _comes_as_lists(batch: Any) -> bool:
+    """Whether this is a detector's batch: a list of images, and a list of a mapping for each."""
+    last = batch[-1] if isinstance(batch, list | tuple) and batch else None
+    return isinstance(last, list | tuple) and bool(last) and isinstance(last[0], Mapping)
+
+
+def is_plain(tree: Any) -> bool:
+    """Whether a checkpoint that holds `tree` loads with `weights_only`."""
+    if type(tree) in (list, tuple, set):
+        return all(map(is_plain, tree))
+    if type(tree) is dict:
+        return all(map(is_plain, tree.items()))
+    return isinstance(tree, Tensor | np.number) or type(tree) in (*_ATOMS, bool)
+
+
+def resized(batch: Any, size: int) -> Any:
+    """A batch of `size` samples, made by repeating those of another."""
+    count = sample_count(batch)
+
+    def repeated(tensor: Tensor) -> Tensor:
+        if not tensor.dim() or len(tensor) != count:
+            return tensor
+        return tensor.repeat(-(-size // count), *[1] * (tensor.dim() - 1))[:size]
+
+    if _comes_as_lists(batch):
+        return [[part[index % count] for index in range(size)] for part in batch]
+    return map_tensors(repeated, batch)
