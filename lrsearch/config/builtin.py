@@ -26,15 +26,12 @@ class BuiltinSettings(Settings):
     checkpoint: Annotated[CheckpointSettings, _or_text(CheckpointSettings)] | None = None
     """Weights to start from, also for a task."""
     folds: Annotated[Count, Field(ge=2, le=100)] | None = None
-    """Cross-validate: one search for each fold."""
+    """Cross-validate: one search for each fold. A task's function is called with `fold`, from 0."""
 
     def builtin_faults(self, has_task: bool) -> list[Fault]:
         if has_task:
             keys = [key for key in ("data", "model", "optimizer", "loss") if getattr(self, key)]
-            faults = [Fault((k,), "cannot be given beside task, which replaces it") for k in keys]
-            if self.folds:
-                faults.append(Fault(("folds",), "needs data to split; a task has its own loaders"))
-            return faults
+            return [Fault((key,), "cannot be given beside task, which replaces it") for key in keys]
         if not (self.data and self.model):
             keys = [key for key in ("data", "model") if not getattr(self, key)]
             return [Fault((key,), "is required, unless the study names a task") for key in keys]

@@ -33,6 +33,7 @@ class Unlabelled:
     images: Sequence[Path] = ()
     ledger: Ledger | None = None
     notes: Sequence[str] = ()
+    given: Sequence[Any] = ()
 
     @classmethod
     def read(cls, inputs: Any, study: Study, about: Mapping[str, Any]) -> Self:
@@ -50,6 +51,10 @@ class Unlabelled:
             return cls._rows(given, study, about["table"])
         return cls._images(given, study, about["images"].get("column"))
 
+    def files(self) -> set[Path]:
+        """Those that were named one by one."""
+        return {Path(each).resolve() for each in self.given if not hasattr(each, "columns")}
+
     @classmethod
     def _rows(cls, given: Sequence[Any], study: Study, table: Mapping[str, Any]) -> Self:
         names = [feature["name"] for feature in table["features"]]
@@ -60,7 +65,7 @@ class Unlabelled:
             column = sheet.find(table["id"] or "id")
             ids += sheet.cells(column) if column else range(len(ids), len(ids) + len(sheet.lines))
         unseen = [Feature(**feature).unseen(ledger) for feature in table["features"]]
-        return cls(ids, ledger=ledger, notes=[*ledger.notes, *filter(None, unseen)])
+        return cls(ids, ledger=ledger, notes=[*ledger.notes, *filter(None, unseen)], given=given)
 
     @classmethod
     def _images(cls, given: Sequence[Any], study: Study, column: str | None) -> Self:
@@ -80,7 +85,7 @@ class Unlabelled:
                 found.images += images
             else:
                 raise InputError(f"{path}: there is no such file or folder")
-        return cls(ids, found.images, notes=found.notes)
+        return cls(ids, found.images, notes=found.notes, given=given)
 
     def batches(self, about: Mapping[str, Any], size: int, base: Path | None) -> Iterator[Tensor]:
         """The model's inputs, as validation would have made them."""

@@ -89,8 +89,11 @@ def write_mask(indices: Tensor, values: Sequence[int], path: Path) -> None:
         table = np.array([list(code.to_bytes(3)) for code in codes], dtype=np.uint8)
     else:
         table = np.array(values, dtype=np.uint8 if max(values) < 256 else np.uint16)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(table[indices.numpy()]).save(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(table[indices.numpy()]).save(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _name(value: int) -> str:

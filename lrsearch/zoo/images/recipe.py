@@ -15,6 +15,7 @@ from lrsearch.core.errors import InputError, Key, StudyError
 from lrsearch.zoo.data.targets import IGNORE
 from lrsearch.zoo.images import steps
 from lrsearch.zoo.images.steps import Size, Step
+from lrsearch.zoo.trust import untrusted
 
 _FIXED = {"Resize", "CenterCrop", "Pad", "Grayscale"}
 _TAKING_SIZE = {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop"}
@@ -112,7 +113,7 @@ def _foreign(transform: Transform, base: Path | None, key: Key) -> Any:
     arguments = transform.arguments
     if is_import_path(transform.name):
         if base is None:
-            raise InputError(f"the transform {transform.name} is code, which is not run unasked")
+            raise untrusted(f"the transform {transform.name} is code")
         return imports.instantiate(transform.as_spec(), base, key)
 
     kind = getattr(v2, transform.name)

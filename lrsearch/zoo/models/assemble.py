@@ -9,8 +9,9 @@ from torch import nn
 
 from lrsearch.config import imports
 from lrsearch.config.model import Cnn, Head, ImportedModel, LibraryModel, Mlp, ModelSettings, Unet
-from lrsearch.core.errors import InputError, StudyError
+from lrsearch.core.errors import StudyError
 from lrsearch.zoo.models import heads, libraries, small
+from lrsearch.zoo.trust import untrusted
 
 _NAME = ("model", "name")
 
@@ -42,7 +43,7 @@ def assemble(
         case ImportedModel() if base is not None:
             model, head = _imported(settings, shape, outputs, base)
         case _:
-            raise InputError(f"the model {settings.name} is code, which is not run unasked")
+            raise untrusted(f"the model {settings.name} is code")
     if settings.freeze_backbone:
         heads.freeze_backbone(model, head)
     return model, head
@@ -60,7 +61,7 @@ def _refuse_paths(settings: LibraryModel) -> None:
 
     for key, value in settings.arguments.items():
         if not harmless(value):
-            raise InputError(f"model.{key} may name a file or code, which is not opened unasked")
+            raise untrusted(f"model.{key} may name code or a file")
 
 
 def _imported(

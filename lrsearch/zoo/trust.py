@@ -1,0 +1,10 @@
+"""A run folder may be someone else's. Without a `base`, the zoo runs nothing that it names."""
+
+from lrsearch.core.errors import InputError
+
+
+def untrusted(what: str) -> InputError:
+    return InputError(
+        f"In this run's study, {what}, which is not run unasked. If you trust the folder as you "
+        "would a script, pass trust=True (to lrsearch predict: --trust)."
+    )
