@@ -122,8 +122,5 @@ def _ledger(given: Sequence[Any], study: Study, expected: Sequence[str]) -> Ledg
 def _root(ledger: Ledger, column: str, study: Study) -> Path | None:
     """A folder beside the table that is called like the study's `root`, if the names need it."""
     beside = ledger.main.path.parent
-    root = getattr(study.data, "root", None)
-    if root and not (beside / ledger.texts(column)[0]).exists():  # noqa: SIM102
-        if (folder := beside / Path(root).name).is_dir():
-            return folder
-    return None
+    folder = beside / Path(getattr(study.data, "root", None) or "").name
+    return folder if folder.is_dir() and not (beside / ledger.texts(column)[0]).exists() else None

@@ -97,6 +97,7 @@ def test_whole_numbers_are_classes_unless_said_otherwise(table):
     assert list(table(content).class_to_index) == [str(number) for number in range(11)]
     assert table(content, kind="regression").class_to_index is None
     assert table(content, {"loss": "mse"}).about["kind"] == "regression"
+    assert table(study={"loss": "mse"}, target="town").about["kind"] == "classification"
 
 
 def test_a_split_in_time_order(table):

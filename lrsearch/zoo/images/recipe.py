@@ -19,6 +19,7 @@ from lrsearch.zoo.trust import untrusted
 
 _FIXED = {"Resize", "CenterCrop", "Pad", "Grayscale"}
 _TAKING_SIZE = {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop"}
+_FLIPS = {"RandomHorizontalFlip": -1, "RandomVerticalFlip": -2}
 _RESCALING = {"RandomResizedCrop", "RandomResize", "RandomShortestSize", "ScaleJitter"}
 
 
@@ -82,23 +83,24 @@ def _step(transform: Transform, size: Size, base: Path | None, key: Key) -> Step
 
 def _own(name: str, arguments: dict[str, Any]) -> Step | None:
     """The fast step that does the same, where there is one for these arguments."""
-    rest = {key: value for key, value in arguments.items() if key != "size"}
     size = _size(arguments.get("size"))
-    if name in ("RandomHorizontalFlip", "RandomVerticalFlip") and arguments.keys() <= {"p"}:
-        if isinstance(p := arguments.get("p", 0.5), int | float) and 0 <= p <= 1:
-            return steps.RandomFlip(-1 if name == "RandomHorizontalFlip" else -2, p)
-    elif not size:
+    rest = {key: value for key, value in arguments.items() if key != "size"}
+    if name in _FLIPS and arguments.keys() <= {"p"}:
+        p = arguments.get("p", 0.5)
+        return (
+            steps.RandomFlip(_FLIPS[name], p) if type(p) in (int, float) and 0 <= p <= 1 else None
+        )
+    if not size:
         return None
-    elif name == "Resize" and not rest:
+    if name == "Resize" and not rest:
         return steps.Resize(size if np.size(arguments["size"]) == 2 else size[0])
-    elif name == "CenterCrop" and not rest:
+    if name == "CenterCrop" and not rest:
         return steps.CenterCrop(size)
-    elif name == "RandomCrop" and rest.keys() <= {"padding", "pad_if_needed"}:
-        if type(padding := rest.get("padding", 0)) is int and padding >= 0:
-            return steps.RandomCrop(size, padding)
-    elif name == "RandomResizedCrop" and rest.keys() <= {"scale", "ratio"}:  # noqa: SIM102
-        if all(map(_is_range, rest.values())):
-            return steps.RandomResizedCrop(size, **rest)
+    if name == "RandomCrop" and rest.keys() <= {"padding", "pad_if_needed"}:
+        padding = rest.get("padding", 0)
+        return steps.RandomCrop(size, padding) if type(padding) is int and padding >= 0 else None
+    if name == "RandomResizedCrop" and rest.keys() <= {"scale", "ratio"}:
+        return steps.RandomResizedCrop(size, **rest) if all(map(_is_range, rest.values())) else None
     return None
 
 

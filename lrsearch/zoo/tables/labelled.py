@@ -92,10 +92,10 @@ class Labelled:
 def label(ledger: Ledger, settings: Tabular, splitter: Splitter, kind: str | None) -> Labelled:
     """Read the targets and split the rows. `kind` is what the loss suggests."""
     columns, notes = settings.target, ledger.notes
-    kind = settings.kind or kind
-    if kind is None and (kind := _guess_kind(ledger, columns)) == "classification":  # noqa: SIM102
-        if ledger.type_of(columns[0]) == "number":
-            notes.append("The targets are taken as classes; data.kind: regression changes that.")
+    is_text = len(columns) == 1 and ledger.type_of(columns[0]) != "number"
+    kind = settings.kind or ("classification" if is_text else kind)
+    if kind is None and (kind := _guess_kind(ledger, columns)) == "classification":
+        notes.append("The targets are taken as classes; data.kind: regression changes that.")
 
     groups = times = None
     if settings.group:
@@ -130,8 +130,6 @@ def spread(values: Numbers) -> tuple[Numbers, Numbers]:
 
 
 def _guess_kind(ledger: Ledger, columns: Sequence[str]) -> str:
-    if len(columns) == 1 and ledger.type_of(columns[0]) != "number":
-        return "classification"
     values = np.unique([ledger.complete(column) for column in columns])
     if len(columns) > 1:
         return "classification" if set(values) <= {0, 1} else "regression"
