@@ -110,9 +110,11 @@ def _run_one(
     from lrsearch.api.session import Session
     from lrsearch.observers.trackers import build_trackers
 
+    fold = order.fold if folder != order.output else None
+    observers: list[Observer] = [] if order.quiet else [Display(console)]
     with order.source.locating():
-        observers: list[Observer] = build_trackers(study, order.source.base)
-    observers += [] if order.quiet else [Display(console)]
+        study = _restored(order, study, folder, fold)
+        observers += build_trackers(study, order.source.base, fold, lambda: stopper.signal)
     stored = StoredRun.read(folder) if is_run(folder) else None
     model = stored or order.like
     with prepare(order.source, fold=order.fold, earlier=model and model.info.choices) as run:
@@ -126,3 +128,24 @@ def _run_one(
             initial = order.like and order.like.export("initial")
             Session(run, folder, observers, stopper, order.probes_only).conduct(initial)
         return Result(StoredRun.read(folder), source=order.source, task=run.job.task)
+
+
+def _restored(order: Launch, study: Study, folder: Path, fold: int | None) -> Study:
+    """Bring the folder up to its mirror. Returns the study, less a mirror that is not its own."""
+    from lrsearch.observers.mirror.remote import OccupiedError
+    from lrsearch.observers.mirror.restore import restore
+    from lrsearch.observers.trackers import mirror_of
+
+    if not study.mirror:
+        return study
+    try:
+        remote = mirror_of(study.mirror, order.source.base, fold)
+        if restore(remote, study, folder, order.resume) and study.folds and fold is not None:
+            _mark_as_folded(folder.parent, study.folds)
+    except OccupiedError:
+        if study.search.schedule is None:
+            raise
+        # A replay inherits the study of its run, and that run's mirror with it.
+        log.warning("The mirror belongs to another run, so this one is not mirrored.")
+        return study.model_copy(update={"mirror": None})
+    return study

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-from lrsearch.config.resolved import redact
 from lrsearch.core.protocols import Observer, Opening, Position
 from lrsearch.core.records import Round
+from lrsearch.observers.secrecy import describe
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +32,20 @@ class Observers(Observer):
         self._tell("folder_changed")
 
     def run_ended(self, summary: Mapping[str, Any]) -> None:
-        self._tell("run_ended", summary)
+        with ExitStack() as each:  # a second Ctrl-C cuts one short, and the rest still close
+            for member in reversed(self._members):
+                each.callback(self._tell_one, member, "run_ended", summary)
 
     def _tell(self, event: str, *arguments: Any) -> None:
-        for place, member in enumerate(self._members):
-            try:
-                getattr(member, event)(*arguments)
-            except Exception as error:
-                if place not in self._warned:
-                    self._warned.add(place)
-                    problem = redact(f"{type(error).__name__}: {error}")
-                    log.warning("%s failed; the run goes on. %s", type(member).__name__, problem)
+        for member in self._members:
+            self._tell_one(member, event, *arguments)
+
+    def _tell_one(self, member: Observer, event: str, *arguments: Any) -> None:
+        try:
+            getattr(member, event)(*arguments)
+        except Exception as error:
+            if id(member) not in self._warned:
+                self._warned.add(id(member))
+                log.warning(
+                    "%s failed; the run goes on. %s", type(member).__name__, describe(error)
+                )

@@ -1,11 +1,75 @@
 """The trackers that a study asks for."""
 
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from lrsearch.config.study import Study
+from lrsearch.core.errors import InputError, StudyError, import_extra
 from lrsearch.core.protocols import Observer
-from lrsearch.observers.trials import OptunaMirror
+from lrsearch.observers.following import Follower, Followers
+from lrsearch.observers.isolation import Isolated
+from lrsearch.observers.mirror.outbox import Packer, Sweeper
+from lrsearch.observers.mirror.remote import Remote
+from lrsearch.observers.mirror.upload import Uploader
+from lrsearch.observers.notify import Notifier, service_at
+from lrsearch.observers.secrecy import expand
+from lrsearch.observers.story import Tracker
+from lrsearch.observers.trials import OptunaMirror, database_url
+from lrsearch.observers.wandb import WeightsAndBiases
+
+_HUNG_AFTER = 300.0
 
 
-def build_trackers(study: Study, base: Path) -> list[Observer]:
-    return [OptunaMirror(), *([OptunaMirror(study.storage)] if study.storage else [])]
+def build_trackers(
+    study: Study,
+    base: Path,
+    fold: int | None = None,
+    signal: Callable[[], str | None] = lambda: None,
+) -> list[Observer]:
+    """Refuses what cannot work. Nothing is written, started or sent until the run starts."""
+    members = [Follower("The Optuna journal", OptunaMirror())]
+    if study.tensorboard:
+        with _about("tensorboard"):
+            import_extra("tensorboard", "tensorboard")
+        from lrsearch.observers.tensorboard import TensorBoard
+
+        members.append(Follower("TensorBoard", TensorBoard()))
+    if study.wandb:
+        if importlib.util.find_spec("wandb") is None:  # only its own process need import it
+            with _about("wandb"):
+                import_extra("wandb", "wandb")
+        members.append(_isolated("Weights & Biases", WeightsAndBiases(study.wandb)))
+    if study.notify:
+        with _about("notify"):
+            for url in study.notify.urls:
+                service_at(url)
+        members.append(_isolated("Notification", Notifier(study.notify), study.notify.urls))
+    if study.storage:
+        with _about("storage"):
+            trials = OptunaMirror(database_url(expand(study.storage), base))
+        members.append(_isolated("The Optuna storage", trials, [study.storage]))
+    if not study.mirror:
+        return [Followers(members, signal)]
+    remote = mirror_of(study.mirror, base, fold)
+    follower = _isolated if remote.needs_network else Follower
+    members.append(follower("The mirror", Uploader(remote), [study.mirror]))
+    return [Packer(), Followers(members, signal), Sweeper()]
+
+
+def mirror_of(template: str, base: Path, fold: int | None) -> Remote:
+    with _about("mirror"):
+        return Remote.at(expand(template), base, fold)
+
+
+def _isolated(name: str, tracker: Tracker, urls: Sequence[str] = ()) -> Follower:
+    return Follower(name, Isolated(tracker, _HUNG_AFTER), urls)
+
+
+@contextmanager
+def _about(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise StudyError.at((key,), str(error)) from None

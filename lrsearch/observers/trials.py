@@ -1,90 +1,92 @@
-"""Mirroring branches to an Optuna storage, on a thread, catching up after any gap."""
+"""Mirroring branches to an Optuna storage, as trials."""
 
 import logging
-import os
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
 
 import optuna
-from optuna.storages import BaseStorage, JournalStorage
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 
-from lrsearch.config.resolved import redact
-from lrsearch.core.protocols import Observer, Opening
-from lrsearch.core.records import Round
+from lrsearch.core.errors import InputError, import_extra
+from lrsearch.core.protocols import Opening
+from lrsearch.observers.following import THREAD
+from lrsearch.observers.story import Alive, Story
 from lrsearch.store import files, layout
 from lrsearch.store.trials import direction_of, trials_of
 
-log = logging.getLogger(__name__)
-_THREAD = "lrsearch-optuna"
+
+def database_url(given: str, base: Path) -> str:
+    """The URL as SQLAlchemy needs it, once its driver is known to be installed."""
+    import sqlalchemy
+
+    try:
+        url = sqlalchemy.make_url(given)
+        if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+            import_extra("psycopg", "postgres")
+            timeout = {"connect_timeout": "10", **url.query}
+            url = url.set(drivername="postgresql+psycopg", query=timeout)
+        elif url.get_backend_name() == "sqlite" and url.database:
+            url = url.set(database=str((base / url.database).absolute()))
+        url.get_dialect().import_dbapi()
+    except ImportError as error:
+        raise InputError(f"its database driver, {error.name}, is not installed") from None
+    except InputError:
+        raise
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        example = "sqlite:///trials.db or postgresql://user:${PASSWORD}@host/database"
+        raise InputError(f"should be a database URL, such as {example}") from None
+    return url.render_as_string(hide_password=False)
 
 
-class OptunaMirror(Observer):
+class OptunaMirror:
     """Only decided branches are mirrored, so a kill leaves no trial running.
 
     Without a `url` the storage is a journal file in the run folder.
     """
 
     def __init__(self, url: str | None = None) -> None:
-        self._url = url and os.path.expandvars(url)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=_THREAD)
-        self._pending: Future[None] | None = None
-        self._connection: tuple[BaseStorage, int] | None = None
-        self._rounds: list[Round] = []
-        self._trials = self._done = 0
-        self._seconds = 0.0
-        self._is_down = False
+        self._url = url
+        self._storage: BaseStorage | None = None
 
-    def run_started(self, opening: Opening) -> None:
-        self._opening, self._rounds = opening, list(opening.rounds)
+    def __call__(self, story: Story, alive: Alive) -> None:
+        opening = story.opening
+        # After a failure nobody knows what arrived, so the storage is asked again.
+        storage, self._storage = self._storage or self._connect(opening), None
+        for round in story.rounds[self._rounds :]:
+            for trial in trials_of(round, opening.info, dict(opening.study), self._seconds):
+                if trial.user_attrs["branch"] not in self._known:
+                    storage.create_new_trial(self._study, trial)
+                    alive()
+            self._rounds, self._seconds = self._rounds + 1, self._seconds + round.seconds
+        self._storage = storage
+
+    def _connect(self, opening: Opening) -> BaseStorage:
         for handler in logging.getLogger("optuna").handlers:
-            handler.addFilter(_not_from_the_mirror)
-
-    def round_ended(self, round: Round) -> None:
-        self._rounds.append(round)
-        if self._pending is None or self._pending.done():
-            self._pending = self._thread.submit(self._catch_up)
-
-    def run_ended(self, summary: Mapping[str, Any]) -> None:
-        self._thread.submit(self._catch_up)
-        self._thread.shutdown()
-
-    def _catch_up(self) -> None:
-        opening = self._opening
-        try:
-            storage, study_id = self._connection = self._connection or self._connect()
-            while self._done < len(self._rounds):
-                round = self._rounds[self._done]
-                for trial in trials_of(round, opening.info, dict(opening.study), self._seconds):
-                    if trial.user_attrs["branch"] >= self._trials:
-                        storage.create_new_trial(study_id, trial)
-                        self._trials += 1
-                self._done, self._seconds = self._done + 1, self._seconds + round.seconds
-            self._is_down = False
-        except Exception as error:
-            if not self._is_down:
-                problem = redact(str(error).partition("\n")[0])
-                log.warning("The Optuna storage failed; it will catch up when it can. %s", problem)
-            self._connection, self._is_down = None, True
-
-    def _connect(self) -> tuple[BaseStorage, int]:
-        info = self._opening.info
-        storage = optuna.storages.get_storage(self._url) if self._url else self._journal()
+            handler.addFilter(_not_from_a_tracker)
+        info = opening.info
+        storage = _database(self._url) if self._url else _journal(opening.folder)
         name = f"{info.name}-{info.uid}" if self._url else info.name
         with suppress(optuna.exceptions.DuplicatedStudyError):
             direction = optuna.study.StudyDirection[direction_of(info).upper()]
             storage.create_new_study([direction], name)
-        study_id = storage.get_study_id_from_name(name)
-        self._trials = storage.get_n_trials(study_id)
-        return storage, study_id
+        self._study: int = storage.get_study_id_from_name(name)
+        trials = storage.get_all_trials(self._study, deepcopy=False)
+        self._known = {trial.user_attrs.get("branch") for trial in trials}
+        self._rounds: int = 0
+        self._seconds: float = 0.0
+        return storage
 
-    def _journal(self) -> BaseStorage:
-        path = files.inside(self._opening.folder, layout.JOURNAL)
-        path.unlink(missing_ok=True)  # a kill may have torn it, and the records hold it all
-        self._done, self._seconds = 0, 0.0
-        return JournalStorage(JournalFileBackend(str(path), lock_obj=_NoLock()))  # type: ignore[arg-type]
+
+def _database(url: str) -> BaseStorage:
+    # Hours can pass between rounds, and servers drop idle connections.
+    return RDBStorage(url, engine_kwargs={"pool_pre_ping": True})
+
+
+def _journal(folder: Path) -> BaseStorage:
+    path = files.inside(folder, layout.JOURNAL)
+    path.unlink(missing_ok=True)  # a kill may have torn it, and the records hold it all
+    return JournalStorage(JournalFileBackend(str(path), lock_obj=_NoLock()))  # type: ignore[arg-type]
 
 
 class _NoLock:
@@ -97,5 +99,5 @@ class _NoLock:
         pass
 
 
-def _not_from_the_mirror(record: logging.LogRecord) -> bool:
-    return not (record.threadName or "").startswith(_THREAD)
+def _not_from_a_tracker(record: logging.LogRecord) -> bool:
+    return record.threadName != THREAD
