@@ -2,8 +2,10 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
+from lrsearch.analysis.diagnoses import diagnose
 from lrsearch.core.records import Mark, Scores
 from lrsearch.store.reader import StoredRun
 
@@ -40,6 +42,7 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "precision": info.choices["precision"].value,
         "test": run.progress.results.get("test"),
         "average": run.progress.results.get("average"),
+        "diagnoses": [asdict(diagnosis) for diagnosis in diagnose(run)],
     }
 
 
@@ -72,7 +75,23 @@ def summarize_folds(folds: Sequence[dict[str, Any]], planned: int) -> dict[str, 
         }
         summary[key] = {name: pair[0] for name, pair in pairs.items()} or None
         summary[f"{key}_std"] = {name: pair[1] for name, pair in pairs.items()} or None
-    return summary | {"folds": list(folds)}
+    return summary | {"diagnoses": _shared_diagnoses(folds), "folds": list(folds)}
+
+
+def _shared_diagnoses(folds: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
+    """Those that most folds have, in the words of the first that has it."""
+    cases: dict[tuple[str, str], list[tuple[int, dict[str, str]]]] = {}
+    for number, fold in enumerate(folds, start=1):
+        for diagnosis in fold["diagnoses"]:
+            key = diagnosis["name"], diagnosis["setting"]
+            cases.setdefault(key, []).append((number, diagnosis))
+    shared = []
+    for found in cases.values():
+        if 2 * len(found) > len(folds):
+            number, first = found[0]
+            where = f"In {len(found)} of {len(folds)} folds, such as fold {number}"
+            shared.append(first | {"finding": f"{where}: {first['finding']}"})
+    return shared
 
 
 def _mean_and_spread(values: Sequence[float | None]) -> tuple[float | None, float | None]:

@@ -1,12 +1,59 @@
 """Tidy pandas tables of a run."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 import pandas as pd
 
+from lrsearch.analysis import rows
 from lrsearch.analysis.history import LEADING_COLUMNS, history_rows
+from lrsearch.analysis.words import printable
+from lrsearch.core.spreadsheet import inert
 from lrsearch.store.reader import StoredRun
 
 
 def history(run: StoredRun) -> pd.DataFrame:
-    frame = pd.DataFrame(list(history_rows(run.info, run.rounds)))
-    frame = frame.reindex(columns=list(dict.fromkeys([*LEADING_COLUMNS, *frame.columns])))
+    frame = _frame(history_rows(run.info, run.rounds), LEADING_COLUMNS)
     return frame.astype({"parent": "Int64", "score": float, "optimizer_lr": float})
+
+
+def branches(run: StoredRun) -> pd.DataFrame:
+    frame = _frame(rows.branch_rows(run), rows.BRANCH_COLUMNS)
+    return frame.astype({"parent": "Int64", "score": float})
+
+
+def lineage(run: StoredRun) -> pd.DataFrame:
+    frame = _frame(rows.lineage_rows(run), rows.BRANCH_COLUMNS).drop(columns=["phase", "lineage"])
+    return frame.astype({"parent": "Int64", "score": float})
+
+
+def rounds(run: StoredRun) -> pd.DataFrame:
+    numbers = dict.fromkeys(("gamma", "lr", "score", "margin", "noise"), "float64")
+    return _frame(rows.round_rows(run), rows.ROUND_COLUMNS).astype({"winner": "Int64", **numbers})
+
+
+def fold_scores(summaries: Sequence[rows.Row]) -> pd.DataFrame:
+    numbered = ({"fold": n} | rows.score_row(each) for n, each in enumerate(summaries, start=1))
+    return _frame(numbered, ["fold"])
+
+
+def stacked(folds: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    frames = [frame.assign(fold=number) for number, frame in enumerate(folds, start=1)]
+    return pd.concat(frames, ignore_index=True)
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """CSV in which no name or value is a formula to a spreadsheet, or a code to a terminal."""
+
+    def cell(value: Any) -> Any:
+        return inert(printable(value)) if isinstance(value, str) else value
+
+    texts = table.select_dtypes(exclude=["number", "bool"]).columns
+    safe = table.copy()
+    safe[texts] = table[texts].map(cell)
+    return safe.rename(columns=cell).to_csv(index=False, lineterminator="\n")
+
+
+def _frame(records: Iterable[rows.Row], leading: Sequence[str]) -> pd.DataFrame:
+    frame = pd.DataFrame(list(records))
+    return frame.reindex(columns=list(dict.fromkeys([*leading, *frame.columns])))

@@ -8,20 +8,26 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lrsearch.analysis.schedule import Schedule
+from lrsearch.analysis.soundness import check_sound
 from lrsearch.analysis.summary import summarize, summarize_folds
-from lrsearch.core.errors import InputError
+from lrsearch.analysis.words import printable
+from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import recipe_of
 from lrsearch.store import files, layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun, fold_count, is_run
 
 if TYPE_CHECKING:
+    import optuna
     import pandas as pd
     from torch import nn
     from torch.optim import Optimizer
 
+    from lrsearch.analysis.figures.plots import Plots
     from lrsearch.config.source import Source
     from lrsearch.task import Task
+
+_TABLES = ("history", "branches", "rounds", "lineage", "fold_scores")
 
 
 class Result:
@@ -41,7 +47,12 @@ class Result:
 
     def __repr__(self) -> str:
         status, monitor, best = (self.summary[key] for key in ("status", "monitor", "best_value"))
-        return f"<Result {self.folder}: {status}, {monitor} {best}>"
+        return printable(f"<Result {self.folder}: {status}, {monitor} {best}>")
+
+    def _repr_html_(self) -> str:
+        from lrsearch.analysis.report.pages import result_card
+
+        return result_card(self.summary, self._runs)
 
     @property
     def folder(self) -> Path:
@@ -60,9 +71,57 @@ class Result:
     @cached_property
     def history(self) -> pd.DataFrame:
         """One row per branch per epoch, or part of one."""
+        return self._table("history")
+
+    @cached_property
+    def branches(self) -> pd.DataFrame:
+        """One row per branch."""
+        return self._table("branches")
+
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        """One row per round, with its winner and why it won."""
+        return self._table("rounds")
+
+    @cached_property
+    def lineage(self) -> pd.DataFrame:
+        """One row per branch of the winning lineage."""
+        return self._table("lineage")
+
+    @cached_property
+    def fold_scores(self) -> pd.DataFrame:
+        """One row per fold; empty unless the study has `folds`."""
         from lrsearch.analysis import tables
 
-        return tables.history(self._stored)
+        return tables.fold_scores([fold.summary for fold in self.folds])
+
+    @property
+    def plot(self) -> Plots:
+        """Plotly figures: `plot.tree()`, `curves`, `schedule`, `sensitivity` and `cost`."""
+        from lrsearch.analysis.figures.plots import Plots
+
+        return Plots(self._stored)
+
+    def report(self, output: str | os.PathLike[str] | None = None) -> Path:
+        """Write one HTML file that works offline, by default `report.html` in the run folder."""
+        from lrsearch.analysis.report import pages, saving
+
+        path = saving.default_path(self.folder) if output is None else Path(output)
+        return saving.save(pages.report_page(self.summary, self._runs), path)
+
+    def to_csv(self, table: str = "history") -> str:
+        """A table, by its name, as CSV text in which nothing is a formula to a spreadsheet."""
+        from lrsearch.analysis import tables
+
+        if table not in _TABLES:
+            raise InputError(f"There is no table {table!r}{did_you_mean(table, _TABLES)}")
+        return tables.as_csv(getattr(self, table))
+
+    def to_optuna(self) -> optuna.Study:
+        """The decided branches as the trials of a study in memory, for `optuna.visualization`."""
+        from lrsearch.store.trials import as_study
+
+        return as_study(self._stored)
 
     @property
     def schedule(self) -> Schedule:
@@ -89,6 +148,16 @@ class Result:
             raise InputError("To rebuild the optimizer, pass load(..., task=task) or trust=True.")
         return optimizer
 
+    @property
+    def _runs(self) -> list[StoredRun]:
+        return [result._stored for result in self.folds or [self]]
+
+    def _table(self, name: str) -> pd.DataFrame:
+        from lrsearch.analysis import tables
+
+        frames = [getattr(tables, name)(run) for run in self._runs]
+        return tables.stacked(frames) if self.folds else frames[0]
+
     @cached_property
     def _trained(self) -> tuple[nn.Module, Optimizer | None]:
         from lrsearch.api.rebuilding import rebuild
@@ -106,7 +175,7 @@ class Result:
 
 
 class FoldedResult(Result):
-    """A run for each fold. The weights and the schedule are those of the first."""
+    """A run for each fold. Tables hold them all; weights, schedule and figures are the first's."""
 
     def __init__(self, folder: Path, folds: tuple[Result, ...], planned: int) -> None:
         vars(self).update(vars(folds[0]))
@@ -124,13 +193,6 @@ class FoldedResult(Result):
     def summary(self) -> dict[str, Any]:
         return summarize_folds([fold.summary for fold in self._folds], self._planned)
 
-    @cached_property
-    def history(self) -> pd.DataFrame:
-        import pandas as pd
-
-        frames = [fold.history.assign(fold=number) for number, fold in enumerate(self._folds, 1)]
-        return pd.concat(frames, ignore_index=True)
-
 
 def load(
     folder: str | os.PathLike[str],
@@ -147,7 +209,7 @@ def load(
     path = Path(folder)
 
     def read(own: Path) -> Result:
-        return Result(StoredRun.read(own), model=model, task=task, trust=trust)
+        return Result(check_sound(StoredRun.read(own)), model=model, task=task, trust=trust)
 
     if not (planned := fold_count(path)):
         return read(path)

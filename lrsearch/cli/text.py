@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 import subprocess
-from collections.abc import Mapping
+import textwrap
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lrsearch.analysis import rows
+from lrsearch.analysis.words import brief, listed, printable
 from lrsearch.observers import wording
 from lrsearch.store import layout
 
 if TYPE_CHECKING:
     from lrsearch.api.checking import Estimate
     from lrsearch.api.result import Result
+
+_MOST_ROUNDS = 40
+_TEXT_COLUMNS = ("run", "strategy", "status", "winner", "why")
 
 
 def command(*words: object) -> str:
@@ -53,7 +60,43 @@ def closing_text(result: Result) -> str:
     resume = "run the same command again to resume"
     facts["next"] = resume if is_paused else command("report", result.folder)
     heading = f"{summary['name']}: {summary['status']}"
-    return _block(f"{heading}, {summary['reason']}" if summary["reason"] else heading, facts)
+    block = _block(f"{heading}, {summary['reason']}" if summary["reason"] else heading, facts)
+    return "\n\n".join([block, *map(_warning, summary["diagnoses"])])
+
+
+def rounds_text(result: Result) -> str:
+    """A line for each round, or for each fold. Of a long run, the first and the last rounds."""
+    if result.folds:
+        scores = (rows.score_row(fold.summary) for fold in result.folds)
+        return _table([{"fold": number} | row for number, row in enumerate(scores, start=1)])
+    run = result._stored
+    if not run.commits:
+        return "No round has finished yet."
+    lines = []
+    for round, row in zip(run.rounds, rows.round_rows(run), strict=True):
+        early = [f"{row[s]} {s}" for s in ("pruned", "skipped", "diverged", "failed") if row[s]]
+        lines.append(
+            {
+                "round": row["round"],
+                "epoch": "probes" if row["phase"] == "probe" else row["end_epoch"],
+                "branches": row["branches"],
+                "winner": listed(round.winner.branch.values) if round.survivors else None,
+                "score": row["score"],
+                "why": row["reason"] + (f" ({', '.join(early)})" if early else ""),
+            }
+        )
+    if (hidden := len(lines) - _MOST_ROUNDS) > 1:
+        gap = dict.fromkeys(lines[0], "") | {"why": f"{hidden} more: --csv rounds has them all"}
+        lines[_MOST_ROUNDS // 2 : -_MOST_ROUNDS // 2] = [gap | {"round": "..."}]
+    return _table(lines)
+
+
+def comparison_text(summary: Mapping[str, Any]) -> str:
+    repeated = ("best_value",) if summary["monitor"].startswith("valid_") else ()
+    table = _table([{k: v for k, v in row.items() if k not in repeated} for row in summary["runs"]])
+    if summary["best"] is None:
+        return table
+    return f"{table}\n\n" + printable(f"The best {summary['monitor']}: {summary['best']}")
 
 
 def estimate_text(study: Path, estimate: Estimate) -> str:
@@ -86,4 +129,20 @@ def _size(count: int) -> str:
 
 def _block(heading: str, facts: Mapping[str, str]) -> str:
     width = max(map(len, facts))
-    return "\n".join([heading, *(f"  {name:<{width}}  {fact}" for name, fact in facts.items())])
+    lines = [heading, *(f"  {name:<{width}}  {fact}" for name, fact in facts.items())]
+    return "\n".join(map(printable, lines))
+
+
+def _warning(diagnosis: Mapping[str, str]) -> str:
+    text = printable(f"{diagnosis['finding']} {diagnosis['advice']}")
+    width = min(100, max(40, shutil.get_terminal_size().columns - 1))
+    return textwrap.fill(text, width, initial_indent="  ! ", subsequent_indent="    ")
+
+
+def _table(records: Sequence[Mapping[str, Any]]) -> str:
+    columns = []
+    for name in dict.fromkeys(name for record in records for name in record):
+        cells = [printable(name), *(brief(record.get(name)) for record in records)]
+        width, align = max(map(len, cells)), str.ljust if name in _TEXT_COLUMNS else str.rjust
+        columns.append([align(cell, width) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))

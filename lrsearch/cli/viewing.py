@@ -1,19 +1,95 @@
 """Commands that look at a run. None of them imports torch."""
 
 import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
 from lrsearch.cli.options import AsJson, RunFolder
+from lrsearch.core.errors import InputError
 
 commands = typer.Typer()
 
 
 @commands.command()
-def show(folder: RunFolder, as_json: AsJson = False) -> None:
-    """Print a run's rounds and summary."""
+def show(
+    folder: RunFolder,
+    as_json: AsJson = False,
+    table: Annotated[
+        str | None,
+        typer.Option(
+            "--csv",
+            metavar="TABLE",
+            help="Print history, branches, rounds, lineage or fold_scores as CSV.",
+        ),
+    ] = None,
+) -> None:
+    """Print a run's rounds, summary and warnings."""
     from lrsearch.api.result import load
-    from lrsearch.cli.text import closing_text
+    from lrsearch.cli.text import closing_text, rounds_text
 
+    if as_json and table:
+        raise InputError("Give --json or --csv, not both.")
     result = load(folder)
-    print(json.dumps(result.summary, indent=2) if as_json else closing_text(result))
+    if as_json:
+        print(json.dumps(result.summary, indent=2))
+    elif table is not None:
+        print(result.to_csv(table), end="")
+    else:
+        print(f"{rounds_text(result)}\n\n{closing_text(result)}")
+
+
+@commands.command()
+def report(
+    folder: RunFolder,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE.html", help="By default DIR/report.html."),
+    ] = None,
+) -> None:
+    """Write a run's report: one HTML file that works offline."""
+    from lrsearch.api.result import load
+
+    print(load(folder).report(output))
+
+
+@commands.command()
+def compare(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
+    as_json: AsJson = False,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE.html", help="Also write a page with figures."),
+    ] = None,
+) -> None:
+    """Put several runs, or a run's folds, side by side."""
+    from lrsearch.api import comparing
+    from lrsearch.cli.text import comparison_text
+
+    comparison = comparing.compare(folders)
+    if output:
+        print(f"Wrote {comparison.report(output)}.", file=sys.stderr)
+    summary = comparison.summary
+    print(json.dumps(summary, indent=2) if as_json else comparison_text(summary))
+
+
+@commands.command()
+def dashboard(
+    folder: RunFolder,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Start TensorBoard in its place.")
+    ] = False,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
+) -> None:
+    """Serve a run in optuna-dashboard, to this machine only."""
+    from lrsearch.api import dashboards
+    from lrsearch.api.result import load
+
+    viewer = dashboards.tensorboard if tensorboard else dashboards.optuna_dashboard
+    with dashboards.Server(viewer(load(folder)), port) as server, suppress(KeyboardInterrupt):
+        print(server.url, flush=True)
+        print("Open that address in a browser. Ctrl-C stops the server.", file=sys.stderr)
+        server.serve_forever()

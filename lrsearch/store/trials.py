@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
+import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.storages import BaseStorage, InMemoryStorage
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from lrsearch.core.records import Outcome, Round, RunInfo
+from lrsearch.store.reader import StoredRun
 
 _STATES = {
     "won": TrialState.COMPLETE,
@@ -20,6 +24,43 @@ _STATES = {
 
 def direction_of(info: RunInfo) -> str:
     return "minimize" if info.objective.direction == "min" else "maximize"
+
+
+def as_study(
+    run: StoredRun, storage: BaseStorage | None = None, name: str | None = None
+) -> optuna.Study:
+    """A new study of the decided rounds. It is built from the records, so no journal is trusted."""
+    storage, name = storage or InMemoryStorage(), name or run.info.name
+    trials: list[FrozenTrial] = []
+    seconds = 0.0
+    for commit in run.commits:
+        trials += trials_of(commit.round, run.info, run.study, seconds)
+        seconds += commit.round.seconds
+    _narrow(trials)
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces each new study
+    try:
+        study_id = storage.create_new_study([StudyDirection[direction_of(run.info).upper()]], name)
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    for trial in trials:
+        storage.create_new_trial(study_id, trial)
+    return optuna.load_study(study_name=name, storage=storage)
+
+
+def _narrow(trials: list[FrozenTrial]) -> None:
+    """Fit each range to the values tried. Optuna scales importances and some axes by it."""
+    tried: dict[tuple[str, bool], list[float]] = {}
+    for trial in trials:
+        for name, distribution in trial.distributions.items():
+            if isinstance(distribution, FloatDistribution):
+                tried.setdefault((name, distribution.log), []).append(trial.params[name])
+    ranges = {n: FloatDistribution(min(v), max(v), log=log) for (n, log), v in tried.items()}
+    for trial in trials:
+        trial.distributions = {
+            name: ranges[name] if isinstance(own, FloatDistribution) else own
+            for name, own in trial.distributions.items()
+        }
 
 
 def trials_of(

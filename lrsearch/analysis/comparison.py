@@ -1,0 +1,76 @@
+"""Several runs or folds side by side."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lrsearch.analysis.rows import score_row
+from lrsearch.analysis.summary import summarize
+from lrsearch.analysis.words import printable
+from lrsearch.core.errors import InputError
+from lrsearch.store.reader import StoredRun
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from plotly.graph_objects import Figure
+
+
+class Comparison:
+    """Runs that monitor the same column, by label."""
+
+    def __init__(self, runs: Mapping[str, StoredRun]) -> None:
+        if not runs:
+            raise InputError("Give at least one run to compare.")
+        for (label, run), (other_label, other) in itertools.pairwise(runs.items()):
+            if run.info.objective != other.info.objective:
+                raise InputError(
+                    f"{printable(label)} monitors {_aim(run)} and {printable(other_label)} "
+                    f"{_aim(other)}, so their scores cannot be compared."
+                )
+        self._runs = dict(runs)
+
+    def __repr__(self) -> str:
+        return f"<Comparison of {', '.join(map(printable, self._runs))}>"
+
+    def _repr_html_(self) -> str:
+        from lrsearch.analysis.report.pages import comparison_card
+
+        return comparison_card(self.summary)
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """What `lrsearch compare --json` prints. `best` is the label of the best run."""
+        objective = next(iter(self._runs.values())).info.objective
+        rows = [{"run": label} | score_row(summarize(run)) for label, run in self._runs.items()]
+        scored = [row for row in rows if row["best_value"] is not None]
+        best = min(scored, key=lambda row: objective.badness(row["best_value"]), default=None)
+        return vars(objective) | {"best": best and best["run"], "runs": rows}
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """One row per run."""
+        import pandas as pd
+
+        return pd.DataFrame(self.summary["runs"])
+
+    def plot(self) -> Figure:
+        """The best value so far against cost, and the rates that each run trained at."""
+        from lrsearch.analysis.figures import comparison
+
+        return comparison.draw(self._runs)
+
+    def report(self, output: str | os.PathLike[str]) -> Path:
+        """Write the table and the figure to one HTML file that works offline."""
+        from lrsearch.analysis.report.pages import comparison_page
+        from lrsearch.analysis.report.saving import save
+
+        return save(comparison_page(self.summary, self.plot()), Path(output))
+
+
+def _aim(run: StoredRun) -> str:
+    return f"{printable(run.info.objective.monitor)} ({run.info.objective.direction})"

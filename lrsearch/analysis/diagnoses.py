@@ -1,0 +1,210 @@
+"""What went wrong in a search, in plain words, and which setting to change.
+
+A warning that healthy runs also get teaches people to skip warnings. So each rule asks for a
+pattern that lasts and that matters, and one odd round is never enough.
+"""
+
+import itertools
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lrsearch.analysis import winners
+from lrsearch.analysis.winners import Point
+from lrsearch.analysis.words import printable
+from lrsearch.core.records import Round, Values
+from lrsearch.store.reader import StoredRun
+
+_FEWEST_FORKS = 3
+_MANY_FORKS = 6
+_LONG_STREAK = 8
+_COLLAPSE = 30
+"""A rate this many times under its peak has collapsed, unless the run is in its last quarter."""
+_NEGLIGIBLE = 1e-3
+"""A relative gap in loss that means nothing, however steady it is from batch to batch."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`name` is for programs to match on. `setting` is the study key that `advice` is about."""
+
+    name: str
+    finding: str
+    advice: str
+    setting: str
+
+
+def diagnose(run: StoredRun) -> list[Diagnosis]:
+    curve = list(winners.learning_curve(run))
+    overfitting, improving = list(_overfitting(run, curve)), list(_still_improving(run, curve))
+    if run.info.strategy == "fixed":  # it made no choice that could have been wrong
+        return [*overfitting, *improving]
+    collapse = list(_collapse(run))
+    # Either of these makes the lowest rate win, and wider gammas would cure neither.
+    edges = _edges(run, is_fall_explained=bool(collapse or overfitting))
+    return [*collapse, *_bounds(run), *edges, *_noise(run), *overfitting, *improving]
+
+
+def _collapse(run: StoredRun) -> Iterator[Diagnosis]:
+    clock, path = run.info.clock, winners.lineage(run)
+    rates = [outcome.branch.lr for _, outcome in path]
+    peak = max(rates, default=0.0)
+    low = list(itertools.takewhile(lambda pair: pair[1].branch.lr * _COLLAPSE <= peak, path[::-1]))
+    if not low or (since := low[-1][0].start) > 0.75 * clock.total:
+        return
+    finding = (
+        f"The rate collapsed from {peak:.3g} to {rates[-1]:.3g}, and has been under "
+        f"1/{_COLLAPSE} of its peak since epoch {clock.epoch_of(since + 1)}. In a short round a "
+        "lower rate wins by removing noise, though a higher one would pay later."
+    )
+    if run.info.strategy == "greedy":
+        advice, setting = "Set search.strategy to lookahead.", "search.strategy"
+    else:
+        advice, setting = "Lengthen search.horizon, or raise search.min_lr.", "search.horizon"
+    yield Diagnosis("collapse", finding, advice, setting)
+
+
+def _bounds(run: StoredRun) -> Iterator[Diagnosis]:
+    last = [round.winner.branch.values for round in winners.forks(run)[-2:]]
+    for name, limits in run.info.bounds.items():
+        for side, verb, limit in zip(("low", "high"), ("Lower", "Raise"), limits, strict=True):
+            # Zero is where a setting such as weight decay is off: there is nothing beyond it.
+            if not limit or len(last) < 2 or any(values.get(name) != limit for values in last):
+                continue
+            setting = f"search.space.{name}.{side}"
+            if name == "lr" and _dimension(run, name).get(side) is None:
+                setting = "search.min_lr" if side == "low" else "search.max_lr"
+            finding = (
+                f"The last winners sit at the {side}est {printable(name)} allowed, {limit:.3g}, "
+                "so a better one may lie beyond it."
+            )
+            yield Diagnosis("bound", finding, f"{verb} {printable(setting)}.", setting)
+
+
+def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
+    if run.info.strategy == "pbt":  # a copy has no siblings to be at the edge of
+        return
+    forks = winners.forks(run)
+    needed = min(_LONG_STREAK, max(_FEWEST_FORKS, len(forks) // 3))
+    probes = winners.bracket(run)
+    values: dict[int | None, Values] = {
+        None: probes.winner.branch.values if probes else run.info.start,
+        **{o.branch.id: o.branch.values for round in run.rounds for o in round.outcomes},
+    }
+    for name in run.info.bounds:
+        if name != "lr" and not _dimension(run, name).get("gammas"):
+            continue
+        sides = [(_side(r, name, values[r.winner.branch.parent]), r) for r in forks]
+        groups = itertools.groupby(sides, lambda pair: pair[0])
+        wanted = ("high",) if name == "lr" and is_fall_explained else ("high", "low")
+        streaks = [(side, [r for _, r in pairs]) for side, pairs in groups if side in wanted]
+        side, streak = max(streaks, key=lambda pair: len(pair[1]), default=("", []))
+        # Coin tosses make streaks too: most of these wins must be more than noise.
+        if len(streak) < needed or sum(winners.is_clear(r) is False for r in streak) > needed // 2:
+            continue
+        setting = f"search.space.{name}.gammas" if _dimension(run, name) else "search.gammas"
+        finding = (
+            f"The {side}est {printable(name)} on offer won {len(streak)} forks in a row (rounds "
+            f"{streak[0].index} to {streak[-1].index}), so the search could not move fast enough."
+        )
+        reached = streak[-1].winner.branch.values[name]
+        advice = f"Widen {printable(setting)}, or start nearer to {reached:.3g}."
+        yield Diagnosis("edge", finding, advice, setting)
+
+
+def _side(round: Round, name: str, before: Values) -> str:
+    """Which way the winner moved, "high" or "low", if no sibling moved further."""
+    winner = round.winner.branch
+    values = [o.branch.values.get(name) for o in round.outcomes if o.branch.parent == winner.parent]
+    numbers = [v for v in (before.get(name), *values) if isinstance(v, int | float)]
+    if len(numbers) <= len(values) or (own := winner.values[name]) == before[name]:
+        return ""
+    return "high" if own == max(numbers) else "low" if own == min(numbers) else ""
+
+
+def _noise(run: StoredRun) -> Iterator[Diagnosis]:
+    measured = [round for round in winners.forks(run) if winners.is_clear(round) is not None]
+    ties = [round for round in measured if not winners.is_clear(round) or _is_negligible(round)]
+    if len(measured) < _FEWEST_FORKS or len(ties) < 0.8 * len(measured):
+        return
+    # Probes that found a good rate leave the first few forks on the flat top around it.
+    probes = winners.bracket(run)
+    is_settled = probes and winners.is_clear(probes) and len(measured) < _MANY_FORKS
+    if is_settled and not all(map(_is_negligible, ties)):
+        return
+    finding = (
+        f"In {len(ties)} of {len(measured)} forks the two best siblings differed by less than the "
+        "validation noise, so chance picked those winners."
+    )
+    advice = "Widen search.gammas, lengthen search.horizon, or validate on more data."
+    yield Diagnosis("noise", finding, advice, "search.gammas")
+
+
+def _is_negligible(round: Round) -> bool:
+    own = [reading for reading in round.readings if reading.branch == round.survivors[0]]
+    loss = own[-1].columns("raw").get("valid_loss", 0.0) if own else 0.0
+    return abs(round.margin or 0.0) < _NEGLIGIBLE * abs(loss)
+
+
+def _overfitting(run: StoredRun, curve: Sequence[Point]) -> Iterator[Diagnosis]:
+    objective = run.info.objective
+    # The middle one of each three, so that no lucky or unlucky epoch makes the case.
+    smooth = [
+        sorted(three, key=lambda point: point.value)[1]
+        for three in zip(curve, curve[1:], curve[2:], strict=False)
+    ]
+    if not smooth:
+        return
+    best, last = min(smooth, key=lambda point: objective.badness(point.value)), smooth[-1]
+    of_error, of_progress = _shares(run, curve, best, abs(last.value - best.value))
+    losses = [p.scores["train_loss"] for p in curve if "train_loss" in p.scores]
+    at_best = best.scores.get("train_loss")
+    fits_better = at_best is not None and statistics.median(losses[-3:]) < at_best
+    if of_error >= 0.1 and of_progress >= 0.04 and fits_better:
+        finding = (
+            f"The model overfits: after epoch {run.info.clock.epoch_of(best.step)} the training "
+            f"loss went on falling, while {printable(objective.monitor)} went from "
+            f"{best.value:.4g} to {last.value:.4g}. The best weights were kept."
+        )
+        advice = (
+            "Raise optimizer.weight_decay or add augmentation; "
+            "or set search.patience to stop sooner."
+        )
+        yield Diagnosis("overfitting", finding, advice, "optimizer.weight_decay")
+
+
+def _still_improving(run: StoredRun, curve: Sequence[Point]) -> Iterator[Diagnosis]:
+    clock, objective = run.info.clock, run.info.objective
+    early = [point for point in curve if point.step <= 0.75 * clock.total]
+    if not early or curve[-1].step < clock.total:
+        return
+    before, best = (min(part, key=lambda p: objective.badness(p.value)) for part in (early, curve))
+    of_error, of_progress = _shares(run, curve, before, abs(best.value - before.value))
+    is_steep = of_error >= 0.1 and of_progress >= 0.02
+    is_slow_and_steady = of_error >= 0.01 and of_progress >= 0.06
+    if best.step > 0.9 * clock.total and (is_steep or is_slow_and_steady):
+        finding = (
+            f"The model was still improving at the end: {printable(objective.monitor)} went from "
+            f"{before.value:.4g} to {best.value:.4g} in the last part of the run."
+        )
+        advice = f"Raise epochs, say from {clock.epochs} to {2 * clock.epochs}."
+        yield Diagnosis("improving", finding, advice, "epochs")
+
+
+def _shares(run: StoredRun, curve: Sequence[Point], at: Point, gap: float) -> tuple[float, float]:
+    """`gap` as a share of the error left `at` a point, and of the progress made up to it.
+
+    The first alone makes much of changes near zero, and the second alone of a run that never moved.
+    """
+    objective = run.info.objective
+    is_share = objective.direction == "max" and 0 <= at.value <= 1
+    error = 1 - at.value if is_share else abs(at.value)
+    first = winners.untrained(run, objective.monitor)
+    progress = abs((curve[0].value if first is None else first) - at.value)
+    return gap / max(error, 1e-12), gap / max(progress, 1e-12)
+
+
+def _dimension(run: StoredRun, name: str) -> Values:
+    space = run.study["search"].get("space")
+    found = space.get(name) if isinstance(space, dict) else None
+    return found if isinstance(found, dict) else {}

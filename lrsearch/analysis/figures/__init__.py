@@ -1,0 +1,1 @@
+"""Plotly figures. Each module computes plain data first, and then draws it."""

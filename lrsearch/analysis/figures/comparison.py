@@ -1,0 +1,60 @@
+"""Several runs: the best value so far against what it had cost, and the rates that they used."""
+
+import itertools
+from collections.abc import Mapping
+
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from lrsearch.analysis.figures import schedules, style
+from lrsearch.store.reader import StoredRun
+
+_COLOURS = (style.BLUE, style.ORANGE, style.GREEN, style.VERMILION, style.PURPLE, style.SKY)
+_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
+
+
+def best_so_far(run: StoredRun) -> list[tuple[float, float]]:
+    """The cost in epochs at each new best, with its value; and last, the run's whole cost."""
+    objective, per_epoch = run.info.objective, run.info.clock.steps_per_epoch
+    points: list[tuple[float, float]] = []
+    before = 0
+    for round in run.rounds:
+        reached: dict[int, int] = {}
+        # Siblings train in lockstep, so a score is known only once all of them are paid for.
+        for _, together in itertools.groupby(round.readings, lambda reading: reading.step):
+            readings = list(together)
+            reached |= {reading.branch: reading.step - round.start for reading in readings}
+            values = [best[1] for reading in readings if (best := objective.best_of(reading))]
+            so_far = [value for _, value in points[-1:]]
+            if values and [best_value := min(so_far + values, key=objective.badness)] != so_far:
+                points.append(((before + sum(reached.values())) / per_epoch, best_value))
+        before += round.steps
+    return [*points, (before / per_epoch, points[-1][1])] if points else []
+
+
+def draw(runs: Mapping[str, StoredRun]) -> go.Figure:
+    figure = make_subplots(cols=2, column_widths=[0.58, 0.42], horizontal_spacing=0.1)
+    values = []
+    looks = zip(itertools.cycle(_COLOURS), itertools.cycle(_DASHES))
+    for place, ((name, run), (colour, dash)) in enumerate(zip(runs.items(), looks, strict=False)):
+        points, rates = best_so_far(run), schedules.compute(run).optimizer_lr
+        values += [value for _, value in points]
+        for col, line, shape in ((1, points, "hv"), (2, rates, "linear")):
+            figure.add_scatter(
+                **style.joined([line]),
+                mode="lines",
+                line={"color": colour, "dash": dash, "width": 2.5, "shape": shape},
+                name=style.label(name),
+                legendgroup=str(place),
+                showlegend=col == 1,
+                hoverinfo="x+y+name",
+                hoverlabel_namelength=-1,
+                row=1,
+                col=col,
+            )
+    monitor = style.label(next(iter(runs.values())).info.objective.monitor)
+    figure.update_xaxes(title="cost in epochs, over all branches", rangemode="tozero", col=1)
+    figure.update_yaxes(title=f"best {monitor} so far", col=1, **style.score_axis(values))
+    figure.update_xaxes(title="epoch", col=2)
+    figure.update_yaxes(title="the optimizer's rate", col=2, type="log", tickformat=".3~g", dtick=1)
+    return style.themed(figure.update_xaxes(showgrid=False), 420)

@@ -1,0 +1,103 @@
+"""Learning curves: the winning lineage over its faded siblings."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import plotly.graph_objects as go
+
+from lrsearch.analysis import winners
+from lrsearch.analysis.figures import style
+from lrsearch.analysis.words import printable
+from lrsearch.core.errors import InputError, did_you_mean
+from lrsearch.store.reader import StoredRun
+
+Line = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Curves:
+    """Points are an epoch and a value. A sibling's line starts where its parent's ended."""
+
+    column: str
+    winner: Line
+    siblings: dict[int, Line]
+
+
+def columns(run: StoredRun) -> list[str]:
+    """What there are curves of, the monitor first."""
+    readings = [reading for round in run.rounds for reading in round.readings]
+    valid = (f"valid_{name}" for r in readings for scores in r.valid.values() for name in scores)
+    train = (f"train_{name}" for r in readings for name in r.train)
+    return list(dict.fromkeys([run.info.objective.monitor, *valid, *train]))
+
+
+def compute(run: StoredRun, metric: str | None = None) -> Curves:
+    column = _column(run, metric)
+    own: dict[int | None, Line] = defaultdict(list)
+    trained = [round for round in run.rounds if round.phase == "train"]
+    for reading in (reading for round in trained for reading in round.readings):
+        best = run.info.objective.best_of(reading)
+        is_whole = reading.closes if column.startswith("train_") else best is not None
+        value = reading.columns(best[0] if best else "raw").get(column)
+        if is_whole and value is not None:
+            own[reading.branch].append((reading.step / run.info.clock.steps_per_epoch, value))
+    lineage = dict.fromkeys(outcome.branch.id for _, outcome in winners.lineage(run))
+    branches = (outcome.branch for round in trained for outcome in round.outcomes)
+    siblings = {
+        b.id: own[b.parent][-1:] + own[b.id] for b in branches if b.id not in lineage and own[b.id]
+    }
+    return Curves(column, [point for id in lineage for point in own[id]], siblings)
+
+
+def draw(run: StoredRun, metric: str | None = None) -> go.Figure:
+    curves, figure = compute(run, metric), go.Figure()
+    is_crowded = len(curves.siblings) > 100
+    if curves.siblings:
+        names = [id for id, line in curves.siblings.items() for _ in range(len(line) + 1)]
+        figure.add_scatter(
+            **style.joined(curves.siblings.values()),
+            mode="lines" if is_crowded else "lines+markers",
+            line={"color": style.GREY, "width": 0.8 if is_crowded else 1.3},
+            marker_size=4,
+            opacity=0.6,
+            name="siblings",
+            customdata=names,
+            hovertemplate="branch %{customdata}<br>epoch %{x:.4~g}: %{y:.4~g}<extra></extra>",
+        )
+    figure.add_scatter(
+        **style.joined([curves.winner]),
+        mode="lines" if len(curves.winner) > 60 else "lines+markers",
+        line={"color": style.BLUE, "width": 3},
+        name=style.WINNING,
+        legendrank=1,
+        hovertemplate="epoch %{x:.4~g}: %{y:.4~g}<extra></extra>",
+    )
+    figure.update_xaxes(title="epoch", rangemode="tozero", showgrid=False)
+    figure.update_yaxes(title=style.label(curves.column), **_view(curves))
+    return style.themed(figure.update_layout(showlegend=True), 380)
+
+
+def _view(curves: Curves) -> dict[str, Any]:
+    """An axis that fits the winner, so that a sibling that blew up leaves the picture."""
+    values = [value for _, value in curves.winner]
+    others = [value for line in curves.siblings.values() for _, value in line]
+    if len(set(values)) < 2:
+        return style.score_axis([*values, *others])
+    axis = style.score_axis(values)
+    if axis["type"] == "log":
+        values, others = ([math.log10(v) for v in part if v > 0] for part in (values, others))
+    low, high = min(values), max(values)
+    reach = (high - low) / 2
+    shown = [*values, *(value for value in others if low - reach <= value <= high + reach)]
+    return axis | {"range": [min(shown) - reach / 10, max(shown) + reach / 10]}
+
+
+def _column(run: StoredRun, metric: str | None) -> str:
+    if metric is None:
+        return run.info.objective.monitor
+    known = columns(run)
+    if found := next((name for name in (metric, f"valid_{metric}") if name in known), None):
+        return found
+    raise InputError(printable(f"The run has no {metric!r}{did_you_mean(metric, known)}"))

@@ -1,0 +1,103 @@
+"""What all figures share. No meaning rests on colour alone: each has a symbol or a dash too."""
+
+import html
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import plotly.graph_objects as go
+
+from lrsearch.analysis.words import brief, listed, printable
+from lrsearch.core.records import Outcome, Round
+
+# Okabe and Ito's colours, which the colour-blind can tell apart.
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PURPLE = "#56B4E9", "#CC79A7"
+INK, MUTED, GREY, FAINT, WASH = "#1C2430", "#566170", "#8E98A5", "#E6E9EE", "#F4F6F9"
+
+WINNING = "winning lineage"
+
+
+@dataclass(frozen=True)
+class Look:
+    colour: str
+    symbol: str
+    dash: str = "solid"
+
+
+LOOKS = {
+    "lost": Look(GREY, "circle"),
+    "skipped": Look(GREY, "circle-open", "dot"),
+    "pruned": Look(ORANGE, "x"),
+    "diverged": Look(VERMILION, "triangle-up", "dash"),
+    "failed": Look(PURPLE, "square", "dash"),
+    "running": Look(SKY, "triangle-right", "dot"),
+    "won": Look(BLUE, "circle-open"),
+    WINNING: Look(BLUE, "circle"),
+}
+"""By state, in the order of drawing."""
+
+_AXIS = {
+    "gridcolor": FAINT,
+    "linecolor": GREY,
+    "zeroline": False,
+    "automargin": True,
+    "title": {"font": {"size": 13}, "standoff": 8},
+    "tickfont": {"color": MUTED, "size": 12},
+}
+_LAYOUT = {
+    "font": {"family": "system-ui, Segoe UI, Helvetica, Arial, sans-serif", "color": INK},
+    "paper_bgcolor": "white",
+    "plot_bgcolor": "white",
+    "hovermode": "closest",
+    "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
+    "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "font": {"size": 13}},
+    "margin": {"l": 64, "r": 20, "t": 44, "b": 48},
+    "xaxis": _AXIS,
+    "yaxis": _AXIS,
+}
+
+
+def themed(figure: go.Figure, height: int) -> go.Figure:
+    return figure.update_layout(template={"layout": _LAYOUT}, height=height)
+
+
+def log_axis(values: Iterable[float]) -> dict[str, Any]:
+    """Plotly's own log ticks are bare digits between the powers of ten, which read as values."""
+    known = list(values) or [1.0]
+    span = max(known) / min(known)
+    ticks = {} if span < 3 or span > 1e8 else {"dtick": "D2" if span < 300 else 1}
+    return {"type": "log", "tickformat": ".3~g", **ticks}
+
+
+def score_axis(values: Sequence[float]) -> dict[str, Any]:
+    """A log scale where the first steps would otherwise flatten all that follows."""
+    is_steep = bool(values) and min(values) > 0 and max(values) > 5 * min(values)
+    return log_axis(values) if is_steep else {"type": "linear"}
+
+
+def label(text: object) -> str:
+    """Text that Plotly shows as it is. It would read tags as markup, and dollars as LaTeX."""
+    return html.escape(printable(text), quote=False).replace("$", "&#36;")
+
+
+def details(round: Round, outcome: Outcome) -> str:
+    """What hovering over a branch tells."""
+    branch = outcome.branch
+    parent = "the initial weights" if branch.parent is None else f"branch {branch.parent}"
+    lines = [
+        f"<b>branch {branch.id}: {outcome.state}</b>",
+        f"round {round.index}, from {parent}, gamma {branch.gamma:.3g}",
+        label(listed(branch.values)),
+    ]
+    if outcome.score is not None:
+        lines.append(f"score {brief(outcome.score)} after {outcome.steps:,} steps")
+    if outcome.state == "won":
+        lines.append(f"<i>{label(round.reason)}</i>")
+    return "<br>".join(lines)
+
+
+def joined(lines: Iterable[Iterable[tuple[float, float]]]) -> dict[str, list[float | None]]:
+    """Many lines as the x and y of one trace. A trace for each would stall the browser."""
+    points = [point for line in lines for point in (*line, (None, None))]
+    return {"x": [x for x, _ in points], "y": [y for _, y in points]}

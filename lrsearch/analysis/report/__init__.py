@@ -1,0 +1,1 @@
+"""HTML: the report, the page of a comparison, and what a notebook shows."""

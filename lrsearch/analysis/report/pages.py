@@ -1,0 +1,175 @@
+"""What each page says."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from lrsearch.analysis import rows, tables, winners
+from lrsearch.analysis.report import rendering
+from lrsearch.analysis.verdict import verdict
+from lrsearch.analysis.words import brief, counted, printable
+from lrsearch.config import yaml
+from lrsearch.store.reader import StoredRun
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+Summary = Mapping[str, Any]
+
+_MOST_CURVES = 12
+_ROUND_COLUMNS = (
+    *("round", "phase", "end_epoch", "branches", "winner", "lr", "score", "margin", "noise"),
+    "reason",
+)
+
+
+@dataclass(frozen=True)
+class Section:
+    """A figure with its words. Of several `figures`, the reader picks one by its name."""
+
+    title: str
+    caption: str
+    figures: dict[str, dict[str, Any]]
+
+
+def report_page(summary: Summary, runs: Sequence[StoredRun]) -> str:
+    """The report of a run, or of its folds. Folds share their study and their environment."""
+    is_folded = "folds" in summary
+    named = {f"fold {n}" if is_folded else "": run for n, run in enumerate(runs, start=1)}
+    drawn = {name: run for name, run in named.items() if run.commits}
+    if not drawn:
+        winners.require_a_round(runs[0])
+    csvs = {
+        table.__name__: tables.stacked(map(table, runs)) if is_folded else table(runs[0])
+        for table in (tables.rounds, tables.lineage, tables.branches, tables.history)
+    }
+    return rendering.page(
+        "report.html",
+        **_opening(summary, runs),
+        sections=list(_sections(drawn, is_folded)),
+        rounds={
+            name: [{key: row[key] for key in _ROUND_COLUMNS} for row in rows.round_rows(run)]
+            for name, run in drawn.items()
+        },
+        downloads={name: _base64(tables.as_csv(table)) for name, table in csvs.items()},
+        study="\n".join(map(printable, yaml.dump(runs[0].study).splitlines())),
+        environment=_environment(runs[0]),
+    )
+
+
+def result_card(summary: Summary, runs: Sequence[StoredRun]) -> str:
+    return rendering.fragment("card.html", **_opening(summary, runs))
+
+
+def comparison_page(summary: Summary, figure: Figure) -> str:
+    return rendering.page("comparison.html", summary=summary, section=_comparison("Runs", figure))
+
+
+def comparison_card(summary: Summary) -> str:
+    return rendering.fragment("comparison-card.html", summary=summary)
+
+
+def _opening(summary: Summary, runs: Sequence[StoredRun]) -> dict[str, Any]:
+    folds = summary.get("folds", ())
+    return {
+        "summary": summary,
+        "tiles": list(_tiles(summary)),
+        "verdict": {} if folds else verdict(runs[0]),
+        "folds": [{"fold": n} | rows.score_row(fold) for n, fold in enumerate(folds, start=1)],
+    }
+
+
+def _tiles(summary: Summary) -> Iterator[tuple[str, str, str]]:
+    """The headline figures: what each is, its value, and a remark."""
+    monitor, folds = summary["monitor"], summary.get("folds")
+    if summary["best_value"] is not None:
+        where = f"at epoch {summary['best_epoch']} of {summary['epochs']}"
+        if folds:
+            where = f"± {brief(summary['best_value_std'], 2)} over {counted(len(folds), 'fold')}"
+        yield f"best {monitor}", brief(summary["best_value"]), where
+    scores = summary["best_scores"] or {}
+    others = [name for name in scores if name.startswith("valid_") and name != monitor]
+    for name in others[:1]:
+        yield name, brief(scores[name]), "of the same weights"
+    for name, value in list((summary["test"] or {}).items())[:2]:
+        yield f"test_{name}", brief(value), "of the same weights"
+    if last := summary.get("last_values"):
+        yield "last rate", brief(last["lr"], 3), f"from {brief(summary['start_values']['lr'], 3)}"
+    branches = counted(summary["branches"], "branch")
+    yield "cost", f"{summary['cost_runs']:.2f} runs", f"{branches} in {_clock(summary['seconds'])}"
+
+
+def _clock(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Section]:
+    # Imported here, so that a notebook can show a result without waiting for Plotly.
+    from lrsearch.analysis.figures import comparison, cost, curves, schedules, sensitivity, tree
+
+    if is_folded:
+        yield _comparison("Folds", comparison.draw(runs))
+    trained = {name: run for name, run in runs.items() if winners.lineage(run)}
+    yield _section(
+        "The search tree",
+        "Each branch leaves its parent at a new rate, and the winner is the parent of the next "
+        "round. Hover over a branch's end for its details; drag to zoom.",
+        {name: tree.draw(run) for name, run in runs.items()},
+    )
+    yield _section(
+        "Learning curves",
+        "The winning lineage over the siblings that it beat. Where both raw and averaged weights "
+        "were validated, a point shows the better.",
+        {
+            ", ".join(filter(None, [name, column])): curves.draw(run, column)
+            for name, run in trained.items()
+            for column in curves.columns(run)[:_MOST_CURVES]
+        },
+    )
+    yield _section(
+        "The schedule",
+        "What the winning lineage trained with. lrsearch replay trains it again without searching.",
+        {name: schedules.draw(run) for name, run in trained.items()},
+    )
+    yield _section(
+        "Sensitivity to the rate",
+        "A flat line means that the rate mattered little. Pruned branches were scored earlier and "
+        "on less data, so they are not joined to the rest; those that diverged have no score, and "
+        "sit at the top. Of a long run, twelve rounds are shown.",
+        {name: sensitivity.draw(run) for name, run in runs.items() if sensitivity.compute(run)},
+    )
+    yield _section(
+        "Where the compute went",
+        "The winning lineage is what a plain run would have cost. The rest is the search's price.",
+        {name: cost.draw(run) for name, run in runs.items()},
+    )
+
+
+def _comparison(title: str, figure: Figure) -> Section:
+    caption = (
+        "Left: the best value found for the training spent so far, discarded branches included. "
+        "Right: the rate along each winning lineage, with its envelope."
+    )
+    return _section(title, caption, {"": figure})
+
+
+def _section(title: str, caption: str, figures: Mapping[str, Figure]) -> Section:
+    # Plotly's own encoder turns what JSON cannot hold, such as NaN, into null.
+    return Section(title, caption, {name: json.loads(f.to_json()) for name, f in figures.items()})
+
+
+def _environment(run: StoredRun) -> dict[str, Any]:
+    facts = {"started": run.info.created} | run.environment
+    if isinstance(packages := facts.pop("packages", None), dict):
+        facts["packages"] = ", ".join(f"{name} {version}" for name, version in packages.items())
+    choices = {name: f"{c.value} ({c.reason})" for name, c in run.info.choices.items()}
+    return {name: fact for name, fact in (facts | choices).items() if fact is not None}
+
+
+def _base64(text: str) -> str:
+    return base64.b64encode(text.encode(errors="backslashreplace")).decode()

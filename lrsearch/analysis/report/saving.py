@@ -1,0 +1,43 @@
+"""Putting a page on disk without harm to what is there."""
+
+from pathlib import Path
+
+from lrsearch.core.errors import InputError
+from lrsearch.store import files
+
+REPORT = "report.html"
+_SIGNATURE = b'<meta name="generator" content="lrsearch">'
+
+
+def default_path(folder: Path) -> Path:
+    """The folder's own report, unless something that lrsearch did not write has that name."""
+    path = folder / REPORT
+    if path.is_symlink() or (path.exists() and not _is_ours(path)):
+        raise InputError(
+            f"{path} was not written by lrsearch, so it is left alone. "
+            "Name the file to write with --output."
+        )
+    return path
+
+
+def save(page: str, path: Path) -> Path:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a file. Name one, such as {REPORT}.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(path, page)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror or error}. Name another file with --output."
+        ) from error
+    return path
+
+
+def _is_ours(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return _SIGNATURE in file.read(256)
+    except OSError:
+        return False

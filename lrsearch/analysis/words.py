@@ -1,0 +1,34 @@
+"""Text that came from a run folder, made safe to show."""
+
+import unicodedata
+from typing import Any
+
+from lrsearch.core.records import Values
+
+_INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+
+
+def printable(text: object) -> str:
+    """`text` on one line, with escape codes and other invisible characters spelled out."""
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(
+        ascii(character)[1:-1] if unicodedata.category(character) in _INVISIBLE else character
+        for character in text
+    )
+
+
+def brief(value: Any, digits: int = 4) -> str:
+    """A value as a table's cell."""
+    if value is None:
+        return "-"
+    return f"{value:.{digits}g}" if isinstance(value, float) else printable(value)
+
+
+def listed(values: Values) -> str:
+    return ", ".join(f"{printable(name)} {brief(value, 3)}" for name, value in values.items())
+
+
+def counted(count: int, noun: str) -> str:
+    plural = f"{noun}es" if noun.endswith("ch") else f"{noun}s"
+    return f"{count:,} {noun if count == 1 else plural}"
