@@ -15,6 +15,7 @@ from lrsearch.config.source import Source
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import recipe_of
+from lrsearch.core.records import root_arguments
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,11 +51,16 @@ def replay(
     if not recipe.segments:
         raise InputError(f"{stored.folder} has no finished round of training to replay.")
     source = source_of(result, task) if study is None else _unsearched(source_from_study(study))
-    source = source.with_keywords({"schedule": Schedule(recipe).to_dict(), **settings})
+    # The same kernels give the same bits. A replay has no siblings to stack.
+    kernels = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
+    given = {"schedule": Schedule(recipe).to_dict(), **settings}
+    source = source.with_keywords(kernels | given if study is None else given)
     checked = source.validate()
     if recipe.kind == "ema" and not checked.ema:
         raise InputError("The best weights are a moving average, so the study needs `ema`.")
-    is_same_start = study is None and checked.seed == stored.study["seed"]
+    # The folder holds the initial weights of the first variant; the seed makes the others again.
+    is_first = root_arguments(recipe.segments[0].values) == root_arguments(stored.info.start)
+    is_same_start = is_first and study is None and checked.seed == stored.study["seed"]
     beside = stored.folder.resolve().with_name(f"{stored.folder.resolve().name}-replay")
     folder = Path(output) if output else unused_beside(beside)
     like, fold = stored if is_same_start else None, stored.info.fold if checked.folds else None

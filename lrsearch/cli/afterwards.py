@@ -39,11 +39,14 @@ def predict(
     ] = None,
     weights: Weights = "best",
     device: Device = "auto",
+    trust: Annotated[bool, typer.Option("--trust", help="Run code that the study names.")] = False,
 ) -> None:
     """Predict for new files or rows, with the training's preprocessing."""
     from lrsearch.api import predicting
 
-    table = predicting.predict(folder, inputs, output=output, weights=weights, device=device)
+    table = predicting.predict(
+        folder, inputs, output=output, weights=weights, device=device, trust=trust
+    )
     if output:
         print(f"Wrote {len(table)} predictions to {output}.", file=sys.stderr)
     else:

@@ -111,11 +111,11 @@ def _reseeded(sampler: BaseSampler, seed: int) -> BaseSampler:
     """
 
     def reseed(part: BaseSampler, seed: int) -> None:
-        for name, value in vars(part).items():
+        for name, value in list(vars(part).items()):
             if isinstance(value, BaseSampler):
                 reseed(value, seed ^ 1)
-            elif name == "_seed":
-                vars(part)[name] = seed
+            elif name == "_seed":  # QMC, whose sequence only a scramble moves
+                vars(part).update(_seed=seed, _scramble=True)
             elif hasattr(generator := getattr(value, "rng", value), "seed"):
                 generator.seed(seed)
 

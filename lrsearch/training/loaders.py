@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     DataLoader,
@@ -132,8 +133,8 @@ def _rows(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
         return _rows(dataset.dataset, [dataset.indices[index] for index in indices])
     if type(dataset) is not TensorDataset:
         return None
-    index = torch.as_tensor(indices)
-    return [tensor[index] for tensor in dataset.tensors]
+    index = torch.from_numpy(np.array(indices, dtype=np.int64) % len(dataset))
+    return [tensor.index_select(0, index.to(tensor.device)) for tensor in dataset.tensors]
 
 
 def _unchanged(batch: Any) -> Any:

@@ -1,0 +1,122 @@
+"""Tracks without tensors, on which the controller plays a whole search in milliseconds."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from lrsearch.config.source import Source
+from lrsearch.controller.controller import Controller
+from lrsearch.controller.parts import build_parts
+from lrsearch.core.envelope import Clock, Envelope
+from lrsearch.core.records import Objective, Reading
+
+CURVATURES = 1 / np.arange(1, 41.0)
+
+
+class Scripted:
+    """Scores a branch by `score(branch, step)`. None stands for divergence."""
+
+    def __init__(self, score):
+        self.score, self.steps, self.groups = score, 0, []
+        self.live, self.reached = {}, {None: 0}
+
+    def fork(self, branches):
+        self.groups.append([branch.gamma for branch in branches])
+        for branch in branches:
+            self.live[branch.id] = branch
+            self.reached[branch.id] = self.reached[branch.parent]
+
+    def drop(self, ids):
+        for id in ids:
+            self.live.pop(id, None)
+
+    def advance(self, leg):
+        return [self._reading(self.live[id], leg) for id in leg.branches]
+
+    def train(self, branch, steps):
+        pass
+
+    def _reading(self, branch, leg):
+        self.train(branch, range(self.reached[branch.id], leg.until))
+        self.steps += leg.until - self.reached[branch.id]
+        self.reached[branch.id] = leg.until
+        valid = {kind: self.value(branch, leg.until, kind) for kind in leg.kinds}
+        if None in valid.values():
+            return Reading(branch.id, leg.until, fault="diverged")
+        return Reading(
+            branch.id,
+            leg.until,
+            valid={kind: {"loss": value, "gain": -value} for kind, value in valid.items()},
+            partial=leg.partial,
+            closes=leg.closes,
+            batch_losses={k: tuple(v * (1 + i / 100) for i in range(10)) for k, v in valid.items()},
+        )
+
+    def value(self, branch, step, kind):
+        return self.score(branch, step)
+
+
+class Quadratic(Scripted):
+    """SGD on a noisy quadratic, in expectation: a bias that decays and a variance that the rate
+    feeds. Averaging the weights removes most of the variance."""
+
+    def __init__(self, clock):
+        super().__init__(None)
+        self.clock, self.moments = clock, {None: (np.ones(40), np.zeros(40))}
+
+    def fork(self, branches):
+        super().fork(branches)
+        self.moments |= {branch.id: self.moments[branch.parent] for branch in branches}
+
+    def train(self, branch, steps):
+        bias, variance = self.moments[branch.id]
+        with np.errstate(all="ignore"):
+            for step in steps:
+                rate = branch.lr * self.clock.factor(step, branch.ramp)
+                shrink = (1 - rate * CURVATURES) ** 2
+                bias, variance = shrink * bias, shrink * variance + rate**2 * CURVATURES * 0.05
+        self.moments[branch.id] = bias, variance
+
+    def value(self, branch, step, kind):
+        bias, variance = self.moments[branch.id]
+        loss = float(CURVATURES @ (bias + variance * (0.1 if kind == "mean" else 1)))
+        return loss if math.isfinite(loss) else None
+
+
+def controller_for(lr=0.1, epochs=4, steps=20, own=None, objective=None, **search):
+    data = {"epochs": epochs, "task": lambda: None, "search": search}
+    study = Source(data, Path()).validate()
+    envelope = study.search.envelope
+    clock = Clock(epochs, steps, Envelope(envelope.name, envelope.warmup))
+    parts = build_parts(study.search, objective or Objective(), Path())
+    start = parts.space.start({"lr": lr} | (own or {}))
+    return Controller(study, parts, clock, [start | root for root in parts.space.roots()]), clock
+
+
+def play(controller, track):
+    while plan := controller.plan():
+        controller.ledger.add(controller.play(controller.race(plan, track)))
+    return controller.ledger.rounds
+
+
+def scripted(score, **settings):
+    """The rounds of a greedy search over a scripted score, and its track."""
+    controller, _ = controller_for(**{"strategy": "greedy"} | settings)
+    return play(controller, track := Scripted(score)), track
+
+
+def on_quadratic(**settings):
+    """The rounds, the last winner's loss, and the cost in runs."""
+    controller, clock = controller_for(**settings)
+    rounds = play(controller, track := Quadratic(clock))
+    return rounds, track.value(rounds[-1].winner.branch, 0, "raw"), track.steps / clock.total
+
+
+def near(rate):
+    """A score that is best at one rate, and improves as training goes on."""
+    return lambda branch, step: 1 + abs(math.log(branch.lr / rate)) - step / 1e4
+
+
+def states(round):
+    return [outcome.state for outcome in round.outcomes]

@@ -1,0 +1,132 @@
+import functools
+
+import pytest
+
+from lrsearch.core.records import Objective
+from tests.controller.quadratic import Scripted, controller_for, near, on_quadratic, play, scripted
+
+RUN = {"epochs": 16, "steps": 50}
+
+
+@functools.cache
+def tuned():
+    decay = {"name": "linear", "warmup": 0.05}
+    runs = [on_quadratic(lr=2.0**k, strategy="fixed", envelope=decay, **RUN) for k in range(-7, 1)]
+    return min(loss for _, loss, _ in runs)
+
+
+@pytest.mark.parametrize("lr", [1e-5, 1e-3, 0.1, 3, 1e3])
+def test_from_any_start_it_comes_near_the_tuned_schedule_within_its_budget(lr):
+    rounds, loss, cost = on_quadratic(lr=lr, **RUN)
+    assert cost <= 2
+    assert loss < 1.5 * tuned()
+    assert rounds[0].phase == "probe"
+    assert rounds[-1].end == 16 * 50
+    assert all(round.reason for round in rounds)
+
+
+def test_it_beats_greedy_which_lowers_the_rate_too_early():
+    _, greedy, greedy_cost = on_quadratic(lr=0.02, strategy="greedy", **RUN)
+    _, lookahead, cost = on_quadratic(lr=0.02, **RUN)
+    assert lookahead < greedy
+    assert cost < greedy_cost
+
+
+@pytest.mark.parametrize(
+    ("epochs", "steps"), [(1, 1), (1, 5), (3, 5), (300, 5), (1, 50_000), (3, 100)]
+)
+def test_it_works_for_runs_of_any_length(epochs, steps):
+    rounds, track = scripted(near(1), strategy="lookahead", epochs=epochs, steps=steps)
+    assert rounds[-1].end == epochs * steps
+    assert track.steps <= 2 * epochs * steps
+    assert steps == 1 or rounds[-1].winner.branch.lr > 0.1
+
+
+def test_a_budget_of_one_means_no_search():
+    rounds, _, cost = on_quadratic(budget=1, **RUN)
+    assert cost == 1
+    assert {outcome.branch.lr for round in rounds for outcome in round.outcomes} == {0.1}
+
+
+def test_more_budget_buys_a_wider_search():
+    widths = []
+    for budget in (2, 4, 8):
+        rounds, _, cost = on_quadratic(budget=budget, **RUN)
+        assert 0.7 * budget < cost <= budget
+        widths.append(len(rounds[1].outcomes))
+    assert widths[0] < widths[1] < widths[2]
+
+
+def test_given_gammas_are_all_tried_in_shorter_rounds():
+    gammas = [0.25, 0.5, 0.7, 1, 1.4, 2, 4]
+    rounds, _, cost = on_quadratic(gammas=gammas, **RUN)
+    assert [outcome.branch.gamma for outcome in rounds[1].outcomes] == gammas
+    assert cost <= 2
+
+
+@pytest.mark.parametrize(("seconds", "forks"), [(1, False), (1e6, True)])
+def test_a_duration_is_planned_from_the_time_that_rounds_took(seconds, forks):
+    import dataclasses
+
+    controller, clock = controller_for(budget=f"{seconds}s", **RUN)
+    track = Scripted(near(0.1))
+    while plan := controller.plan():
+        round = controller.play(controller.race(plan, track))
+        controller.ledger.add(dataclasses.replace(round, seconds=round.steps * 0.01))
+    assert controller.ledger.step == clock.total
+    assert bool(controller.ledger.forks) == forks
+
+
+def test_a_near_tie_goes_to_the_higher_rate_and_says_so():
+    def score(branch, _):
+        return {0.5: 1.0, 1: 1.001, 2: 1.5}[branch.gamma]
+
+    settings = {"strategy": "lookahead", "bracket": False, "gammas": [0.5, 1, 2]}
+    first = scripted(score, tie=0.01, **settings)[0][0]
+    assert (first.winner.branch.gamma, "near-tie" in first.reason) == (1, True)
+    assert scripted(score, tie=0, **settings)[0][0].winner.branch.gamma == 0.5
+
+
+def test_a_rising_monitor_below_zero_is_searched_alike():
+    _, falling, _ = on_quadratic(**RUN)
+    _, rising, _ = on_quadratic(objective=Objective("valid_gain", "max"), **RUN)
+    assert rising == falling
+
+
+def test_the_bracket_leaves_a_plateau_of_wrecked_weights():
+    def fine_tuning(branch, step):
+        if not step:
+            return 1.0
+        return 2.3 + branch.id % 3 / 100 if branch.lr > 2e-3 else 0.5 + abs(branch.lr - 1e-3) * 400
+
+    rounds, _ = scripted(fine_tuning, strategy="lookahead", lr=0.1, **RUN)
+    assert 3e-4 < rounds[0].winner.branch.lr < 2e-3
+
+
+def test_the_horizon_may_be_part_of_an_epoch():
+    rounds, _ = scripted(near(0.1), horizon=0.25, epochs=2)
+    assert [round.end for round in rounds] == list(range(5, 41, 5))
+
+
+def test_a_beam_forks_from_several_parents():
+    rounds, _ = scripted(near(0.1), beam=2, pruner="none")
+    assert {outcome.branch.parent for outcome in rounds[1].outcomes} == set(rounds[0].survivors)
+    assert len(rounds[0].survivors) == 2
+
+
+def test_patience_under_an_envelope_ends_with_a_short_decay():
+    controller, _ = controller_for(epochs=100, patience=4)
+    rounds = play(controller, Scripted(lambda _, step: 1 + abs(step - 200) / 1000))
+    stopped, last = rounds[-2:]
+    assert (stopped.stop, stopped.end) == ("patience", 200 + 4 * 20)
+    assert last.winner.branch.ramp.at(last.end) == 0
+    assert last.end == stopped.end + 28
+
+
+def test_pbt_replaces_the_worst_with_changed_copies_of_the_best():
+    rounds, _ = scripted(near(5), strategy="pbt", branches=4, epochs=8)
+    for before, after in zip(rounds, rounds[1:], strict=False):
+        parents = [outcome.branch.parent for outcome in after.outcomes]
+        assert parents == [*before.survivors, before.survivors[0]]
+        assert [outcome.branch.gamma == 1 for outcome in after.outcomes] == [True] * 3 + [False]
+    assert rounds[-1].winner.score < rounds[0].winner.score

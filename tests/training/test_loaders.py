@@ -1,0 +1,124 @@
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+
+from lrsearch import InputError
+from lrsearch.training.feed import Feed
+from tests import tiny
+
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.rng, self.epoch = np.random.default_rng(), None
+
+    def __len__(self):
+        return 12
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        draws = [torch.rand(()).item(), random.random(), np.random.rand(), self.rng.random()]
+        return torch.tensor([index, self.epoch, *draws], dtype=torch.float64)
+
+
+class Stream(IterableDataset):
+    def __len__(self):
+        return 12
+
+    def __iter__(self):
+        return (torch.tensor([random.random(), np.random.rand()]) for _ in range(12))
+
+
+class Endless:
+    def __iter__(self):
+        return (torch.rand(2) + number for number in itertools.count())
+
+
+def read(loader, steps):
+    feed = Feed(replace(tiny.make_task(), train_loader=loader), 0, torch.device("cpu"), None)
+    try:
+        return [feed.training(step).tolist() for step in steps]
+    finally:
+        feed.close()
+
+
+LOADERS = {
+    "own generator": lambda: DataLoader(Noisy(), 4, shuffle=True, generator=torch.Generator()),
+    "set_epoch": lambda: DataLoader(data := Noisy(), 4, sampler=DistributedSampler(data, 1, 0)),
+    "persistent": lambda: DataLoader(
+        Noisy(), 4, shuffle=True, num_workers=2, persistent_workers=True
+    ),
+    "iterable": lambda: DataLoader(Stream(), 4, num_workers=1, persistent_workers=True),
+    "endless": Endless,
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_any_loader_can_be_entered_in_the_middle_and_epochs_differ(kind):
+    loader = LOADERS[kind]()
+    whole = read(loader, range(9))
+    assert read(loader, range(4, 9)) == read(LOADERS[kind](), range(4, 9)) == whole[4:]
+    assert whole[:3] != whole[3:6]
+
+
+def test_each_epoch_has_every_sample_once_in_a_new_order_and_is_told_its_number():
+    rows = np.array(read(LOADERS["set_epoch"](), range(6))).reshape(2, 12, -1)
+    assert (np.sort(rows[:, :, 0]) == np.arange(12)).all()
+    assert (rows[0, :, 0] != rows[1, :, 0]).any()
+    assert (rows[:, :, 1].T == [0, 1]).all()
+
+
+@pytest.mark.parametrize("method", [None, pytest.param("spawn", marks=pytest.mark.slow)])
+def test_loader_workers_change_no_batch(method):
+    loader = DataLoader(Noisy(), 4, shuffle=True, num_workers=1, multiprocessing_context=method)
+    assert read(loader, range(6)) == read(DataLoader(Noisy(), 4, shuffle=True), range(6))
+
+
+@pytest.mark.parametrize("name", ["train_loader", "valid_loader"])
+def test_a_one_shot_generator_is_refused_at_once(name):
+    task = replace(tiny.make_task(), **{name: (batch for batch in tiny.batches(32, 8, 0))})
+    with pytest.raises(InputError, match=f"{name} is a one-shot iterator or generator"):
+        tiny.search(task, output="run")
+
+
+class Lengthless:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        yield from self.batches
+
+
+def test_a_loader_that_wraps_a_generator_is_found_out_before_training():
+    task = replace(tiny.make_task(), train_loader=Lengthless(iter(tiny.batches(32, 8, 0))))
+    with pytest.raises(InputError, match="wraps a one-shot generator"):
+        tiny.search(task)
+
+
+def test_lengthless_and_endless_loaders_train_like_a_list():
+    class Cycle(Lengthless):
+        def __iter__(self):
+            return itertools.cycle(self.batches)
+
+    train, valid = tiny.batches(64, 8, 0), tiny.batches(64, 8, 1)
+
+    def run(wrap, **settings):
+        task = replace(tiny.make_task(), train_loader=wrap(train), valid_loader=wrap(valid))
+        return tiny.search(task, **settings)
+
+    reference = run(list)
+    tiny.assert_same_run(run(Lengthless), reference)
+    tiny.assert_same_run(run(Cycle, steps_per_epoch=8, valid_steps=8), reference)
+
+
+def test_rungs_use_a_fixed_part_spread_over_the_validation_data():
+    task = replace(tiny.make_task(), valid_loader=[torch.tensor(i) for i in range(40)])
+    feed = Feed(task, 0, torch.device("cpu"), None)
+    for _ in range(2):
+        assert [int(batch) for _, batch in feed.validation(0.25)] == list(range(0, 40, 4))
