@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from lrsearch.api.ranks import on_every_rank
 from lrsearch.api.result import Result, load
 from lrsearch.api.stopping import Interrupted, Stopper
 from lrsearch.config.source import Source
@@ -37,6 +38,7 @@ class Launch:
     fold: int | None = None
 
 
+@on_every_rank
 def launch(order: Launch) -> Result:
     study = order.source.validate()
     folder = order.output or default_folder(study.name)

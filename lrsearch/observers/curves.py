@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lrsearch.core.protocols import Opening
 from lrsearch.core.records import Objective, Reading, Round, Scores
 from lrsearch.observers.story import Story
 
@@ -34,7 +35,7 @@ class Cursor:
     def advance(self, story: Story) -> Iterator[Point | Round]:
         """The new points, and after the last of a decided round, that round."""
         for round in filter(None, (*story.rounds[self._rounds :], story.open_round)):
-            for place, point in _points(round, story.opening.info.objective):
+            for place, point in _points(round, story.opening):
                 if (place, point.curve) not in self._passed:
                     yield point
                     self._passed.add((place, point.curve))
@@ -50,9 +51,10 @@ def final_scores(summary: Mapping[str, Any]) -> Scores:
     return {k: summary[k] for k in keys if summary[k] is not None} | best | (summary["test"] or {})
 
 
-def _points(round: Round, objective: Objective) -> Iterator[tuple[int, Point]]:
+def _points(round: Round, opening: Opening) -> Iterator[tuple[int, Point]]:
     """Each with the place of its reading. A branch with no rival is the winner from the start."""
-    is_alone = len(round.outcomes) == 1
+    objective, more_may_join = opening.info.objective, opening.study["search"]["skip_after"]
+    is_alone = len(round.outcomes) == 1 and not more_may_join
     leader = round.outcomes[0] if is_alone else round.winner if round.survivors else None
     values = leader.branch.values if leader else {}
     numbers = {f"values/{k}": v for k, v in values.items() if isinstance(v, int | float)}

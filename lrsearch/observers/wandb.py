@@ -15,13 +15,13 @@ class WeightsAndBiases:
         self._settings = settings
         self._run: Any = None
         self._cursor = Cursor()
-        self._row = 0
+        self._row = self._rows_there = 0
 
     def __call__(self, story: Story, alive: Alive) -> None:
         run = self._run = self._run or self._open(story)
         for point in self._cursor.advance(story):
             if isinstance(point, Point):
-                if self._row >= run.starting_step:
+                if self._row >= self._rows_there:
                     row = {f"{point.curve}/{name}": value for name, value in point.scalars.items()}
                     run.log(row | {"step": point.step}, step=self._row, commit=True)
                 self._row += 1
@@ -64,4 +64,5 @@ class WeightsAndBiases:
             ),
         )
         run.define_metric("*", step_metric="step")
+        self._rows_there = run.step
         return run

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Round, RunInfo, Values
 
 
@@ -18,9 +19,14 @@ def values(chosen: Values) -> str:
     )
 
 
+def epoch(step: int, clock: Clock) -> str:
+    """Such as "epoch 3/10" or "epoch 0.35/10"."""
+    reached = f"{step / clock.steps_per_epoch:.2f}".rstrip("0").rstrip(".")
+    return f"epoch {reached}/{clock.epochs}"
+
+
 def round_line(round: Round, info: RunInfo) -> str:
-    clock, winner = info.clock, round.winner
-    where = f"epoch {round.end / clock.steps_per_epoch:.4g}/{clock.epochs}"
+    where, winner = epoch(round.end, info.clock), round.winner
     states = Counter(outcome.state for outcome in round.outcomes)
     left = [f"{n} {state}" for state, n in states.items() if state not in ("won", "lost")]
     counts = ", ".join(
