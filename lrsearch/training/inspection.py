@@ -67,11 +67,18 @@ def first_output(task: Task, kernels: Kernels, batch: Any) -> dict[str, Any]:
         return Forward(task)(task.model.eval(), cloned(batch))
 
 
+def understudies(job: Job, count: int) -> list[Replica]:
+    """Throwaway replicas in the initial state, without the user's callbacks."""
+    pool = ReplicaPool(replace(job.task, callbacks=()), job)
+    replicas = [pool.take() for _ in range(count)]
+    for replica in replicas:
+        replica.become(Branch(0, None, {"lr": pool.knobs.own_value("lr")}), pool.initial)
+    return replicas
+
+
 def rehearse(job: Job, batch: Any, steps: int = 2) -> Replica:
     """A throwaway replica, after a few training steps on one batch."""
-    pool = ReplicaPool(replace(job.task, callbacks=()), job)
-    replica = pool.take()
-    replica.become(Branch(0, None, {"lr": pool.knobs.own_value("lr")}), pool.initial)
+    [replica] = understudies(job, 1)
     for _ in range(steps):
         replica.train_step(cloned(batch), None)
     return replica

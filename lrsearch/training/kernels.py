@@ -18,6 +18,7 @@ from lrsearch.task import Task
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_SMALL = 100_000
 _WORTH_TUNING = 50
 """On the CPU, epochs of fewer steps keep the plain kernels, and with them a plain loop's bits."""
 
@@ -72,7 +73,7 @@ def choose(study: Study, task: Task, device: Choice, steps: int, width: int) -> 
         "channels_last": _channels_last(task.model),
         "fused": _fused(task),
         "tf32": Choice(where.type == "cuda", "it exists on CUDA only"),
-        "stack": Choice(width >= 4, "it pays from four branches up"),
+        "stack": _stack(task.model, width),
     }
     choices = {"device": device, "precision": _precision(study, task, where)}
     for name, rule in rules.items():
@@ -112,6 +113,16 @@ def _channels_last(model: nn.Module) -> Choice:
     return Choice(
         has_convolutions, f"the model has {'' if has_convolutions else 'no '}2-d convolutions"
     )
+
+
+def _stack(model: nn.Module, width: int) -> Choice:
+    if width < 4:
+        return Choice(False, "it pays from four branches up")
+    weighted = (m for m in model.modules() if next(m.parameters(recurse=False), None) is not None)
+    is_dense = all(isinstance(m, nn.Linear | nn.LayerNorm | nn.BatchNorm1d) for m in weighted)
+    if not is_dense or sum(parameter.numel() for parameter in model.parameters()) > _SMALL:
+        return Choice(False, "it pays for small dense networks only")
+    return Choice(True, "the model is a small dense network")
 
 
 def _fused(task: Task) -> Choice:

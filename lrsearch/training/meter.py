@@ -43,6 +43,7 @@ class Meter:
             n: copy.deepcopy(m).to(device) for n, m in metrics.items() if is_stateful(m)
         }
         self._functions = {name: m for name, m in metrics.items() if not is_stateful(m)}
+        self.has_metrics = bool(metrics)
         self._postprocess, self._device = postprocess, device
         self._dtype = torch.float32 if device.type == "mps" else torch.float64
         self.sums: dict[str, Tensor] = {}
@@ -52,7 +53,7 @@ class Meter:
         weight = output["weight"]
         for name, value in components(output).items():
             self.add_value(name, value / weight if is_sum else value, weight)
-        if self.metrics or self._functions:
+        if self.has_metrics:
             self.add_predictions(output)
 
     def add_predictions(self, output: Mapping[str, Any]) -> None:

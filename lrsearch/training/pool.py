@@ -1,5 +1,7 @@
 """The replicas of one variant of the task. They are made when first needed, and then reused."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
@@ -13,14 +15,16 @@ from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 from lrsearch.training.updater import load_optimizer
 
+MakeReplica = Callable[[Task, Job, Knobs], Replica]
+
 
 class ReplicaPool:
-    def __init__(self, task: Task, job: Job) -> None:
-        self._job = job
+    def __init__(self, task: Task, job: Job, make: MakeReplica = Replica) -> None:
+        self._job, self._make = job, make
         self._pattern = on_device(task, job.kernels)
         state = BranchState(task.model, task.optimizer, task.loss, task.callbacks)
         self.knobs = Knobs(state, job.applies, job.study.accumulate)
-        first = Replica(self._pattern, job, self.knobs)
+        first = make(self._pattern, job, self.knobs)
         seed_globals(derive_seed(job.study.seed, "start"), job.kernels.device)
         first.tell("on_run_start")
         self.initial = first.snapshot()
@@ -29,7 +33,7 @@ class ReplicaPool:
     def take(self) -> Replica:
         if self._idle:
             return self._idle.pop(0)
-        return Replica(copy_task(self._pattern, self._job.frozen), self._job, self.knobs)
+        return self._make(copy_task(self._pattern, self._job.frozen), self._job, self.knobs)
 
     def give_back(self, replica: Replica) -> None:
         self._idle.append(replica)

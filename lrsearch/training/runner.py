@@ -13,13 +13,19 @@ from lrsearch.core.seeds import derive_seed
 from lrsearch.training.evaluation import each_in_turn, evaluate, ready
 from lrsearch.training.feed import Feed
 from lrsearch.training.job import Job
-from lrsearch.training.pool import ReplicaPool
+from lrsearch.training.pool import MakeReplica, ReplicaPool
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
+from lrsearch.training.stacking import Stack, can_stack
 
 _EARLY_CHECKS = (4, 16, 64)
 _CHECK_EVERY = 256
 """A branch's loss is read at these ages only, since reading it makes a GPU wait."""
+
+
+def _next_check(age: int) -> int:
+    regular = (age // _CHECK_EVERY + 1) * _CHECK_EVERY
+    return next((early for early in _EARLY_CHECKS if early > age), regular)
 
 
 @dataclass
@@ -41,8 +47,8 @@ class _Seat:
 class Runner:
     """An `Executor` for one device in this process. Beyond `max_live`, branches go in waves."""
 
-    def __init__(self, job: Job, feed: Feed) -> None:
-        self._job, self._feed = job, feed
+    def __init__(self, job: Job, feed: Feed, make_replica: MakeReplica = Replica) -> None:
+        self._job, self._feed, self._make_replica = job, feed, make_replica
         self._pools: dict[str, ReplicaPool] = {}
         self._seats: dict[int, _Seat] = {}
         self.max_live = job.study.max_live or math.inf
@@ -51,7 +57,7 @@ class Runner:
         arguments, job = root_arguments(values), self._job
         if (key := repr(sorted(arguments.items()))) not in self._pools:
             task = job.variant(arguments) if arguments and job.variant else job.task
-            self._pools[key] = ReplicaPool(task, job)
+            self._pools[key] = ReplicaPool(task, job, self._make_replica)
         return self._pools[key]
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
@@ -72,18 +78,30 @@ class Runner:
     def _train_wave(
         self, wave: list[Replica], steps: range, window: tuple[int, int] | None
     ) -> None:
+        """Train from one check for divergence to the next, with the branches that are left."""
+        start, born = steps.start, wave[0].born
+        while wave and start < steps.stop:
+            check = born + _next_check(start - born)
+            self._train_steps(wave, range(start, start := min(check, steps.stop)), window)
+            for replica in wave if start == check else ():
+                replica.check_loss()
+            wave = [replica for replica in wave if not replica.diverged]
+
+    def _train_steps(
+        self, wave: list[Replica], steps: range, window: tuple[int, int] | None
+    ) -> None:
         """The epoch loop."""
         job = self._job
+        stack = Stack(wave, job) if job.kernels.stack and can_stack(wave) else None
         for step in steps:
             batch = self._feed.training(step)
             seed = derive_seed(job.study.seed, "model", step)
-            each_in_turn(wave, batch, seed, job, lambda r, own: r.train_step(own, window))
-            for replica in wave:
-                age = replica.state.step - replica.born
-                if age in _EARLY_CHECKS or age % _CHECK_EVERY == 0:
-                    replica.check_loss()
-            if all(replica.diverged for replica in wave):
-                break
+            if stack:
+                stack.train_step(batch, seed, window)
+            else:
+                each_in_turn(wave, batch, seed, job, lambda r, own: r.train_step(own, window))
+        if stack:
+            stack.write_back()
 
     def score(self, leg: Leg) -> list[Reading]:
         readings = {

@@ -1,15 +1,21 @@
 """Settling a job's kernels: by the rules, by an earlier run's choices, and by what works."""
 
+import logging
+import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from lrsearch.core.records import Choice
 from lrsearch.training.feed import Feed
-from lrsearch.training.inspection import rehearse
+from lrsearch.training.inspection import rehearse, understudies
 from lrsearch.training.job import Job
-from lrsearch.training.kernels import Kernels, choose
+from lrsearch.training.kernels import Kernels, choose, configured
+from lrsearch.training.stacking import Stack, obstacle
+
+log = logging.getLogger(__name__)
 
 
 def tune(
@@ -24,11 +30,32 @@ def tune(
         }
         if not study.threads and earlier["threads"].value < choices["threads"].value:
             choices["threads"] = earlier["threads"]
-    if choices["channels_last"].value:
+    for name, find_obstacle in (("channels_last", _try_channels_last), ("stack", _try_stacking)):
+        if not choices[name].value:
+            continue
+        trial = replace(job, kernels=Kernels.of(choices))
         try:
-            trial = replace(job.kernels, channels_last=True)
-            rehearse(replace(job, kernels=trial), feed.opening(1)[0], steps=1)
-        except RuntimeError as error:  # such as `view` on a convolution's output
-            reason = f"the model fails with it: {str(error).splitlines()[0][:120]}"
-            choices["channels_last"] = Choice(False, reason)
+            with configured(trial.kernels, study.deterministic):
+                reason = find_obstacle(trial, feed.opening(1)[0])
+        except Exception as error:  # if the fault is the model's own, training will show it
+            reason = f"the model fails with it: {textwrap.shorten(str(error), 120)}"
+        if reason:
+            choices[name] = Choice(False, reason)
+            if getattr(study, name) is True:
+                log.warning("%s is off, because %s", name, reason)
     return replace(job, kernels=Kernels.of(choices)), choices
+
+
+def _try_channels_last(job: Job, batch: Any) -> None:
+    """This layout breaks `view` on a convolution's output."""
+    rehearse(job, batch, steps=1)
+
+
+def _try_stacking(job: Job, batch: Any) -> str | None:
+    """vmap cannot branch on a tensor's value, and a stack needs a gradient for each parameter."""
+    if reason := obstacle(job):
+        return reason
+    stack = Stack(understudies(job, 2), job)
+    stack.train_step(batch, 0, None)
+    stack.write_back()
+    return None
