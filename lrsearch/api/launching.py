@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from lrsearch.analysis.summary import summarize
 from lrsearch.api.ranks import on_every_rank
 from lrsearch.api.result import Result, load
 from lrsearch.api.stopping import Interrupted, Stopper
@@ -110,7 +111,7 @@ def _run_one(
     from lrsearch.api.continuity import check_same_run
     from lrsearch.api.preparation import prepare
     from lrsearch.api.session import Session
-    from lrsearch.observers.trackers import build_trackers
+    from lrsearch.observers.trackers import build_trackers, complete_copies
 
     fold = order.fold if folder != order.output else None
     observers: list[Observer] = [] if order.quiet else [Display(console)]
@@ -119,15 +120,17 @@ def _run_one(
         observers += build_trackers(study, order.source.base, fold, lambda: stopper.signal)
     stored = StoredRun.read(folder) if is_run(folder) else None
     model = stored or order.like
-    with prepare(order.source, fold=order.fold, earlier=model and model.info.choices) as run:
+    earlier = model.info.choices if model else None
+    with prepare(order.source, fold=order.fold, earlier=earlier) as run:
         if stored:
             check_same_run(run, stored)
         if stored and stored.progress.status == "finished" and stored.info.clock == run.info.clock:
             log.info("%s is already finished; this is its result. Use --fresh to run anew.", folder)
+            complete_copies(study, order.source.base, fold, stored, summarize(stored))
         else:
             if study.folds and folder != order.output:
                 _mark_as_folded(folder.parent, study.folds)
-            initial = order.like and order.like.export("initial")
+            initial = order.like.export("initial") if order.like else None
             Session(run, folder, observers, stopper, order.probes_only).conduct(initial)
         return Result(StoredRun.read(folder), source=order.source, task=run.job.task)
 

@@ -14,11 +14,11 @@ from lrsearch.api.driver import Crew, Driver, OutdatedError, Resumption
 from lrsearch.api.finishing import finish
 from lrsearch.api.keeping import Keeper
 from lrsearch.api.preparation import Prepared
+from lrsearch.api.ranks import executor_for
 from lrsearch.api.stopping import Interrupted, Stopper, StopRequested
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Export, Observer, Opening, Snapshot
 from lrsearch.core.records import Status
-from lrsearch.execution.choice import open_executor
 from lrsearch.observers.group import Observers
 from lrsearch.observers.log import RunLog
 from lrsearch.store import layout
@@ -108,7 +108,7 @@ class Session:
         for commit in stored.commits:
             controller.ledger.add(commit.round)
         parents, resumed = _parents(stored), _resumption(stored)
-        with closing(open_executor(run.job, run.feed)) as executor:
+        with closing(executor_for(run)) as executor:
             keeper = Keeper(run, dict(stored.marks))
             crew = Crew(run, executor, writer, keeper, self._observer, self._stopper)
             while (plan := controller.plan()) and not (self._probes_only and plan.phase == "train"):

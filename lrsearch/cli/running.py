@@ -68,10 +68,15 @@ def find_lr(
     study: StudyFile, assignments: Assignments = None, as_json: AsJson = False, quiet: Quiet = False
 ) -> None:
     """Bracket the rate to start from, and train no further."""
+    from lrsearch.api.ranks import follow_silently, is_follower
     from lrsearch.api.replaying import bracket
     from lrsearch.config.source import Source
 
-    found = bracket(Source.read(study).with_assignments(assignments or ()), quiet)
+    source = Source.read(study).with_assignments(assignments or ())
+    if is_follower():
+        follow_silently(lambda: bracket(source, quiet))
+        return
+    found = bracket(source, quiet)
     if as_json:
         probes = json.loads(found.probes.to_json(orient="records", double_precision=15))
         print(json.dumps(vars(found) | {"probes": probes}, indent=2))
@@ -81,9 +86,13 @@ def find_lr(
 
 
 def _conclude(train: Callable[[], "Result"]) -> None:
+    from lrsearch.api.ranks import follow_silently, is_follower
     from lrsearch.api.stopping import Interrupted
     from lrsearch.cli.text import closing_text
 
+    if is_follower():
+        follow_silently(train)
+        return
     try:
         result = train()
     except Interrupted as interrupt:

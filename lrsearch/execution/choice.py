@@ -1,10 +1,43 @@
 """The executor that a study asks for."""
 
+import itertools
+import logging
+
+import joblib
+import torch
+
+from lrsearch.core.errors import StudyError
 from lrsearch.core.protocols import Executor
+from lrsearch.execution.cluster import DaskFleet
 from lrsearch.execution.local import LocalExecutor
+from lrsearch.execution.pool import PoolExecutor
+from lrsearch.execution.processes import ProcessFleet
 from lrsearch.training.feed import Feed
 from lrsearch.training.job import Job
+from lrsearch.training.kernels import choose_device
+
+log = logging.getLogger(__name__)
 
 
 def open_executor(job: Job, feed: Feed) -> Executor:
+    study, kernels = job.study, job.kernels
+    if study.cluster is not None:
+        # Each worker takes its own current GPU, whichever this process has.
+        return PoolExecutor(job, feed, DaskFleet(study.cluster, kernels.device.type))
+    if study.workers or study.devices:
+        return PoolExecutor(job, feed, ProcessFleet(worker_devices(job), kernels.threads))
     return LocalExecutor(job, feed)
+
+
+def worker_devices(job: Job) -> list[str]:
+    """A device for each worker. More workers than devices share them in turn."""
+    study, kind = job.study, job.kernels.device.type
+    devices = [choose_device(name, "devices").value for name in study.devices]
+    if any(torch.device(device).type != kind for device in devices):
+        raise StudyError.at(("devices",), "must be of one kind, or branches would not compare")
+    count = study.workers or len(devices)
+    if count < len(devices):
+        raise StudyError.at(("workers",), f"is {count}, too few for {len(devices)} devices")
+    if kind == "cpu" and count > (cores := joblib.cpu_count()):
+        log.warning("%d workers share %d cores; fewer would be faster.", count, cores)
+    return list(itertools.islice(itertools.cycle(devices or [str(job.kernels.device)]), count))

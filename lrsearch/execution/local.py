@@ -34,7 +34,7 @@ class LocalExecutor:
     def train(self, leg: Leg, limit: int) -> dict[int, Position]:
         positions = self._fitting(lambda: self._runner.train(leg, limit))
         for id, position in positions.items():
-            self._trails[id].trained(leg, position.step)
+            self._trails[id].trained(leg, position)
         return positions
 
     def score(self, leg: Leg) -> list[Reading]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
-from lrsearch.core.protocols import Executor, Snapshot
-from lrsearch.core.records import Branch, Leg
+from lrsearch.core.protocols import Position, Snapshot
+from lrsearch.core.records import Branch, Leg, Reading
 
 
 @dataclass
@@ -23,25 +24,37 @@ class Trail:
     def restart_from(self, snapshot: Snapshot) -> None:
         self.origin, self.scored, self.unscored = snapshot, [], None
 
-    def trained(self, leg: Leg, step: int) -> None:
-        self.unscored = replace(leg, branches=(self.branch.id,), until=step)
+    def trained(self, leg: Leg, position: Position) -> None:
+        # A branch that diverged has to be let past its last step, to be found out again.
+        until = leg.until if position.done else position.step
+        self.unscored = replace(leg, branches=(self.branch.id,), until=until)
 
     def was_scored(self, leg: Leg) -> None:
         self.scored.append(replace(leg, branches=(self.branch.id,)))
         self.unscored = None
 
 
-def retrace(executor: Executor, trails: Sequence[Trail]) -> None:
-    """Put branches on an executor, and take each to where it was."""
+class Ground(Protocol):
+    """The part of an executor that a trail is retraced on."""
+
+    def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None: ...
+
+    def train(self, leg: Leg, limit: int) -> dict[int, Position]: ...
+
+    def score(self, leg: Leg) -> list[Reading]: ...
+
+
+def retrace(ground: Ground, trails: Sequence[Trail], limit: int = 64) -> None:
+    """Put branches on an executor, and take each to where it was, `limit` steps to a call."""
     for trail in trails:
-        executor.place([trail.branch], trail.origin)
+        ground.place([trail.branch], trail.origin)
         for leg in trail.scored:
-            _finish(executor, leg)
-            executor.score(leg)
+            _finish(ground, leg, limit)
+            ground.score(leg)
         if trail.unscored:
-            _finish(executor, trail.unscored)
+            _finish(ground, trail.unscored, limit)
 
 
-def _finish(executor: Executor, leg: Leg, limit: int = 64) -> None:
-    while not all(position.done for position in executor.train(leg, limit).values()):
+def _finish(ground: Ground, leg: Leg, limit: int) -> None:
+    while not all(position.done for position in ground.train(leg, limit).values()):
         pass

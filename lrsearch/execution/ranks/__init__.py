@@ -1,0 +1,1 @@
+"""Each branch trained by all the processes of a torchrun, with DistributedDataParallel."""

@@ -1,0 +1,148 @@
+"""A replica that takes each step together with its twins on the other ranks."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lrsearch.core.errors import InputError
+from lrsearch.core.records import Kind
+from lrsearch.core.seeds import derive_seed
+from lrsearch.execution.ranks.meter import RankMeter
+from lrsearch.execution.ranks.norms import synchronize_norms
+from lrsearch.execution.ranks.shares import Share
+from lrsearch.execution.ranks.team import Team
+from lrsearch.task import Task
+from lrsearch.training.job import Job
+from lrsearch.training.knobs import Knobs
+from lrsearch.training.randomness import seed_globals
+from lrsearch.training.replica import Replica
+
+_BUFFER_SWITCH = next(
+    name
+    for name in ("forward_sync_buffers", "broadcast_buffers")  # torch has renamed it
+    if name in inspect.signature(DistributedDataParallel).parameters
+)
+
+
+class _Step(nn.Module):
+    """What DDP wraps is the whole step, so the user's code sees the bare model, may call any of
+    its methods, and may have parameters in its loss."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.model, self.loss = task.model, task.loss
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+class RankReplica(Replica):
+    """The optimizer sees the loss and weight of the whole batch, and the meter those of a share."""
+
+    meter: RankMeter
+
+    def __init__(self, task: Task, job: Job, knobs: Knobs, team: Team) -> None:
+        device = job.kernels.device
+        if job.study.sync_batchnorm:
+            synchronize_norms(task.model, team, device)
+        super().__init__(task, job, knobs)
+        self.meter = RankMeter(job.train_metrics, task.postprocess, device, team)
+        self.valid_meter = RankMeter(job.valid_metrics, task.postprocess, device, team)
+        self._team, self._step = team, _Step(task)
+        self._parameters = list(self._step.parameters())
+        self._wrapped: tuple[list[bool], DistributedDataParallel] | None = None
+        self._is_whole = False
+        self._has_weight = torch.ones((), dtype=torch.bool, device=device)
+        self._guarded: set[Tensor] = set()
+
+    def train_step(self, batch: Share, window: tuple[int, int] | None) -> None:
+        self._is_whole, self.meter.own = batch.is_whole, None
+        try:
+            with self._team.together():
+                super().train_step(batch.batch, window)
+        except Exception as error:
+            self._wrapped = None  # it may be waiting for a backward pass that will never come
+            if "Expected to have finished reduction" not in str(error):
+                raise
+            raise InputError(
+                "Some parameters get no gradient in a step: set find_unused_parameters to true."
+            ) from error
+
+    def run_forward(self, model: Any) -> dict[str, Any]:
+        if not torch.is_grad_enabled():
+            return super().run_forward(model)
+        own: dict[str, Any] = {}
+
+        def compute() -> Tensor:
+            self._seed(None if self._is_whole else self._team.rank)  # dropout differs by share
+            own.update(Replica.run_forward(self, model))
+            self._seed(None)  # whatever callbacks draw for the weights must not
+            if "loss" not in own:
+                raise InputError(f"The step gave no 'loss' in training, only {list(own)}.")
+            return own["loss"]
+
+        self._team.check()
+        loss = self._parallel()(compute)
+        counts = self._team.leads or not self._is_whole
+        if self.meter.own is None:  # LBFGS comes here again
+            self.meter.own = own if counts else {}
+        return own | self._of_the_batch(loss, own["weight"], counts)
+
+    def _of_the_batch(self, loss: Tensor, weight: Any, counts: bool) -> dict[str, Tensor]:
+        """The batch's weight, and its loss with the gradient that DDP's plain mean needs."""
+        if isinstance(weight, Tensor) or not weight:
+            self._guard_gradients()
+        weight = torch.zeros((), device=loss.device).add_(weight * counts)
+        self._has_weight.copy_(weight > 0)
+        part = loss.float().reshape(()) * (counts if self.forward.sums else weight)
+        part = torch.where(weight > 0, part, 0)
+        total, whole = self._team.total(torch.stack([part.detach(), weight]))
+        divisor = 1 if self.forward.sums else torch.where(whole > 0, whole, 1)
+        return {
+            "loss": (total + (part - part.detach()) * self._team.size) / divisor,
+            "weight": whole,
+        }
+
+    def _guard_gradients(self) -> None:
+        """A share may have no weight, and the mean over no tokens has NaN for its gradient."""
+        has_weight = self._has_weight
+        for parameter in self._parameters:
+            if parameter.requires_grad and parameter not in self._guarded:
+                self._guarded.add(parameter)
+                parameter.register_hook(lambda g: g if g.is_sparse else g.where(has_weight, 0))
+
+    def _parallel(self) -> DistributedDataParallel:
+        """DDP fixes the parameters that learn when it is made, but a callback may unfreeze more."""
+        flags = [parameter.requires_grad for parameter in self._parameters]
+        if self._wrapped is None or self._wrapped[0] != flags:
+            self._wrapped = None
+            options: dict[str, Any] = {
+                "process_group": self._team.group(self._job.kernels.device),
+                "find_unused_parameters": self._job.study.find_unused_parameters,
+                "init_sync": False,  # the snapshot has made the ranks equal
+                _BUFFER_SWITCH: False,  # they matter only to validation: see `holding`
+            }
+            self._wrapped = flags, DistributedDataParallel(self._step, **options)
+        return self._wrapped[1]
+
+    def _seed(self, rank: int | None) -> None:
+        seed = derive_seed(self._job.study.seed, "share", self.state.step, rank)
+        seed_globals(seed, self._job.kernels.device)
+
+    def check_loss(self) -> None:
+        super().check_loss()
+        self.diverged = any(self._team.gather(self.diverged))
+
+    @contextmanager
+    def holding(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
+        """Each rank has gathered its own BatchNorm statistics. All validate with the leader's."""
+        with super().holding(kind, changes_buffers):
+            model = self.state.model
+            kept = model.state_dict(keep_vars=True).keys()
+            self._team.equalize([b for name, b in model.named_buffers() if name in kept])
+            yield
