@@ -23,6 +23,9 @@ PATIENCE = 30.0
 """How long the end of a run waits for a tracker that shows no progress."""
 PATIENCE_AFTER_SIGNAL = 5.0
 
+Signal = Callable[[], str | None]
+"""Names the signal that is stopping the run, if there is one."""
+
 
 class Follower:
     """A thread that hands its tracker the newest story. `urls` may hold secrets."""
@@ -78,9 +81,9 @@ class Follower:
 
 
 class Followers(Observer):
-    """Turns events into stories. `signal` names the signal that is stopping the run, if any."""
+    """Turns events into stories."""
 
-    def __init__(self, members: Sequence[Follower], signal: Callable[[], str | None]) -> None:
+    def __init__(self, members: Sequence[Follower], signal: Signal) -> None:
         self._members, self._signal = members, signal
         self._lock = threading.Lock()
 

@@ -1,14 +1,16 @@
 """The trackers that a study asks for."""
 
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError, import_extra
-from lrsearch.core.protocols import Observer
-from lrsearch.observers.following import Follower, Followers
+from lrsearch.core.protocols import Observer, Opening
+from lrsearch.observers.following import Follower, Followers, Signal
+from lrsearch.observers.group import Observers
 from lrsearch.observers.isolation import Isolated
 from lrsearch.observers.mirror.outbox import Packer, Sweeper
 from lrsearch.observers.mirror.remote import Remote
@@ -18,6 +20,7 @@ from lrsearch.observers.secrecy import expand
 from lrsearch.observers.story import Tracker
 from lrsearch.observers.trials import OptunaMirror, database_url
 from lrsearch.observers.wandb import WeightsAndBiases
+from lrsearch.store.reader import StoredRun
 
 _HUNG_AFTER = 300.0
 
@@ -26,9 +29,27 @@ def build_trackers(
     study: Study,
     base: Path,
     fold: int | None = None,
-    signal: Callable[[], str | None] = lambda: None,
+    signal: Signal = lambda: None,
 ) -> list[Observer]:
     """Refuses what cannot work. Nothing is written, started or sent until the run starts."""
+    return _with_copies(_reporters(study), study, base, fold, signal)
+
+
+def complete_copies(
+    study: Study, base: Path, fold: int | None, run: StoredRun, summary: Mapping[str, Any]
+) -> None:
+    """Give the mirror and the storage of a finished run whatever they missed."""
+    observers = Observers(_with_copies([], study, base, fold, lambda: None))
+    observers.run_started(Opening(run.folder, run.info, run.study, run.rounds))
+    observers.run_ended(summary)
+
+
+def mirror_of(template: str, base: Path, fold: int | None) -> Remote:
+    with _about("mirror"):
+        return Remote.at(expand(template), base, fold)
+
+
+def _reporters(study: Study) -> list[Follower]:
     members = [Follower("The Optuna journal", OptunaMirror())]
     if study.tensorboard:
         with _about("tensorboard"):
@@ -46,6 +67,12 @@ def build_trackers(
             for url in study.notify.urls:
                 service_at(url)
         members.append(_isolated("Notification", Notifier(study.notify), study.notify.urls))
+    return members
+
+
+def _with_copies(
+    members: list[Follower], study: Study, base: Path, fold: int | None, signal: Signal
+) -> list[Observer]:
     if study.storage:
         with _about("storage"):
             trials = OptunaMirror(database_url(expand(study.storage), base))
@@ -56,11 +83,6 @@ def build_trackers(
     follower = _isolated if remote.needs_network else Follower
     members.append(follower("The mirror", Uploader(remote), [study.mirror]))
     return [Packer(), Followers(members, signal), Sweeper()]
-
-
-def mirror_of(template: str, base: Path, fold: int | None) -> Remote:
-    with _about("mirror"):
-        return Remote.at(expand(template), base, fold)
 
 
 def _isolated(name: str, tracker: Tracker, urls: Sequence[str] = ()) -> Follower:

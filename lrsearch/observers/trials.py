@@ -48,6 +48,7 @@ class OptunaMirror:
     def __init__(self, url: str | None = None) -> None:
         self._url = url
         self._storage: BaseStorage | None = None
+        self._rounds, self._seconds = 0, 0.0
 
     def __call__(self, story: Story, alive: Alive) -> None:
         opening = story.opening
@@ -73,8 +74,7 @@ class OptunaMirror:
         self._study: int = storage.get_study_id_from_name(name)
         trials = storage.get_all_trials(self._study, deepcopy=False)
         self._known = {trial.user_attrs.get("branch") for trial in trials}
-        self._rounds: int = 0
-        self._seconds: float = 0.0
+        self._rounds, self._seconds = 0, 0.0
         return storage
 
 

@@ -157,10 +157,12 @@ def test_a_damaged_mirror_is_refused_and_not_started_over(whole):
     assert not Path("run/run.json").exists()
 
 
-def test_a_mirror_that_cannot_be_written_only_warns(capfd):
+def test_a_mirror_that_cannot_be_written_warns_and_is_completed_later(capfd):
     Path("file").touch()
     assert run("run", mirror="file/copy", epochs=1).summary["status"] == "finished"
     assert "warning: The mirror is incomplete" in capfd.readouterr().err
+    Path("file").unlink()
+    assert_same_run(run("run", mirror="file/copy", epochs=1), lrsearch.load("file/copy"))
 
 
 def test_folds_are_mirrored_and_restored():
