@@ -18,8 +18,9 @@ _LONGEST_WAIT = 1.0
 
 @dataclass
 class Traffic:
-    """What has passed between the main process and its workers, in bytes."""
+    """What has passed between the main process and its workers: bytes, and a count."""
 
+    jobs: int = 0
     sent: int = 0
     received: int = 0
     requests: int = 0
@@ -38,7 +39,10 @@ class Remote:
 
     def start(self, method: str, *arguments: Any, at_least: float = 0) -> None:
         request = pickle.dumps((method, arguments))
-        self._traffic.sent += len(request)
+        if method == "open":
+            self._traffic.jobs += len(request)
+        else:
+            self._traffic.sent += len(request)
         self._traffic.requests += 1
         self.is_busy = True
         self.worker.send(request)

@@ -1,0 +1,181 @@
+"""What every executor owes. A clause takes `opened(task, **settings)`, which gives an executor.
+
+They are plain functions so that they can also be run inside torchrun.
+"""
+
+import copy
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+import torch
+
+import lrsearch
+from lrsearch.core.records import Leg
+from lrsearch.training.trees import is_plain, tensors_in
+from tests.execution.stage import branches, finish, local
+from tests.tiny import make_task
+
+EPOCH = 12
+CLAUSES = {}
+
+
+def clause(function):
+    CLAUSES[function.__name__] = function
+    return function
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`tolerance` is how far the executor may be from one process: 0 for bit for bit."""
+
+    opened: Any
+    tolerance: float = 0.0
+
+    def assert_agrees(self, one, other):
+        torch.testing.assert_close(one, other, rtol=self.tolerance, atol=self.tolerance)
+
+
+def epoch(number, *ids, **options):
+    return Leg(ids, number * EPOCH, **{"kinds": ("raw",)} | options)
+
+
+def numbers(readings):
+    return [(r.branch, r.step, r.train, r.valid, r.rates, r.batch_losses) for r in readings]
+
+
+def two_rounds(executor):
+    """A rung, a pruning, a fork and a window: every kind of call, with all that it returned."""
+    executor.place(branches(0.01, 0.03, 0.1), None)
+    readings = finish(executor, Leg((0, 1, 2), 5, ("raw",), partial=True, closes=False))
+    executor.drop([0])
+    readings += finish(executor, epoch(1, 1, 2))
+    parent = executor.seal(2)
+    executor.drop([1, 2])
+    executor.place(branches(0.05, 0.02, first=3, parent=2), parent)
+    readings += finish(executor, epoch(2, 4, 3, kinds=("raw", "mean", "ema"), window=(18, 24)))
+    exports = [executor.export(3, kind) for kind in ("raw", "mean", "ema")]
+    return numbers(readings), [(e["model"], e["optimizer"]["state"]) for e in exports]
+
+
+@clause
+def it_agrees_with_one_process(subject):
+    is_exact = not subject.tolerance
+    task = make_task(dropout=0.2 * is_exact, norm=is_exact)
+    settings = {"ema": 0.9, "accumulate": 5, "clip_norm": 1.0, "metrics": [largest_margin]}
+    settings["train_metrics"] = []
+    with local(task, **settings) as reference:
+        expected = two_rounds(reference)
+    with subject.opened(task, **settings) as executor:
+        subject.assert_agrees(two_rounds(executor), expected)
+
+
+def largest_margin(predictions, targets):
+    """No mean over samples, so it is only right if batches are validated whole."""
+    return predictions.max() - predictions.min()
+
+
+@clause
+def training_returns_within_its_limit(subject):
+    with subject.opened() as executor:
+        executor.place(branches(0.01, 0.1, 0.05), None)
+        seen = [executor.train(epoch(1, 0, 2), 5) for _ in range(4)]
+    assert [list(positions) for positions in seen] == [[0, 2]] * 4
+    steps = [(positions[2].step, positions[2].done) for positions in seen]
+    assert steps == [(5, False), (10, False), (12, True), (12, True)]
+
+
+@clause
+def a_snapshot_goes_on_from_the_middle_of_a_step(subject):
+    with subject.opened(accumulate=2) as executor:
+        executor.place(branches(0.1, 0.01), None)
+        executor.train(epoch(1, 0, 1), 3)
+        snapshot = executor.snapshot(0)
+        expected = finish(executor, epoch(1, 0, 1))[:1]
+        executor.place(branches(0.1), snapshot)
+        assert snapshot["step"] == 3
+        subject.assert_agrees(numbers(finish(executor, epoch(1, 0))), numbers(expected))
+
+
+@clause
+def children_leave_their_parent_as_it_was(subject):
+    with subject.opened(make_task(optimizer="adamw", lr=0.01)) as executor:
+        executor.place(branches(0.01), None)
+        finish(executor, epoch(1, 0))
+        before = copy.deepcopy(parent := executor.seal(0))
+        executor.place(branches(0.02, 0.02, 0.02, first=1, parent=0), parent)
+        readings = finish(executor, epoch(2, 1, 2, 3))
+    assert all(map(torch.equal, tensors_in(parent), tensors_in(before)))
+    assert is_plain(parent) and all(tensor.is_cpu for tensor in tensors_in(parent))
+    assert readings[0].valid == readings[1].valid == readings[2].valid
+
+
+@clause
+def waves_change_nothing(subject):
+    results = []
+    for max_live in (None, 1):
+        with subject.opened(max_live=max_live) as executor:
+            executor.place(branches(0.01, 0.03, 0.1), None)
+            results.append(numbers(finish(executor, epoch(1, 0, 1, 2))))
+    subject.assert_agrees(*results)
+
+
+@clause
+def divergence_is_a_result(subject):
+    with subject.opened() as executor:
+        executor.place(branches(1e30, 0.05, 1e25), None)
+        readings = finish(executor, epoch(1, 0, 1, 2))
+    assert [reading.fault for reading in readings] == ["diverged", None, "diverged"]
+    assert readings[1].step == EPOCH and readings[1].valid["raw"]["loss"] < 1.1
+
+
+@clause
+def an_empty_fork_and_a_second_drop_are_harmless(subject):
+    with subject.opened() as executor:
+        executor.place([], None)
+        executor.place(branches(0.05, 0.1), None)
+        for ids in ([], [1], [1]):
+            executor.drop(ids)
+        assert [reading.step for reading in finish(executor, Leg((0,), 0, ("raw",)))] == [0]
+
+
+class Faulty(lrsearch.Callback):
+    def on_batch_end(self, state):
+        if state.step == 3:
+            raise KeyError("the user's own")
+
+
+@clause
+def an_exception_comes_with_its_traceback(subject):
+    with subject.opened(callbacks=[Faulty()]) as executor:
+        executor.place(branches(0.05, 0.1), None)
+        with pytest.raises(KeyError, match="the user's own") as caught:
+            finish(executor, epoch(1, 0, 1))
+    assert "in on_batch_end" in "".join(traceback.format_exception(caught.value))
+
+
+class Diary(lrsearch.Callback):
+    def __init__(self):
+        self.events = []
+
+    def on_round_start(self, state):
+        self.events.append(f"start {state.branch}")
+
+    def on_epoch_end(self, state):
+        state.stop()
+
+    def on_round_end(self, state):
+        self.events.append(f"end {state.branch}")
+
+
+@clause
+def callbacks_follow_their_lineage(subject):
+    with subject.opened(callbacks=[Diary()]) as executor:
+        executor.place(branches(0.05, 0.1), None)
+        assert [reading.wants_stop for reading in finish(executor, epoch(1, 0, 1))] == [True] * 2
+        executor.place(branches(0.1, first=2, parent=1), executor.seal(1))
+        finish(executor, epoch(2, 2))
+        assert executor.seal(2)["callbacks"] == [
+            {"events": ["start 1", "end 1", "start 2", "end 2"]}
+        ]
