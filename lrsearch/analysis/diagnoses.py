@@ -20,6 +20,8 @@ _MANY_FORKS = 6
 _LONG_STREAK = 8
 _COLLAPSE = 30
 """A rate this many times under its peak has collapsed, unless the run is in its last quarter."""
+_ZIGZAGS = 10
+"""On a curve of pure noise, this many median zigzags are about three standard deviations."""
 _NEGLIGIBLE = 1e-3
 """A relative gap in loss that means nothing, however steady it is from batch to batch."""
 
@@ -87,6 +89,8 @@ def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
     forks = winners.forks(run)
     needed = min(_LONG_STREAK, max(_FEWEST_FORKS, len(forks) // 3))
     probes = winners.bracket(run)
+    # Short probes favour a high rate, so the first few forks often correct them downwards.
+    is_fall_expected = is_fall_explained or (probes and len(forks) < _MANY_FORKS)
     values: dict[int | None, Values] = {
         None: probes.winner.branch.values if probes else run.info.start,
         **{o.branch.id: o.branch.values for round in run.rounds for o in round.outcomes},
@@ -96,7 +100,7 @@ def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
             continue
         sides = [(_side(r, name, values[r.winner.branch.parent]), r) for r in forks]
         groups = itertools.groupby(sides, lambda pair: pair[0])
-        wanted = ("high",) if name == "lr" and is_fall_explained else ("high", "low")
+        wanted = ("high",) if name == "lr" and is_fall_expected else ("high", "low")
         streaks = [(side, [r for _, r in pairs]) for side, pairs in groups if side in wanted]
         side, streak = max(streaks, key=lambda pair: len(pair[1]), default=("", []))
         # Coin tosses make streaks too: most of these wins must be more than noise.
@@ -108,7 +112,8 @@ def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
             f"{streak[0].index} to {streak[-1].index}), so the search could not move fast enough."
         )
         reached = streak[-1].winner.branch.values[name]
-        advice = f"Widen {printable(setting)}, or start nearer to {reached:.3g}."
+        start = "" if probes and name == "lr" else f", or start nearer to {reached:.3g}"
+        advice = f"Widen {printable(setting)}{start}."
         yield Diagnosis("edge", finding, advice, setting)
 
 
@@ -125,11 +130,13 @@ def _side(round: Round, name: str, before: Values) -> str:
 def _noise(run: StoredRun) -> Iterator[Diagnosis]:
     measured = [round for round in winners.forks(run) if winners.is_clear(round) is not None]
     ties = [round for round in measured if not winners.is_clear(round) or _is_negligible(round)]
-    if len(measured) < _FEWEST_FORKS or len(ties) < 0.8 * len(measured):
+    # Among siblings that are truly equal, one fork in four looks clear by chance.
+    needed = len(measured) if len(measured) < _MANY_FORKS else len(measured) * 2 / 3
+    if len(ties) < max(needed, _FEWEST_FORKS):
         return
     # Probes that found a good rate leave the first few forks on the flat top around it.
     probes = winners.bracket(run)
-    is_settled = probes and winners.is_clear(probes) and len(measured) < _MANY_FORKS
+    is_settled = probes and winners.is_clear(probes, errors=2) and len(measured) < _MANY_FORKS
     if is_settled and not all(map(_is_negligible, ties)):
         return
     finding = (
@@ -148,15 +155,11 @@ def _is_negligible(round: Round) -> bool:
 
 def _overfitting(run: StoredRun, curve: Sequence[Point]) -> Iterator[Diagnosis]:
     objective = run.info.objective
-    # The middle one of each three, so that no lucky or unlucky epoch makes the case.
-    smooth = [
-        sorted(three, key=lambda point: point.value)[1]
-        for three in zip(curve, curve[1:], curve[2:], strict=False)
-    ]
-    if not smooth:
+    if not (smooth := _smoothed(curve, reach=min(3, 1 + len(curve) // 20))):
         return
-    best, last = min(smooth, key=lambda point: objective.badness(point.value)), smooth[-1]
-    of_error, of_progress = _shares(run, curve, best, abs(last.value - best.value))
+    best, last = _best(run, smooth), smooth[-1]
+    best_of_late = _best(run, smooth[len(smooth) * 3 // 4 :])
+    of_error, of_progress = _shares(run, curve, best, abs(best_of_late.value - best.value))
     losses = [p.scores["train_loss"] for p in curve if "train_loss" in p.scores]
     at_best = best.scores.get("train_loss")
     fits_better = at_best is not None and statistics.median(losses[-3:]) < at_best
@@ -178,24 +181,40 @@ def _still_improving(run: StoredRun, curve: Sequence[Point]) -> Iterator[Diagnos
     early = [point for point in curve if point.step <= 0.75 * clock.total]
     if not early or curve[-1].step < clock.total:
         return
-    before, best = (min(part, key=lambda p: objective.badness(p.value)) for part in (early, curve))
-    of_error, of_progress = _shares(run, curve, before, abs(best.value - before.value))
+    before, last = _best(run, early), curve[-1]
+    gain = objective.badness(before.value) - objective.badness(last.value)
+    of_error, of_progress = _shares(run, curve, before, gain)
     is_steep = of_error >= 0.1 and of_progress >= 0.02
     is_slow_and_steady = of_error >= 0.01 and of_progress >= 0.06
-    if best.step > 0.9 * clock.total and (is_steep or is_slow_and_steady):
+    if _best(run, curve).step > 0.9 * clock.total and (is_steep or is_slow_and_steady):
         finding = (
             f"The model was still improving at the end: {printable(objective.monitor)} went from "
-            f"{before.value:.4g} to {best.value:.4g} in the last part of the run."
+            f"{before.value:.4g} to {last.value:.4g} in the last part of the run."
         )
         advice = f"Raise epochs, say from {clock.epochs} to {2 * clock.epochs}."
         yield Diagnosis("improving", finding, advice, "epochs")
+
+
+def _best(run: StoredRun, points: Sequence[Point]) -> Point:
+    return min(points, key=lambda point: run.info.objective.badness(point.value))
+
+
+def _smoothed(curve: Sequence[Point], reach: int = 1) -> list[Point]:
+    """A running median, so that no lucky or unlucky epoch makes a case."""
+    windows = (curve[at - reach : at + reach + 1] for at in range(reach, len(curve) - reach))
+    return [sorted(window, key=lambda point: point.value)[reach] for window in windows]
 
 
 def _shares(run: StoredRun, curve: Sequence[Point], at: Point, gap: float) -> tuple[float, float]:
     """`gap` as a share of the error left `at` a point, and of the progress made up to it.
 
     The first alone makes much of changes near zero, and the second alone of a run that never moved.
+    A gap that the curve's own zigzag could explain counts for nothing.
     """
+    pairs = zip(curve[1:], _smoothed(curve), strict=False)
+    zigzag = [abs(point.value - smooth.value) for point, smooth in pairs]
+    if len(zigzag) > 3 and gap < _ZIGZAGS * statistics.median(zigzag):
+        return 0.0, 0.0
     objective = run.info.objective
     is_share = objective.direction == "max" and 0 <= at.value <= 1
     error = 1 - at.value if is_share else abs(at.value)

@@ -49,11 +49,11 @@ def untrained(run: StoredRun, column: str) -> float | None:
     return next((r.columns("raw").get(column) for r in readings if r.step == 0), None)
 
 
-def is_clear(round: Round) -> bool | None:
-    """Whether the two best branches were further apart than the noise; None if it is unknown."""
+def is_clear(round: Round, errors: float = 1) -> bool | None:
+    """Whether the two best branches were more standard `errors` apart; None if it is unknown."""
     if round.margin is None or round.noise is None:
         return None
-    return abs(round.margin) > round.noise
+    return abs(round.margin) > errors * round.noise
 
 
 def require_a_round(run: StoredRun) -> None:

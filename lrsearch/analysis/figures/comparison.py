@@ -56,5 +56,5 @@ def draw(runs: Mapping[str, StoredRun]) -> go.Figure:
     figure.update_xaxes(title="cost in epochs, over all branches", rangemode="tozero", col=1)
     figure.update_yaxes(title=f"best {monitor} so far", col=1, **style.score_axis(values))
     figure.update_xaxes(title="epoch", col=2)
-    figure.update_yaxes(title="the optimizer's rate", col=2, type="log", tickformat=".3~g", dtick=1)
+    figure.update_yaxes(title="the optimizer's rate", col=2, type="log", tickformat="~e", dtick=1)
     return style.themed(figure.update_xaxes(showgrid=False), 420)

@@ -83,6 +83,11 @@ def draw(run: StoredRun, rounds: Iterable[int] | None = None) -> go.Figure:
 def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
     rates = [dot.lr for dot in panel.dots if dot.score is not None] or [1.0]
     scores = [dot.score for dot in panel.dots if dot.score is not None] or [1.0]
+    # A rate that diverged far beyond the others is drawn at the panel's edge.
+    near = [dot.lr for dot in panel.dots if min(rates) / 1e3 <= dot.lr <= max(rates) * 1e3] or rates
+    low, high = math.log10(min(near)), math.log10(max(near))
+    room = max(0.1, (high - low) / 10)
+    left, right = 10 ** (low - room), 10 ** (high + room)
     finishers = panel.finishers
     if len({dot.lr for dot in finishers}) == len(finishers):  # else other dimensions differ too
         x, y = [dot.lr for dot in finishers], [dot.score for dot in finishers]
@@ -101,7 +106,7 @@ def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
         if dots := [dot for dot in panel.dots if dot.state == state]:
             symbol, size = ("diamond", 12) if state == "won" else (look.symbol, 8)
             figure.add_scatter(
-                x=[dot.lr for dot in dots],
+                x=[min(max(dot.lr, left), right) for dot in dots],
                 y=[max(scores) if dot.score is None else dot.score for dot in dots],
                 mode="markers",
                 marker={"color": look.colour, "symbol": symbol, "size": size},
@@ -110,15 +115,12 @@ def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
                 legendrank=1 if state == "won" else 2,
                 hovertext=[dot.details for dot in dots],
                 hoverinfo="text",
+                cliponaxis=False,
                 **cell,
             )
-    # Beside the rates that have a score, show those that diverged unless they are far out.
-    near = [dot.lr for dot in panel.dots if min(rates) / 1e3 <= dot.lr <= max(rates) * 1e3] or rates
-    low, high = math.log10(min(near)), math.log10(max(near))
-    room = max(0.1, (high - low) / 10)
     ticks = [float(f"{10 ** (low + share * (high - low)):.2g}") for share in (0, 0.5, 1)]
     figure.update_xaxes(type="log", range=[low - room, high + room], **cell)
-    figure.update_xaxes(tickvals=ticks, tickformat=".2~g", tickangle=0, **cell)
+    figure.update_xaxes(tickvals=ticks, tickformat=style.tick_format(ticks), tickangle=0, **cell)
     figure.update_yaxes(**style.score_axis(scores), **cell)
 
 

@@ -67,7 +67,11 @@ def log_axis(values: Iterable[float]) -> dict[str, Any]:
     known = list(values) or [1.0]
     span = max(known) / min(known)
     ticks = {} if span < 3 or span > 1e8 else {"dtick": "D2" if span < 300 else 1}
-    return {"type": "log", "tickformat": ".3~g", **ticks}
+    return {"type": "log", "tickformat": tick_format(known), **ticks}
+
+
+def tick_format(values: Sequence[float]) -> str:
+    return ".2~e" if min(values) < 1e-4 else ".3~g"
 
 
 def score_axis(values: Sequence[float]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import plotly.graph_objects as go
@@ -15,8 +15,8 @@ from lrsearch.store.reader import StoredRun
 
 _CROWDED = 150
 """With more branches than this, lines are thin and straight and markers small."""
-_IN_VIEW = 1e4
-"""Rates this many times off the lineage's are left to zooming out, or they would flatten it."""
+_IN_VIEW = 1e3
+"""Rates this many times off the lineage's are drawn at that distance, or they would flatten it."""
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,20 @@ class Twig:
     lr: float
     details: str
 
+    def height_at(self, epoch: float) -> float:
+        """Where it is drawn: an S on the log axis from the parent's rate to its own."""
+        share = (epoch - self.start) / (self.bend - self.start) if epoch < self.bend else 1.0
+        eased = share * share * (3 - 2 * share)
+        return self.parent_lr ** (1 - eased) * self.lr**eased
+
 
 @dataclass(frozen=True)
 class Tree:
-    """`best` is the epoch and the rate of the best weights."""
+    """`best` is the branch and the epoch of the best weights, unless a probe has them."""
 
     probes: list[Twig]
     twigs: list[Twig]
-    best: tuple[float, float] | None
+    best: tuple[int, float] | None
     epochs: int
 
 
@@ -69,12 +75,12 @@ def compute(run: StoredRun) -> Tree:
             tree[round.phase].append(twig)
     mark = run.marks.get("best")
     is_drawn = mark and run.rounds[mark.round - 1].phase == "train"
-    best = (mark.step / per_epoch, rates[mark.branch]) if mark and is_drawn else None
+    best = (mark.branch, mark.step / per_epoch) if mark and is_drawn else None
     return Tree(tree["probe"], tree["train"], best, run.info.clock.epochs)
 
 
 def draw(run: StoredRun) -> go.Figure:
-    tree, figure = compute(run), go.Figure()
+    tree, figure = _within_view(compute(run)), go.Figure()
     is_crowded = len(tree.twigs) > _CROWDED
     for look in LOOKS:
         if twigs := [twig for twig in tree.twigs if twig.look == look]:
@@ -84,10 +90,11 @@ def draw(run: StoredRun) -> go.Figure:
             tips = _tips(probes, look, tree.probes, is_crowded=False)
             figure.add_trace(tips.update(x=[0] * len(probes), xaxis="x2", showlegend=not twigs))
     if tree.best:
+        branch, epoch = tree.best
         star = {"symbol": "star", "size": 17, "color": "white", "line": {"width": 1.6}}
         figure.add_scatter(
-            x=[tree.best[0]],
-            y=[tree.best[1]],
+            x=[epoch],
+            y=[twig.height_at(epoch) for twig in tree.twigs if twig.branch == branch],
             mode="markers",
             marker=star,
             marker_line_color=style.INK,
@@ -97,6 +104,20 @@ def draw(run: StoredRun) -> go.Figure:
         )
     figure.update_layout(_axes(tree), showlegend=True)
     return style.themed(figure, 460)
+
+
+def _within_view(tree: Tree) -> Tree:
+    twigs = [*tree.probes, *tree.twigs]
+    leading = [twig.lr for twig in twigs if twig.look == WINNING] or [twig.lr for twig in twigs]
+    low, high = min(leading) / _IN_VIEW, max(leading) * _IN_VIEW
+
+    def moved(twig: Twig) -> Twig:
+        if low <= twig.lr <= high:
+            return twig
+        details = f"{twig.details}<br>(its rate is further out than it is drawn)"
+        return replace(twig, lr=min(max(twig.lr, low), high), details=details)
+
+    return replace(tree, probes=[*map(moved, tree.probes)], twigs=[*map(moved, tree.twigs)])
 
 
 def _lines(twigs: Sequence[Twig], look: str, is_crowded: bool) -> go.Scatter:
@@ -114,14 +135,8 @@ def _lines(twigs: Sequence[Twig], look: str, is_crowded: bool) -> go.Scatter:
 
 
 def _path(twig: Twig, pieces: int) -> list[tuple[float, float]]:
-    """An S on the log axis from the parent's rate to the branch's own, and level from there."""
-    points = []
-    for piece in range(pieces + 1):
-        share = piece / pieces
-        eased = share * share * (3 - 2 * share)
-        rate = twig.parent_lr ** (1 - eased) * twig.lr**eased
-        points.append((round(twig.start + share * (twig.bend - twig.start), 4), rate))
-    return [*points, (twig.end, twig.lr)]
+    epochs = (twig.start + (twig.bend - twig.start) * piece / pieces for piece in range(pieces + 1))
+    return [(round(epoch, 4), twig.height_at(epoch)) for epoch in (*epochs, twig.end)]
 
 
 def _tips(twigs: Sequence[Twig], look: str, among: Sequence[Twig], is_crowded: bool) -> go.Scatter:
@@ -153,17 +168,14 @@ def _first(own: str, sharing: Sequence[str]) -> list[str]:
 def _axes(tree: Tree) -> dict[str, Any]:
     twigs = [*tree.probes, *tree.twigs]
     rates = [rate for twig in twigs for rate in (twig.lr, twig.parent_lr)]
-    leading = [twig.lr for twig in twigs if twig.look == WINNING] or rates
-    low, high = min(leading) / _IN_VIEW, max(leading) * _IN_VIEW
-    shown = [rate for rate in rates if low <= rate <= high]
-    bottom, top = math.log10(min(shown)), math.log10(max(shown))
+    bottom, top = math.log10(min(rates)), math.log10(max(rates))
     room = max(0.15, 0.05 * (top - bottom))
     axes: dict[str, Any] = {
         "legend": {"itemsizing": "constant", "traceorder": "normal"},
         "xaxis": {"title": "epoch", "range": [0, tree.epochs * 1.015], "showgrid": False},
         "yaxis": {"title": "searched rate", "range": [bottom - room, top + room]},
     }
-    axes["yaxis"] |= style.log_axis(shown)
+    axes["yaxis"] |= style.log_axis(rates)
     if tree.probes:  # nothing is forked from a probe, so they stand apart from the epochs
         axes["xaxis"]["domain"] = [0.075, 1]
         axes["yaxis"]["anchor"] = "x2"

@@ -57,7 +57,7 @@ def report_page(summary: Summary, runs: Sequence[StoredRun]) -> str:
             for name, run in drawn.items()
         },
         downloads={name: _base64(tables.as_csv(table)) for name, table in csvs.items()},
-        study="\n".join(map(printable, yaml.dump(runs[0].study).splitlines())),
+        study="\n".join(map(printable, yaml.dump(_task_first(runs[0].study)).splitlines())),
         environment=_environment(runs[0]),
     )
 
@@ -161,6 +161,11 @@ def _comparison(title: str, figure: Figure) -> Section:
 def _section(title: str, caption: str, figures: Mapping[str, Figure]) -> Section:
     # Plotly's own encoder turns what JSON cannot hold, such as NaN, into null.
     return Section(title, caption, {name: json.loads(f.to_json()) for name, f in figures.items()})
+
+
+def _task_first(study: dict[str, Any]) -> dict[str, Any]:
+    first = ("name", "seed", "epochs", "task", "data", "model", "optimizer", "loss", "search")
+    return {key: study[key] for key in first if study.get(key) is not None} | study
 
 
 def _environment(run: StoredRun) -> dict[str, Any]:

@@ -11,5 +11,5 @@ for (const section of document.querySelectorAll("section.figure")) {
     Plotly.newPlot(plot, data, layout, config);
   };
   choice?.addEventListener("change", draw);
-  draw();
+  setTimeout(draw); // one at a time, so that the verdict can be read meanwhile
 }

@@ -1,0 +1,56 @@
+import pytest
+
+import lrsearch
+from lrsearch.analysis.figures.comparison import best_so_far
+from tests.analysis.simulated import HOSTILE, cut_short, folded, simulate
+
+
+@pytest.mark.parametrize("monitor", ["valid_loss", "valid_accuracy"])
+def test_the_best_so_far_only_improves_and_ends_at_the_summary(monitor):
+    result = simulate(monitor=monitor, noise=0.1)
+    costs, values = zip(*best_so_far(result._stored), strict=True)
+    assert list(costs) == sorted(costs)
+    assert list(values) == sorted(values, reverse=monitor == "valid_loss")
+    assert (costs[-1], values[-1]) == (result.summary["cost_epochs"], result.summary["best_value"])
+
+
+def test_a_score_is_known_only_once_its_siblings_are_paid_for():
+    assert best_so_far(simulate(strategy="greedy")._stored)[0][0] == 3
+
+
+@pytest.mark.parametrize("monitor", ["valid_loss", "valid_accuracy"])
+def test_folders_and_results_are_compared(monitor):
+    simulate("slow", strategy="fixed", lr=1e-4, monitor=monitor)
+    comparison = lrsearch.compare("slow", simulate("searched", monitor=monitor))
+    assert comparison.table.run.tolist() == ["slow", "searched"]
+    assert comparison.summary["best"] == "searched"
+    lines = [trace for trace in comparison.plot().data if trace.showlegend]
+    assert [line.name for line in lines] == ["slow", "searched"]
+    assert lines[0].line.dash != lines[1].line.dash
+
+
+def test_labels_are_given_or_else_kept_apart():
+    one, two = simulate("a/run", epochs=2), simulate("b/run", epochs=2)
+    assert list(lrsearch.compare([one, two, two]).table.run) == ["a/run", "b/run", "b/run (2)"]
+    named = lrsearch.compare({"mine": one, HOSTILE: two})
+    assert list(named.table.run) == ["mine", HOSTILE]
+    assert "<img" not in named._repr_html_()
+
+
+def test_each_fold_is_a_run():
+    table = lrsearch.compare(folded(count=2, epochs=2)).table
+    assert table.run.tolist() == ["folds/fold-1", "folds/fold-2"]
+
+
+def test_a_run_with_no_score_yet_is_listed_and_is_not_the_best():
+    done = simulate()
+    comparison = lrsearch.compare(cut_short(done, decided=0), done)
+    assert comparison.summary["best"] == "run"
+    assert "interrupted" in comparison.report("both.html").read_text(encoding="utf-8")
+
+
+def test_what_cannot_be_compared_is_refused():
+    with pytest.raises(lrsearch.InputError, match=r"monitors valid_loss .* valid_accuracy"):
+        lrsearch.compare(simulate("a"), simulate("b", monitor="valid_accuracy"))
+    with pytest.raises(lrsearch.InputError, match="at least one run"):
+        lrsearch.compare()

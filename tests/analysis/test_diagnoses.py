@@ -1,0 +1,103 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.analysis.simulated import folded, simulate, write
+from tests.tiny import make_task, search
+
+DECAY = {"weight_decay": {"gammas": [0.5, 1, 2]}}
+
+
+def found(result):
+    return {d["name"]: d for d in result.summary["diagnoses"]}
+
+
+@pytest.mark.parametrize("monitor", ["valid_loss", "valid_accuracy"])
+@pytest.mark.parametrize("lr", [1e-3, 0.1])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_healthy_default_run_gets_no_warning(seed, lr, monitor):
+    assert found(simulate(seed=seed, lr=lr, monitor=monitor, speed=3, noise=0.02)) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "faulty", "mended"),
+    [
+        ("edge", "search.gammas", {"lr": 1e-4, "bracket": False}, {"lr": 0.1}),
+        (
+            "edge",
+            "search.gammas",
+            {"lr": 1, "bracket": False, "speed": 20, "gammas": [0.8, 1, 1.25]},
+            {"lr": 0.03},
+        ),
+        ("bound", "search.max_lr", {"lr": 1e-4, "max_lr": 1e-3}, {"max_lr": 10}),
+        ("bound", "search.min_lr", {"lr": 1, "min_lr": 0.5, "speed": 20}, {"min_lr": 1e-6}),
+        (
+            "bound",
+            "search.space.lr.high",
+            {"lr": 1e-4, "space": {"lr": {"gammas": [0.5, 1, 2], "high": 1e-3}}},
+            {"space": None},
+        ),
+        ("collapse", "search.strategy", {"strategy": "greedy"}, {"strategy": "lookahead"}),
+        (
+            "noise",
+            "search.gammas",
+            {"horizon": 1, "budget": 4, "epochs": 40, "noise": 1},
+            {"noise": 1e-5},
+        ),
+        ("overfitting", "optimizer.weight_decay", {"overfit": 0.03}, {"overfit": 0}),
+        (
+            "overfitting",
+            "optimizer.weight_decay",
+            {"overfit": 0.03, "monitor": "valid_accuracy"},
+            {"overfit": 0},
+        ),
+        ("improving", "epochs", {"epochs": 4, "speed": 0.05}, {"epochs": 4, "speed": 10}),
+    ],
+)
+def test_a_fault_is_named_with_its_setting_and_goes_once_mended(name, setting, faulty, mended):
+    diagnosis = found(simulate("faulty", **faulty))[name]
+    assert diagnosis["setting"] == setting
+    assert setting in diagnosis["advice"]
+    assert name not in found(simulate("mended", **faulty | mended))
+
+
+def test_a_collapse_is_not_also_told_to_widen_its_gammas():
+    assert "edge" not in found(simulate(strategy="greedy"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_noisy_curve_is_neither_overfitting_nor_improving(seed):
+    assert found(simulate(strategy="fixed", noise=0.5, speed=5, epochs=30, seed=seed)) == {}
+
+
+def test_a_run_that_has_not_ended_is_not_still_improving():
+    run = simulate(epochs=4, speed=0.05)._stored
+    assert "improving" not in found(write(Path("cut"), run.manifest, run.rounds[:-1], "running"))
+
+
+def test_another_dimension_at_its_edge_names_its_own_gammas():
+    run = simulate(strategy="greedy", epochs=4, space=DECAY, start={"weight_decay": 0.01})._stored
+
+    def doubling(round):
+        def changed(outcome):
+            decay = 0.01 * 2 ** (round.index - (outcome.state != "won"))
+            values = outcome.branch.values | {"weight_decay": decay}
+            return replace(outcome, branch=replace(outcome.branch, values=values))
+
+        return replace(round, outcomes=tuple(map(changed, round.outcomes)), margin=1.0)
+
+    result = write(Path("doubling"), run.manifest, [doubling(round) for round in run.rounds])
+    settings = [d["setting"] for d in result.summary["diagnoses"]]
+    assert "search.space.weight_decay.gammas" in settings
+
+
+def test_folds_share_what_most_of_them_have():
+    summary = folded(overfit=0.03).summary
+    assert summary["diagnoses"][0]["finding"].startswith("In 3 of 3 folds, such as fold 1: ")
+    assert json.loads(json.dumps(summary)) == summary
+
+
+def test_a_real_network_that_learns_its_noise_by_heart_overfits():
+    assert "overfitting" in found(search(make_task(width=256, optimizer="adam"), epochs=24))
