@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrsearch.analysis.rows import score_row
+from lrsearch.analysis.rows import Row, score_row
 from lrsearch.analysis.summary import summarize
 from lrsearch.analysis.words import printable
 from lrsearch.core.errors import InputError
@@ -46,7 +46,9 @@ class Comparison:
     def summary(self) -> dict[str, Any]:
         """What `lrsearch compare --json` prints. `best` is the label of the best run."""
         objective = next(iter(self._runs.values())).info.objective
-        rows = [{"run": label} | score_row(summarize(run)) for label, run in self._runs.items()]
+        rows: list[Row] = [
+            {"run": label} | score_row(summarize(run)) for label, run in self._runs.items()
+        ]
         scored = [row for row in rows if row["best_value"] is not None]
         best = min(scored, key=lambda row: objective.badness(row["best_value"]), default=None)
         return vars(objective) | {"best": best and best["run"], "runs": rows}

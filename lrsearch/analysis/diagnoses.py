@@ -5,6 +5,7 @@ pattern that lasts and that matters, and one odd round is never enough.
 """
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ def diagnose(run: StoredRun) -> list[Diagnosis]:
     collapse = list(_collapse(run))
     # Either of these makes the lowest rate win, and wider gammas would cure neither.
     edges = _edges(run, is_fall_explained=bool(collapse or overfitting))
-    return [*collapse, *_bounds(run), *edges, *_noise(run), *overfitting, *improving]
+    noise = [] if collapse else _noise(run)  # siblings that no longer learn cannot differ
+    return [*collapse, *_bounds(run), *edges, *noise, *overfitting, *improving]
 
 
 def _collapse(run: StoredRun) -> Iterator[Diagnosis]:
@@ -92,9 +94,10 @@ def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
     # Short probes favour a high rate, so the first few forks often correct them downwards.
     is_fall_expected = is_fall_explained or (probes and len(forks) < _MANY_FORKS)
     values: dict[int | None, Values] = {
-        None: probes.winner.branch.values if probes else run.info.start,
-        **{o.branch.id: o.branch.values for round in run.rounds for o in round.outcomes},
+        o.branch.id: o.branch.values for round in run.rounds for o in round.outcomes
     }
+    for first in (round.winner.branch for round in forks[:1]):
+        values[None] = run.info.start | {"lr": first.lr / first.gamma}
     for name in run.info.bounds:
         if name != "lr" and not _dimension(run, name).get("gammas"):
             continue
@@ -122,7 +125,7 @@ def _side(round: Round, name: str, before: Values) -> str:
     winner = round.winner.branch
     values = [o.branch.values.get(name) for o in round.outcomes if o.branch.parent == winner.parent]
     numbers = [v for v in (before.get(name), *values) if isinstance(v, int | float)]
-    if len(numbers) <= len(values) or (own := winner.values[name]) == before[name]:
+    if len(numbers) <= len(values) or math.isclose(own := winner.values[name], before[name]):
         return ""
     return "high" if own == max(numbers) else "low" if own == min(numbers) else ""
 

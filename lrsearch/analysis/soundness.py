@@ -42,7 +42,7 @@ def _round_faults(round: Round, earlier: set[int | None]) -> Iterator[str]:
     if not own >= {*round.survivors, *(reading.branch for reading in round.readings)}:
         yield "speaks of a branch that it does not have"
     for branch in (outcome.branch for outcome in round.outcomes):
-        if not _is_rate(branch.values.get("lr")):
+        if not (_is_rate(branch.values.get("lr")) and _is_rate(branch.gamma)):
             yield f"gives branch {branch.id} no rate above 0"
         if branch.parent not in earlier:
             yield f"gives branch {branch.id} a parent that never ran"

@@ -31,6 +31,12 @@ def test_each_branch_of_the_tree_starts_where_its_parent_ended(result):
     assert data.best[0] == result.summary["best_branch"]
 
 
+def test_the_first_fork_fans_out_from_its_branch_of_gamma_one(result):
+    first = result.branches.query("round == 2")
+    roots = [twig.parent_lr for twig in tree.compute(result._stored).twigs if twig.start == 0]
+    assert roots == pytest.approx([first.query("gamma == 1").lr.item()] * len(first))
+
+
 def test_the_tree_tells_states_apart_without_colour(result):
     figure = result.plot.tree()
     symbols = {t.name: t.marker.symbol for t in figure.data if t.mode == "markers"}

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from lrsearch.analysis import winners
@@ -60,16 +61,17 @@ def draw(run: StoredRun, metric: str | None = None) -> go.Figure:
             **style.joined(curves.siblings.values()),
             mode="lines" if is_crowded else "lines+markers",
             line={"color": style.GREY, "width": 0.8 if is_crowded else 1.3},
-            marker_size=4,
+            marker_size=5,
             opacity=0.6,
             name="siblings",
-            customdata=names,
+            customdata=np.array(names),
             hovertemplate="branch %{customdata}<br>epoch %{x:.4~g}: %{y:.4~g}<extra></extra>",
         )
     figure.add_scatter(
         **style.joined([curves.winner]),
         mode="lines" if len(curves.winner) > 60 else "lines+markers",
         line={"color": style.BLUE, "width": 3},
+        marker_size=7,
         name=style.WINNING,
         legendrank=1,
         hovertemplate="epoch %{x:.4~g}: %{y:.4~g}<extra></extra>",

@@ -65,7 +65,8 @@ def draw(run: StoredRun) -> go.Figure:
                 col=1,
             )
             # The envelope ends at zero, which is decades down on a log axis.
-            axis = axis if max(values) > 100 * min(values) else {"rangemode": "tozero"}
+            if max(values) < 100 * min(values):
+                axis = {"type": "linear", "rangemode": "tozero"}
         figure.update_yaxes(title=style.label(name), row=row, **axis)
     figure.update_xaxes(showgrid=False).update_xaxes(title="epoch", row=count)
     return style.themed(figure, 160 + 150 * count)
@@ -73,5 +74,7 @@ def draw(run: StoredRun) -> go.Figure:
 
 def _on_an_axis(values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
     if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
+        if len(set(values)) == 1 and values[0] > 0:  # Plotly would show it between -1 and 1
+            return values, {"type": "linear", "range": [0, 1.2 * values[0]]}
         return values, style.score_axis(values)
     return [style.label(value) for value in values], {"type": "category"}

@@ -1,10 +1,12 @@
 """What all figures share. No meaning rests on colour alone: each has a symbol or a dash too."""
 
 import html
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from lrsearch.analysis.words import brief, listed, printable
@@ -42,6 +44,7 @@ _AXIS = {
     "linecolor": GREY,
     "zeroline": False,
     "automargin": True,
+    "ticklabelstandoff": 5,
     "title": {"font": {"size": 13}, "standoff": 8},
     "tickfont": {"color": MUTED, "size": 12},
 }
@@ -101,7 +104,8 @@ def details(round: Round, outcome: Outcome) -> str:
     return "<br>".join(lines)
 
 
-def joined(lines: Iterable[Iterable[tuple[float, float]]]) -> dict[str, list[float | None]]:
+def joined(lines: Iterable[Iterable[tuple[float, float]]]) -> dict[str, Any]:
     """Many lines as the x and y of one trace. A trace for each would stall the browser."""
-    points = [point for line in lines for point in (*line, (None, None))]
-    return {"x": [x for x, _ in points], "y": [y for _, y in points]}
+    points = [point for line in lines for point in (*line, (math.nan, math.nan))]
+    x, y = np.array(points).reshape(-1, 2).T  # Plotly checks a list item by item, an array at once
+    return {"x": x, "y": y}

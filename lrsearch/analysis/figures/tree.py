@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from lrsearch.analysis import winners
@@ -52,8 +53,7 @@ class Tree:
 def compute(run: StoredRun) -> Tree:
     per_epoch, bracket = run.info.clock.steps_per_epoch, winners.bracket(run)
     lineage = {outcome.branch.id for _, outcome in winners.lineage(run)}
-    root = bracket.winner.branch.values if bracket else run.info.start
-    rates: dict[int | None, float] = {None: root["lr"]}
+    rates: dict[int | None, float] = {}
     tree: dict[str, list[Twig]] = {"probe": [], "train": []}
     for round in run.rounds:
         start, bend = round.start, round.start + 0.3 * (round.end - round.start)
@@ -68,7 +68,7 @@ def compute(run: StoredRun) -> Tree:
                 start=start / per_epoch,
                 bend=min(bend, end) / per_epoch,
                 end=end / per_epoch,
-                parent_lr=rates[branch.parent],
+                parent_lr=rates.get(branch.parent, branch.lr / branch.gamma),
                 lr=branch.lr,
                 details=style.details(round, outcome),
             )
@@ -146,8 +146,8 @@ def _tips(twigs: Sequence[Twig], look: str, among: Sequence[Twig], is_crowded: b
         at[twig.end, twig.lr].append(twig.details)
     is_faded = is_crowded and look in ("lost", "pruned", "skipped")
     return go.Scatter(
-        x=[twig.end for twig in twigs],
-        y=[twig.lr for twig in twigs],
+        x=np.array([twig.end for twig in twigs]),
+        y=np.array([twig.lr for twig in twigs]),
         mode="markers",
         marker={"color": LOOKS[look].colour, "symbol": LOOKS[look].symbol},
         marker_size=(3 if len(among) > 10 * _CROWDED else 4.5) if is_crowded else 10,
