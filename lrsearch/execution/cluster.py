@@ -115,4 +115,5 @@ def _new_host(name: str) -> Any:
 def _answer(host: Any, request: bytes) -> bytes:
     from distributed import get_worker
 
-    return get_worker().state.actors[host.key].answer(request)
+    actors: dict[Any, Any] = get_worker().state.actors
+    return actors[host.key].answer(request)

@@ -101,7 +101,7 @@ def _let_loaders_have_workers() -> None:
     Classes from a notebook or a task file came here by value, so they have to go on by value.
     """
     multiprocessing.current_process().daemon = False
-    ForkingPickler.reducer_override = _by_value_if_unknown  # type: ignore[method-assign,assignment]
+    ForkingPickler.reducer_override = _by_value_if_unknown  # type: ignore[method-assign]
 
 
 def _by_value_if_unknown(_: pickle.Pickler, value: Any) -> Any:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import psutil
@@ -23,6 +24,18 @@ def test_a_search_has_the_bits_of_one_process(lasting_workers):
     task = make_task(dropout=0.2, norm=True)
     settings = PLAIN | {"epochs": 6, "checkpoint_every": 0}
     assert_same_run(search(task, workers=2, **settings), search(task, **settings))
+
+
+def test_workers_train_at_the_same_time(lasting_workers, tmp_path):
+    class Meeting(lrsearch.Callback):
+        def on_batch_end(self, state):
+            (tmp_path / f"{state.branch}-{state.step}").touch()
+            while not (tmp_path / f"{1 - state.branch}-{state.step}").exists():
+                time.sleep(0.001)
+
+    settings = {"gammas": [0.5, 1], "epochs": 1, "pruner": "none", "worker_retries": 0}
+    result = greedy(workers=2, callbacks=[Meeting()], worker_timeout=30, **settings)
+    assert sorted(result.history.state) == ["lost", "won"]
 
 
 def test_local_classes_and_a_loaders_own_workers(lasting_workers):

@@ -34,8 +34,8 @@ class Team:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.is_broken = False
         self._timeout = timedelta(seconds=timeout) if timeout else _PATIENCE
-        self._orders = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._checks = dist.new_group(backend="gloo", timeout=self._timeout)
+        self._orders: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._checks: Any = dist.new_group(backend="gloo", timeout=self._timeout)
         self._tensors: dict[str, Any] = {}
         self._shared: BaseException | None = None
 
@@ -107,6 +107,8 @@ class Team:
     def close(self) -> None:
         for group in (self._orders, self._checks, *self._tensors.values()):
             dist.destroy_process_group(group)
+        # Their threads last as long as any reference, and can abort a process that is exiting.
+        self._orders, self._checks, self._tensors = None, None, {}
 
     def _gather(self, value: Any) -> list[Any]:
         packed: list[Any] = [None] * self.size
@@ -120,10 +122,12 @@ class Team:
             yield
         except RuntimeError as error:
             self.is_broken = True
-            raise own or RunError(
+            if own:
+                raise own from own.__cause__
+            raise RunError(
                 f"Rank {self.rank} lost contact with another, which died or was silent for longer "
-                f"than worker_timeout. The same command resumes the run. ({error})"
-            ) from None
+                "than worker_timeout. The same command resumes the run."
+            ) from error
 
 
 def _leave() -> None:
