@@ -87,7 +87,7 @@ def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
     near = [dot.lr for dot in panel.dots if min(rates) / 1e3 <= dot.lr <= max(rates) * 1e3] or rates
     low, high = math.log10(min(near)), math.log10(max(near))
     room = max(0.1, (high - low) / 10)
-    left, right = 10 ** (low - room), 10 ** (high + room)
+    left, right = 10 ** (low - 0.9 * room), 10 ** (high + 0.9 * room)
     finishers = panel.finishers
     if len({dot.lr for dot in finishers}) == len(finishers):  # else other dimensions differ too
         x, y = [dot.lr for dot in finishers], [dot.score for dot in finishers]
