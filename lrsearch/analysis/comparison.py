@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from lrsearch.analysis.rows import Row, score_row
 from lrsearch.analysis.summary import summarize
-from lrsearch.analysis.words import printable
 from lrsearch.core.errors import InputError
+from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
 if TYPE_CHECKING:

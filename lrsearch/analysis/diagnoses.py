@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.winners import Point
-from lrsearch.analysis.words import printable
 from lrsearch.core.records import Round, Values
+from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
 _FEWEST_FORKS = 3

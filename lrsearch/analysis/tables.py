@@ -7,8 +7,8 @@ import pandas as pd
 
 from lrsearch.analysis import rows
 from lrsearch.analysis.history import LEADING_COLUMNS, history_rows
-from lrsearch.analysis.words import printable
 from lrsearch.core.spreadsheet import inert
+from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
 

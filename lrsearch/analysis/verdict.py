@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lrsearch.analysis import winners
-from lrsearch.analysis.words import counted, listed, printable
+from lrsearch.core.words import counted, listed, printable
 from lrsearch.store.reader import StoredRun
 
 

@@ -11,10 +11,9 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from lrsearch.analysis.winners import require_a_round
 from lrsearch.api.result import Result
 from lrsearch.core.errors import InputError, import_extra
-from lrsearch.store import files
+from lrsearch.store import files, layout
 
 _LOOPBACK = "127.0.0.1"
-_EVENTS = "tensorboard"
 
 
 class Server(ThreadingMixIn, WSGIServer):
@@ -61,7 +60,7 @@ def optuna_dashboard(result: Result) -> WSGIApplication:
 
 
 def tensorboard(result: Result) -> WSGIApplication:
-    folders = [files.inside(run.folder, _EVENTS) for run in result._runs]
+    folders = [files.inside(run.folder, layout.TENSORBOARD) for run in result._runs]
     if not any(folder.is_dir() for folder in folders):
         raise InputError(
             f"{result.folder} has no TensorBoard events. To get them, run the study with "

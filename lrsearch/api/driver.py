@@ -44,6 +44,7 @@ class Crew:
     stopper: Stopper
     slice: int = 1
     rested: int = 0
+    has_scored: bool = False
     shown: float = field(default_factory=time.monotonic)
 
 
@@ -98,6 +99,7 @@ class Driver:
             self._between_legs(leg)
             self._train(leg)
             readings = tuple(crew.executor.score(leg))
+            crew.has_scored = True
             crew.keeper.note(self._race.so_far(), readings, crew.executor)
         self._legs.append((leg, readings))
         return list(readings)
@@ -133,7 +135,9 @@ class Driver:
             if now - crew.shown >= _SLICE_SECONDS / 2:
                 crew.shown = now
                 crew.observer.round_moved(self._race.so_far(), positions)
-            if crew.stopper.reason and leg.until:
+            # However short `max_time` is, each process must get the run a little further.
+            is_further = crew.has_scored or not is_done
+            if crew.stopper.signal or (crew.stopper.reason and is_further):
                 self._checkpoint(leg, positions)
                 raise StopRequested
             if is_done:

@@ -11,11 +11,13 @@ from lrsearch.api.launching import Launch, launch, unused_beside
 from lrsearch.api.rebuilding import source_of
 from lrsearch.api.result import Result, as_result
 from lrsearch.api.searching import PathLike, source_from_objects, source_from_study
+from lrsearch.config.search import Bracket
 from lrsearch.config.source import Source
 from lrsearch.config.tracking import TrackingSettings
+from lrsearch.controller.bracket import starts
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import recipe_of
-from lrsearch.core.records import root_arguments
+from lrsearch.core.records import Objective, root_arguments
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,7 +77,7 @@ def _unsearched(source: Source) -> Source:
 
 @dataclass(frozen=True)
 class FoundRate:
-    """The best probe's rate, why it won, and a row for each probe."""
+    """The rate to start from, which probe did best, and a row for each probe."""
 
     lr: float
     reason: str
@@ -106,7 +108,8 @@ def find_lr(
 def bracket(source: Source, quiet: bool) -> FoundRate:
     study = source.validate()
     kept = {key: getattr(study.search, key) for key in ("min_lr", "max_lr")}
-    search = kept | {"bracket": dict(study.search.bracket or {}), "budget": 1000}
+    probing = study.search.bracket or Bracket()
+    search = kept | {"bracket": dict(probing), "budget": 1000}
     data = {
         k: v
         for k, v in source.data.items()
@@ -119,4 +122,9 @@ def bracket(source: Source, quiet: bool) -> FoundRate:
     round = result._stored.rounds[0]
     last = result.history.groupby("branch").tail(1).sort_values("lr")
     probes = last[["lr", "score", "state"]].reset_index(drop=True)
-    return FoundRate(round.winner.branch.lr, round.reason, probes, result.summary["cost_epochs"])
+    info = result._stored.info
+    has_loss = any("loss" in scores for each in round.readings for scores in each.valid.values())
+    [start] = starts(
+        round, [info.start], probing.start, Objective() if has_loss else info.objective
+    )
+    return FoundRate(start["lr"], round.reason, probes, result.summary["cost_epochs"])

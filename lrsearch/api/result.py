@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.analysis.schedule import Schedule
 from lrsearch.analysis.soundness import check_sound
 from lrsearch.analysis.summary import summarize, summarize_folds
-from lrsearch.analysis.words import printable
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import recipe_of
+from lrsearch.core.words import printable
 from lrsearch.store import files, layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun, fold_count, is_run

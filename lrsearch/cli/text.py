@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lrsearch.analysis import rows
-from lrsearch.analysis.words import brief, listed, printable
+from lrsearch.core.words import brief, listed, printable
 from lrsearch.observers import wording
 from lrsearch.store import layout
 

@@ -42,7 +42,7 @@ PRUNERS = (
 )
 SAMPLERS = ("random", "tpe", "qmc", "gp")
 
-_DECAY = {"name": "linear", "warmup": 0.05}
+_DECAY = {"name": "wsd", "warmup": 0.1, "decay": 0.5}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "lookahead": {
         "bracket": True,
@@ -86,6 +86,8 @@ class Bracket(Settings):
     """The ratio between neighbouring probes' rates."""
     length: Positive | None = None
     """A probe's length in epochs; by default a fortieth of the run."""
+    start: Positive = 0.5
+    """The share of the probes' best rate that training starts from: short runs favour high ones."""
     max_probes: Annotated[Width, Field(ge=3)] = 12
 
 

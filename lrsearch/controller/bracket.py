@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from lrsearch.controller.race import Race
 from lrsearch.controller.space import Parent, Space
 from lrsearch.core.envelope import Ramp
+from lrsearch.core.records import Objective, Round, Values, root_arguments
 
 _CLEARLY = 0.02
 """A relative difference in loss that is more than luck."""
@@ -45,7 +46,7 @@ class Walk:
             if not losses.keys() & powers:  # the bounds on the rate are in the way
                 return False
             first = next(r for r in reversed(race.readings) if r.step == 0)
-            initial = objective.value(first, "raw")
+            initial = objective.value(first, race.plan.score)
             powers = next_powers(
                 losses, math.inf if initial is None else objective.badness(initial)
             )
@@ -79,8 +80,7 @@ def next_powers(losses: Mapping[int, float], initial: float) -> tuple[int, ...]:
         return (low - 2 * stride,)
     scale = abs(initial if math.isfinite(initial) else losses[best])
     learned = losses[best] < initial - _CLEARLY * scale
-    harmed = losses[low] > initial + _INERT * scale
-    if best == high and (learned or not harmed):
+    if best == high and (learned or losses[low] <= initial + _INERT * scale):
         return (high + (stride if learned else 2 * stride),)
     beats_lower = any(
         loss > losses[best] + _CLEARLY * abs(losses[best]) for p, loss in losses.items() if p < best
@@ -89,3 +89,36 @@ def next_powers(losses: Mapping[int, float], initial: float) -> tuple[int, ...]:
     if not (learned and beats_lower) and not (is_inert and (best > low or len(losses) > 3)):
         return (low - stride,)
     return tuple(power for power in (best + 1, best - 1) if power not in losses)[:1]
+
+
+def starts(
+    probed: Round, roots: Sequence[Values], share: float, objective: Objective
+) -> list[Values]:
+    """Each root's values with the rate that its probes suggest, the best root first."""
+    found = []
+    for root in roots:
+        own = [
+            o for o in probed.outcomes if root_arguments(o.branch.values) == root_arguments(root)
+        ]
+        scored = [(o.branch.lr, objective.badness(o.score)) for o in own if o.score is not None]
+        rate = _lowest_point(sorted(scored)) * share if scored else root["lr"]
+        found.append(
+            (
+                min((loss for _, loss in scored), default=math.inf),
+                root | {"lr": float(f"{rate:.3g}")},
+            )
+        )
+    return [values for _, values in sorted(found, key=lambda pair: pair[0])]
+
+
+def _lowest_point(probes: Sequence[tuple[float, float]]) -> float:
+    """The rate at the bottom of a parabola through the best probe and its neighbours."""
+    best = min(range(len(probes)), key=lambda index: probes[index][1])
+    if not 0 < best < len(probes) - 1:
+        return probes[best][0]
+    (left, a), (middle, b), (right, c) = (
+        (math.log(r), loss) for r, loss in probes[best - 1 : best + 2]
+    )
+    falling, rising = (a - b) / (middle - left), (c - b) / (right - middle)
+    # The slope is known halfway to each neighbour, and is zero somewhere between.
+    return math.exp((left + middle) / 2 + (right - left) / 2 * falling / (falling + rising))

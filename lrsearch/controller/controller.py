@@ -8,7 +8,7 @@ from typing import Any
 
 from lrsearch.config.study import Study
 from lrsearch.controller import lineups
-from lrsearch.controller.bracket import Walk
+from lrsearch.controller.bracket import Walk, starts
 from lrsearch.controller.budget import Budget
 from lrsearch.controller.course import Course, Stop, rung_steps
 from lrsearch.controller.ledger import Ledger, Patience
@@ -23,7 +23,7 @@ from lrsearch.core.envelope import Clock, Ramp
 from lrsearch.core.errors import RunError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.protocols import Track
-from lrsearch.core.records import Kind, Leg, Objective, Round, Values, root_arguments
+from lrsearch.core.records import Kind, Leg, Objective, Round, Values
 from lrsearch.core.seeds import derive_seed
 
 _PROBES_PER_RUN = 40
@@ -120,20 +120,29 @@ class Controller:
         ramp = Ramp(0, warm - 1, 1 / warm, 1.0)
         roots = [Parent(None, values) for values in self._roots]
         walk = Walk(self._parts.space, roots, bracket.factor, int(allowance // length), ramp)
-        course = replace(self._course, kinds=("raw",), validate_every=self._clock.epochs + 1)
-        stops = [Stop(Leg((), 0, ("raw",), closes=False)), *course.stops(0, length)]
+        # Probes are validated once, on the weights that they are scored on; so is their start.
+        kinds = (self._settings.score,)
+        *earlier, last = replace(self._course, validate_every=total + 1).stops(0, length)
+        stops = [
+            Stop(Leg((), 0, kinds, closes=False)),
+            *earlier,
+            Stop(replace(last.leg, kinds=kinds)),
+        ]
         ranking = Ranking(self._probe_objective)
         return self._plan(stops, walk, phase="probe", ranking=ranking, beam=1)
+
+    def _starts(self) -> list[Values]:
+        """What training begins from: the roots, at the rates that their probes suggest."""
+        if not (self._settings.bracket and self.ledger.rounds):
+            return list(self._roots)
+        share, probed = self._settings.bracket.start, self.ledger.rounds[0]
+        found = starts(probed, self._roots, share, self._probe_objective)
+        return [self._parts.space.child(Parent(None, values), values).values for values in found]
 
     def _parents(self) -> list[Parent]:
         if self.ledger.trained:
             return [Parent(branch.id, branch.values) for branch in self.ledger.survivors]
-        probes = [o for r in self.ledger.rounds for o in r.outcomes if o.state in ("won", "lost")]
-        probes.sort(key=lambda o: (o.state != "won", self._probe_objective.badness(o.score or 0)))
-        best: dict[str, Values] = {}
-        for values in [*(probe.branch.values for probe in probes), *self._roots]:
-            best.setdefault(repr(root_arguments(values)), values)
-        return [Parent(None, values) for values in best.values()]
+        return [Parent(None, values) for values in self._starts()]
 
     def _fork(self) -> Plan:
         settings, space, start = self._settings, self._parts.space, self.ledger.step

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from lrsearch.core.protocols import Observer, Opening, Position
 from lrsearch.core.records import Outcome, Round
+from lrsearch.core.words import listed
 from lrsearch.observers import wording
 
 _STYLES = {"running": "cyan", "pruned": "dim", "skipped": "dim", "diverged": "red", "failed": "red"}
@@ -139,7 +140,7 @@ class Display(Observer):
             id = outcome.branch.id
             steps = positions[id].step - round.start if id in positions else outcome.steps
             numbers = ["" if n is None else f"{n:.4g}" for n in (losses.get(id), outcome.score)]
-            cells = [str(id), wording.values(outcome.branch.values), *numbers, outcome.state]
+            cells = [str(id), listed(outcome.branch.values), *numbers, outcome.state]
             table.add_row(
                 *(Text(cell, no_wrap=True, overflow="ellipsis") for cell in cells),
                 ProgressBar(round.end - round.start, steps, width=bar_width),

@@ -6,6 +6,7 @@ from typing import Any
 
 from lrsearch.core.protocols import Observer, Opening
 from lrsearch.core.records import Round
+from lrsearch.core.words import listed
 from lrsearch.observers import wording
 from lrsearch.store import files, layout
 
@@ -35,7 +36,7 @@ class RunLog(Observer):
         lines = [wording.round_line(round, self._info)]
         for outcome in round.outcomes:
             score = "" if outcome.score is None else f" at {outcome.score:.5g}"
-            chosen = wording.values(outcome.branch.values)
+            chosen = listed(outcome.branch.values)
             lines.append(f"branch {outcome.branch.id} ({chosen}): {outcome.state}{score}")
         self.write("\n    ".join(lines))
 

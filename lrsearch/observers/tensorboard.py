@@ -12,9 +12,8 @@ from lrsearch.core.records import Round
 from lrsearch.observers.curves import WINNER, Cursor, Point, curve_of, final_scores
 from lrsearch.observers.pictures import pictures_in
 from lrsearch.observers.story import Alive, Story
-from lrsearch.store import files
+from lrsearch.store import files, layout
 
-FOLDER = "tensorboard"
 _OURS = ".lrsearch"
 
 
@@ -27,7 +26,7 @@ class TensorBoard:
         self._has_begun = False
 
     def __call__(self, story: Story, alive: Alive) -> None:
-        self._root = files.inside(story.opening.folder, FOLDER)
+        self._root = files.inside(story.opening.folder, layout.TENSORBOARD)
         if not self._has_begun:
             _remove_own_events(self._root)
             self._introduce(story.opening)

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from lrsearch.core.envelope import Clock
-from lrsearch.core.records import Round, RunInfo, Values
+from lrsearch.core.records import Round, RunInfo
+from lrsearch.core.words import counted, listed
 
 
 def duration(seconds: float) -> str:
@@ -13,12 +14,6 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes:02d} min" if hours else f"{seconds / 60:.1f} min"
 
 
-def values(chosen: Values) -> str:
-    return ", ".join(
-        f"{k} {v:.3g}" if isinstance(v, float) else f"{k} {v}" for k, v in chosen.items()
-    )
-
-
 def epoch(step: int, clock: Clock) -> str:
     """Such as "epoch 3/10" or "epoch 0.35/10"."""
     reached = f"{step / clock.steps_per_epoch:.2f}".rstrip("0").rstrip(".")
@@ -26,19 +21,11 @@ def epoch(step: int, clock: Clock) -> str:
 
 
 def round_line(round: Round, info: RunInfo) -> str:
-    where, winner = epoch(round.end, info.clock), round.winner
-    states = Counter(outcome.state for outcome in round.outcomes)
-    left = [f"{n} {state}" for state, n in states.items() if state not in ("won", "lost")]
-    counts = ", ".join(
-        [f"{len(round.outcomes)} {'branch' if len(round.outcomes) == 1 else 'branches'}", *left]
-    )
-    alone = (
-        f", {info.objective.monitor} {winner.score:.4g}"
-        if len(round.outcomes) == 1 and round.phase == "train"
-        else ""
-    )
-    return (
-        f"round {round.index}, {'probes' if round.phase == 'probe' else where}: "
-        f"{values(winner.branch.values)}{alone}; {round.reason} "
-        f"({counts}; {duration(round.seconds)})"
-    )
+    where = "probes" if round.phase == "probe" else epoch(round.end, info.clock)
+    found = listed(round.winner.branch.values)
+    if len(round.outcomes) == 1 and round.phase == "train":  # otherwise the reason has the score
+        found += f", {info.objective.monitor} {round.winner.score:.4g}"
+    states = Counter(o.state for o in round.outcomes if o.state not in ("won", "lost"))
+    counts = [counted(len(round.outcomes), "branch"), *(f"{n} {s}" for s, n in states.items())]
+    effort = f"{', '.join(counts)}; {duration(round.seconds)}"
+    return f"round {round.index}, {where}: {found}; {round.reason} ({effort})"

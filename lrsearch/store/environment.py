@@ -1,5 +1,6 @@
 """What a run ran on."""
 
+import functools
 import platform
 from contextlib import suppress
 from importlib import metadata
@@ -14,15 +15,20 @@ _PACKAGES = ("torch", "torchvision", "torchmetrics", "optuna", "numpy", "pandas"
 def describe(info: RunInfo) -> dict[str, Any]:
     import torch
 
-    packages = {"lrsearch": __version__}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            packages[name] = metadata.version(name)
     device = info.choices["device"].value
     return {
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",
-        "packages": packages,
+        "packages": _versions(),
         "device": device,
         "gpu": torch.cuda.get_device_name(device) if device.startswith("cuda") else None,
     }
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    packages = {"lrsearch": __version__}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            packages[name] = metadata.version(name)
+    return packages

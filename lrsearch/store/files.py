@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import time
+import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -109,6 +110,15 @@ def verify(path: Path, checksum: int | None) -> None:
         raise DamagedError(f"{path} cannot be read: {error.strerror}.") from None
     if found != checksum:
         raise DamagedError(f"{path} is damaged: it does not match its checksum.")
+
+
+def is_whole_archive(path: Path) -> bool:
+    """Torch's files are zip archives with checksums, which `torch.load` does not look at."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile):
+        return False
 
 
 def read_tensors(path: Path) -> Any:

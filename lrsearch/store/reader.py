@@ -129,13 +129,30 @@ class StoredRun:
         if label == "latest":
             found = self.latest()
         elif label in self.marks:
-            found = self.checkpoint(layout.weights_name(self.marks[label]))
+            name = layout.weights_name(self.marks[label])
+            try:
+                found = self.checkpoint(name)
+            except DamagedError as error:
+                if name != self.spare():
+                    raise
+                log.warning("%s Taking its weights from %s.", error, layout.BEST)
+                found = {"model": files.read_tensors(files.inside(self.folder, layout.BEST))}
         elif label == "best":
             raise InputError(f"{self.folder} has no validated weights yet.")
         else:
             known = [name for name in (*self.marks, "latest", "initial") if "@" not in name]
             raise InputError(f"The run kept no weights named {label!r}{did_you_mean(label, known)}")
         return {"model": self.frozen() | found["model"], "optimizer": found.get("optimizer")}
+
+    def spare(self) -> str | None:
+        """The checkpoint whose weights `best.pt` is sure to hold too, and whole."""
+        best = self.marks.get("best")
+        # A kill may come between a commit and its copy to best.pt, so a new best is not sure to be.
+        is_old = len(self._records) > 1 and self._records[-2].marks.get("best") == best
+        if not best or not (is_old or self.progress.status == "finished"):
+            return None
+        is_whole = files.is_whole_archive(files.inside(self.folder, layout.BEST))
+        return layout.weights_name(best) if is_whole else None
 
     def values_of(self, label: str) -> Values:
         """The values of the branch that labelled weights came from."""

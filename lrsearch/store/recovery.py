@@ -29,9 +29,10 @@ def newest_intact(run: StoredRun) -> StoredRun:
 
 
 def _damage(run: StoredRun, record: Commit | OpenRound) -> DamagedError | None:
-    try:
-        for name, checksum in record.checksums.items():
+    for name, checksum in record.checksums.items():
+        try:
             files.verify(files.inside(run.folder, layout.CHECKPOINTS, name), checksum)
-    except DamagedError as error:
-        return error
+        except DamagedError as error:
+            if name != run.spare():
+                return error
     return None

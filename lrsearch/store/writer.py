@@ -84,7 +84,8 @@ class RunWriter:
             self._truncate_rounds(len(run.commits))
             self._commits, self._open = list(run.commits[-2:]), run.open_round
             self._frozen = run.frozen()
-            self._export_best(run.marks, {})
+            if best := run.marks.get("best"):
+                self._export_best(run.marks, {best: run.export("best")})
         return run
 
     def commit(
@@ -170,9 +171,10 @@ class RunWriter:
 
     def _export_best(self, marks: Mapping[str, Mark], exports: Mapping[Mark, Export]) -> None:
         if (best := marks.get("best")) and best != self._exported:
-            path = self._checkpoint(layout.weights_name(best))
-            weights = (exports.get(best) or files.read_tensors(path))["model"]
-            files.write_tensors(self.folder / layout.BEST, self._frozen | weights)
+            weights = exports.get(best) or files.read_tensors(
+                self._checkpoint(layout.weights_name(best))
+            )
+            files.write_tensors(self.folder / layout.BEST, self._frozen | weights["model"])
             self._exported = best
 
     def _referenced(self) -> dict[str, int]:

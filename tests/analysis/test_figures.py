@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import lrsearch
 from lrsearch.analysis.figures import cost, curves, schedules, sensitivity, style, tree
-from lrsearch.analysis.words import printable
+from lrsearch.core.words import printable
 from tests.analysis.simulated import cut_short, hostile, simulate
 
 FIGURES = ("tree", "curves", "schedule", "sensitivity", "cost")

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lrsearch
-from lrsearch.analysis.words import printable
+from lrsearch.core.words import printable
 from tests.analysis.simulated import cut_short, folded, hostile, simulate, write
 from tests.tiny import search
 

@@ -10,8 +10,8 @@ import plotly.graph_objects as go
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
-from lrsearch.analysis.words import printable
 from lrsearch.core.errors import InputError, did_you_mean
+from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
 Line = list[tuple[float, float]]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from lrsearch.analysis.words import brief, listed, printable
 from lrsearch.core.records import Outcome, Round
+from lrsearch.core.words import brief, listed, printable
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.analysis import rows, tables, winners
 from lrsearch.analysis.report import rendering
 from lrsearch.analysis.verdict import verdict
-from lrsearch.analysis.words import brief, counted, printable
 from lrsearch.config import yaml
+from lrsearch.core.words import brief, counted, printable
 from lrsearch.store.reader import StoredRun
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
-from lrsearch.analysis.words import brief, printable
 from lrsearch.core.version import __version__
+from lrsearch.core.words import brief, printable
 
 
 def fragment(template: str, **context: Any) -> str:

@@ -1,4 +1,4 @@
-"""Text that came from a run folder, made safe to show."""
+"""Names and values as text that is safe to show, wherever they came from."""
 
 import unicodedata
 from typing import Any
