@@ -1,0 +1,152 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lrsearch import InputError
+from lrsearch.config import yaml
+from lrsearch.config.resolved import resolved
+from lrsearch.config.source import Source
+
+HEAD = "epochs: 3\ntask: train.py:make\n"
+
+
+def study_of(text, *assignments):
+    Path("s.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return Source.read(Path("s.yaml")).with_assignments(assignments).validate()
+
+
+def faults_of(text, *assignments):
+    with pytest.raises(InputError) as caught:
+        study_of(text, *assignments)
+    return str(caught.value).splitlines()
+
+
+def test_yaml_is_read_as_version_1_2():
+    study = study_of(HEAD + "name: no\nclip_norm: 1e-3\nseed: 010\ndeterministic: yes")
+    assert (study.name, study.clip_norm, study.seed, study.deterministic) == ("no", 1e-3, 10, True)
+
+
+def test_all_faults_come_at_once_with_file_line_key_and_a_suggestion():
+    text = HEAD + "monitr: x\nsearch:\n  strategy: gredy\n  gammas:\n    - 1\n    - 0\npatience: 3"
+    assert sorted(faults_of(text)) == [
+        "s.yaml:3: monitr: unknown key; did you mean 'monitor'?",
+        "s.yaml:5: search.strategy: 'gredy' is not known; did you mean 'greedy'?",
+        "s.yaml:8: search.gammas[1]: should be greater than 0, not 0",
+        "s.yaml:9: patience: unknown key; did you mean 'search.patience'?",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("epochs: 4", "s.yaml:3: epochs: is a duplicate of the key on line 1"),
+        ("search:\n\tpatience: 3", "s.yaml:4: has a tab"),
+        ("seed: !!python/object/apply:os.getpid []", "s.yaml:3: seed: has the unknown tag"),
+        ("seed: !env SEED", "s.yaml:3: seed: has the unknown tag !env"),
+        ("search: {gammas: [1, 2}", "s.yaml:3: is not valid YAML"),
+        ("seed: true", "seed: should be a number"),
+        ("search: {gammas: [.nan]}", "search.gammas[0]: should be"),
+        ("search: {gammas: []}", "search.gammas: must not be empty"),
+        ("search: {budget: 0.5}", "search.budget: is counted in full runs and must be at least 1"),
+        ("search: {budget: soon}", "search.budget: should be a duration"),
+        ("search: {space: {momentum: {choices: []}}}", "space.momentum.choices: must not be empty"),
+        (
+            "search: {space: {momentum: {low: 1, high: 0}}}",
+            "space.momentum: the bounds are the wrong",
+        ),
+        ("search: {space: {eps: {low: 0, high: 1, log: true}}}", "needs bounds above 0"),
+        ("search: {strategy: fixed, gammas: [2]}", "does not apply to strategy fixed"),
+        ("search: {envelope: step}", "search.envelope.milestones: is required"),
+        ("search: {gammas: {low: 1, high: 2, count: 1000000000}}", "search.gammas.count"),
+        ("data: digits", "s.yaml:3: data:"),
+    ],
+)
+def test_a_bad_study_is_refused_with_its_cause(text, fault):
+    [found] = faults_of(HEAD + text)
+    assert fault in found
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(
+    f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("#" * 2**20, "over the limit of 256 KiB"),
+        ("a: " + "[" * 50_000, "nested over 32 deep"),
+        ("a: &a [*a]", "aliases expand"),
+        (LAUGHS, "aliases expand"),
+        ("", "is not a study"),
+        ("\x00\x01", "is not valid YAML"),
+    ],
+    ids=["size", "depth", "cycle", "laughs", "empty", "binary"],
+)
+def test_limits(text, fault):
+    assert fault in faults_of(text)[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_files_as_windows_saves_them(encoding):
+    assert study_of((HEAD + "name: café\n").replace("\n", "\r\n").encode(encoding)).name == "café"
+
+
+def test_anchors_and_merges_work():
+    text = HEAD + "search:\n  space:\n    a: &r {low: 1, high: 2}\n    b: {<<: *r, high: 3}"
+    merged = study_of(text).search.space["b"]
+    assert (merged.low, merged.high) == (1, 3)
+
+
+def test_assignments_override_the_file_and_own_their_faults():
+    study = study_of(
+        HEAD,
+        "search.gammas=[0.3,1,3]",
+        "search.space.model.dropout.choices=[0,0.1]",
+        "task.width=3",
+    )
+    assert study.search.gammas == (0.3, 1, 3)
+    assert study.search.space["model.dropout"].choices == (0, 0.1)
+    assert study.task.arguments == {"width": 3}
+    assert faults_of(HEAD, "epochs=0")[0].startswith("--set: epochs:")
+    assert "KEY=VALUE" in faults_of(HEAD, "epochs")[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90", 90), ("1h30m", 5400), ("2:00:05", 7205), ("2 days", 172_800)]
+)
+def test_durations(text, seconds):
+    assert study_of(f"{HEAD}max_time: {text}").max_time == seconds
+
+
+positive = st.floats(1e-6, 1e3)
+
+
+@given(
+    st.fixed_dictionaries(
+        {"epochs": st.integers(1, 999), "data": st.just("digits"), "model": st.just("mlp")},
+        optional={
+            "name": st.text(min_size=1),
+            "max_time": st.sampled_from([3, "2h"]),
+            "metrics": st.sampled_from(["accuracy", ["f1", "auroc"], {"hits": "accuracy"}]),
+            "search": st.fixed_dictionaries(
+                {"strategy": st.sampled_from(["greedy", "lookahead", "pbt"])},
+                optional={
+                    "gammas": st.lists(positive, min_size=1, max_size=4),
+                    "budget": st.sampled_from([1, 2.5, "90m"]),
+                    "bracket": st.sampled_from([True, False, {"factor": 2}]),
+                    "envelope": st.sampled_from(["cosine", {"name": "step", "milestones": [2]}]),
+                    "pruner": st.sampled_from(["none", {"name": "percentile", "percentile": 30}]),
+                    "space": st.just({"momentum": [0.5, 0.9], "eps": {"gammas": [2]}}),
+                },
+            ),
+        },
+    )
+)
+def test_a_resolved_study_round_trips_through_yaml(data):
+    first = resolved(Source(data, Path()).validate())
+    again = Source(yaml.Document(yaml.dump(first), "resolved").data, Path()).validate()
+    assert resolved(again) == first == json.loads(json.dumps(first))
