@@ -1,0 +1,1 @@
+"""Test loss against cost, for the default search and its peers."""
