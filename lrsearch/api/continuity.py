@@ -19,7 +19,10 @@ def check_same_run(run: Prepared, stored: StoredRun) -> None:
     before, clock = stored.info.clock, run.info.clock
     study = resolved(run.study)
     found = list(differences(stored.study, study | {"epochs": before.epochs}))
-    found += differences(stored.info.fingerprint, run.info.fingerprint, tolerance=_DATA_TOLERANCE)
+    old, new = stored.info.fingerprint, run.info.fingerprint
+    if not (old.get("loss") and new["loss"]):  # a loss of the user's own may have been mended
+        new = new | {"loss": old.get("loss")}
+    found += differences(old, new, tolerance=_DATA_TOLERANCE)
     if set(stored.manifest.frozen) != run.job.frozen and not found:
         found.append("model: other parameters are frozen")
     if clock.epochs != before.epochs:

@@ -48,7 +48,7 @@ def closing_text(result: Result) -> str:
         if summary.get(name):
             facts[name] = _scores(summary[name], summary.get(f"{name}_std") or {})
     if summary.get("last_values"):
-        ends = [wording.values(summary[key]) for key in ("start_values", "last_values")]
+        ends = [listed(summary[key]) for key in ("start_values", "last_values")]
         facts["found"] = f"from {ends[0]} to {ends[1]}"
     facts["cost"] = (
         f"{summary['cost_runs']:.2f} runs ({summary['cost_epochs']:.1f} epochs over "

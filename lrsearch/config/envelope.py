@@ -58,7 +58,8 @@ class EnvelopeSettings(Settings):
         elif isinstance(value, str):
             value = {"name": value}
         if isinstance(value, dict) and "name" not in value:
-            return {"name": key for key in ("function", "scheduler") if key in value} | value
+            implied = [key for key in ("function", "scheduler") if key in value]
+            return {"name": implied[0] if implied else None} | value
         return value
 
     @model_validator(mode="after")

@@ -48,7 +48,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "bracket": True,
         "envelope": _DECAY,
         "score": "mean",
-        "tie": 0.01,
+        "tie": 0.02,
         "budget": 2,
         "rungs": [0.5],
     },
@@ -86,8 +86,8 @@ class Bracket(Settings):
     """The ratio between neighbouring probes' rates."""
     length: Positive | None = None
     """A probe's length in epochs; by default a fortieth of the run."""
-    start: Positive = 0.5
-    """The share of the probes' best rate that training starts from: short runs favour high ones."""
+    start: Positive = 0.35
+    """The share of the probes' best rate to start from, since short runs favour high rates."""
     max_probes: Annotated[Width, Field(ge=3)] = 12
 
 

@@ -52,6 +52,11 @@ def _device(value: Any) -> str:
     return name
 
 
+def _direction(value: Any) -> Any:
+    """Optuna's words are understood too."""
+    return value[:3] if value in ("minimize", "maximize") else value
+
+
 def _name(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
@@ -73,7 +78,7 @@ class TrainingSettings(Settings):
     """The metrics of training, where they differ from those of validation."""
     monitor: str = "valid_loss"
     """The history column that picks winners and the best weights."""
-    direction: Literal["min", "max"] | None = None
+    direction: Annotated[Literal["min", "max"], BeforeValidator(_direction)] | None = None
     """Which way the monitor improves, where lrsearch cannot know."""
     steps_per_epoch: Count | None = None
     """Batches per epoch, where that is not one pass over the training loader."""

@@ -120,7 +120,7 @@ class Controller:
         ramp = Ramp(0, warm - 1, 1 / warm, 1.0)
         roots = [Parent(None, values) for values in self._roots]
         walk = Walk(self._parts.space, roots, bracket.factor, int(allowance // length), ramp)
-        # Probes are validated once, on the weights that they are scored on; so is their start.
+        # Probes are validated once, on the kind of weights that is scored; so is their start.
         kinds = (self._settings.score,)
         *earlier, last = replace(self._course, validate_every=total + 1).stops(0, length)
         stops = [

@@ -178,7 +178,7 @@ class RunWriter:
             self._exported = best
 
     def _referenced(self) -> dict[str, int]:
-        records = [*self._commits, *([self._open] if self._open else [])]
+        records: list[Commit | OpenRound] = [*self._commits, *([self._open] if self._open else [])]
         return {name: checksum for r in records for name, checksum in r.checksums.items()}
 
     def _truncate_rounds(self, count: int) -> None:

@@ -107,13 +107,13 @@ def fingerprint(
     weights = {n: t for n, t in task.model.state_dict().items() if isinstance(t, torch.Tensor)}
     settings = optimizer_settings(task.optimizer)
     optimizer = {"class": type(task.optimizer).__name__, "lr": own_rates(task.optimizer)}
-    function = task.step or task.loss
+    loss = type(task.loss)
     return plain(
         {
             "model": {name: str(list(tensor.shape)) for name, tensor in weights.items()},
             "optimizer": optimizer
             | {k: v for k, v in settings.items() if k not in _KERNEL_SETTINGS},
-            "loss": type(function).__name__ if isinstance(function, nn.Module) else "a function",
+            "loss": loss.__name__ if loss.__module__.startswith("torch.nn") else None,
             "callbacks": [type(callback).__name__ for callback in task.callbacks],
             "data": {
                 **lengths,

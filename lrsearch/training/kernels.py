@@ -36,7 +36,7 @@ class Kernels:
     @classmethod
     def of(cls, choices: Mapping[str, Choice]) -> Self:
         values = {name: choice.value for name, choice in choices.items()}
-        return cls(**values | {"device": torch.device(values["device"])})
+        return cls(torch.device(values.pop("device")), **values)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
@@ -81,10 +81,12 @@ def choose(study: Study, task: Task, device: Choice, steps: int, width: int) -> 
             choices[name] = Choice(False, plain) if plain else rule
         elif setting and name == "fused" and not rule.value:
             choices[name] = rule
-        elif setting and name == "stack" and study.deterministic:
-            choices[name] = Choice(False, "deterministic is set")
         else:
             choices[name] = Choice(setting, "as set")
+    if study.deterministic:
+        choices["stack"] = Choice(False, "deterministic is set")
+    elif torch.distributed.is_available() and torch.distributed.is_initialized():
+        choices["stack"] = Choice(False, "ranks train each branch together")
     return choices | {"threads": _threads(study)}
 
 

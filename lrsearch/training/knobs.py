@@ -20,7 +20,9 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 def own_rates(optimizer: Optimizer) -> list[float]:
     """Each group's rate, from before any scheduler lowered it for a warm-up."""
-    rates = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
+    rates: list[Any] = [
+        group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups
+    ]
     if any(rate is None for rate in rates) or not any(rate > 0 for rate in rates):
         raise InputError(f"The optimizer needs a learning rate above 0 to start from, not {rates}.")
     return [float(rate) for rate in rates]

@@ -64,7 +64,7 @@ def _begin_pass(loader: Any, seed: int, number: int) -> None:
     seed_globals(seed)
     seed_generators(own_generators(loader), seed)
     batch_sampler = getattr(loader, "batch_sampler", None)
-    parts = [getattr(loader, name, None) for name in ("dataset", "sampler")]
+    parts: list[Any] = [getattr(loader, name, None) for name in ("dataset", "sampler")]
     parts += [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
     for part in {id(part): part for part in parts}.values():
         if hasattr(part, "set_epoch"):

@@ -45,7 +45,7 @@ def on_device(task: Task, kernels: Kernels) -> Task:
     optimizer_state = task.optimizer.state_dict()
     task.model.to(kernels.device)
     if kernels.channels_last:
-        task.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        task.model.to(memory_format=torch.channels_last)
     if isinstance(task.loss, nn.Module):
         task.loss.to(kernels.device)
     if kernels.fused:

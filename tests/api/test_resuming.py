@@ -136,6 +136,7 @@ def other_data():
             {},
             "was 12, is now 2",
         ),
+        (lambda: replace(make_task(), loss=torch.nn.MultiMarginLoss()), {}, "is now 'MultiMargin"),
         (other_data, {}, "data.first training batch"),
     ],
 )
