@@ -1,0 +1,71 @@
+"""The public surface, one line per promise. To add to it: python -m tests.compatibility.surface"""
+
+import inspect
+from pathlib import Path
+from typing import get_args
+
+import typer
+
+import lrsearch
+from lrsearch.cli import app
+from lrsearch.config.search import Bracket
+from lrsearch.config.space import Dimension, GammaRange
+from lrsearch.config.study import Study
+
+PINNED = Path(__file__).with_name("surface.txt")
+
+
+def _arguments(name, function):
+    yield name
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        is_placed = parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        if parameter.name != "self":
+            yield f"{name}({f'{place}: ' if is_placed else ''}{parameter.name})"
+
+
+def _python():
+    for name in lrsearch.__all__:
+        value = getattr(lrsearch, name)
+        if inspect.isfunction(value) or value is lrsearch.Task:
+            yield from _arguments(f"lrsearch.{name}", value)
+            continue
+        yield f"lrsearch.{name}"
+        for member, item in vars(value).items() if inspect.isclass(value) else ():
+            if not member.startswith("_"):
+                path = f"lrsearch.{name}.{member}"
+                yield from _arguments(path, item) if inspect.isfunction(item) else [path]
+
+
+def _commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        flags = [flag for each in command.params for flag in each.opts if flag.startswith("-")]
+        yield from (f"command {name} {flag}".strip() for flag in ["", *flags])
+
+
+def _keys(model, prefix):
+    def sections(annotation):
+        if hasattr(annotation, "model_fields"):
+            yield annotation
+        for inner in get_args(annotation):
+            yield from sections(inner)
+
+    for name, field in model.model_fields.items():
+        yield f"key {prefix}{name}"
+        for section in sections(field.annotation):
+            yield from _keys(section, f"{prefix}{name}.")
+
+
+def surface():
+    loose = {
+        "": Study,
+        "search.bracket.": Bracket,
+        "search.gammas.": GammaRange,
+        "search.space.*.": Dimension,
+    }
+    keys = [key for prefix, model in loose.items() for key in _keys(model, prefix)]
+    return sorted({*_python(), *_commands(), *keys})
+
+
+if __name__ == "__main__":
+    kept = PINNED.read_text().splitlines() if PINNED.exists() else []
+    PINNED.write_text("\n".join(sorted({*kept, *surface()})) + "\n")
