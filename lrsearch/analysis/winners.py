@@ -46,7 +46,8 @@ def bracket(run: StoredRun) -> Round | None:
 def untrained(run: StoredRun, column: str) -> float | None:
     """A column's value at the initial weights, which only probes measure."""
     readings = (reading for round in run.rounds[:1] for reading in round.readings)
-    return next((r.columns("raw").get(column) for r in readings if r.step == 0), None)
+    initial = (r.columns(kind) for r in readings if r.step == 0 for kind in r.valid)
+    return next(initial, {}).get(column)
 
 
 def is_clear(round: Round, errors: float = 1) -> bool | None:

@@ -8,7 +8,6 @@ import torch
 
 from lrsearch.api.preparation import prepare
 from lrsearch.config.source import Source
-from lrsearch.controller.space import distinct
 from lrsearch.core.records import RunInfo
 from lrsearch.observers.trackers import build_trackers
 from lrsearch.training.inspection import rehearse
@@ -54,9 +53,7 @@ def check(source: Source) -> Estimate:
         wait_for(job.kernels.device)
         steps = clock.total + clock.epochs * run.feed.valid_length * _VALIDATION_SHARE
         seconds = (time.perf_counter() - began) / _TIMED_STEPS * steps
-        branches = (
-            1 if study.search.strategy == "fixed" else len(distinct(run.controller.preview()))
-        )
+        branches = 1 if study.search.strategy == "fixed" else len(run.controller.preview())
         snapshot, weights = (
             size_in_bytes(replica.snapshot()),
             size_in_bytes(job.task.model.state_dict()),

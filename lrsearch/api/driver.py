@@ -7,10 +7,12 @@ branches that were live go on from their snapshots.
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from lrsearch.api.keeping import Keeper
 from lrsearch.api.preparation import Prepared
+from lrsearch.api.ranks import rank_and_size
 from lrsearch.api.stopping import Stopper, StopRequested
 from lrsearch.controller.race import Plan
 from lrsearch.core.protocols import Executor, Observer, Position, Snapshot
@@ -20,6 +22,7 @@ from lrsearch.store.writer import RunWriter
 
 _SLICE_SECONDS = 0.25
 """Training returns this often, to show progress and to notice a request to stop."""
+_LONG_SECONDS = 5.0
 
 
 class OutdatedError(Exception):
@@ -45,6 +48,7 @@ class Crew:
     slice: int = 1
     rested: int = 0
     has_scored: bool = False
+    scoring_seconds: float = 0.0
     shown: float = field(default_factory=time.monotonic)
 
 
@@ -97,9 +101,7 @@ class Driver:
         crew, readings = self._crew, self._recorded(leg)
         if readings is None:
             self._between_legs(leg)
-            self._train(leg)
-            readings = tuple(crew.executor.score(leg))
-            crew.has_scored = True
+            readings = self._score(leg, self._train(leg))
             crew.keeper.note(self._race.so_far(), readings, crew.executor)
         self._legs.append((leg, readings))
         return list(readings)
@@ -123,7 +125,7 @@ class Driver:
             crew.rested = epochs_done
             crew.stopper.sleep(study.search.pause)
 
-    def _train(self, leg: Leg) -> None:
+    def _train(self, leg: Leg) -> Mapping[int, Position]:
         crew = self._crew
         while True:
             began = time.monotonic()
@@ -141,7 +143,23 @@ class Driver:
                 self._checkpoint(leg, positions)
                 raise StopRequested
             if is_done:
-                return
+                return positions
+
+    def _score(self, leg: Leg, positions: Mapping[int, Position]) -> tuple[Reading, ...]:
+        """Validation cannot be saved halfway, so one that may be long is saved before it starts."""
+        crew = self._crew
+        expected = crew.scoring_seconds or time.monotonic() - self._saved
+        # Ranks must stay in step, so they cannot be cut short.
+        is_long = leg.kinds and expected > _LONG_SECONDS and rank_and_size()[1] == 1
+        if is_long:
+            self._checkpoint(leg, positions)
+        began = time.monotonic()
+        with crew.stopper.at_once() if is_long else nullcontext():
+            readings = tuple(crew.executor.score(leg))
+        crew.has_scored = True
+        if leg.kinds and not leg.partial:
+            crew.scoring_seconds = time.monotonic() - began
+        return readings
 
     def _checkpoint(self, leg: Leg, positions: Mapping[int, Position]) -> None:
         """Save the round as it stands before or during `leg`."""

@@ -118,8 +118,7 @@ def prepare(
         )
         knobs = _knobs(job, task)
         for candidate in controller.preview():
-            if root_arguments(candidate.values) == root_arguments(roots[0]):
-                _own_values(knobs, candidate.values)
+            _own_values(knobs, candidate.values)
 
         lengths = {"steps per epoch": steps, "validation batches": feed.valid_length}
         info = RunInfo(

@@ -18,7 +18,7 @@ class Interrupted(KeyboardInterrupt):
     result: Any = None
 
 
-class StopRequested(Exception):
+class StopRequested(BaseException):
     """The open round has been saved, and the run is to end here."""
 
 
@@ -26,6 +26,7 @@ class StopRequested(Exception):
 class Stopper:
     deadline: float | None
     signal: str | None = None
+    _is_saved: bool = False
 
     @property
     def reason(self) -> str | None:
@@ -40,6 +41,17 @@ class Stopper:
             time.sleep(min(left, 0.1))
 
     @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """Inside, all is saved already, so a signal need not wait for anything."""
+        self._is_saved = True
+        try:
+            if self.signal:
+                raise StopRequested
+            yield
+        finally:
+            self._is_saved = False
+
+    @contextmanager
     def listening(self) -> Iterator[None]:
         """Take over the signals, where Python allows that. A second Ctrl-C stops at once."""
 
@@ -47,6 +59,8 @@ class Stopper:
             if self.signal and number == signal.SIGINT:
                 raise KeyboardInterrupt
             self.signal = signal.Signals(number).name
+            if self._is_saved:
+                raise StopRequested
 
         with ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():

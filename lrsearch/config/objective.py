@@ -39,6 +39,7 @@ LOSSES = {
 }
 _VALUES: dict[str, Any] = {
     **dict.fromkeys(["weight_decay", "momentum", "dampening", "beta"], NonNegative),
+    **dict.fromkeys(["alpha", "rho", "eps"], NonNegative),
     **dict.fromkeys(["nesterov", "amsgrad", "centered"], bool),
     "betas": tuple[Share, Share],
     "label_smoothing": Share,
@@ -47,6 +48,7 @@ _VALUES: dict[str, Any] = {
 
 
 def _faults(section: Open, known: Mapping[str, str], also: tuple[str, ...] = ()) -> list[Fault]:
+    """Check a section's arguments, and give them their types: "0.9" in quotes, or `no`."""
     if is_import_path(section.name):
         return []
     if section.name not in known:
@@ -57,9 +59,10 @@ def _faults(section: Open, known: Mapping[str, str], also: tuple[str, ...] = ())
         if key not in keys:
             hint = did_you_mean(key, [*keys, *type(section).model_fields])
             faults.append(Fault((key,), f"unknown key{hint}"))
-        elif key in _VALUES and value is not None:
+        elif key in _VALUES and value is not None and (key, section.name) != ("eps", "adafactor"):
             try:
-                TypeAdapter(_VALUES[key]).validate_python(value)
+                typed = TypeAdapter(_VALUES[key]).validate_python(value)
+                (section.model_extra or {})[key] = typed
             except ValidationError as error:
                 faults += [Fault((key, *each.key), each.message) for each in faults_of(error)]
     return faults

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from lrsearch.config.base import Code, Count, Number, Positive, Settings, as_list
+from lrsearch.core.errors import Key, StudyError
 
 MAX_BRANCHES = 1000
 
@@ -27,6 +28,12 @@ class GammaRange(Settings):
         if self.log:
             return [tidy(self.low * (self.high / self.low) ** share) for share in shares]
         return [tidy(self.low + (self.high - self.low) * share) for share in shares]
+
+
+def check_width(count: int, key: Key) -> None:
+    if count > MAX_BRANCHES:
+        message = f"makes {count:,} branches in a round; the limit is {MAX_BRANCHES:,}"
+        raise StudyError.at(key, message)
 
 
 def tidy(number: float) -> float:

@@ -18,6 +18,8 @@ MAX_VALUES = 100_000
 """Counted with every alias expanded."""
 
 _TAG = "tag:yaml.org,2002:"
+_LAYOUT = re.compile(r"^[ \xa0-]+|[:,]\xa0+", re.MULTILINE)
+"""Where text pasted from a web page has no-break spaces that are meant as plain ones."""
 _BOMS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
@@ -52,7 +54,7 @@ class Document:
         self._yaml = YAML(typ="safe", pure=True)
         self._values = 0
         self.lines: dict[Key, int] = {}
-        root = self._compose(text)
+        root = self._compose(_LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text))
         self.data = None if root is None else self._convert(root, ())
 
     def _refuse(self, line: int, message: str, key: Key = ()) -> StudyError:

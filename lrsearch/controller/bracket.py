@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
+from lrsearch.config.search import Bracket
 from lrsearch.controller.race import Race
 from lrsearch.controller.space import Parent, Space
-from lrsearch.core.envelope import Ramp
+from lrsearch.core.envelope import Clock, Ramp
 from lrsearch.core.records import Objective, Round, Values, root_arguments
 
+_PROBES_PER_RUN = 40
+_SHORTEST = 10
 _CLEARLY = 0.02
 """A relative difference in loss that is more than luck."""
 _INERT = 1e-3
@@ -23,7 +27,31 @@ class Walk:
     roots: Sequence[Parent]
     factor: float
     probes: int
-    ramp: Ramp
+    length: int
+
+    @classmethod
+    def within(
+        cls, spare: float, settings: Bracket, clock: Clock, space: Space, roots: Sequence[Values]
+    ) -> Self | None:
+        """The walk that `spare` steps pay for, with shorter probes if need be."""
+        total = clock.total
+        length = max(total // _PROBES_PER_RUN, min(_SHORTEST, total // 10), 1)
+        if settings.length:
+            length = min(total, max(1, round(settings.length * clock.steps_per_epoch)))
+        # Variants of the task leave half of the budget for the round that compares them.
+        share = 1 if len(roots) == 1 else 0.5 / len(roots)
+        allowance = min(spare * share, length * settings.max_probes)
+        fewest = 3 if settings.length else min(5, settings.max_probes)
+        if not (length := min(length, int(allowance / fewest))):
+            return None
+        parents = [Parent(None, values) for values in roots]
+        return cls(space, parents, settings.factor, int(allowance // length), length)
+
+    @property
+    def ramp(self) -> Ramp:
+        """A warm-up over the probe's first half."""
+        warm = max(1, self.length // 2)
+        return Ramp(0, warm - 1, 1 / warm, 1.0)
 
     def __call__(self, race: Race) -> str:
         closed = [self._bracket(race, root) for root in self.roots]

@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lrsearch.config.space import check_width
 from lrsearch.config.study import Study
 from lrsearch.controller import lineups
 from lrsearch.controller.bracket import Walk, starts
 from lrsearch.controller.budget import Budget
 from lrsearch.controller.course import Course, Stop, rung_steps
 from lrsearch.controller.ledger import Ledger, Patience
-from lrsearch.controller.pacing import Pacing
+from lrsearch.controller.pacing import NARROWEST, Pacing
 from lrsearch.controller.parts import Parts
 from lrsearch.controller.proposers import Context
 from lrsearch.controller.pruning import Jury
@@ -23,11 +24,9 @@ from lrsearch.core.envelope import Clock, Ramp
 from lrsearch.core.errors import RunError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.protocols import Track
-from lrsearch.core.records import Kind, Leg, Objective, Round, Values
+from lrsearch.core.records import Kind, Objective, Round, Values
 from lrsearch.core.seeds import derive_seed
 
-_PROBES_PER_RUN = 40
-_SHORTEST_PROBE = 10
 _COOL_DOWN = 0.1
 """When patience runs out under an envelope, the decay lasts this share of the steps so far."""
 
@@ -76,9 +75,11 @@ class Controller:
             return probing
         if ledger.step >= self._clock.total:
             return None
-        if ledger.trained and (stop := ledger.rounds[-1].stop or ledger.survivors[0].ramp):
-            is_flat = self._clock.envelope.shape == "constant"
-            return self._cool_down() if stop == "patience" and not is_flat else None
+        if ledger.trained and ledger.survivors[0].ramp:  # that round was the cool-down
+            return None
+        if ledger.trained and (stop := ledger.rounds[-1].stop):
+            decays = self._clock.envelope.shape != "constant"
+            return self._cool_down() if stop == "patience" and decays else None
         return self._fork()
 
     def race(self, plan: Plan, track: Track) -> Race:
@@ -98,37 +99,22 @@ class Controller:
         )
 
     def preview(self) -> Sequence[Candidate]:
-        """A first round's candidates, so that what they set can be checked before training."""
+        """The first root's candidates, so that what they set can be checked before training."""
         if self._recipe:
             return [Candidate(None, segment.values) for segment in self._recipe.segments]
         parents = [Parent(None, values) for values in self._roots]
-        return self._parts.proposer(self._parts.space, parents, self._context())
+        first = distinct(self._parts.proposer(self._parts.space, parents[:1], self._context()))
+        check_width(len(first) * max(len(parents), self._settings.beam), ("search",))
+        return first
 
     def _probes(self) -> Plan | None:
-        bracket, total = self._settings.bracket, self._clock.total
-        if not bracket or self._parts.space.dimensions["lr"].choices:
+        bracket, space = self._settings.bracket, self._parts.space
+        if not bracket or space.dimensions["lr"].choices:
             return None
-        length = max(total // _PROBES_PER_RUN, min(_SHORTEST_PROBE, total // 10), 1)
-        if bracket.length:
-            length = min(total, max(1, round(bracket.length * self._clock.steps_per_epoch)))
-        # Variants of the task need a share of the budget to be compared in the first round.
-        share = 1 if len(self._roots) == 1 else 0.5 / len(self._roots)
-        allowance = min(self._budget.spare(self.ledger) * share, length * bracket.max_probes)
-        if not (length := min(length, int(allowance / (3 if bracket.length else 5)))):
+        spare = self._budget.spare(self.ledger)
+        if not (walk := Walk.within(spare, bracket, self._clock, space, self._roots)):
             return None
-        warm = max(1, length // 2)
-        ramp = Ramp(0, warm - 1, 1 / warm, 1.0)
-        roots = [Parent(None, values) for values in self._roots]
-        walk = Walk(self._parts.space, roots, bracket.factor, int(allowance // length), ramp)
-        # Probes are validated once, on the kind of weights that is scored; so is their start.
-        kinds = (self._settings.score,)
-        *earlier, last = replace(self._course, validate_every=total + 1).stops(0, length)
-        stops = [
-            Stop(Leg((), 0, kinds, closes=False)),
-            *earlier,
-            Stop(replace(last.leg, kinds=kinds)),
-        ]
-        ranking = Ranking(self._probe_objective)
+        stops, ranking = self._course.probe_stops(walk.length), Ranking(self._probe_objective)
         return self._plan(stops, walk, phase="probe", ranking=ranking, beam=1)
 
     def _starts(self) -> list[Values]:
@@ -149,7 +135,7 @@ class Controller:
         parents = self._parents()
         proposed, length = self._pacing.next_round(self.ledger, partial(self._propose, parents))
         candidates = proposed or [space.child(parents[0], {})]
-        prunes = self._parts.pruner if len(candidates) >= self._prunes_from else None
+        prunes = self._parts.pruner if len(candidates) >= self._parts.prunes_from else None
         rungs = [start + step for step in rung_steps(0, length, settings.rungs)] if prunes else []
         allowed = settings.skip_after or 0
         if settings.skip_doubling and parents[0].values["lr"] < settings.skip_threshold:
@@ -173,10 +159,6 @@ class Controller:
             patience=self.ledger.patience,
         )
 
-    @property
-    def _prunes_from(self) -> int:
-        return 2 if self._budget.is_limited else self._parts.prunes_from
-
     def _propose(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
         settings, space, number = self._settings, self._parts.space, self.ledger.trained
         if settings.strategy == "fixed":
@@ -184,8 +166,9 @@ class Controller:
         if number < len(settings.planned_lrs):
             rates = settings.planned_lrs[number]
             return distinct([space.child(p, {"lr": rate}) for p in parents for rate in rates])
-        if not number and len(parents) > 1 and self.ledger.rounds and width == 3:
-            return [space.child(parent, {}) for parent in parents]  # variants at their probed rates
+        are_probed_variants = not number and len(parents) > 1 and self.ledger.rounds
+        if are_probed_variants and width == NARROWEST:
+            return [space.child(parent, {}) for parent in parents]
         return distinct(self._parts.proposer(space, parents, self._context(width)))
 
     def _cool_down(self) -> Plan:
@@ -233,7 +216,7 @@ class Controller:
         )
         return replace(plan, **changes)
 
-    def _context(self, width: int = 3) -> Context:
+    def _context(self, width: int = NARROWEST) -> Context:
         rounds, progress = self.ledger.rounds, self.ledger.step / self._clock.total
         generator = random.Random(derive_seed(self._seed, "round", len(rounds)))
         return Context(len(rounds) + 1, progress, width, rounds, generator, dict(self._defaults))

@@ -1,7 +1,7 @@
 """Where the branches of a round stop, and what is measured there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Kind, Leg
@@ -42,6 +42,12 @@ class Course:
             leg = Leg((), step, kinds, partial, step in closing, window)
             stops.append(Stop(leg, rungs.index(step) + 1 if step in rungs else None))
         return stops
+
+    def probe_stops(self, length: int) -> list[Stop]:
+        """Probes are validated at their start and their end, on the weights that are scored."""
+        *earlier, last = replace(self, validate_every=length + 1).stops(0, length)
+        first = Stop(Leg((), 0, (self.score,), closes=False))
+        return [first, *earlier, Stop(replace(last.leg, kinds=(self.score,)))]
 
     def _windows(
         self, start: int, needed: Sequence[int], validated: set[int]

@@ -14,7 +14,8 @@ _ROUNDS = {"lookahead": 4, "pbt": 8}
 """Without a horizon, a round is at most this part of the run."""
 _SHORTEST = 4
 """Rather than shrink to less than this part of its usual length, a fork takes others' share."""
-_WIDTHS = range(3, 18, 2)
+NARROWEST = 3
+_WIDER = range(5, 18, 2)
 
 Propose = Callable[[int], Sequence[Candidate]]
 
@@ -62,8 +63,8 @@ class Pacing:
         return (candidates, length) if is_due and cost <= spare else alone
 
     def _widest(self, propose: Propose, length: int, allowance: float) -> Sequence[Candidate]:
-        candidates = propose(_WIDTHS[0])
-        for width in _WIDTHS[1:] if self.budget.is_limited else ():
+        candidates = propose(NARROWEST)
+        for width in _WIDER if self.budget.is_limited else ():
             wider = propose(width)
             if len(wider) <= len(candidates) or self.budget.extra(len(wider), length) > allowance:
                 break

@@ -35,13 +35,14 @@ class Parts:
 def build_parts(settings: SearchSettings, objective: Objective, base: Path) -> Parts:
     selector = imports.resolve(settings.selector, base, ("search", "selector"))
     is_auto = isinstance(settings.pruner, Spec) and settings.pruner.name == "auto"
+    is_lenient = is_auto and settings.strategy == "greedy" and not settings.budget
     size, replaced = _population(settings)
     return Parts(
         space=Space(settings),
         proposer=_proposer(settings, objective, base),
         ranking=Ranking(objective, settings.tie, selector),
         pruner=build_pruner(settings.pruner, len(settings.rungs), base) if settings.rungs else None,
-        prunes_from=_GREEDY_PRUNES_FROM if is_auto and settings.strategy == "greedy" else 2,
+        prunes_from=_GREEDY_PRUNES_FROM if is_lenient else 2,
         beam=size - replaced if settings.strategy == "pbt" else settings.beam,
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lrsearch.config.space import MAX_BRANCHES
+from lrsearch.config.space import MAX_BRANCHES, check_width
 from lrsearch.controller.space import Candidate, Parent, Space
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import Round, Values
@@ -53,9 +53,7 @@ def grid(space: Space, parents: Sequence[Parent], context: Context) -> list[Cand
     candidates = []
     for parent in parents:
         moves = [space.moves(name, parent.values[name], context.width) for name in space.movable]
-        if (count := math.prod(map(len, moves))) > MAX_BRANCHES:
-            message = f"this grid has {count:,} branches a round; the limit is {MAX_BRANCHES:,}"
-            raise StudyError.at(("search", "candidates"), message)
+        check_width(math.prod(map(len, moves)), ("search", "candidates"))
         for chosen in itertools.product(*moves):
             candidates.append(space.child(parent, dict(zip(space.movable, chosen, strict=True))))
     return candidates
@@ -90,7 +88,7 @@ def from_user(function: Callable[[Values, Context], Iterable[Mapping[str, Any]]]
         candidates = []
         for parent in parents:
             proposed = function(context.defaults | parent.values, context) or ()
-            for changes in itertools.islice(proposed, MAX_BRANCHES):
+            for changes in itertools.islice(proposed, MAX_BRANCHES + 1):
                 candidates.append(space.child(parent, checked(changes, "proposer")))
         if not candidates:
             raise StudyError.at(("search", "proposer"), "returned no candidate")

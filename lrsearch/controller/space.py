@@ -8,7 +8,7 @@ from typing import Any
 
 from lrsearch.config.resolved import plain
 from lrsearch.config.search import SearchSettings
-from lrsearch.config.space import Dimension, tidy
+from lrsearch.config.space import Dimension, check_width, tidy
 from lrsearch.core.envelope import Ramp
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import ROOT_PREFIX, Values
@@ -73,6 +73,7 @@ class Space:
                 options[name] = self.moves(name, d.start)
             else:
                 options[name] = _unique([self._clamp(name, _along(d, at)) for at in (0, 0.5, 1)])
+        check_width(math.prod(map(len, options.values())), ("search", "space"))
         names = sorted(options)
         combinations = itertools.product(*(options[name] for name in names))
         return [dict(zip(names, chosen, strict=True)) for chosen in combinations]

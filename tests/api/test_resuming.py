@@ -92,6 +92,23 @@ def test_an_epoch_longer_than_max_time_still_gets_done():
     assert_same_run(lrsearch.load("run"), greedy(epochs=1))
 
 
+def test_a_signal_does_not_wait_for_a_long_validation(monkeypatch):
+    monkeypatch.setattr("lrsearch.api.driver._LONG_SECONDS", 0)
+    task, validated, trained = make_task(norm=True), [], []
+
+    def step(model, batch):
+        (trained if model.training else validated).append(1)
+        if not model.training and len(validated) == 40:
+            signal.raise_signal(signal.SIGTERM)
+        return task.loss(model(batch[0]), batch[1])
+
+    with pytest.raises(lrsearch.Interrupted):
+        greedy(replace(task, step=step), output="run")
+    assert len(validated) == 40
+    assert_same_run(greedy(replace(task, step=step), output="run"), greedy(task))
+    assert len(trained) == 3 * 3 * 12
+
+
 def fail():
     raise OSError("the disk with the photos is gone")
 

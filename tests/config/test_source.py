@@ -95,6 +95,16 @@ def test_files_as_windows_saves_them(encoding):
     assert study_of((HEAD + "name: café\n").replace("\n", "\r\n").encode(encoding)).name == "café"
 
 
+def test_quoted_numbers_and_pasted_spaces_mean_what_they_look_like():
+    text = (
+        'epochs:\xa03\ndata: digits\nmodel: mlp\noptimizer:\n\xa0\xa0name: sgd\n  momentum: "0.9"'
+    )
+    assert study_of(text + "\n  nesterov: no").optimizer.arguments == {
+        "momentum": 0.9,
+        "nesterov": False,
+    }
+
+
 def test_anchors_and_merges_work():
     text = HEAD + "search:\n  space:\n    a: &r {low: 1, high: 2}\n    b: {<<: *r, high: 3}"
     merged = study_of(text).search.space["b"]

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from lrsearch import RunError
@@ -12,7 +14,7 @@ def winners(rounds):
 def test_each_epoch_forks_from_the_last_winner():
     rounds, track = scripted(near(0.8))
     assert winners(rounds) == [0.2, 0.4, 0.8, 0.8]
-    for before, after in zip(rounds, rounds[1:], strict=False):
+    for before, after in itertools.pairwise(rounds):
         assert {o.branch.parent for o in after.outcomes} == {before.winner.branch.id}
     assert track.steps == 3 * 4 * 20
 

@@ -1,4 +1,6 @@
+import dataclasses
 import functools
+import itertools
 
 import pytest
 
@@ -66,8 +68,6 @@ def test_given_gammas_are_all_tried_in_shorter_rounds():
 
 @pytest.mark.parametrize(("seconds", "forks"), [(1, False), (1e6, True)])
 def test_a_duration_is_planned_from_the_time_that_rounds_took(seconds, forks):
-    import dataclasses
-
     controller, clock = controller_for(budget=f"{seconds}s", **RUN)
     track = Scripted(near(0.1))
     while plan := controller.plan():
@@ -125,7 +125,7 @@ def test_patience_under_an_envelope_ends_with_a_short_decay():
 
 def test_pbt_replaces_the_worst_with_changed_copies_of_the_best():
     rounds, _ = scripted(near(5), strategy="pbt", branches=4, epochs=8)
-    for before, after in zip(rounds, rounds[1:], strict=False):
+    for before, after in itertools.pairwise(rounds):
         parents = [outcome.branch.parent for outcome in after.outcomes]
         assert parents == [*before.survivors, before.survivors[0]]
         assert [outcome.branch.gamma == 1 for outcome in after.outcomes] == [True] * 3 + [False]

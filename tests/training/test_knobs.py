@@ -94,3 +94,16 @@ def test_a_bad_space_is_refused_by_name_before_training(space, message, tmp_path
     with pytest.raises(InputError, match=message):
         greedy(grouped(), space=space, output="run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gammas": range(1, 41), "beam": 40},
+        {"space": dict.fromkeys(["momentum", "dampening"], (*range(40),)), "candidates": "grid"},
+        {"space": {f"task.{name}": list(range(1000)) for name in ("width", "lr", "dropout")}},
+    ],
+)
+def test_too_many_branches_are_refused_before_training(settings):
+    with pytest.raises(InputError, match="branches in a round; the limit is 1,000"):
+        greedy(make_task, **settings)
