@@ -9,6 +9,8 @@ from lrsearch.controller.proposers import Context
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import Branch, Objective, Scores
 
+_TIES_PER_DOUBLING = 2
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -39,10 +41,15 @@ class Ranking:
     selector: Selector | None = None
 
     def order(self, standings: Sequence[Standing], left: float) -> list[Standing]:
-        waiting, ordered = sorted(standings, key=self._key), []
+        credit = self._credit_for_decay(standings, left)
+
+        def judged(standing: Standing) -> float:
+            return self._badness(standing) - credit.get(standing.branch.id, 0)
+
+        waiting, ordered = sorted(standings, key=lambda s: (judged(s), self._key(s))), []
         while waiting:
-            limit = self._badness(waiting[0]) + self._width(waiting[0].score) * left
-            tied = [s for s in waiting if self._badness(s) <= limit] if self.tie else waiting[:1]
+            limit = judged(waiting[0]) + self._width(waiting[0].score) * left
+            tied = [s for s in waiting if judged(s) <= limit] if self.tie else waiting[:1]
             ordered.append(max(tied, key=lambda standing: standing.branch.lr))
             waiting = [standing for standing in waiting if standing is not ordered[-1]]
         return ordered
@@ -63,11 +70,18 @@ class Ranking:
         if len(ordered) == 1:
             return ordered, f"the only branch to finish, at {name} {winner.score:.4g}"
         if winner is not best:
-            return (
-                ordered,
-                f"the higher rate in a near-tie: {winner.score:.4g} against {best.score:.4g}",
-            )
+            bolder = "rate" if winner.branch.lr > best.branch.lr else "weight decay"
+            scores = f"{winner.score:.4g} against {best.score:.4g}"
+            return ordered, f"the higher {bolder} in a near-tie: {scores}"
         return ordered, f"the best {name}: {winner.score:.4g} against {ordered[1].score:.4g}"
+
+    def _credit_for_decay(self, standings: Sequence[Standing], left: float) -> dict[int, float]:
+        """Weight decay, too, costs at once and pays later: each doubling is worth some ties."""
+        decays = {s.branch.id: _decay(s.branch) for s in standings}
+        if not self.tie or not all(decays.values()) or len(set(decays.values())) < 2:
+            return {}
+        tie = self._width(min(standings, key=self._key).score) * left
+        return {id: _TIES_PER_DOUBLING * tie * math.log2(decay) for id, decay in decays.items()}
 
     def _badness(self, standing: Standing) -> float:
         return self.objective.badness(standing.score)
@@ -80,6 +94,10 @@ class Ranking:
         # For a share that rises, such as accuracy, what matters is the error that is left.
         is_share = self.objective.direction == "max" and 0 <= best <= 1
         return self.tie * (1 - best if is_share else abs(best))
+
+
+def _decay(branch: Branch) -> float:
+    return branch.values.get("weight_decay") or branch.values.get("optimizer.weight_decay") or 0
 
 
 def paired_gap(winner: Standing, other: Standing) -> tuple[float | None, float | None]:

@@ -119,7 +119,7 @@ class _Fetcher(Dataset[Any]):
         return self._collate([dataset[index] for index in order.indices])
 
     def start_worker(self, worker: int) -> None:
-        for name in ("SIGINT", "SIGUSR1"):  # the main process decides when to stop
+        for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # the main process decides when to stop
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
         object.__setattr__(get_worker_info(), "dataset", self.dataset)
@@ -183,3 +183,5 @@ class _Indexed:
         workers: Any = None if self._workers is None else self._workers._iterator
         if workers is not None:
             workers._shutdown_workers()
+            for process in workers._workers:  # one that hangs would ignore torch's SIGTERM too
+                process.kill()

@@ -1,6 +1,7 @@
 """The one runner: it keeps branches alive on a device and feeds them the same batches."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,6 +48,9 @@ class _Seat:
 class Runner:
     """An `Executor` for one device in this process. Beyond `max_live`, branches go in waves."""
 
+    longest_call = 1.0
+    """`train` returns after this many seconds, even if steps have become slower than foreseen."""
+
     def __init__(self, job: Job, feed: Feed, make_replica: MakeReplica = Replica) -> None:
         self._job, self._feed, self._make_replica = job, feed, make_replica
         self._pools: dict[str, ReplicaPool] = {}
@@ -79,18 +83,18 @@ class Runner:
         self, wave: list[Replica], steps: range, window: tuple[int, int] | None
     ) -> None:
         """Train from one check for divergence to the next, with the branches that are left."""
-        start, born = steps.start, wave[0].born
-        while wave and start < steps.stop:
-            check = born + _next_check(start - born)
-            self._train_steps(wave, range(start, start := min(check, steps.stop)), window)
-            for replica in wave if start == check else ():
+        step, born, deadline = steps.start, wave[0].born, time.monotonic() + self.longest_call
+        while wave and step < steps.stop and time.monotonic() < deadline:
+            check = born + _next_check(step - born)
+            step = self._train_steps(wave, range(step, min(check, steps.stop)), window, deadline)
+            for replica in wave if step == check else ():
                 replica.check_loss()
             wave = [replica for replica in wave if not replica.diverged]
 
     def _train_steps(
-        self, wave: list[Replica], steps: range, window: tuple[int, int] | None
-    ) -> None:
-        """The epoch loop."""
+        self, wave: list[Replica], steps: range, window: tuple[int, int] | None, deadline: float
+    ) -> int:
+        """The epoch loop. Returns the number of steps that the wave has then taken."""
         job = self._job
         stack = Stack(wave, job) if job.kernels.stack and can_stack(wave) else None
         for step in steps:
@@ -100,8 +104,11 @@ class Runner:
                 stack.train_step(batch, seed, window)
             else:
                 each_in_turn(wave, batch, seed, job, lambda r, own: r.train_step(own, window))
+            if time.monotonic() > deadline:
+                break
         if stack:
             stack.write_back()
+        return step + 1
 
     def score(self, leg: Leg) -> list[Reading]:
         readings = {

@@ -87,6 +87,20 @@ def test_a_near_tie_goes_to_the_higher_rate_and_says_so():
     assert scripted(score, tie=0, **settings)[0][0].winner.branch.gamma == 0.5
 
 
+def test_weight_decay_is_lowered_only_for_a_clear_gain():
+    def first(gain):
+        space = {"weight_decay": {"gammas": [0.25, 1]}}
+        settings = {"strategy": "lookahead", "bracket": False, "gammas": [1], "space": space}
+
+        def score(branch, _):
+            return 1 - gain * (branch.values["weight_decay"] < 0.1)
+
+        return scripted(score, own={"weight_decay": 0.1}, **settings)[0][0]
+
+    assert "the higher weight decay in a near-tie" in first(0.02).reason
+    assert first(0.2).winner.branch.values["weight_decay"] == 0.025
+
+
 def test_a_rising_monitor_below_zero_is_searched_alike():
     _, falling, _ = on_quadratic(**RUN)
     _, rising, _ = on_quadratic(objective=Objective("valid_gain", "max"), **RUN)

@@ -4,6 +4,7 @@ They are plain functions so that they can also be run inside torchrun.
 """
 
 import copy
+import itertools
 import traceback
 from dataclasses import dataclass
 from typing import Any
@@ -80,10 +81,12 @@ def largest_margin(predictions, targets):
 def training_returns_within_its_limit(subject):
     with subject.opened() as executor:
         executor.place(branches(0.01, 0.1, 0.05), None)
-        seen = [executor.train(epoch(1, 0, 2), 5) for _ in range(4)]
-    assert [list(positions) for positions in seen] == [[0, 2]] * 4
-    steps = [(positions[2].step, positions[2].done) for positions in seen]
-    assert steps == [(5, False), (10, False), (12, True), (12, True)]
+        seen = [executor.train(epoch(1, 0, 2), 5) for _ in range(13)]
+    assert [list(positions) for positions in seen] == [[0, 2]] * 13
+    steps = [0, *(positions[2].step for positions in seen)]
+    # It may return sooner, if steps are slow, but it always gets further.
+    assert all(0 < b - a <= 5 or a == b == 12 for a, b in itertools.pairwise(steps))
+    assert [positions[2].done for positions in seen] == [step == 12 for step in steps[1:]]
 
 
 @clause

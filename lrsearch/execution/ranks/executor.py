@@ -1,5 +1,6 @@
 """The leader's executor, whose every call is also made on the other ranks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ from lrsearch.training.updater import load_optimizer
 
 class RankRunner(Runner):
     """One rank's runner. All ranks make the same calls on theirs, in the same order."""
+
+    longest_call = math.inf  # their clocks differ
 
     def __init__(self, job: Job, feed: RankFeed, team: Team) -> None:
         super().__init__(job, feed, self._new_replica)
