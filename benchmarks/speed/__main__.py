@@ -57,12 +57,19 @@ class Bench:
         )
 
     def against_hand(
-        self, build: by_hand.Build, loaders: Any, branches: int, *others: Any
+        self,
+        build: by_hand.Build,
+        loaders: Any,
+        branches: int,
+        *others: Any,
+        repeats: int | None = None,
     ) -> list[str]:
+        """The speed-up of a search of the same objects, and of `others` that do the same."""
         settings = greedy(branches, epochs=3)
         hand = partial(by_hand.search, build, *loaders, 3, settings["gammas"], self.device)
         ours = [partial(self.search, build, loaders), *others]
-        baseline, *rest = self.seconds(hand, *(partial(each, **settings) for each in ours))
+        actions = [hand, *(partial(each, **settings) for each in ours)]
+        baseline, *rest = self.seconds(*actions, repeats=repeats)
         return [f"{baseline / own:.2f}x ({baseline:.1f} s against {own:.1f} s)" for own in rest]
 
 
@@ -81,7 +88,9 @@ def jpeg(bench: Bench) -> Iterator[Row]:
         "optimizer": {"name": "adamw", "lr": 1e-3},
         "metrics": [],
     }
-    own_loader, built_in = bench.against_hand(build, loaders, 5, partial(bench.run, study))
+    own_loader, built_in = bench.against_hand(
+        build, loaders, 5, partial(bench.run, study), repeats=1
+    )
     yield "JPEG folder, small CNN, 5 branches, `image_folder`", "3.5x", built_in
     yield "the same through the baseline's own DataLoader", "", own_loader
     plain, whole = bench.seconds(
