@@ -1,8 +1,6 @@
 """python -m benchmarks.speed [--device cuda] [--repeats N] [NAME ...]"""
 
 import argparse
-import concurrent.futures
-import multiprocessing
 import statistics
 import subprocess
 import sys
@@ -15,6 +13,7 @@ from typing import Any
 
 import psutil
 import torch
+from joblib.externals import loky
 from torch import nn
 
 import lrsearch
@@ -149,7 +148,10 @@ def workers(bench: Bench) -> Iterator[Row]:
         f"{one / two:.2f}x a round ({one:.1f} s against {two:.1f} s); {whole:.2f}x with start-up"
     )
     yield "2 single-thread workers against 1, 4 branches", "1.7x", measured
-    with concurrent.futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+
+
+def ceiling(bench: Bench) -> Iterator[Row]:
+    with loky.ProcessPoolExecutor(2) as pool:
         list(pool.map(_plain_epochs, [bench.device] * 2))  # to start both
         alone = pool.submit(_plain_epochs, bench.device).result()
         together = max(pool.map(_plain_epochs, [bench.device] * 2))
@@ -199,7 +201,9 @@ def commands(bench: Bench) -> Iterator[Row]:
         yield f"`{words[0]}`", target, f"{seconds:.2f} s"
 
 
-MEASUREMENTS = {each.__name__: each for each in (jpeg, mlp, cnn, single, workers, growth, commands)}
+MEASUREMENTS = {
+    each.__name__: each for each in (jpeg, mlp, cnn, single, workers, ceiling, growth, commands)
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
