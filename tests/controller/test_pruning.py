@@ -30,7 +30,7 @@ class Everything(optuna.pruners.BasePruner):
         optuna.pruners.MedianPruner(),
         optuna.pruners.SuccessiveHalvingPruner(),
     ],
-    ids=str,
+    ids=lambda pruner: pruner if isinstance(pruner, str) else type(pruner).__name__,
 )
 def test_each_pruner_prunes_a_hopeless_sibling_and_saves_its_steps(pruner):
     rounds, track = scripted(with_a_hopeless_sibling, gammas=GAMMAS, pruner=pruner)
