@@ -70,7 +70,7 @@ def test_folds_report_their_mean_and_spread():
     Path("s.yaml").write_text("{epochs: 1, data: digits, model: mlp, folds: 3, search: fixed}")
     assert "±" in command("run", "s.yaml").out
     result = lrsearch.load("runs/s")
-    values = torch.tensor([fold.summary["best_value"] for fold in result.folds])
+    values = torch.tensor([fold.summary["best_value"] for fold in result.folds], dtype=float)
     assert result.summary["best_value"] == pytest.approx(values.mean().item())
     assert result.summary["best_value_std"] == pytest.approx(values.std().item())
     assert result.history.fold.tolist() == [1, 2, 3]

@@ -95,7 +95,7 @@ def test_weight_decay_is_lowered_only_for_a_clear_gain():
         def score(branch, _):
             return 1 - gain * (branch.values["weight_decay"] < 0.1)
 
-        return scripted(score, own={"weight_decay": 0.1}, **settings)[0][0]
+        return scripted(score, own={"weight_decay": 0.1}, pruner="none", **settings)[0][0]
 
     assert "the higher weight decay in a near-tie" in first(0.02).reason
     assert first(0.2).winner.branch.values["weight_decay"] == 0.025

@@ -1,21 +1,25 @@
 """Lost workers. Hosts in this process make the many cases quick; real deaths are tested beside."""
 
 import pickle
+import signal
 from contextlib import closing, contextmanager
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 import torch
 
 import lrsearch
 from lrsearch.core.records import Leg
+from lrsearch.execution import choice
 from lrsearch.execution.host import Host
 from lrsearch.execution.pool import PoolExecutor
 from lrsearch.execution.workers import WorkerLostError
+from lrsearch.store.reader import StoredRun
 from tests.execution.contract import epoch, two_rounds
 from tests.execution.mishaps import Mishap
 from tests.execution.stage import branches, finish, local, prepared
-from tests.tiny import make_task
+from tests.tiny import assert_same_run, greedy, make_task
 
 
 @pytest.fixture(autouse=True)
@@ -139,3 +143,17 @@ def test_an_exception_is_not_retried(tmp_path):
 def test_without_workers_the_run_ends(fleet, message):
     with pytest.raises(lrsearch.RunError, match=message), pool(fleet, worker_timeout=0.1):
         pass
+
+
+def test_a_checkpoint_leaves_out_a_branch_that_has_failed(monkeypatch):
+    def signal_when_branch_1_trains(method, arguments):
+        if is_fatal := trains(1)(method, arguments):
+            signal.raise_signal(signal.SIGINT)
+        return is_fatal
+
+    monkeypatch.setattr(choice, "ProcessFleet", lambda *_: Mortals(2, signal_when_branch_1_trains))
+    with pytest.raises(KeyboardInterrupt):
+        greedy(output="run", workers=2, worker_retries=0)
+    assert lrsearch.load("run").summary["status"] == "interrupted"
+    assert sorted(StoredRun.read(Path("run")).open_round.live) == [0, 2]
+    assert_same_run(greedy(output="run"), greedy())
