@@ -26,10 +26,10 @@ class Bench:
     def __init__(self, device: str, repeats: int, scratch: Path) -> None:
         self.device, self.repeats, self.scratch = device, repeats, scratch
 
-    def seconds(self, *actions: Callable[[], object], repeats: int | None = None) -> list[float]:
+    def seconds(self, *actions: Callable[[], object]) -> list[float]:
         """Each action's median time. They take turns, so that a slow minute hits all alike."""
         times: list[list[float]] = [[] for _ in actions]
-        for _ in range(repeats or self.repeats):
+        for _ in range(self.repeats):
             for own, action in zip(times, actions, strict=True):
                 began = time.perf_counter()
                 action()
@@ -56,19 +56,14 @@ class Bench:
         )
 
     def against_hand(
-        self,
-        build: by_hand.Build,
-        loaders: Any,
-        branches: int,
-        *others: Any,
-        repeats: int | None = None,
+        self, build: by_hand.Build, loaders: Any, branches: int, *others: Any
     ) -> list[str]:
         """The speed-up of a search of the same objects, and of `others` that do the same."""
         settings = greedy(branches, epochs=3)
         hand = partial(by_hand.search, build, *loaders, 3, settings["gammas"], self.device)
         ours = [partial(self.search, build, loaders), *others]
         actions = [hand, *(partial(each, **settings) for each in ours)]
-        baseline, *rest = self.seconds(*actions, repeats=repeats)
+        baseline, *rest = self.seconds(*actions)
         return [f"{baseline / own:.2f}x ({baseline:.1f} s against {own:.1f} s)" for own in rest]
 
 
@@ -87,15 +82,12 @@ def jpeg(bench: Bench) -> Iterator[Row]:
         "optimizer": {"name": "adamw", "lr": 1e-3},
         "metrics": [],
     }
-    own_loader, built_in = bench.against_hand(
-        build, loaders, 5, partial(bench.run, study), repeats=1
-    )
+    own_loader, built_in = bench.against_hand(build, loaders, 5, partial(bench.run, study))
     yield "JPEG folder, small CNN, 5 branches, `image_folder`", "3.5x", built_in
     yield "the same through the baseline's own DataLoader", "", own_loader
     plain, whole = bench.seconds(
         partial(by_hand.one_run, build, *loaders, 8, bench.device),
         partial(bench.run, study, epochs=8),
-        repeats=1,
     )
     measured = f"{whole / plain:.2f}x ({whole:.1f} s against {plain:.1f} s)"
     yield (
@@ -131,30 +123,35 @@ def single(bench: Bench) -> Iterator[Row]:
     yield "one branch, against a bare tuned loop", "at most +5%", measured
 
 
-def _plain_epochs(device: str) -> float:
+def _plain_epochs(device: str) -> None:
     torch.set_num_threads(1)
     build = Bench(device, 1, Path()).builder(partial(workloads.cnn, 1, 10), tuned=True)
-    loaders, began = workloads.fashion(), time.perf_counter()
-    by_hand.one_run(build, *loaders, 2, device)
-    return time.perf_counter() - began
+    by_hand.one_run(build, *workloads.fashion(), 3, device)
 
 
 def workers(bench: Bench) -> Iterator[Row]:
     build, loaders = bench.builder(partial(workloads.cnn, 1, 10)), workloads.fashion()
-    runs = [bench.search(build, loaders, workers=n, threads=1, **greedy(4, 4)) for n in (1, 2)]
-    one, two = (statistics.median(r.seconds for r in run._stored.rounds[1:]) for run in runs)
-    whole = runs[0].summary["seconds"] / runs[1].summary["seconds"]
-    measured = (
-        f"{one / two:.2f}x a round ({one:.1f} s against {two:.1f} s); {whole:.2f}x with start-up"
-    )
+    rounds: dict[int, list[float]] = {1: [], 2: []}
+
+    def run(count: int) -> None:
+        result = bench.search(build, loaders, workers=count, threads=1, **greedy(4, 4))
+        rounds[count] += [round.seconds for round in result._stored.rounds[1:]]
+
+    alone, together = bench.seconds(partial(run, 1), partial(run, 2))
+    one, two = map(statistics.median, rounds.values())
+    measured = f"{one / two:.2f}x a round ({one:.1f} s against {two:.1f} s); "
+    measured += f"{alone / together:.2f}x with start-up"
     yield "2 single-thread workers against 1, 4 branches", "1.7x", measured
 
 
 def ceiling(bench: Bench) -> Iterator[Row]:
     with loky.ProcessPoolExecutor(2) as pool:
-        list(pool.map(_plain_epochs, [bench.device] * 2))  # to start both
-        alone = pool.submit(_plain_epochs, bench.device).result()
-        together = max(pool.map(_plain_epochs, [bench.device] * 2))
+
+        def run(count: int) -> None:
+            list(pool.map(_plain_epochs, [bench.device] * count))
+
+        run(2)  # to start both
+        alone, together = bench.seconds(partial(run, 1), partial(run, 2))
     yield (
         "the machine's ceiling: two unrelated plain loops against one",
         "",

@@ -15,12 +15,13 @@ from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import Choice
 from lrsearch.task import Task
+from lrsearch.training.trees import size_in_bytes
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 _SMALL = 100_000
-_WORTH_TUNING = 50
-"""On the CPU, epochs of fewer steps keep the plain kernels, and with them a plain loop's bits."""
+_SLIGHT_STEPS, _SLIGHT_BYTES = 50, 4 * 2**20
+"""On the CPU, epochs under both keep the plain kernels, and with them a plain loop's bits."""
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,18 @@ def choose_device(wanted: str, key: str = "device") -> Choice:
     return Choice(str(device), "as set")
 
 
-def choose(study: Study, task: Task, device: Choice, steps: int, width: int) -> dict[str, Choice]:
-    """Settle every `auto`, for epochs of `steps` steps and rounds of about `width` branches."""
+def choose(
+    study: Study, task: Task, device: Choice, steps: int, batch: Any, width: int
+) -> dict[str, Choice]:
+    """Settle every `auto`, for epochs of `steps` such batches and about `width` siblings."""
     where = torch.device(device.value)
+    is_slight = steps < _SLIGHT_STEPS and steps * size_in_bytes(batch) < _SLIGHT_BYTES
     plain = None
     if study.deterministic:
         plain = "deterministic is set"
     elif where.type == "mps":
         plain = "untried on MPS"
-    elif where.type == "cpu" and (width == 1 or steps < _WORTH_TUNING):
+    elif where.type == "cpu" and (width == 1 or is_slight):
         plain = "a short or unforked run on the CPU keeps the bits of a plain loop"
     rules = {
         "channels_last": _channels_last(task.model),

@@ -1,4 +1,4 @@
-"""Small questions to a device."""
+"""Small dealings with a device and its memory."""
 
 import torch
 
@@ -13,3 +13,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 def wait_for(device: torch.device) -> None:
     if device.type != "cpu":
         getattr(torch, device.type).synchronize()
+
+
+def keep_freed_memory() -> None:
+    """Spare each step on the CPU the page faults of taking its activations' memory anew.
+
+    glibc hands freed memory back to the system at once, until it has seen a large block freed
+    (up to 32 MiB). From then on it keeps twice that much. With other allocators this does nothing.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")

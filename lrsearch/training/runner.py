@@ -14,6 +14,7 @@ from lrsearch.core.seeds import derive_seed
 from lrsearch.training.evaluation import each_in_turn, evaluate, ready
 from lrsearch.training.feed import Feed
 from lrsearch.training.job import Job
+from lrsearch.training.memory import keep_freed_memory
 from lrsearch.training.pool import MakeReplica, ReplicaPool
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
@@ -56,6 +57,7 @@ class Runner:
         self._pools: dict[str, ReplicaPool] = {}
         self._seats: dict[int, _Seat] = {}
         self.max_live = job.study.max_live or math.inf
+        keep_freed_memory()
 
     def pool(self, values: Values) -> ReplicaPool:
         arguments, job = root_arguments(values), self._job

@@ -22,8 +22,8 @@ def tune(
     job: Job, feed: Feed, device: Choice, width: int, earlier: Mapping[str, Choice]
 ) -> tuple[Job, dict[str, Choice]]:
     """The job with its kernels, and the choices behind them."""
-    study = job.study
-    choices = choose(study, job.task, device, job.clock.steps_per_epoch, width)
+    study, [batch] = job.study, feed.opening(1)
+    choices = choose(study, job.task, device, job.clock.steps_per_epoch, batch, width)
     if earlier and torch.device(earlier["device"].value).type == job.kernels.device.type:
         choices |= {
             n: c for n, c in earlier.items() if n != "device" and getattr(study, n) == "auto"
@@ -36,7 +36,7 @@ def tune(
         trial = replace(job, kernels=Kernels.of(choices))
         try:
             with configured(trial.kernels, study.deterministic):
-                reason = find_obstacle(trial, feed.opening(1)[0])
+                reason = find_obstacle(trial, batch)
         except Exception as error:  # if the fault is the model's own, training will show it
             reason = f"the model fails with it: {textwrap.shorten(str(error), 120)}"
         if reason:
