@@ -74,7 +74,7 @@ def choose(
     elif where.type == "cpu" and (width == 1 or is_slight):
         plain = "a short or unforked run on the CPU keeps the bits of a plain loop"
     rules = {
-        "channels_last": _channels_last(task.model),
+        "channels_last": _channels_last(task.model, where),
         "fused": _fused(task),
         "tf32": Choice(where.type == "cuda", "it exists on CUDA only"),
         "stack": _stack(task.model, width),
@@ -112,13 +112,21 @@ def _precision(study: Study, task: Task, device: torch.device) -> Choice:
     return Choice("fp32", "this GPU has no tensor cores")
 
 
-def _channels_last(model: nn.Module) -> Choice:
+def _channels_last(model: nn.Module, device: torch.device) -> Choice:
     if any(parameter.dim() == 5 for parameter in model.parameters()):
         return Choice(False, "the model has 3-d convolutions")
-    has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    if device.type == "cpu" and any(map(_overruns_onednn, convolutions)):
+        return Choice(False, "it is unsafe on the CPU for a narrow, strided 1x1 convolution")
     return Choice(
-        has_convolutions, f"the model has {'' if has_convolutions else 'no '}2-d convolutions"
+        bool(convolutions), f"the model has {'' if convolutions else 'no '}2-d convolutions"
     )
+
+
+def _overruns_onednn(layer: nn.Conv2d) -> bool:
+    """In channels-last, its backward pass writes past a buffer: a crash, or wrong gradients."""
+    is_narrow = layer.in_channels // layer.groups < 16
+    return is_narrow and layer.kernel_size == (1, 1) and layer.stride != (1, 1)
 
 
 def _stack(model: nn.Module, width: int) -> Choice:

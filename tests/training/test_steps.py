@@ -194,12 +194,18 @@ def test_fused_kernels_and_channels_last_agree_with_the_plain_ones():
 
 
 @pytest.mark.parametrize(
-    ("side", "gammas", "is_tuned"), [(8, [1, 2], False), (256, [1, 2], True), (256, [1], False)]
+    ("side", "kernel", "gammas", "choice"),
+    [
+        (256, 3, [1, 2], "True"),
+        (8, 3, [1, 2], "False (a short"),
+        (256, 3, [1], "False (a short or unforked"),
+        (256, 1, [1, 2], "False (it is unsafe"),
+    ],
 )
-def test_the_cpu_tunes_its_kernels_for_forks_of_few_steps_if_they_are_large(side, gammas, is_tuned):
-    model = nn.Sequential(nn.Conv2d(3, 2, 1, stride=8), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+def test_the_cpu_takes_channels_last_where_it_pays_and_is_safe(side, kernel, gammas, choice):
+    model = nn.Sequential(nn.Conv2d(3, 2, kernel, stride=8), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     batches = [(torch.ones(4, 3, side, side), torch.tensor([0, 1, 0, 1]))] * 2
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     task = lrsearch.Task(model, optimizer, nn.CrossEntropyLoss(), batches, batches)
     log = (greedy(task, gammas=gammas, epochs=1).folder / "run.log").read_text()
-    assert f"channels_last: {is_tuned}" in log
+    assert f"channels_last: {choice}" in log
