@@ -124,7 +124,5 @@ def bracket(source: Source, quiet: bool) -> FoundRate:
     probes = last[["lr", "score", "state"]].reset_index(drop=True)
     info = result._stored.info
     has_loss = any("loss" in scores for each in round.readings for scores in each.valid.values())
-    [start] = starts(
-        round, [info.start], probing.start, Objective() if has_loss else info.objective
-    )
+    [start] = starts(round, [info.start], probing, Objective() if has_loss else info.objective)
     return FoundRate(start["lr"], round.reason, probes, result.summary["cost_epochs"])

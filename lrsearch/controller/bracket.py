@@ -13,6 +13,8 @@ from lrsearch.core.records import Objective, Round, Values, root_arguments
 
 _PROBES_PER_RUN = 40
 _SHORTEST = 10
+_SETTLED = 25
+"""Shorter probes end before momentum has built up, and favour high rates even more."""
 _CLEARLY = 0.02
 """A relative difference in loss that is more than luck."""
 _INERT = 1e-3
@@ -120,22 +122,24 @@ def next_powers(losses: Mapping[int, float], initial: float) -> tuple[int, ...]:
 
 
 def starts(
-    probed: Round, roots: Sequence[Values], share: float, objective: Objective
+    probed: Round, roots: Sequence[Values], settings: Bracket, objective: Objective
 ) -> list[Values]:
     """Each root's values with the rate that its probes suggest, the best root first."""
+    share = settings.start * min(1, max(0.5, math.sqrt(probed.end / _SETTLED)))
     found = []
     for root in roots:
         own = [
             o for o in probed.outcomes if root_arguments(o.branch.values) == root_arguments(root)
         ]
         scored = [(o.branch.lr, objective.badness(o.score)) for o in own if o.score is not None]
-        rate = _lowest_point(sorted(scored)) * share if scored else root["lr"]
-        found.append(
-            (
-                min((loss for _, loss in scored), default=math.inf),
-                root | {"lr": float(f"{rate:.3g}")},
-            )
-        )
+        if not scored:
+            found.append((math.inf, root))
+            continue
+        rate = _lowest_point(sorted(scored))
+        if rate == max(o.branch.lr for o in own):  # nothing was too high: the best lies beyond
+            rate *= settings.factor
+        lowest = min(loss for _, loss in scored)
+        found.append((lowest, root | {"lr": float(f"{rate * share:.3g}")}))
     return [values for _, values in sorted(found, key=lambda pair: pair[0])]
 
 

@@ -121,8 +121,8 @@ class Controller:
         """What training begins from: the roots, at the rates that their probes suggest."""
         if not (self._settings.bracket and self.ledger.rounds):
             return list(self._roots)
-        share, probed = self._settings.bracket.start, self.ledger.rounds[0]
-        found = starts(probed, self._roots, share, self._probe_objective)
+        probed, bracket = self.ledger.rounds[0], self._settings.bracket
+        found = starts(probed, self._roots, bracket, self._probe_objective)
         return [self._parts.space.child(Parent(None, values), values).values for values in found]
 
     def _parents(self) -> list[Parent]:
@@ -148,7 +148,10 @@ class Controller:
                 race.run(candidates)
             if settings.strategy != "fixed" and (note := lineups.rescue(race, space, parents[0])):
                 return note
-            return "went on without a fork" if len(candidates) == 1 else None
+            if len(candidates) > 1:
+                return None
+            is_warm_up = self.ledger.rounds and not start and length < self._clock.total
+            return "warmed up from the probes' rate" if is_warm_up else "went on without a fork"
 
         name = f"{self._seed}-{len(self.ledger.rounds) + 1}"
         return self._plan(

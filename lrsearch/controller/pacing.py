@@ -9,6 +9,7 @@ from lrsearch.controller.budget import Budget
 from lrsearch.controller.ledger import Ledger
 from lrsearch.controller.space import Candidate
 from lrsearch.core.envelope import Clock
+from lrsearch.core.records import root_arguments
 
 _ROUNDS = {"lookahead": 4, "pbt": 8}
 """Without a horizon, a round is at most this part of the run."""
@@ -41,7 +42,9 @@ class Pacing:
         left = self.clock.total - ledger.step
         length = min(self.horizon, left)
         is_elastic = self.settings.strategy == "lookahead" and not self.settings.horizon
-        forks = _ROUNDS["lookahead"] - ledger.trained if is_elastic else math.ceil(left / length)
+        if is_elastic and (warm_up := self._lone_warm_up(ledger, propose)):
+            return (), min(warm_up, length)
+        forks = _ROUNDS["lookahead"] - ledger.forks if is_elastic else math.ceil(left / length)
         if self.settings.strategy == "lookahead" and (ledger.step or forks > 1):
             forks -= 1  # by the last round the envelope has left little to steer
         alone = (), left if is_elastic else length
@@ -61,6 +64,18 @@ class Pacing:
         # The horizon is set, so the forks that can be paid for are spread over the run.
         is_due = not ledger.forks or (ledger.since_fork + 1) * (spare // cost) >= forks
         return (candidates, length) if is_due and cost <= spare else alone
+
+    def _lone_warm_up(self, ledger: Ledger, propose: Propose) -> int:
+        """The steps to take at the probes' rate before the first fork.
+
+        During a warm-up the highest rate leads even if it will prove too high, so a fork there
+        only misleads. Planned rates and variants of the task cannot wait, though.
+        """
+        if ledger.trained or not ledger.rounds or self.settings.planned_lrs:
+            return 0
+        if any(root_arguments(candidate.values) for candidate in propose(NARROWEST)):
+            return 0
+        return round(self.clock.envelope.warmup * self.clock.total)
 
     def _widest(self, propose: Propose, length: int, allowance: float) -> Sequence[Candidate]:
         candidates = propose(NARROWEST)

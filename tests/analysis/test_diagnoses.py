@@ -100,4 +100,4 @@ def test_folds_share_what_most_of_them_have():
 
 
 def test_a_real_network_that_learns_its_noise_by_heart_overfits():
-    assert "overfitting" in found(search(make_task(width=256, optimizer="adam"), epochs=24))
+    assert "overfitting" in found(search(make_task(width=256, optimizer="adam"), epochs=48))

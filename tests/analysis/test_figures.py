@@ -91,7 +91,7 @@ def test_every_dimension_has_a_panel_that_suits_its_values():
 def test_sensitivity_has_the_bracket_and_each_fork(result):
     bracket, *forks = sensitivity.compute(result._stored)
     assert bracket.untrained == pytest.approx(2.3, abs=0.01)
-    assert [panel.round for panel in forks] == [2, 3, 4]
+    assert [panel.round for panel in forks] == [3, 4, 5]
     for panel in forks:
         rows = result.branches.query(f"round == {panel.round} and state in ['won', 'lost']")
         assert [(d.lr, d.score) for d in panel.finishers] == sorted(

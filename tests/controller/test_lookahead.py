@@ -44,6 +44,29 @@ def test_it_works_for_runs_of_any_length(epochs, steps):
     assert steps == 1 or rounds[-1].winner.branch.lr > 0.1
 
 
+def test_after_probes_the_first_fork_waits_for_the_warm_up_to_end():
+    rounds, _, _ = on_quadratic(**RUN)
+    assert [len(round.outcomes) for round in rounds[1:]] == [1, 3, 3, 3, 1]
+    assert (rounds[1].end, "warmed up" in rounds[1].reason) == (80, True)
+    unprobed, _, _ = on_quadratic(bracket=False, **RUN)
+    assert [len(round.outcomes) for round in unprobed] == [3, 3, 3, 1]
+
+
+def test_short_probes_are_trusted_less():
+    def start(steps):
+        bracket = {"length": steps / 50}
+        rounds, _ = scripted(near(0.1), strategy="lookahead", bracket=bracket, **RUN)
+        return rounds[1].winner.branch.lr
+
+    shares = [start(steps) / start(50) for steps in (2, 16, 25)]
+    assert shares == pytest.approx([0.5, 0.8, 1], rel=0.01)
+
+
+def test_probes_that_are_stopped_by_a_bound_start_the_run_at_it():
+    rounds, _ = scripted(near(10), strategy="lookahead", max_lr=0.3, epochs=20, steps=50)
+    assert rounds[1].winner.branch.lr == 0.3
+
+
 def test_a_budget_of_one_means_no_search():
     rounds, _, cost = on_quadratic(budget=1, **RUN)
     assert cost == 1
@@ -55,14 +78,14 @@ def test_more_budget_buys_a_wider_search():
     for budget in (2, 4, 8):
         rounds, _, cost = on_quadratic(budget=budget, **RUN)
         assert 0.7 * budget < cost <= budget
-        widths.append(len(rounds[1].outcomes))
+        widths.append(len(rounds[2].outcomes))
     assert widths[0] < widths[1] < widths[2]
 
 
 def test_given_gammas_are_all_tried_in_shorter_rounds():
     gammas = [0.25, 0.5, 0.7, 1, 1.4, 2, 4]
     rounds, _, cost = on_quadratic(gammas=gammas, **RUN)
-    assert [outcome.branch.gamma for outcome in rounds[1].outcomes] == gammas
+    assert [outcome.branch.gamma for outcome in rounds[2].outcomes] == gammas
     assert cost <= 2
 
 
