@@ -20,7 +20,7 @@ TIMED_TASKS = ("mnist1d", "overfit", "regression")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=joblib.cpu_count())
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="mnist1d gets four times as many")
     parser.add_argument("--cache", type=Path, default=Path(__file__).parents[1] / ".cache")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()

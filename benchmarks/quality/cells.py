@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -41,7 +43,8 @@ class Cell:
         problem = PROBLEMS[self.task]
         problem.loaders()  # reading the data is not part of the time
         began = time.perf_counter()
-        trained = METHODS[self.method].train(problem, self.seed, problem.centre * self.start)
+        with redirect_stdout(sys.stderr):  # some peers print
+            trained = METHODS[self.method].train(problem, self.seed, problem.centre * self.start)
         seconds = time.perf_counter() - began
         loss = math.inf if trained.model is None else problem.test_loss(trained.model)
         return {"test_loss": loss, "cost": trained.cost, "seconds": seconds}
@@ -50,6 +53,6 @@ class Cell:
 def cells(methods: Sequence[str], tasks: Sequence[str], seeds: int) -> Iterator[Cell]:
     for method in methods:
         for task in tasks:
-            for seed in range(seeds):
+            for seed in range(seeds * PROBLEMS[task].repeats):
                 for start in STARTS if METHODS[method].uses_start else (1.0,):
                     yield Cell(method, task, seed, start)

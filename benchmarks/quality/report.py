@@ -30,7 +30,7 @@ def overview(cells: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:
     unit = timed[timed.method == UNIT].set_index("task").seconds
     time = (timed.seconds / timed.task.map(unit)).groupby(timed.method).agg(_geometric)
     columns = {
-        "cost": cells.groupby("method").cost.mean(),
+        "cost": cells.groupby(["method", "task"]).cost.mean().groupby("method").mean(),
         "wall time": time,
         "all": by_task.apply(_geometric, axis=1),
         "chosen on": by_task.drop(columns=held_out).apply(_geometric, axis=1),
@@ -68,7 +68,8 @@ def plot(cells: pd.DataFrame, timed: pd.DataFrame, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4.4), layout="constrained")
     axes = figure.subplots()
     for marker, (name, row) in zip("o*sv^<>DPX", overview(cells, timed).iterrows(), strict=False):
-        seeds = cells[cells.method == name].groupby("seed").ratio.agg(_geometric)
+        by_task = cells[cells.method == name].groupby(["seed", "task"]).ratio.agg(_geometric)
+        seeds = by_task.unstack().dropna().apply(_geometric, axis=1)
         colour = "#0072B2" if str(name).startswith("lookahead") else "#555555"
         axes.vlines(row["cost"], seeds.min(), seeds.max(), color=colour, linewidth=1)
         axes.plot(row["cost"], row["all"], marker, color=colour, markersize=8, label=name)

@@ -19,7 +19,10 @@ Loaders = tuple[Any, Any, Any]
 
 @dataclass(frozen=True)
 class Problem:
-    """`centre` is a usual rate for such a task: the starts and the grid are multiples of it."""
+    """`centre` is a usual rate for such a task: the starts and the grid are multiples of it.
+
+    A task whose results vary much from run to run gets `repeats` times the seeds.
+    """
 
     model: Callable[[], nn.Module]
     loaders: Callable[[], Loaders]
@@ -29,6 +32,7 @@ class Problem:
     epochs: int = 16
     loss: nn.Module = field(default_factory=nn.CrossEntropyLoss)
     held_out: bool = False
+    repeats: int = 1
 
     def task(self, seed: int, make_optimizer: Callable[[Any], Any]) -> lrsearch.Task:
         """The test data is left out: no method is ever given it."""
@@ -170,7 +174,7 @@ _SGD, _ADAMW = torch.optim.SGD, torch.optim.AdamW
 _MOMENTUM = {"momentum": 0.9, "weight_decay": 5e-4}
 
 PROBLEMS = {
-    "mnist1d": Problem(_conv1d, _mnist1d, _SGD, _MOMENTUM, 0.1),
+    "mnist1d": Problem(_conv1d, _mnist1d, _SGD, _MOMENTUM, 0.1, repeats=4),
     "fashion": Problem(
         lambda: _mlp(196, 64, 10),
         lambda: _fashion((40_000, 5000, 15_000), 256),
