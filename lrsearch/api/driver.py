@@ -162,10 +162,10 @@ class Driver:
         return readings
 
     def _checkpoint(self, leg: Leg, positions: Mapping[int, Position]) -> None:
-        """Save the round as it stands before or during `leg`. A lost branch starts over."""
+        """Save the round as it stands before or during `leg`. A failed branch starts over."""
         crew, so_far = self._crew, self._race.so_far()
-        lost = {id for id, position in positions.items() if position.is_lost}
-        snapshots = {id: crew.executor.snapshot(id) for id in sorted(self._live - lost)}
+        failed = {id for id, position in positions.items() if position.has_failed}
+        snapshots = {id: crew.executor.snapshot(id) for id in sorted(self._live - failed)}
         outcomes = tuple(
             replace(o, steps=positions[o.branch.id].step - so_far.start)
             if o.branch.id in positions

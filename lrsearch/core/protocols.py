@@ -31,13 +31,13 @@ class Track(Protocol):
 class Position:
     """How far a branch has come in a leg. It is `done` at the end, or once it cannot go on.
 
-    One that `is_lost` went down with its workers, and has no state left to save.
+    One that `has_failed` went down with its workers, and has no state left to save.
     """
 
     step: int
     loss: float | None
     done: bool
-    is_lost: bool = False
+    has_failed: bool = False
 
 
 class Executor(Protocol):

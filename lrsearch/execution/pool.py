@@ -81,8 +81,8 @@ class PoolExecutor:
                 lodger.trail.trained(leg, position)
         for id in leg.branches:
             if (lodger := self._lodgers[id]).home is None:  # lost since, along with a suspect
-                has_failed = self._has_failed(id)
-                positions[id] = Position(lodger.step, None, done=has_failed, is_lost=has_failed)
+                failed = self._has_failed(id)
+                positions[id] = Position(lodger.step, None, done=failed, has_failed=failed)
         return {id: positions[id] for id in leg.branches}
 
     def score(self, leg: Leg) -> list[Reading]:
