@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.core.version import __version__
 
 if TYPE_CHECKING:
-    from lrsearch.analysis.schedule import Schedule
     from lrsearch.api.comparing import compare
     from lrsearch.api.predicting import predict
     from lrsearch.api.profiling import profile
     from lrsearch.api.replaying import find_lr, replay
     from lrsearch.api.result import Result, load
     from lrsearch.api.searching import run, search
-    from lrsearch.api.stopping import Interrupted
     from lrsearch.api.testing import test
     from lrsearch.core.errors import InputError, RunError
+    from lrsearch.core.schedule import Schedule
+    from lrsearch.engine.stopping import Interrupted
     from lrsearch.task import Callback, Task
 
 __all__ = [
@@ -40,14 +40,14 @@ __all__ = [
 
 # Names are imported when first used, since torch alone takes seconds.
 _HOMES = {
-    "analysis.schedule": ("Schedule",),
+    "core.schedule": ("Schedule",),
     "api.comparing": ("compare",),
     "api.predicting": ("predict",),
     "api.profiling": ("profile",),
     "api.replaying": ("find_lr", "replay"),
     "api.result": ("Result", "load"),
     "api.searching": ("run", "search"),
-    "api.stopping": ("Interrupted",),
+    "engine.stopping": ("Interrupted",),
     "api.testing": ("test",),
     "core.errors": ("InputError", "RunError"),
     "task": ("Callback", "Task"),

@@ -45,6 +45,23 @@ class Task:
     about: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PreparedTask(Task):
+    """A task that lrsearch has built or copied, with what lrsearch itself needs to know of it.
+
+    Args:
+        notes: Sentences about the task that the user is shown before training.
+        ignore_index: The target that metrics leave out, where the loss does not name it.
+        data_digest: A checksum of built-in data, so that a resume notices other data.
+        head: The names of a built-in model's last layers.
+    """
+
+    notes: tuple[str, ...] = ()
+    ignore_index: int | None = None
+    data_digest: str | None = None
+    head: tuple[str, ...] = ()
+
+
 @dataclass
 class BranchState:
     """What callbacks and `apply` functions see of the branch that they belong to.

@@ -9,7 +9,7 @@ import pytest
 import lrsearch
 from lrsearch.config import yaml
 from lrsearch.config.search import SearchSettings
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from tests.tiny import ROOT, command
 
@@ -26,7 +26,7 @@ def test_studies_are_valid_and_links_lead_somewhere(page, tmp_path):
         data = yaml.Document(block, page.name).data
         task = {} if data.keys() & {"task", "data", "model"} else {"task": "train.py:make_task"}
         rest = {"data": "digits", "model": "mlp"} if not (task or "task" in data) else {}
-        Source({"epochs": 20} | task | rest | data, tmp_path).validate()
+        StudySource({"epochs": 20} | task | rest | data, tmp_path).validate()
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target

@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 import lrsearch
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from tests.zoo.samples import houses, write_photos, write_scenes
 
 STUDIES = Path(__file__).parent.parent / "studies"
@@ -16,14 +16,14 @@ STUDIES = Path(__file__).parent.parent / "studies"
 
 def run(name, folder, **changes):
     """A mapping among the `changes` is laid over the study's own section."""
-    study = Source.read(STUDIES / f"{name}.yaml").data
+    study = StudySource.read(STUDIES / f"{name}.yaml").data
     merged = {k: study.get(k, {}) | v if isinstance(v, dict) else v for k, v in changes.items()}
     return lrsearch.run(STUDIES / f"{name}.yaml", output=folder / "run", **merged)
 
 
 @pytest.mark.parametrize("path", sorted(STUDIES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_study_is_valid_and_says_what_it_is(path):
-    assert Source.read(path).validate().name == path.stem
+    assert StudySource.read(path).validate().name == path.stem
     assert path.read_text(encoding="utf-8").startswith("# ")
 
 

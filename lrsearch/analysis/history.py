@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lrsearch.core.lineage import ancestry, last_winner
-from lrsearch.core.records import Outcome, Reading, Round, RunInfo
+from lrsearch.core.records import EvalResult, Outcome, Round, RunInfo
 
 LEADING_COLUMNS = (
     *("round", "epoch", "step", "phase", "branch", "parent", "gamma", "lr", "state", "lineage"),
@@ -19,13 +19,15 @@ def history_rows(info: RunInfo, rounds: Sequence[Round]) -> Iterator[dict[str, A
     """
     lineage = {branch for _, branch in ancestry(rounds, last_winner(rounds))}
     for round in rounds:
-        readings: dict[int, list[Reading]] = {outcome.branch.id: [] for outcome in round.outcomes}
+        readings: dict[int, list[EvalResult]] = {
+            outcome.branch.id: [] for outcome in round.outcomes
+        }
         for reading in round.readings:
             readings[reading.branch].append(reading)
         rows = []
         for outcome in round.outcomes:
             *earlier, last = readings[outcome.branch.id] or [
-                Reading(outcome.branch.id, round.start)
+                EvalResult(outcome.branch.id, round.start)
             ]
             own = [_row(info, round, outcome, r) for r in (*earlier, last) if r.closes or r is last]
             own[-1]["score"] = outcome.score
@@ -33,7 +35,7 @@ def history_rows(info: RunInfo, rounds: Sequence[Round]) -> Iterator[dict[str, A
         yield from sorted(rows, key=lambda row: row["epoch"])
 
 
-def _row(info: RunInfo, round: Round, outcome: Outcome, reading: Reading) -> dict[str, Any]:
+def _row(info: RunInfo, round: Round, outcome: Outcome, reading: EvalResult) -> dict[str, Any]:
     branch = outcome.branch
     kind, _ = info.objective.best_of(reading) or ("raw", None)
     is_validated = kind in reading.valid and not reading.partial and reading.step > 0

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lrsearch.analysis.diagnoses import diagnose
-from lrsearch.core.records import Mark, Scores
+from lrsearch.core.records import CheckpointRef, Scores
 from lrsearch.store.reader import StoredRun
 
 
@@ -46,7 +46,7 @@ def summarize(run: StoredRun) -> dict[str, Any]:
     }
 
 
-def _scores_at(run: StoredRun, mark: Mark) -> Scores:
+def _scores_at(run: StoredRun, mark: CheckpointRef) -> Scores:
     readings = (
         reading for round in run.rounds[mark.round - 1 : mark.round] for reading in round.readings
     )

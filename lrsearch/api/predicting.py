@@ -12,7 +12,7 @@ from lrsearch.api.rebuilding import source_of
 from lrsearch.api.result import Result, as_result
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError
-from lrsearch.training.kernels import choose_device
+from lrsearch.training.runtime import choose_device
 from lrsearch.zoo import predict as predictions
 from lrsearch.zoo.build import rebuild_model
 from lrsearch.zoo.predict import as_csv

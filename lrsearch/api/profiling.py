@@ -14,8 +14,8 @@ from lrsearch.api.testing import prepared_again
 from lrsearch.core.errors import InputError
 from lrsearch.training.forward import Forward, split
 from lrsearch.training.memory import is_out_of_memory, wait_for
+from lrsearch.training.nested import resized, to_device
 from lrsearch.training.pool import on_device
-from lrsearch.training.trees import resized, to_device
 
 _WARM_UPS = 2
 _SECONDS_EACH = 1.0
@@ -35,22 +35,22 @@ def profile(
         raise InputError("Batch sizes and repeats must be 1 or more.")
     result, rows = as_result(run), []
     with prepared_again(result, "best", task, settings) as ready, torch.no_grad():
-        kernels = ready.job.kernels
-        own = on_device(ready.job.task, kernels)
+        runtime = ready.job.runtime
+        own = on_device(ready.job.task, runtime)
         own.model.eval().load_state_dict(result.state_dict())
-        forward, sample = Forward(own), ready.feed.first_validation()
+        forward, sample = Forward(own), ready.batch_source.first_validation()
 
         def once(batch: Any) -> None:
-            with kernels.autocast():
+            with runtime.autocast():
                 forward(own.model, batch) if own.step else forward.predict(
                     own.model, split(batch)[0]
                 )
-            wait_for(kernels.device)
+            wait_for(runtime.device)
 
         for size in batch_sizes:
             try:
                 seconds = _median_seconds(
-                    once, to_device(resized(sample, size), kernels.device), repeats
+                    once, to_device(resized(sample, size), runtime.device), repeats
                 )
                 timing = {"latency_ms": seconds * 1000, "samples_per_second": size / seconds}
                 rows.append({"batch_size": size, **timing, "status": "ok"})

@@ -8,24 +8,24 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lrsearch.api.result import Result
-from lrsearch.api.tasks import TaskMaker
 from lrsearch.config.resolved import needs_python
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import root_arguments
+from lrsearch.engine.tasks import TaskMaker
 from lrsearch.store.reader import StoredRun
 from lrsearch.task import BranchState, Task
 from lrsearch.training.copying import copy_task
-from lrsearch.training.knobs import Knobs
+from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.randomness import preserved_randomness
 from lrsearch.training.updater import load_optimizer
 
 _OF_THE_OCCASION = ("device", "workers", "devices", "cluster", "max_time")
 
 
-def source_of(result: Result, task: Any = None) -> Source:
+def source_of(result: Result, task: Any = None) -> StudySource:
     """A run's study, to be run again: here, and without its trackers.
 
     Of a search, only the dimensions with an `apply` function are kept.
@@ -51,7 +51,7 @@ def source_of(result: Result, task: Any = None) -> Source:
             "Pass them again as task=lrsearch.Task(...), or name a study file."
         )
     left_out = {*_OF_THE_OCCASION, *TrackingSettings.model_fields}
-    return Source(
+    return StudySource(
         {k: v for k, v in data.items() if k not in left_out and not needs_python(v)}, base
     )
 
@@ -85,7 +85,9 @@ def rebuild(result: Result, export: Export) -> tuple[nn.Module, Optimizer | None
     applied = {
         n for n in attributes if isinstance(space, dict) and (space.get(n) or {}).get("apply")
     }
-    Knobs(state, {}, 1).apply(state, {n: v for n, v in attributes.items() if n not in applied})
+    HyperparameterSetter(state, {}, 1).apply(
+        state, {n: v for n, v in attributes.items() if n not in applied}
+    )
     if export["optimizer"]:
         load_optimizer(task.optimizer, export["optimizer"])
     return model.eval(), task.optimizer

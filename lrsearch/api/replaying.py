@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from lrsearch.analysis.schedule import Schedule
-from lrsearch.api.launching import Launch, launch, unused_beside
 from lrsearch.api.rebuilding import source_of
 from lrsearch.api.result import Result, as_result
 from lrsearch.api.searching import PathLike, source_from_objects, source_from_study
 from lrsearch.config.search import Bracket
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from lrsearch.config.tracking import TrackingSettings
-from lrsearch.controller.bracket import starts
+from lrsearch.controller.probes import starts
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import recipe_of
 from lrsearch.core.records import Objective, root_arguments
+from lrsearch.core.schedule import Schedule
+from lrsearch.engine.launch import Launch, launch, unused_beside
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,9 +54,9 @@ def replay(
         raise InputError(f"{stored.folder} has no finished round of training to replay.")
     source = source_of(result, task) if study is None else _unsearched(source_from_study(study))
     # The same kernels give the same bits. A replay has no siblings to stack.
-    kernels = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
+    runtime = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
     given = {"schedule": Schedule(recipe).to_dict(), **settings}
-    source = source.with_keywords(kernels | given if study is None else given)
+    source = source.with_keywords(runtime | given if study is None else given)
     checked = source.validate()
     if recipe.kind == "ema" and not checked.ema:
         raise InputError("The best weights are a moving average, so the study needs `ema`.")
@@ -69,10 +69,10 @@ def replay(
     return launch(Launch(source, folder, quiet=quiet, like=like, fold=fold))
 
 
-def _unsearched(source: Source) -> Source:
+def _unsearched(source: StudySource) -> StudySource:
     dimensions = source.validate().search.dimensions
     search = {"strategy": "fixed", "space": {n: dict(d) for n, d in dimensions.items() if d.apply}}
-    return Source({**source.data, "search": search}, source.base, source.places)
+    return StudySource({**source.data, "search": search}, source.base, source.places)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def find_lr(
     return bracket(source, quiet)
 
 
-def bracket(source: Source, quiet: bool) -> FoundRate:
+def bracket(source: StudySource, quiet: bool) -> FoundRate:
     study = source.validate()
     kept = {key: getattr(study.search, key) for key in ("min_lr", "max_lr")}
     probing = study.search.bracket or Bracket()
@@ -115,7 +115,7 @@ def bracket(source: Source, quiet: bool) -> FoundRate:
         for k, v in source.data.items()
         if k not in {*TrackingSettings.model_fields, "max_time"}
     }
-    source = Source({**data, "search": search}, source.base, source.places)
+    source = StudySource({**data, "search": search}, source.base, source.places)
     with tempfile.TemporaryDirectory(prefix="lrsearch-") as folder:
         fold = 0 if study.folds else None
         result = launch(Launch(source, Path(folder), quiet=quiet, probes_only=True, fold=fold))

@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrsearch.analysis.schedule import Schedule
-from lrsearch.analysis.soundness import check_sound
 from lrsearch.analysis.summary import summarize, summarize_folds
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import recipe_of
+from lrsearch.core.schedule import Schedule
 from lrsearch.core.words import printable
 from lrsearch.store import files, layout
+from lrsearch.store.consistency import check_consistent
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun, fold_count, is_run
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from lrsearch.analysis.figures.plots import Plots
-    from lrsearch.config.source import Source
+    from lrsearch.config.source import StudySource
     from lrsearch.task import Task
 
 _TABLES = ("history", "branches", "rounds", "lineage", "fold_scores")
@@ -37,7 +37,7 @@ class Result:
         self,
         stored: StoredRun,
         *,
-        source: Source | None = None,
+        source: StudySource | None = None,
         task: Task | None = None,
         model: nn.Module | None = None,
         trust: bool = False,
@@ -209,7 +209,7 @@ def load(
     path = Path(folder)
 
     def read(own: Path) -> Result:
-        return Result(check_sound(StoredRun.read(own)), model=model, task=task, trust=trust)
+        return Result(check_consistent(StoredRun.read(own)), model=model, task=task, trust=trust)
 
     if not (planned := fold_count(path)):
         return read(path)
@@ -221,3 +221,8 @@ def load(
 
 def as_result(run: str | os.PathLike[str] | Result) -> Result:
     return run if isinstance(run, Result) else load(run)
+
+
+def stored_runs(result: Result) -> list[StoredRun]:
+    """The records behind a result: its run's, or those of each fold."""
+    return result._runs

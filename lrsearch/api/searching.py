@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrsearch.api.launching import Launch, default_folder, launch
 from lrsearch.api.result import Result
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError
+from lrsearch.engine.launch import Launch, default_folder, launch
 from lrsearch.task import Task
 
 if TYPE_CHECKING:
@@ -62,13 +62,17 @@ def run(
     return launch(Launch(source, Path(output) if output else None, resume, quiet))
 
 
-def source_from_study(study: PathLike | Mapping[str, Any]) -> Source:
-    return Source(study, Path.cwd()) if isinstance(study, Mapping) else Source.read(Path(study))
+def source_from_study(study: PathLike | Mapping[str, Any]) -> StudySource:
+    return (
+        StudySource(study, Path.cwd())
+        if isinstance(study, Mapping)
+        else StudySource.read(Path(study))
+    )
 
 
 def source_from_objects(
     model: Any, optimizer: Any, loss: Any, train: Any, valid: Any, settings: Mapping[str, Any]
-) -> Source:
+) -> StudySource:
     keywords = {key: value for key, value in settings.items() if key not in _TASK_KEYWORDS}
     objects = {"model": model, "optimizer": optimizer, "train_loader": train, "valid_loader": valid}
     missing = [name for name, value in objects.items() if value is None]
@@ -80,4 +84,4 @@ def source_from_objects(
     else:
         extras = {key: settings[key] for key in _TASK_KEYWORDS if key in settings}
         keywords["task"] = Task(model, optimizer, loss, train, valid, **extras)
-    return Source({"name": "search"}, Path.cwd()).with_keywords(keywords)
+    return StudySource({"name": "search"}, Path.cwd()).with_keywords(keywords)

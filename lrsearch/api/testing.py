@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any, Literal
 
-from lrsearch.analysis.schedule import Schedule
 from lrsearch.analysis.summary import mean_scores
-from lrsearch.api.preparation import Prepared, prepare
 from lrsearch.api.rebuilding import source_of
 from lrsearch.api.result import Result, as_result
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import Recipe, Segment
+from lrsearch.core.schedule import Schedule
+from lrsearch.engine.preparation import Prepared, prepare
 from lrsearch.training.runner import Runner
 
 _SPLITS = ("train", "valid", "test")
@@ -36,7 +36,7 @@ def test(
     for each in result.folds or [result]:
         state = each.state_dict(weights)
         with prepared_again(each, weights, task, settings) as ready:
-            runner = Runner(ready.job, ready.feed)
+            runner = Runner(ready.job, ready.batch_source)
             with closing(runner):
                 found.append(runner.evaluate(each._stored.values_of(weights), state, split))
     return {f"{split}_{name}": value for name, value in mean_scores(found).items()}

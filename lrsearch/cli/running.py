@@ -33,10 +33,10 @@ def run(
     quiet: Quiet = False,
 ) -> None:
     """Search. The same command again resumes."""
-    from lrsearch.api.launching import Launch, launch
-    from lrsearch.config.source import Source
+    from lrsearch.config.source import StudySource
+    from lrsearch.engine.launch import Launch, launch
 
-    source = Source.read(study).with_assignments(assignments or ())
+    source = StudySource.read(study).with_assignments(assignments or ())
     _conclude(lambda: launch(Launch(source, output, resume=not fresh, quiet=quiet)))
 
 
@@ -68,11 +68,11 @@ def find_lr(
     study: StudyFile, assignments: Assignments = None, as_json: AsJson = False, quiet: Quiet = False
 ) -> None:
     """Bracket the rate to start from, and train no further."""
-    from lrsearch.api.ranks import follow_silently, is_follower
     from lrsearch.api.replaying import bracket
-    from lrsearch.config.source import Source
+    from lrsearch.config.source import StudySource
+    from lrsearch.engine.ranks import follow_silently, is_follower
 
-    source = Source.read(study).with_assignments(assignments or ())
+    source = StudySource.read(study).with_assignments(assignments or ())
     if is_follower():
         follow_silently(lambda: bracket(source, quiet))
         return
@@ -86,9 +86,9 @@ def find_lr(
 
 
 def _conclude(train: Callable[[], "Result"]) -> None:
-    from lrsearch.api.ranks import follow_silently, is_follower
-    from lrsearch.api.stopping import Interrupted
     from lrsearch.cli.text import closing_text
+    from lrsearch.engine.ranks import follow_silently, is_follower
+    from lrsearch.engine.stopping import Interrupted
 
     if is_follower():
         follow_silently(train)

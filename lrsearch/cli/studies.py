@@ -32,11 +32,11 @@ def init(path: Annotated[Path, typer.Argument(metavar="[STUDY]")] = Path("study.
 def check(study: StudyFile, assignments: Assignments = None) -> None:
     """Validate a study, try a few batches, and estimate time and memory."""
     from lrsearch.cli.text import estimate_text
-    from lrsearch.config.source import Source
+    from lrsearch.config.source import StudySource
 
-    source = Source.read(study).with_assignments(assignments or ())
+    source = StudySource.read(study).with_assignments(assignments or ())
     source.validate()
-    from lrsearch.api import checking
+    from lrsearch.engine import checking
 
     print(estimate_text(study, checking.check(source)))
 

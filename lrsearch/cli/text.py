@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from lrsearch.analysis import rows
 from lrsearch.core.words import brief, listed, printable
-from lrsearch.observers import wording
 from lrsearch.store import layout
+from lrsearch.tracking import wording
 
 if TYPE_CHECKING:
-    from lrsearch.api.checking import Estimate
     from lrsearch.api.result import Result
+    from lrsearch.engine.checking import Estimate
 
 _MOST_ROUNDS = 40
 _TEXT_COLUMNS = ("run", "strategy", "status", "winner", "why")

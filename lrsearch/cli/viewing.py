@@ -85,7 +85,7 @@ def dashboard(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
 ) -> None:
     """Serve a run in optuna-dashboard, to this machine only."""
-    from lrsearch.api import dashboards
+    from lrsearch.analysis import dashboards
     from lrsearch.api.result import load
 
     viewer = dashboards.tensorboard if tensorboard else dashboards.optuna_dashboard

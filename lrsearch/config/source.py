@@ -15,7 +15,7 @@ from lrsearch.core.errors import Fault, InputError, Key, StudyError
 
 
 @dataclass(frozen=True)
-class Source:
+class StudySource:
     """A study as it was written. Its relative paths start at `base`."""
 
     data: Mapping[str, Any]

@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lrsearch.controller.course import rung_steps
-from lrsearch.controller.ledger import Ledger
+from lrsearch.controller.eval_schedule import rung_steps
+from lrsearch.controller.history import SearchHistory
 
 _RUNS_UNTIL_TIMED = 2.0
 
@@ -29,15 +29,15 @@ class Budget:
     def is_limited(self) -> bool:
         return bool(self.runs or self.seconds)
 
-    def spare(self, ledger: Ledger) -> float:
+    def spare(self, history: SearchHistory) -> float:
         """The steps left for searching, once one branch has been taken to the end."""
-        if self.seconds and ledger.spent and ledger.seconds:
-            allowed = self.seconds / ledger.seconds * ledger.spent
+        if self.seconds and history.spent and history.seconds:
+            allowed = self.seconds / history.seconds * history.spent
         elif self.is_limited:
             allowed = math.floor((self.runs or _RUNS_UNTIL_TIMED) * self.total)
         else:
             return math.inf
-        return max(0, allowed - ledger.spent - (self.total - ledger.step))
+        return max(0, allowed - history.spent - (self.total - history.step))
 
     def keeps(self, branches: int) -> list[int]:
         """How many branches may pass each rung."""

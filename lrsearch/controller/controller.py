@@ -9,15 +9,15 @@ from typing import Any
 from lrsearch.config.space import check_width
 from lrsearch.config.study import Study
 from lrsearch.controller import lineups
-from lrsearch.controller.bracket import Walk, starts
 from lrsearch.controller.budget import Budget
-from lrsearch.controller.course import Course, Stop, rung_steps
-from lrsearch.controller.ledger import Ledger, Patience
+from lrsearch.controller.eval_schedule import EvalPoint, EvalSchedule, rung_steps
+from lrsearch.controller.history import Patience, SearchHistory
 from lrsearch.controller.pacing import NARROWEST, Pacing
 from lrsearch.controller.parts import Parts
+from lrsearch.controller.probes import ProbeSearch, starts
 from lrsearch.controller.proposers import Context
-from lrsearch.controller.pruning import Jury
-from lrsearch.controller.race import Plan, Race
+from lrsearch.controller.pruning import RoundPruner
+from lrsearch.controller.round_state import Plan, RoundState
 from lrsearch.controller.selection import Ranking
 from lrsearch.controller.space import Candidate, Parent, distinct
 from lrsearch.core.envelope import Clock, Ramp
@@ -32,7 +32,7 @@ _COOL_DOWN = 0.1
 
 
 class Controller:
-    """Decides what is trained next. Its only state is the `ledger` of committed rounds.
+    """Decides what is trained next. Its only state is the `history` of committed rounds.
 
     Args:
         roots: The values to start from, once for each variant of the task.
@@ -57,35 +57,35 @@ class Controller:
         self._roots, self._defaults = roots, defaults or {}
         self._recipe, self._probe_objective = recipe, probe_objective
         kinds: tuple[Kind, ...] = ("raw", "ema") if study.ema else ("raw",)
-        self._course = Course(clock, kinds, settings.score, study.validate_every)
+        self._course = EvalSchedule(clock, kinds, settings.score, study.validate_every)
         runs, seconds = settings.budget_runs, settings.budget_seconds
         # Groups that run one after another cannot be halved together.
         rungs = settings.rungs if parts.pruner and not settings.skip_after else ()
         self._budget = Budget(clock.total, runs, seconds, rungs, parts.beam)
         self._pacing = Pacing(settings, clock, self._budget, study.validate_every)
         wait = (settings.patience or float("inf")) * clock.steps_per_epoch
-        self.ledger = Ledger(Patience(parts.ranking.objective, wait, settings.min_delta))
+        self.history = SearchHistory(Patience(parts.ranking.objective, wait, settings.min_delta))
 
     def plan(self) -> Plan | None:
         """The next round, or None when the run is over."""
-        ledger = self.ledger
+        history = self.history
         if self._recipe:
             return self._follow(self._recipe)
-        if not ledger.rounds and (probing := self._probes()):
+        if not history.rounds and (probing := self._probes()):
             return probing
-        if ledger.step >= self._clock.total:
+        if history.step >= self._clock.total:
             return None
-        if ledger.trained and ledger.survivors[0].ramp:  # that round was the cool-down
+        if history.trained and history.survivors[0].ramp:  # that round was the cool-down
             return None
-        if ledger.trained and (stop := ledger.rounds[-1].stop):
+        if history.trained and (stop := history.rounds[-1].stop):
             decays = self._clock.envelope.shape != "constant"
             return self._cool_down() if stop == "patience" and decays else None
         return self._fork()
 
-    def race(self, plan: Plan, track: Track) -> Race:
-        return Race(plan, track, self.ledger.branches)
+    def race(self, plan: Plan, track: Track) -> RoundState:
+        return RoundState(plan, track, self.history.branches)
 
-    def play(self, race: Race) -> Round:
+    def play(self, race: RoundState) -> Round:
         note = race.plan.conduct(race)
         if race.finishers:
             return race.decide(note)
@@ -111,29 +111,29 @@ class Controller:
         bracket, space = self._settings.bracket, self._parts.space
         if not bracket or space.dimensions["lr"].choices:
             return None
-        spare = self._budget.spare(self.ledger)
-        if not (walk := Walk.within(spare, bracket, self._clock, space, self._roots)):
+        spare = self._budget.spare(self.history)
+        if not (walk := ProbeSearch.within(spare, bracket, self._clock, space, self._roots)):
             return None
         stops, ranking = self._course.probe_stops(walk.length), Ranking(self._probe_objective)
         return self._plan(stops, walk, phase="probe", ranking=ranking, beam=1)
 
     def _starts(self) -> list[Values]:
         """What training begins from: the roots, at the rates that their probes suggest."""
-        if not (self._settings.bracket and self.ledger.rounds):
+        if not (self._settings.bracket and self.history.rounds):
             return list(self._roots)
-        probed, bracket = self.ledger.rounds[0], self._settings.bracket
+        probed, bracket = self.history.rounds[0], self._settings.bracket
         found = starts(probed, self._roots, bracket, self._probe_objective)
         return [self._parts.space.child(Parent(None, values), values).values for values in found]
 
     def _parents(self) -> list[Parent]:
-        if self.ledger.trained:
-            return [Parent(branch.id, branch.values) for branch in self.ledger.survivors]
+        if self.history.trained:
+            return [Parent(branch.id, branch.values) for branch in self.history.survivors]
         return [Parent(None, values) for values in self._starts()]
 
     def _fork(self) -> Plan:
-        settings, space, start = self._settings, self._parts.space, self.ledger.step
+        settings, space, start = self._settings, self._parts.space, self.history.step
         parents = self._parents()
-        proposed, length = self._pacing.next_round(self.ledger, partial(self._propose, parents))
+        proposed, length = self._pacing.next_round(self.history, partial(self._propose, parents))
         candidates = proposed or [space.child(parents[0], {})]
         prunes = self._parts.pruner if len(candidates) >= self._parts.prunes_from else None
         rungs = [start + step for step in rung_steps(0, length, settings.rungs)] if prunes else []
@@ -141,7 +141,7 @@ class Controller:
         if settings.skip_doubling and parents[0].values["lr"] < settings.skip_threshold:
             allowed *= 2
 
-        def conduct(race: Race) -> str | None:
+        def conduct(race: RoundState) -> str | None:
             if allowed:
                 lineups.in_order(race, candidates, allowed, settings.skip_group)
             else:
@@ -150,32 +150,32 @@ class Controller:
                 return note
             if len(candidates) > 1:
                 return None
-            is_warm_up = self.ledger.rounds and not start and length < self._clock.total
+            is_warm_up = self.history.rounds and not start and length < self._clock.total
             return "warmed up from the probes' rate" if is_warm_up else "went on without a fork"
 
-        name = f"{self._seed}-{len(self.ledger.rounds) + 1}"
+        name = f"{self._seed}-{len(self.history.rounds) + 1}"
         return self._plan(
             self._course.stops(start, start + length, rungs),
             conduct,
-            jury=Jury(prunes, self._parts.ranking.objective, name) if prunes else None,
+            jury=RoundPruner(prunes, self._parts.ranking.objective, name) if prunes else None,
             keeps=self._budget.keeps(len(candidates)) if self._budget.is_limited else (),
-            patience=self.ledger.patience,
+            patience=self.history.patience,
         )
 
     def _propose(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
-        settings, space, number = self._settings, self._parts.space, self.ledger.trained
+        settings, space, number = self._settings, self._parts.space, self.history.trained
         if settings.strategy == "fixed":
             return [space.child(parents[0], {})]
         if number < len(settings.planned_lrs):
             rates = settings.planned_lrs[number]
             return distinct([space.child(p, {"lr": rate}) for p in parents for rate in rates])
-        are_probed_variants = not number and len(parents) > 1 and self.ledger.rounds
+        are_probed_variants = not number and len(parents) > 1 and self.history.rounds
         if are_probed_variants and width == NARROWEST:
             return [space.child(parent, {}) for parent in parents]
         return distinct(self._parts.proposer(space, parents, self._context(width)))
 
     def _cool_down(self) -> Plan:
-        start, winner = self.ledger.step, self.ledger.survivors[0]
+        start, winner = self.history.step, self.history.survivors[0]
         end = min(self._clock.total, start + max(1, round(start * _COOL_DOWN)))
         ramp = Ramp(start, end, self._clock.factor(start), 0.0)
         candidate = Candidate(winner.id, winner.values, ramp=ramp)
@@ -183,32 +183,35 @@ class Controller:
         return self._alone(candidate, self._course.stops(start, end), reason)
 
     def _follow(self, recipe: Recipe) -> Plan | None:
-        if self.ledger.trained == len(recipe.segments):
+        if self.history.trained == len(recipe.segments):
             return None
-        segment = recipe.segments[self.ledger.trained]
+        segment = recipe.segments[self.history.trained]
         stops = self._course.stops(segment.start, segment.end)
         if segment is recipe.segments[-1] and recipe.kind == "mean":
-            stops = [Stop(replace(stop.leg, window=recipe.window)) for stop in stops]
-            stops[-1] = Stop(replace(stops[-1].leg, kinds=(*self._course.kinds, "mean")))
-        parent = self.ledger.survivors[0] if self.ledger.trained else None
+            stops = [EvalPoint(replace(stop.request, window=recipe.window)) for stop in stops]
+            stops[-1] = EvalPoint(replace(stops[-1].request, kinds=(*self._course.kinds, "mean")))
+        parent = self.history.survivors[0] if self.history.trained else None
         gamma = segment.values["lr"] / parent.lr if parent else 1.0
         candidate = Candidate(parent.id if parent else None, segment.values, gamma, segment.ramp)
         return self._alone(candidate, stops, "followed the schedule")
 
-    def _alone(self, candidate: Candidate, stops: Sequence[Stop], reason: str) -> Plan:
-        def conduct(race: Race) -> str:
+    def _alone(self, candidate: Candidate, stops: Sequence[EvalPoint], reason: str) -> Plan:
+        def conduct(race: RoundState) -> str:
             race.run([candidate])
             return reason
 
         return self._plan(stops, conduct)
 
     def _plan(
-        self, stops: Sequence[Stop], conduct: Callable[[Race], str | None], **changes: Any
+        self,
+        stops: Sequence[EvalPoint],
+        conduct: Callable[[RoundState], str | None],
+        **changes: Any,
     ) -> Plan:
         parts, total = self._parts, self._clock.total
         plan = Plan(
             phase="train",
-            start=self.ledger.step,
+            start=self.history.step,
             stops=stops,
             conduct=conduct,
             context=self._context(),
@@ -220,6 +223,6 @@ class Controller:
         return replace(plan, **changes)
 
     def _context(self, width: int = NARROWEST) -> Context:
-        rounds, progress = self.ledger.rounds, self.ledger.step / self._clock.total
+        rounds, progress = self.history.rounds, self.history.step / self._clock.total
         generator = random.Random(derive_seed(self._seed, "round", len(rounds)))
         return Context(len(rounds) + 1, progress, width, rounds, generator, dict(self._defaults))

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from lrsearch.controller.race import Race
+from lrsearch.controller.round_state import RoundState
 from lrsearch.controller.space import Candidate, Parent, Space
 
 _RESCUES = (1e1, 1e2, 1e3, 1e5, 1e8, 1e12)
 
 
-def in_order(race: Race, candidates: Sequence[Candidate], allowed: int, group: int | None) -> None:
+def in_order(
+    race: RoundState, candidates: Sequence[Candidate], allowed: int, group: int | None
+) -> None:
     """Run candidates in turn, and skip the rest once `allowed` in a row were not the best so far.
 
     Without a fixed `group`, as many run together as are sure to be needed.
@@ -29,7 +31,7 @@ def in_order(race: Race, candidates: Sequence[Candidate], allowed: int, group: i
     race.skip(race.enter(waiting))
 
 
-def rescue(race: Race, space: Space, parent: Parent) -> str | None:
+def rescue(race: RoundState, space: Space, parent: Parent) -> str | None:
     """If every branch diverged, fork again from the same parent, lower each time."""
     if race.finishers or not any(o.state == "diverged" for o in race.outcomes.values()):
         return None

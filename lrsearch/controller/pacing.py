@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lrsearch.config.search import SearchSettings
 from lrsearch.controller.budget import Budget
-from lrsearch.controller.ledger import Ledger
+from lrsearch.controller.history import SearchHistory
 from lrsearch.controller.space import Candidate
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import root_arguments
@@ -37,41 +37,43 @@ class Pacing:
             return math.ceil(self.clock.total / rounds)
         return self.validate_every * self.clock.steps_per_epoch
 
-    def next_round(self, ledger: Ledger, propose: Propose) -> tuple[Sequence[Candidate], int]:
+    def next_round(
+        self, history: SearchHistory, propose: Propose
+    ) -> tuple[Sequence[Candidate], int]:
         """The candidates (none: the winner goes on alone) and the round's length in steps."""
-        left = self.clock.total - ledger.step
+        left = self.clock.total - history.step
         length = min(self.horizon, left)
         is_elastic = self.settings.strategy == "lookahead" and not self.settings.horizon
-        if is_elastic and (warm_up := self._lone_warm_up(ledger, propose)):
+        if is_elastic and (warm_up := self._lone_warm_up(history, propose)):
             return (), min(warm_up, length)
-        forks = _ROUNDS["lookahead"] - ledger.forks if is_elastic else math.ceil(left / length)
-        if self.settings.strategy == "lookahead" and (ledger.step or forks > 1):
+        forks = _ROUNDS["lookahead"] - history.forks if is_elastic else math.ceil(left / length)
+        if self.settings.strategy == "lookahead" and (history.step or forks > 1):
             forks -= 1  # by the last round the envelope has left little to steer
         alone = (), left if is_elastic else length
         if forks < 1:
             return alone
-        spare = self.budget.spare(ledger)
+        spare = self.budget.spare(history)
         candidates = self._widest(propose, length, spare / forks)
         cost = self.budget.extra(len(candidates), length)
         if cost <= spare / forks:
-            return candidates, self._aligned(ledger.step, length) if is_elastic else length
+            return candidates, self._aligned(history.step, length) if is_elastic else length
         if is_elastic:
             for share in range(forks, 0, -1):
                 shorter = self.budget.longest(len(candidates), length, spare / share)
                 if shorter * _SHORTEST >= length:
                     break
-            return (candidates, self._aligned(ledger.step, shorter)) if shorter else alone
+            return (candidates, self._aligned(history.step, shorter)) if shorter else alone
         # The horizon is set, so the forks that can be paid for are spread over the run.
-        is_due = not ledger.forks or (ledger.since_fork + 1) * (spare // cost) >= forks
+        is_due = not history.forks or (history.since_fork + 1) * (spare // cost) >= forks
         return (candidates, length) if is_due and cost <= spare else alone
 
-    def _lone_warm_up(self, ledger: Ledger, propose: Propose) -> int:
+    def _lone_warm_up(self, history: SearchHistory, propose: Propose) -> int:
         """The steps to take at the probes' rate before the first fork.
 
         During a warm-up the highest rate leads even if it will prove too high, so a fork there
         only misleads. Planned rates and variants of the task cannot wait, though.
         """
-        if ledger.trained or not ledger.rounds or self.settings.planned_lrs:
+        if history.trained or not history.rounds or self.settings.planned_lrs:
             return 0
         if any(root_arguments(candidate.values) for candidate in propose(NARROWEST)):
             return 0

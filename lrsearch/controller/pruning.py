@@ -58,7 +58,7 @@ def build_pruner(setting: Any, rungs: int, base: Path) -> pruners.BasePruner | N
     return None if isinstance(pruner, pruners.NopPruner) else pruner
 
 
-class Jury:
+class RoundPruner:
     """One round's pruner. Rungs are reported to it as steps 1, 2, ..."""
 
     def __init__(self, pruner: pruners.BasePruner, objective: Objective, name: str) -> None:

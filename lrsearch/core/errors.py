@@ -31,7 +31,7 @@ class Fault:
 
 
 class StudyError(InputError):
-    """A study has faults. Raise it with keys alone; `Source.locating` adds file and line."""
+    """A study has faults. Raise it with keys alone; `StudySource.locating` adds file and line."""
 
     def __init__(self, *faults: Fault) -> None:
         super().__init__(*faults)

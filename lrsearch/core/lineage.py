@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lrsearch.core.envelope import Clock, Ramp
-from lrsearch.core.records import Kind, Mark, Round, Values
+from lrsearch.core.records import CheckpointRef, Kind, Round, Values
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def ancestry(rounds: Sequence[Round], branch: int | None) -> list[tuple[Round, i
     return path[::-1]
 
 
-def recipe_of(clock: Clock, rounds: Sequence[Round], mark: Mark | None = None) -> Recipe:
+def recipe_of(clock: Clock, rounds: Sequence[Round], mark: CheckpointRef | None = None) -> Recipe:
     """The recipe for the weights at `mark`, or else for the last winner's."""
     segments = []
     for round, id in ancestry(rounds, mark.branch if mark else last_winner(rounds)):

@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from lrsearch.core.records import Branch, Kind, Leg, Reading, Round, RunInfo
+from lrsearch.core.records import (
+    Branch,
+    EvalResult,
+    Kind,
+    Round,
+    RunInfo,
+    Scores,
+    TrainRequest,
+    Values,
+)
 
 Snapshot = dict[str, Any]
 """All that training depends on, as host tensors and plain values. Never changed once taken."""
@@ -20,7 +29,7 @@ class Track(Protocol):
     def fork(self, branches: Sequence[Branch]) -> None:
         """Bring branches to life from their parents, which survived the round before."""
 
-    def advance(self, leg: Leg) -> list[Reading]:
+    def advance(self, request: TrainRequest) -> list[EvalResult]:
         """Run a leg and return one reading per branch, in the leg's order."""
 
     def drop(self, branches: Sequence[int]) -> None:
@@ -46,20 +55,23 @@ class Executor(Protocol):
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         """Start branches from a snapshot (None: the initial state), replacing any of their ids."""
 
-    def train(self, leg: Leg, limit: int) -> dict[int, Position]:
+    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
         """Train towards the leg's end for at most `limit` batches, so the caller keeps control."""
 
-    def score(self, leg: Leg) -> list[Reading]:
+    def score(self, request: TrainRequest) -> list[EvalResult]:
         """Validate the branches of a leg that are all `done`."""
 
     def snapshot(self, branch: int) -> Snapshot:
         """A copy of the branch's state."""
 
-    def seal(self, branch: int) -> Snapshot:
+    def finalize(self, branch: int) -> Snapshot:
         """End a survivor's round, which its callbacks are told, and take its snapshot."""
 
     def export(self, branch: int, kind: Kind) -> Export:
         """The weights that `score` validates as `kind`."""
+
+    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+        """Score any weights on the "train", "valid" or "test" data. No live branch is changed."""
 
     def drop(self, branches: Sequence[int]) -> None:
         """Forget branches."""
@@ -69,7 +81,7 @@ class Executor(Protocol):
 
 
 @dataclass(frozen=True)
-class Opening:
+class RunStart:
     """A run that starts or resumes: `rounds` are those already committed.
 
     `study` is the resolved study. `sample` is one training batch, on the host.
@@ -85,7 +97,7 @@ class Opening:
 class Observer:
     """Watches a run and has no say in it. Override the events you need."""
 
-    def run_started(self, opening: Opening) -> None:
+    def run_started(self, opening: RunStart) -> None:
         """Before the first step of this process."""
 
     def round_moved(self, so_far: Round, positions: Mapping[int, Position]) -> None:

@@ -33,14 +33,14 @@ class Objective:
     monitor: str = "valid_loss"
     direction: Literal["min", "max"] = "min"
 
-    def value(self, reading: "Reading", kind: Kind) -> float | None:
+    def value(self, reading: "EvalResult", kind: Kind) -> float | None:
         return reading.columns(kind).get(self.monitor)
 
     def badness(self, value: float) -> float:
         """`value`, turned so that lower is always better."""
         return value if self.direction == "min" else -value
 
-    def best_of(self, reading: "Reading") -> tuple[Kind, float] | None:
+    def best_of(self, reading: "EvalResult") -> tuple[Kind, float] | None:
         """The best kind of weights in a reading of the whole validation data, and its value."""
         if reading.partial or reading.fault or reading.step == 0:
             return None
@@ -68,7 +68,7 @@ class Branch:
 
 
 @dataclass(frozen=True)
-class Leg:
+class TrainRequest:
     """The controller's order: advance these branches to step `until`, and score them.
 
     A leg never crosses the end of an epoch. `window` holds the steps over which mean weights are
@@ -84,7 +84,7 @@ class Leg:
 
 
 @dataclass(frozen=True)
-class Reading:
+class EvalResult:
     """One branch at the end of one leg.
 
     `rates` are what the optimizer's groups really used in the last step. `batch_losses` are the
@@ -132,7 +132,7 @@ class Round:
     start: int
     end: int
     outcomes: tuple[Outcome, ...]
-    readings: tuple[Reading, ...]
+    readings: tuple[EvalResult, ...]
     survivors: tuple[int, ...] = ()
     reason: str = ""
     margin: float | None = None
@@ -154,7 +154,7 @@ class Round:
 
 
 @dataclass(frozen=True)
-class Mark:
+class CheckpointRef:
     """Where some weights came from: enough to replay to them."""
 
     round: int

@@ -8,30 +8,30 @@ import torch
 
 from lrsearch.core.errors import StudyError
 from lrsearch.core.protocols import Executor
-from lrsearch.execution.cluster import DaskFleet
+from lrsearch.execution.cluster import DaskBackend
 from lrsearch.execution.local import LocalExecutor
 from lrsearch.execution.pool import PoolExecutor
-from lrsearch.execution.processes import ProcessFleet
-from lrsearch.training.feed import Feed
+from lrsearch.execution.processes import ProcessBackend
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
-from lrsearch.training.kernels import choose_device
+from lrsearch.training.runtime import choose_device
 
 log = logging.getLogger(__name__)
 
 
-def open_executor(job: Job, feed: Feed) -> Executor:
-    study, kernels = job.study, job.kernels
+def open_executor(job: Job, batch_source: BatchSource) -> Executor:
+    study, runtime = job.study, job.runtime
     if study.cluster is not None:
         # Each worker takes its own current GPU, whichever this process has.
-        return PoolExecutor(job, feed, DaskFleet(study.cluster, kernels.device.type))
+        return PoolExecutor(job, batch_source, DaskBackend(study.cluster, runtime.device.type))
     if study.workers or study.devices:
-        return PoolExecutor(job, feed, ProcessFleet(worker_devices(job), kernels.threads))
-    return LocalExecutor(job, feed)
+        return PoolExecutor(job, batch_source, ProcessBackend(worker_devices(job), runtime.threads))
+    return LocalExecutor(job, batch_source)
 
 
 def worker_devices(job: Job) -> list[str]:
     """A device for each worker. More workers than devices share them in turn."""
-    study, kind = job.study, job.kernels.device.type
+    study, kind = job.study, job.runtime.device.type
     devices = [choose_device(name, "devices").value for name in study.devices]
     if any(torch.device(device).type != kind for device in devices):
         raise StudyError.at(("devices",), "must be of one kind, or branches would not compare")
@@ -40,4 +40,4 @@ def worker_devices(job: Job) -> list[str]:
         raise StudyError.at(("workers",), f"is {count}, too few for {len(devices)} devices")
     if kind == "cpu" and count > (cores := joblib.cpu_count()):
         log.warning("%d workers share %d cores; fewer would be faster.", count, cores)
-    return list(itertools.islice(itertools.cycle(devices or [str(job.kernels.device)]), count))
+    return list(itertools.islice(itertools.cycle(devices or [str(job.runtime.device)]), count))

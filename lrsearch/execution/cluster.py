@@ -65,7 +65,7 @@ class DaskWorker:
             )
 
 
-class DaskFleet:
+class DaskBackend:
     """All the workers of a cluster, those that join later too. A given client stays open."""
 
     def __init__(self, cluster: Any, device: str) -> None:

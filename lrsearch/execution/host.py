@@ -18,13 +18,13 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Branch
 from lrsearch.execution.local import LocalExecutor
 from lrsearch.execution.packing import Failure, pack, unpack
-from lrsearch.execution.parcel import Parcel
+from lrsearch.execution.serialized_job import SerializedJob
 from lrsearch.execution.workers import WorkerLostError
-from lrsearch.training import kernels
-from lrsearch.training.feed import Feed
+from lrsearch.training import runtime
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 
-_GIVE_TENSORS = ("snapshot", "seal", "export")
+_GIVE_TENSORS = ("snapshot", "finalize", "export")
 _TURN = threading.Lock()
 """Training seeds the global generators, so hosts that share a process must take turns."""
 
@@ -32,7 +32,7 @@ _TURN = threading.Lock()
 @dataclass(frozen=True)
 class _Shift:
     job: Job
-    feed: Feed
+    batch_source: BatchSource
     executor: LocalExecutor
 
 
@@ -60,26 +60,26 @@ class Host:
         if (shift := self._shift) is None:
             raise WorkerLostError("was restarted")
         # Some of torch's switches belong to a thread, and Dask picks one for each request.
-        with kernels.configured(shift.job.kernels, shift.job.study.deterministic):
+        with runtime.configured(shift.job.runtime, shift.job.study.deterministic):
             if method == "place":
                 return _place(shift.executor, *arguments)
             result = getattr(shift.executor, method)(*arguments)
         return pack(result) if method in _GIVE_TENSORS else result
 
-    def _open(self, parcel: Parcel, device: str) -> None:
+    def _open(self, parcel: SerializedJob, device: str) -> None:
         self._close()
         _let_loaders_have_workers()
         doing = "load the task"
         try:
-            job, feed = parcel.opened(kernels.choose_device(device).value)
-            if job.kernels.threads and not job.study.threads:
-                threads = min(job.kernels.threads, joblib.cpu_count())
-                job = replace(job, kernels=replace(job.kernels, threads=threads))
-            self._shift = _Shift(job, feed, LocalExecutor(job, feed))
+            job, batch_source = parcel.opened(runtime.choose_device(device).value)
+            if job.runtime.threads and not job.study.threads:
+                threads = min(job.runtime.threads, joblib.cpu_count())
+                job = replace(job, runtime=replace(job.runtime, threads=threads))
+            self._shift = _Shift(job, batch_source, LocalExecutor(job, batch_source))
             doing = "read the data"
-            with kernels.configured(job.kernels, job.study.deterministic):
-                getattr(job.task.train_loader, "check_readable", lambda: feed.opening(1))()
-                getattr(job.task.valid_loader, "check_readable", feed.first_validation)()
+            with runtime.configured(job.runtime, job.study.deterministic):
+                getattr(job.task.train_loader, "check_readable", lambda: batch_source.opening(1))()
+                getattr(job.task.valid_loader, "check_readable", batch_source.first_validation)()
         except Exception as error:
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             raise InputError(f"The {self._name} cannot {doing}: {kind}{error}") from error
@@ -88,7 +88,7 @@ class Host:
         if shift := self._shift:
             self._shift = None
             shift.executor.close()
-            shift.feed.close()
+            shift.batch_source.close()
 
 
 def _place(executor: LocalExecutor, branches: Sequence[Branch], snapshot: bytes | None) -> None:

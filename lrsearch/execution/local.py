@@ -2,16 +2,16 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Export, Position, Snapshot
-from lrsearch.core.records import Branch, Kind, Leg, Reading
-from lrsearch.execution.trail import Trail, retrace
-from lrsearch.training.feed import Feed
+from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
+from lrsearch.execution.replay_log import ReplayLog, retrace
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
 from lrsearch.training.runner import Runner
@@ -23,24 +23,24 @@ T = TypeVar("T")
 class LocalExecutor:
     """A runner that answers a lack of memory with smaller waves, and goes on."""
 
-    def __init__(self, job: Job, feed: Feed) -> None:
-        self._runner = Runner(job, feed)
-        self._trails: dict[int, Trail] = {}
+    def __init__(self, job: Job, batch_source: BatchSource) -> None:
+        self._runner = Runner(job, batch_source)
+        self._trails: dict[int, ReplayLog] = {}
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         self._runner.place(branches, snapshot)
-        self._trails |= {branch.id: Trail(branch, snapshot) for branch in branches}
+        self._trails |= {branch.id: ReplayLog(branch, snapshot) for branch in branches}
 
-    def train(self, leg: Leg, limit: int) -> dict[int, Position]:
-        positions = self._fitting(lambda: self._runner.train(leg, limit))
+    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
+        positions = self._fitting(lambda: self._runner.train(request, limit))
         for id, position in positions.items():
-            self._trails[id].trained(leg, position)
+            self._trails[id].trained(request, position)
         return positions
 
-    def score(self, leg: Leg) -> list[Reading]:
-        readings = self._fitting(lambda: self._runner.score(leg))
-        for id in leg.branches:
-            self._trails[id].was_scored(leg)
+    def score(self, request: TrainRequest) -> list[EvalResult]:
+        readings = self._fitting(lambda: self._runner.score(request))
+        for id in request.branches:
+            self._trails[id].was_scored(request)
         return readings
 
     def snapshot(self, branch: int) -> Snapshot:
@@ -48,13 +48,16 @@ class LocalExecutor:
         self._trails[branch].restart_from(snapshot)
         return snapshot
 
-    def seal(self, branch: int) -> Snapshot:
-        snapshot = self._fitting(lambda: self._runner.seal(branch))
+    def finalize(self, branch: int) -> Snapshot:
+        snapshot = self._fitting(lambda: self._runner.finalize(branch))
         self._trails[branch].restart_from(snapshot)
         return snapshot
 
     def export(self, branch: int, kind: Kind) -> Export:
         return self._fitting(lambda: self._runner.export(branch, kind))
+
+    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+        return self._fitting(lambda: self._runner.evaluate(values, weights, split))
 
     def drop(self, branches: Sequence[int]) -> None:
         self._runner.drop(branches)

@@ -4,20 +4,21 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Export, Position, Snapshot
-from lrsearch.core.records import Branch, Kind, Leg, Reading
+from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
 from lrsearch.execution.packing import pack, unpack
-from lrsearch.execution.parcel import Parcel
 from lrsearch.execution.remote import Remote, Traffic
-from lrsearch.execution.trail import Trail, retrace
-from lrsearch.execution.workers import Fleet, WorkerLostError
-from lrsearch.training.feed import Feed
+from lrsearch.execution.replay_log import ReplayLog, retrace
+from lrsearch.execution.serialized_job import SerializedJob
+from lrsearch.execution.workers import WorkerBackend, WorkerLostError
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
+from lrsearch.training.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class _Lodger:
     `is_suspect` until the end of the leg, and runs alone.
     """
 
-    trail: Trail
+    trail: ReplayLog
     step: int
     home: Remote | None = None
     losses: list[str] = field(default_factory=list)
@@ -45,15 +46,16 @@ class _Lodger:
 class PoolExecutor:
     """A branch stays on the worker where it was placed. The pool owns `fleet`, and closes it."""
 
-    def __init__(self, job: Job, feed: Feed, fleet: Fleet) -> None:
+    def __init__(self, job: Job, batch_source: BatchSource, fleet: WorkerBackend) -> None:
         self._fleet, self._study = fleet, job.study
         self._remotes: list[Remote] = []
         self._lodgers: dict[int, _Lodger] = {}
         self._limit = 1
+        self._job, self._batch_source = job, batch_source
         self.traffic = Traffic()
         try:
             fleet.workers()  # they start up while the job is being packed
-            self._parcel = Parcel.of(job, feed)
+            self._parcel = SerializedJob.of(job, batch_source)
             self._staff()
         except BaseException:
             self.close()
@@ -67,33 +69,35 @@ class PoolExecutor:
         step, packed = (0, None) if snapshot is None else (snapshot["step"], pack(snapshot))
         # Dealt in turn, like cards: neighbouring rates tend to survive a rung together.
         for branch, home in zip(branches, self._least_busy(), strict=False):
-            self._lodgers[branch.id] = _Lodger(Trail(branch, snapshot), step, home)
+            self._lodgers[branch.id] = _Lodger(ReplayLog(branch, snapshot), step, home)
         by_id = {branch.id: branch for branch in branches}
         self._ask(self._groups(list(by_id)), "place", lambda ids: ([by_id[i] for i in ids], packed))
 
-    def train(self, leg: Leg, limit: int) -> dict[int, Position]:
+    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
         self._limit = limit
         positions: dict[int, Position] = {}
-        for reply in self._insist(leg.branches, "train", lambda ids: (_part(leg, ids), limit)):
+        for reply in self._insist(
+            request.branches, "train", lambda ids: (_part(request, ids), limit)
+        ):
             for id, position in reply.items():
                 lodger, positions[id] = self._lodgers[id], position
                 lodger.step = position.step
-                lodger.trail.trained(leg, position)
-        for id in leg.branches:
+                lodger.trail.trained(request, position)
+        for id in request.branches:
             if (lodger := self._lodgers[id]).home is None:  # lost since, along with a suspect
                 failed = self._has_failed(id)
                 positions[id] = Position(lodger.step, None, done=failed, has_failed=failed)
-        return {id: positions[id] for id in leg.branches}
+        return {id: positions[id] for id in request.branches}
 
-    def score(self, leg: Leg) -> list[Reading]:
+    def score(self, request: TrainRequest) -> list[EvalResult]:
         readings = {
-            id: Reading(id, self._lodgers[id].step, closes=leg.closes, fault="failed")
-            for id in leg.branches
+            id: EvalResult(id, self._lodgers[id].step, closes=request.closes, fault="failed")
+            for id in request.branches
         }
-        for reply in self._insist(leg.branches, "score", lambda ids: (_part(leg, ids),)):
+        for reply in self._insist(request.branches, "score", lambda ids: (_part(request, ids),)):
             for reading in reply:
                 lodger, readings[reading.branch] = self._lodgers[reading.branch], reading
-                lodger.trail.was_scored(leg)
+                lodger.trail.was_scored(request)
                 lodger.is_suspect = False
         return list(readings.values())
 
@@ -102,13 +106,17 @@ class PoolExecutor:
         self._lodgers[branch].trail.restart_from(snapshot)
         return snapshot
 
-    def seal(self, branch: int) -> Snapshot:
-        snapshot = self._fetch("seal", branch)
+    def finalize(self, branch: int) -> Snapshot:
+        snapshot = self._fetch("finalize", branch)
         self._lodgers[branch].trail.restart_from(snapshot)
         return snapshot
 
     def export(self, branch: int, kind: Kind) -> Export:
         return self._fetch("export", branch, kind)
+
+    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+        with closing(Runner(self._job, self._batch_source)) as runner:
+            return runner.evaluate(values, weights, split)
 
     def drop(self, branches: Sequence[int]) -> None:
         groups: dict[Remote, Ids] = {}
@@ -245,5 +253,5 @@ class PoolExecutor:
                 self._bury(remote, error, ())
 
 
-def _part(leg: Leg, ids: Ids) -> Leg:
-    return replace(leg, branches=ids)
+def _part(request: TrainRequest, ids: Ids) -> TrainRequest:
+    return replace(request, branches=ids)

@@ -68,7 +68,7 @@ class ProcessWorker:
         return self._pipe.recv_bytes()
 
 
-class ProcessFleet:
+class ProcessBackend:
     """One process for each of `devices`, started anew when it is lost."""
 
     def __init__(self, devices: Sequence[str], threads: int | None) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lrsearch.core.protocols import Position, Snapshot
-from lrsearch.core.records import Branch, Leg, Reading
+from lrsearch.core.records import Branch, EvalResult, TrainRequest
 from lrsearch.execution.packing import Failure, pack
 from lrsearch.execution.workers import Worker, WorkerLostError
 
@@ -61,12 +61,12 @@ class Remote:
         self.start("place", branches, None if snapshot is None else pack(snapshot))
         self.finish()
 
-    def train(self, leg: Leg, limit: int) -> dict[int, Position]:
-        self.start("train", leg, limit)
+    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
+        self.start("train", request, limit)
         return self.finish()
 
-    def score(self, leg: Leg) -> list[Reading]:
-        self.start("score", leg)
+    def score(self, request: TrainRequest) -> list[EvalResult]:
+        self.start("score", request)
         return self.finish()
 
     def _await_reply(self) -> bytes:

@@ -24,7 +24,7 @@ class Worker(Protocol):
         """Give up on this worker. Its fleet never lists it again."""
 
 
-class Fleet(Protocol):
+class WorkerBackend(Protocol):
     def workers(self) -> Sequence[Worker]:
         """The workers that there are now, with new ones for the dismissed where that can be."""
 

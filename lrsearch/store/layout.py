@@ -4,7 +4,15 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from lrsearch.core.records import Leg, Mark, Reading, Round, RunInfo, Scores, Status
+from lrsearch.core.records import (
+    CheckpointRef,
+    EvalResult,
+    Round,
+    RunInfo,
+    Scores,
+    Status,
+    TrainRequest,
+)
 
 FORMAT = 1
 
@@ -38,7 +46,7 @@ def snapshot_name(branch: int, step: int, serial: int | None = None) -> str:
     return f"{'latest' if serial is None else f'live{serial}'}-branch{branch}-step{step}.pt"
 
 
-def weights_name(mark: Mark) -> str:
+def weights_name(mark: CheckpointRef) -> str:
     return f"{mark.kind}-branch{mark.branch}-step{mark.step}.pt"
 
 
@@ -62,7 +70,7 @@ class Commit:
     """One line of the rounds file: a round, and all checkpoints in force once it was over."""
 
     round: Round
-    marks: dict[str, Mark]
+    marks: dict[str, CheckpointRef]
     checksums: dict[str, int]
 
 
@@ -74,9 +82,9 @@ class OpenRound:
     """
 
     round: Round
-    legs: tuple[tuple[Leg, tuple[Reading, ...] | None], ...]
+    legs: tuple[tuple[TrainRequest, tuple[EvalResult, ...] | None], ...]
     live: dict[int, int]
-    marks: dict[str, Mark]
+    marks: dict[str, CheckpointRef]
     serial: int = 0
     checksums: dict[str, int] = field(default_factory=dict)
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.protocols import Export, Snapshot
-from lrsearch.core.records import Mark, Round, RunInfo, Values
+from lrsearch.core.records import CheckpointRef, Round, RunInfo, Values
 from lrsearch.store import files, layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
@@ -95,7 +95,7 @@ class StoredRun:
         return tuple(record.round for record in self._records)
 
     @property
-    def marks(self) -> dict[str, Mark]:
+    def marks(self) -> dict[str, CheckpointRef]:
         """The weights that are kept, by label: "best", "epoch-5", "best-valid_f1" and so on."""
         return self._records[-1].marks if self._records else {}
 

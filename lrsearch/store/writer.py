@@ -17,7 +17,7 @@ from typing import Any
 from lrsearch.config import yaml
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Export, Snapshot
-from lrsearch.core.records import Mark, Round
+from lrsearch.core.records import CheckpointRef, Round
 from lrsearch.store import environment, files, layout
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import lock
@@ -62,7 +62,7 @@ class RunWriter:
         self._commits: list[Commit] = []
         self._open: OpenRound | None = None
         self._frozen: dict[str, Any] = {}
-        self._exported: Mark | None = None
+        self._exported: CheckpointRef | None = None
 
     def begin(self, manifest: Manifest, initial: Export) -> StoredRun:
         """Start a run, or take up the one in the folder at its newest state that is whole."""
@@ -92,8 +92,8 @@ class RunWriter:
         self,
         round: Round,
         snapshots: Mapping[int, Snapshot],
-        marks: Mapping[str, Mark],
-        exports: Mapping[Mark, Export],
+        marks: Mapping[str, CheckpointRef],
+        exports: Mapping[CheckpointRef, Export],
     ) -> None:
         """Commit a round with its survivors. `exports` are the marked weights not yet on disk."""
 
@@ -112,7 +112,10 @@ class RunWriter:
         self._submit(write)
 
     def checkpoint(
-        self, so_far: OpenRound, snapshots: Mapping[int, Snapshot], exports: Mapping[Mark, Export]
+        self,
+        so_far: OpenRound,
+        snapshots: Mapping[int, Snapshot],
+        exports: Mapping[CheckpointRef, Export],
     ) -> None:
         """Save a round that is still open, with its live branches."""
 
@@ -153,14 +156,19 @@ class RunWriter:
         self._pending = self._thread.submit(write)
 
     def _store(
-        self, named: Mapping[str, Any], marks: Mapping[str, Mark], exports: Mapping[Mark, Export]
+        self,
+        named: Mapping[str, Any],
+        marks: Mapping[str, CheckpointRef],
+        exports: Mapping[CheckpointRef, Export],
     ) -> dict[str, int]:
         payloads = {**named, **{layout.weights_name(mark): e for mark, e in exports.items()}}
         written = {n: files.write_tensors(self._checkpoint(n), p) for n, p in payloads.items()}
         known = self._referenced() | written
         return {name: known[name] for name in (*named, *map(layout.weights_name, marks.values()))}
 
-    def _tidy(self, marks: Mapping[str, Mark], exports: Mapping[Mark, Export]) -> None:
+    def _tidy(
+        self, marks: Mapping[str, CheckpointRef], exports: Mapping[CheckpointRef, Export]
+    ) -> None:
         self._export_best(marks, exports)
         needed = self._referenced()
         for path in (self.folder / layout.CHECKPOINTS).iterdir():
@@ -169,7 +177,9 @@ class RunWriter:
                     path.unlink()
         self._changed()
 
-    def _export_best(self, marks: Mapping[str, Mark], exports: Mapping[Mark, Export]) -> None:
+    def _export_best(
+        self, marks: Mapping[str, CheckpointRef], exports: Mapping[CheckpointRef, Export]
+    ) -> None:
         if (best := marks.get("best")) and best != self._exported:
             weights = exports.get(best) or files.read_tensors(
                 self._checkpoint(layout.weights_name(best))

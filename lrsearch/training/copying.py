@@ -3,17 +3,19 @@
 import copy
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lrsearch.task import Task
 
+T = TypeVar("T", bound=Task)
+
 _SET_BY_SCHEDULERS = ("step", "_opt_called")
 
 
-def copy_task(task: Task, shared: Collection[str] = ()) -> Task:
+def copy_task(task: T, shared: Collection[str] = ()) -> T:
     """A task with its own model, optimizer, loss and callbacks, but for the `shared` parameters."""
     memo: dict[int, Any] = {id(p): p for name, p in task.model.named_parameters() if name in shared}
     modules = [task.model, *([task.loss] if isinstance(task.loss, nn.Module) else [])]

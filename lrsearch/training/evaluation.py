@@ -9,12 +9,12 @@ import torch
 from lrsearch.core.records import Kind, Scores
 from lrsearch.core.seeds import derive_seed
 from lrsearch.training.averages import learning_norms, recomputing
-from lrsearch.training.feed import Feed
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
+from lrsearch.training.nested import cloned
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
-from lrsearch.training.trees import cloned
 
 _NORM_BATCHES = 10
 """Mean weights have no BatchNorm statistics of their own; this many batches make some."""
@@ -31,7 +31,7 @@ def each_in_turn(
     for replica in replicas:
         if replica.diverged:
             continue
-        seed_globals(seed, job.kernels.device)
+        seed_globals(seed, job.runtime.device)
         try:
             act(replica, cloned(batch))
         except (RuntimeError, ValueError, AssertionError) as error:
@@ -42,17 +42,19 @@ def each_in_turn(
 
 
 @contextmanager
-def ready(replicas: Sequence[Replica], kind: Kind, job: Job, feed: Feed) -> Iterator[None]:
+def ready(
+    replicas: Sequence[Replica], kind: Kind, job: Job, batch_source: BatchSource
+) -> Iterator[None]:
     """Replicas holding a kind of weights for evaluation, with BatchNorm statistics to match."""
     batches = job.study.precise_bn or (_NORM_BATCHES if kind == "mean" else 0)
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         norms = {r: learning_norms(r.state.model) if batches else [] for r in replicas}
         for replica in replicas:
-            stack.enter_context(replica.holding(kind, changes_buffers=bool(norms[replica])))
+            stack.enter_context(replica.eval_weights(kind, changes_buffers=bool(norms[replica])))
         if stale := [replica for replica in replicas if norms[replica]]:
             with recomputing([layer for replica in stale for layer in norms[replica]]):
-                for index, batch in enumerate(feed.opening(batches)):
+                for index, batch in enumerate(batch_source.opening(batches)):
                     seed = derive_seed(job.study.seed, "norms", index)
                     each_in_turn(stale, batch, seed, job, _forward_only)
         yield
@@ -72,12 +74,12 @@ def evaluate(
     def score(replica: Replica, batch: Any) -> None:
         state = replica.state
         state.batch, state.split = batch, split
-        replica.tell("on_eval_batch_start")
+        replica.call_hooks("on_eval_batch_start")
         state.output = replica.run_forward(state.model)
         replica.valid_meter.add(state.output, replica.forward.sums)
         if "loss" in state.output:
             losses[replica].append(torch.as_tensor(state.output["loss"]).float().reshape(()))
-        replica.tell("on_eval_batch_end")
+        replica.call_hooks("on_eval_batch_end")
 
     for replica in replicas:
         replica.valid_meter.reset()

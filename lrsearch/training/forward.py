@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
-from lrsearch.training.trees import sample_count
+from lrsearch.training.nested import sample_count
 
 _INPUTS = ("x", "input", "inputs", "image", "images", "features", "data")
 _TARGETS = ("y", "target", "targets", "label", "labels")

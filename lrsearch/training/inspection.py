@@ -12,15 +12,15 @@ from torch.optim import Optimizer
 from lrsearch.config.resolved import plain
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Branch
-from lrsearch.task import Callback, Task
-from lrsearch.training.feed import Feed
+from lrsearch.task import Callback, PreparedTask, Task
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.forward import Forward
+from lrsearch.training.hyperparameters import optimizer_settings, own_rates
 from lrsearch.training.job import Job
-from lrsearch.training.kernels import Kernels
-from lrsearch.training.knobs import optimizer_settings, own_rates
+from lrsearch.training.nested import cloned, tensors_in, to_host
 from lrsearch.training.pool import ReplicaPool, on_device
 from lrsearch.training.replica import Replica
-from lrsearch.training.trees import cloned, tensors_in, to_host
+from lrsearch.training.runtime import RuntimeOptions
 
 _KERNEL_SETTINGS = ("fused", "foreach", "capturable", "differentiable")
 
@@ -60,31 +60,31 @@ def materialize(task: Task, batch: Any) -> None:
             Forward(task)(task.model.eval(), to_host(batch))
 
 
-def first_output(task: Task, kernels: Kernels, batch: Any) -> dict[str, Any]:
+def first_output(task: Task, runtime: RuntimeOptions, batch: Any) -> dict[str, Any]:
     """The step's output for one validation batch."""
-    task = on_device(task, kernels)
-    with torch.no_grad(), kernels.autocast():
+    task = on_device(task, runtime)
+    with torch.no_grad(), runtime.autocast():
         return Forward(task)(task.model.eval(), cloned(batch))
 
 
-def understudies(job: Job, count: int) -> list[Replica]:
+def scratch_replicas(job: Job, count: int) -> list[Replica]:
     """Throwaway replicas in the initial state, without the user's callbacks."""
     pool = ReplicaPool(replace(job.task, callbacks=()), job)
     replicas = [pool.take() for _ in range(count)]
     for replica in replicas:
-        replica.become(Branch(0, None, {"lr": pool.knobs.own_value("lr")}), pool.initial)
+        replica.load_branch(Branch(0, None, {"lr": pool.setter.own_value("lr")}), pool.initial)
     return replicas
 
 
-def rehearse(job: Job, batch: Any, steps: int = 2) -> Replica:
+def dry_run(job: Job, batch: Any, steps: int = 2) -> Replica:
     """A throwaway replica, after a few training steps on one batch."""
-    [replica] = understudies(job, 1)
+    [replica] = scratch_replicas(job, 1)
     for _ in range(steps):
         replica.train_step(cloned(batch), None)
     return replica
 
 
-def frozen_parameters(job: Job, feed: Feed, is_varied: bool) -> frozenset[str]:
+def frozen_parameters(job: Job, batch_source: BatchSource, is_varied: bool) -> frozenset[str]:
     """The parameters that branches can share.
 
     Those without gradients may still change: by a momentum update in the step, which a rehearsal
@@ -94,14 +94,14 @@ def frozen_parameters(job: Job, feed: Feed, is_varied: bool) -> frozenset[str]:
     fixed = {n: p for n, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
     if not fixed or job.task.callbacks or job.applies or is_varied:
         return frozenset()
-    after = rehearse(job, feed.opening(1)[0]).state.model
+    after = dry_run(job, batch_source.opening(1)[0]).state.model
     return frozenset(
         n for n, p in fixed.items() if torch.equal(p.cpu(), after.get_parameter(n).cpu())
     )
 
 
 def fingerprint(
-    task: Task, lengths: Mapping[str, Any], batches: Mapping[str, Any]
+    task: PreparedTask, lengths: Mapping[str, Any], batches: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What must stay the same for a run to resume. Data counts by its first batches."""
     weights = {n: t for n, t in task.model.state_dict().items() if isinstance(t, torch.Tensor)}
@@ -117,7 +117,7 @@ def fingerprint(
             "callbacks": [type(callback).__name__ for callback in task.callbacks],
             "data": {
                 **lengths,
-                "checksum": task.about.get("data_digest"),
+                "checksum": task.data_digest,
                 **{f"first {name} batch": _profile(batch) for name, batch in batches.items()},
             },
         }

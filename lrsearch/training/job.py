@@ -7,9 +7,9 @@ from typing import Any
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Values
-from lrsearch.task import Task
-from lrsearch.training.kernels import Kernels
-from lrsearch.training.knobs import Apply
+from lrsearch.task import PreparedTask
+from lrsearch.training.hyperparameters import Apply
+from lrsearch.training.runtime import RuntimeOptions
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,10 @@ class Job:
     """
 
     study: Study
-    task: Task
+    task: PreparedTask
     clock: Clock
-    kernels: Kernels
-    variant: Callable[[Values], Task] | None = None
+    runtime: RuntimeOptions
+    variant: Callable[[Values], PreparedTask] | None = None
     frozen: frozenset[str] = frozenset()
     applies: Mapping[str, Apply] = field(default_factory=dict)
     train_metrics: Mapping[str, Any] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lrsearch.core.records import Scores
 from lrsearch.training.forward import components, main_output
 from lrsearch.training.metrics import arranged, flattened, is_stateful
-from lrsearch.training.trees import cloned, map_tensors
+from lrsearch.training.nested import cloned, map_tensors
 
 Postprocess = Callable[[Any, Any], tuple[Any, Any]]
 

@@ -14,10 +14,10 @@ from lrsearch.core.records import Branch, Kind
 from lrsearch.task import BranchState, Callback, Task
 from lrsearch.training.averages import MovingAverage, WindowMean
 from lrsearch.training.forward import Forward
+from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
-from lrsearch.training.knobs import Knobs
 from lrsearch.training.meter import Meter
-from lrsearch.training.trees import cloned, is_plain, map_tensors, to_host
+from lrsearch.training.nested import cloned, is_plain, map_tensors, to_host
 from lrsearch.training.updater import Updater
 
 _HUGE = 1e12
@@ -29,13 +29,13 @@ class Replica:
 
     branch: Branch
 
-    def __init__(self, task: Task, job: Job, knobs: Knobs) -> None:
-        self._job, self.knobs = job, knobs
+    def __init__(self, task: Task, job: Job, setter: HyperparameterSetter) -> None:
+        self._job, self.setter = job, setter
         self.state = BranchState(task.model, task.optimizer, task.loss, task.callbacks)
         self.forward, self.updater = Forward(task), Updater(task.optimizer, job)
         self.net: Any = torch.compile(task.model) if job.study.compile else task.model
-        self.meter = Meter(job.train_metrics, task.postprocess, job.kernels.device)
-        self.valid_meter = Meter(job.valid_metrics, task.postprocess, job.kernels.device)
+        self.meter = Meter(job.train_metrics, task.postprocess, job.runtime.device)
+        self.valid_meter = Meter(job.valid_metrics, task.postprocess, job.runtime.device)
         self._learned = {n: p for n, p in task.model.named_parameters() if n not in job.frozen}
         floats = {name: p for name, p in self._learned.items() if p.is_floating_point()}
         buffers = {name: b for name, b in task.model.named_buffers() if b.is_floating_point()}
@@ -48,7 +48,7 @@ class Replica:
         self.rates: list[float] = []
         self.born, self.diverged = 0, False
 
-    def tell(self, event: str) -> None:
+    def call_hooks(self, event: str) -> None:
         for hook in self._hooks[event]:
             hook(self.state)
 
@@ -59,8 +59,8 @@ class Replica:
         state.batch, state.epoch = batch, state.step // per_epoch + 1
         updater.set_rates(self.rates, job.clock.factor(state.step, self.branch.ramp))
         if state.step % per_epoch == 0:
-            self.tell("on_epoch_start")
-        self.tell("on_batch_start")
+            self.call_hooks("on_epoch_start")
+        self.call_hooks("on_batch_start")
         state.output = output = self.run_forward(self.net)
         if "loss" not in output:
             raise InputError(f"The step gave no 'loss' in training, only {list(output)}.")
@@ -69,20 +69,20 @@ class Replica:
         state.step += 1
         if updater.held >= accumulate or state.step % per_epoch == 0:
             updater.prepare()
-            self.tell("on_step_start")
+            self.call_hooks("on_step_start")
             updater.step(output["loss"], lambda: self.run_forward(self.net)["loss"])
             if job.study.ema:
                 self.ema.observe(job.study.ema)
-            self.tell("on_step_end")
+            self.call_hooks("on_step_end")
         self.mean.observe(state.step, window)
         if updater.scaler.is_enabled():  # a batch that overflowed was skipped: it did not diverge
             output = output | {"weight": output["weight"] * output["loss"].detach().isfinite()}
         self.meter.add(output, self.forward.sums)
-        self.tell("on_batch_end")
+        self.call_hooks("on_batch_end")
         state.batch, state.output = None, {}
 
     def run_forward(self, model: Any) -> dict[str, Any]:
-        with self._job.kernels.autocast():
+        with self._job.runtime.autocast():
             return self.forward(model, self.state.batch)
 
     def check_loss(self) -> None:
@@ -98,7 +98,7 @@ class Replica:
             module.train(training)
 
     @contextmanager
-    def holding(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
+    def eval_weights(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
         """Evaluation mode with that kind of weights; afterwards all is as it was, bit for bit."""
         model, optimizer = self.state.model, self.state.optimizer
         has_modes = hasattr(
@@ -109,7 +109,7 @@ class Replica:
             changed = [t.detach() for t in (*self._learned.values(), *model.buffers())]
         backup = cloned(changed)
         self.set_mode(training=False)
-        self.knobs.restore_loss(self.state)
+        self.setter.restore_loss(self.state)
         try:
             getattr(optimizer, "eval", lambda: None)()
             if kind != "raw":
@@ -157,7 +157,7 @@ class Replica:
         for name, buffer in snapshot["buffers"].items():  # those that are not persistent
             owner, _, attribute = name.rpartition(".")
             _put_buffer(
-                state.model.get_submodule(owner), attribute, buffer, self._job.kernels.device
+                state.model.get_submodule(owner), attribute, buffer, self._job.runtime.device
             )
         for parameter, flag in zip(self._learned.values(), snapshot["requires_grad"], strict=True):
             parameter.requires_grad_(flag)
@@ -169,30 +169,30 @@ class Replica:
         self.mean.load(named, count)
         self.meter.load_state_dict(snapshot["meter"])
         for callback, saved in zip(state.callbacks, snapshot["callbacks"], strict=True):
-            on_device = map_tensors(lambda t: t.to(self._job.kernels.device), cloned(saved))
+            on_device = map_tensors(lambda t: t.to(self._job.runtime.device), cloned(saved))
             callback.load_state_dict(on_device)
         state.step, state.scores = snapshot["step"], snapshot["scores"]
         state.epoch, state.wants_stop = self._job.clock.epoch_of(state.step), snapshot["wants_stop"]
         self.born, self.diverged = snapshot["born"], snapshot["diverged"]
 
-    def become(self, branch: Branch, snapshot: Snapshot) -> None:
+    def load_branch(self, branch: Branch, snapshot: Snapshot) -> None:
         """Take up a branch from its own snapshot, or as a child of another's.
 
         Values come after the snapshot, or the optimizer's saved settings would overwrite them.
         """
         self.load(snapshot)
         self.branch, self.state.branch, self.state.values = branch, branch.id, branch.values
-        self.rates = self.knobs.rates(branch.values)
+        self.rates = self.setter.rates(branch.values)
         self._resume_training()
         if snapshot["branch"] != branch.id:
             self.born = self.state.step
             self.meter.reset()
-            self.tell("on_round_start")
+            self.call_hooks("on_round_start")
 
     def _resume_training(self) -> None:
         getattr(self.state.optimizer, "train", lambda: None)()
         self.set_mode(training=True)
-        self.knobs.apply(self.state, dict(self.state.values))
+        self.setter.apply(self.state, dict(self.state.values))
 
     def _modules(self) -> dict[str, nn.Module]:
         parts = {"model": self.state.model, "loss": self.state.loss}

@@ -2,17 +2,25 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from lrsearch.core.protocols import Export, Position, Snapshot
-from lrsearch.core.records import Branch, Kind, Leg, Reading, Scores, Values, root_arguments
+from lrsearch.core.records import (
+    Branch,
+    EvalResult,
+    Kind,
+    Scores,
+    TrainRequest,
+    Values,
+    root_arguments,
+)
 from lrsearch.core.seeds import derive_seed
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.evaluation import each_in_turn, evaluate, ready
-from lrsearch.training.feed import Feed
 from lrsearch.training.job import Job
 from lrsearch.training.memory import keep_freed_memory
 from lrsearch.training.pool import MakeReplica, ReplicaPool
@@ -52,8 +60,10 @@ class Runner:
     longest_call = 1.0
     """`train` returns after this many seconds, even if steps have become slower than foreseen."""
 
-    def __init__(self, job: Job, feed: Feed, make_replica: MakeReplica = Replica) -> None:
-        self._job, self._feed, self._make_replica = job, feed, make_replica
+    def __init__(
+        self, job: Job, batch_source: BatchSource, make_replica: MakeReplica = Replica
+    ) -> None:
+        self._job, self._batch_source, self._make_replica = job, batch_source, make_replica
         self._pools: dict[str, ReplicaPool] = {}
         self._seats: dict[int, _Seat] = {}
         self.max_live = job.study.max_live or math.inf
@@ -72,14 +82,14 @@ class Runner:
             pool = self.pool(branch.values)
             self._seats[branch.id] = _Seat(branch, pool, snapshot or pool.initial)
 
-    def train(self, leg: Leg, limit: int) -> dict[int, Position]:
-        positions = self._positions(leg)
-        if waiting := [id for id in leg.branches if not positions[id].done]:
+    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
+        positions = self._positions(request)
+        if waiting := [id for id in request.branches if not positions[id].done]:
             waiting.sort(key=lambda id: not isinstance(self._seats[id].holder, Replica))
             start = positions[waiting[0]].step
             wave = next(self._waves([id for id in waiting if positions[id].step == start]))
-            self._train_wave(wave, range(start, min(leg.until, start + limit)), leg.window)
-        return self._positions(leg)
+            self._train_wave(wave, range(start, min(request.until, start + limit)), request.window)
+        return self._positions(request)
 
     def _train_wave(
         self, wave: list[Replica], steps: range, window: tuple[int, int] | None
@@ -98,9 +108,9 @@ class Runner:
     ) -> int:
         """The epoch loop. Returns the number of steps that the wave has then taken."""
         job = self._job
-        stack = Stack(wave, job) if job.kernels.stack and can_stack(wave) else None
+        stack = Stack(wave, job) if job.runtime.stack and can_stack(wave) else None
         for step in steps:
-            batch = self._feed.training(step)
+            batch = self._batch_source.training(step)
             seed = derive_seed(job.study.seed, "model", step)
             if stack:
                 stack.train_step(batch, seed, window)
@@ -112,63 +122,71 @@ class Runner:
             stack.write_back()
         return step + 1
 
-    def score(self, leg: Leg) -> list[Reading]:
+    def score(self, request: TrainRequest) -> list[EvalResult]:
         readings = {
-            r.branch: r for wave in self._waves(leg.branches) for r in self._score(wave, leg)
+            r.branch: r
+            for wave in self._waves(request.branches)
+            for r in self._score(wave, request)
         }
-        return [readings[id] for id in leg.branches]
+        return [readings[id] for id in request.branches]
 
-    def _score(self, wave: list[Replica], leg: Leg) -> Iterator[Reading]:
+    def _score(self, wave: list[Replica], request: TrainRequest) -> Iterator[EvalResult]:
         job = self._job
         valid: dict[Replica, dict[Kind, Scores]] = {replica: {} for replica in wave}
         losses: dict[Replica, dict[Kind, tuple[float, ...]]] = {replica: {} for replica in wave}
         for replica in wave:
             replica.check_loss()
-        for kind in leg.kinds:
+        for kind in request.kinds:
             if not (sound := [replica for replica in wave if not replica.diverged]):
                 break
-            with ready(sound, kind, job, self._feed):
-                batches = self._feed.validation(job.study.search.rung_data if leg.partial else 1.0)
+            with ready(sound, kind, job, self._batch_source):
+                batches = self._batch_source.validation(
+                    job.study.search.rung_data if request.partial else 1.0
+                )
                 for replica, result in zip(
                     sound, evaluate(sound, batches, "valid", job), strict=True
                 ):
                     valid[replica][kind], losses[replica][kind] = result
         for replica in wave:
-            reading = Reading(
+            reading = EvalResult(
                 replica.branch.id,
                 replica.state.step,
                 train=replica.meter.read(),
                 valid=valid[replica],
-                partial=leg.partial,
-                closes=leg.closes,
-                window=leg.window if "mean" in leg.kinds else None,
+                partial=request.partial,
+                closes=request.closes,
+                window=request.window if "mean" in request.kinds else None,
                 rates=tuple(float(group["lr"]) for group in replica.state.optimizer.param_groups),
                 fault="diverged" if replica.diverged else None,
                 batch_losses=losses[replica],
             )
-            yield self._close_row(replica, reading) if leg.closes and not reading.fault else reading
+            yield (
+                self._close_row(replica, reading)
+                if request.closes and not reading.fault
+                else reading
+            )
 
-    def _close_row(self, replica: Replica, reading: Reading) -> Reading:
+    def _close_row(self, replica: Replica, reading: EvalResult) -> EvalResult:
         replica.meter.reset()
         replica.state.scores = reading.columns("raw")
         if reading.step % self._job.clock.steps_per_epoch:
             return reading
-        self._tell(replica, "on_epoch_end")
+        self._call_hooks(replica, "on_epoch_end")
         return replace(reading, wants_stop=replica.state.wants_stop)
 
     def snapshot(self, branch: int) -> Snapshot:
         holder = self._seats[branch].holder
         return holder.snapshot() if isinstance(holder, Replica) else holder
 
-    def seal(self, branch: int) -> Snapshot:
+    def finalize(self, branch: int) -> Snapshot:
         replica = self.replica(branch)
-        self._tell(replica, "on_round_end")
+        self._call_hooks(replica, "on_round_end")
         replica.mean.load(None, 0)  # no window outlasts a round
         return replica.snapshot()
 
     def export(self, branch: int, kind: Kind) -> Export:
         replica = self.replica(branch)
-        with ready([replica], kind, self._job, self._feed):
+        with ready([replica], kind, self._job, self._batch_source):
             return replica.export()
 
     def drop(self, branches: Sequence[int]) -> None:
@@ -183,23 +201,23 @@ class Runner:
     def replica(self, branch: int) -> Replica:
         return next(self._waves([branch]))[0]
 
-    def evaluate(self, values: Values, weights: dict[str, Any], split: str) -> Scores:
+    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
         """The scores of some weights on the "train", "valid" or "test" data."""
         self.place([Branch(-1, None, values)], None)
         replica = self.replica(-1)
-        with replica.holding("raw"), torch.no_grad():
+        with replica.eval_weights("raw"), torch.no_grad():
             replica.state.model.load_state_dict(weights)
-            [(scores, _)] = evaluate([replica], self._feed.split(split), split, self._job)
+            [(scores, _)] = evaluate([replica], self._batch_source.split(split), split, self._job)
         self.drop([-1])
         return scores
 
-    def _tell(self, replica: Replica, event: str) -> None:
+    def _call_hooks(self, replica: Replica, event: str) -> None:
         seed = derive_seed(self._job.study.seed, event, replica.state.step)
-        seed_globals(seed, self._job.kernels.device)
-        replica.tell(event)
+        seed_globals(seed, self._job.runtime.device)
+        replica.call_hooks(event)
 
-    def _positions(self, leg: Leg) -> dict[int, Position]:
-        return {id: self._seats[id].position(leg.until) for id in leg.branches}
+    def _positions(self, request: TrainRequest) -> dict[int, Position]:
+        return {id: self._seats[id].position(request.until) for id in request.branches}
 
     def _waves(self, ids: Sequence[int]) -> Iterator[list[Replica]]:
         """Bring branches to life, as many at a time as may be, parking others to make room."""
@@ -225,8 +243,8 @@ class Runner:
         if not isinstance(seat.holder, Replica):
             replica, job = seat.pool.take(), self._job
             seed_globals(
-                derive_seed(job.study.seed, "fork", seat.holder["step"]), job.kernels.device
+                derive_seed(job.study.seed, "fork", seat.holder["step"]), job.runtime.device
             )
-            replica.become(seat.branch, seat.holder)
+            replica.load_branch(seat.branch, seat.holder)
             seat.holder = replica
         return seat.holder

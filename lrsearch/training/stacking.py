@@ -17,9 +17,9 @@ from torch.func import functional_call, vmap
 
 from lrsearch.training.forward import components
 from lrsearch.training.job import Job
+from lrsearch.training.nested import cloned, map_tensors
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
-from lrsearch.training.trees import cloned, map_tensors
 
 _OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
@@ -35,7 +35,7 @@ def obstacle(job: Job) -> str | None:
         "the loss has parameters": isinstance(task.loss, nn.Module) and [*task.loss.parameters()],
         "the parameters differ in type": len({p.dtype for p in task.model.parameters()}) > 1,
         "some parameters are not trained": not optimized >= {*task.model.parameters()},
-        "fp16 needs a scaler for each branch": job.kernels.precision == "fp16",
+        "fp16 needs a scaler for each branch": job.runtime.precision == "fp16",
         "it does not go with accumulate, ema or compile": (
             study.accumulate > 1 or study.ema or study.compile
         ),
@@ -101,9 +101,9 @@ class Stack:
 
     def train_step(self, batch: Any, seed: int, window: tuple[int, int] | None) -> None:
         job, first = self._job, self._wave[0]
-        seed_globals(seed, job.kernels.device)
+        seed_globals(seed, job.runtime.device)
         run = vmap(partial(self._run_one, cloned(batch)), randomness="same")
-        with job.kernels.autocast():
+        with job.runtime.autocast():
             output = run(self._leaves | self._buffers)
         gradients = torch.autograd.grad(output["loss"].sum(), list(self._leaves.values()))
         torch.cat([each.reshape(len(each), -1) for each in gradients], 1, out=self._gradients)

@@ -9,22 +9,22 @@ from typing import Any
 import torch
 
 from lrsearch.core.records import Choice
-from lrsearch.training.feed import Feed
-from lrsearch.training.inspection import rehearse, understudies
+from lrsearch.training.batches import BatchSource
+from lrsearch.training.inspection import dry_run, scratch_replicas
 from lrsearch.training.job import Job
-from lrsearch.training.kernels import Kernels, choose, configured
+from lrsearch.training.runtime import RuntimeOptions, choose, configured
 from lrsearch.training.stacking import Stack, obstacle
 
 log = logging.getLogger(__name__)
 
 
 def tune(
-    job: Job, feed: Feed, device: Choice, width: int, earlier: Mapping[str, Choice]
+    job: Job, batch_source: BatchSource, device: Choice, width: int, earlier: Mapping[str, Choice]
 ) -> tuple[Job, dict[str, Choice]]:
     """The job with its kernels, and the choices behind them."""
-    study, [batch] = job.study, feed.opening(1)
+    study, [batch] = job.study, batch_source.opening(1)
     choices = choose(study, job.task, device, job.clock.steps_per_epoch, batch, width)
-    if earlier and torch.device(earlier["device"].value).type == job.kernels.device.type:
+    if earlier and torch.device(earlier["device"].value).type == job.runtime.device.type:
         choices |= {
             n: c for n, c in earlier.items() if n != "device" and getattr(study, n) == "auto"
         }
@@ -33,9 +33,9 @@ def tune(
     for name, find_obstacle in (("channels_last", _try_channels_last), ("stack", _try_stacking)):
         if not choices[name].value:
             continue
-        trial = replace(job, kernels=Kernels.of(choices))
+        trial = replace(job, runtime=RuntimeOptions.of(choices))
         try:
-            with configured(trial.kernels, study.deterministic):
+            with configured(trial.runtime, study.deterministic):
                 reason = find_obstacle(trial, batch)
         except Exception as error:  # if the fault is the model's own, training will show it
             reason = f"the model fails with it: {textwrap.shorten(str(error), 120)}"
@@ -43,19 +43,19 @@ def tune(
             choices[name] = Choice(False, reason)
             if getattr(study, name) is True:
                 log.warning("%s is off, because %s", name, reason)
-    return replace(job, kernels=Kernels.of(choices)), choices
+    return replace(job, runtime=RuntimeOptions.of(choices)), choices
 
 
 def _try_channels_last(job: Job, batch: Any) -> None:
     """This layout breaks `view` on a convolution's output."""
-    rehearse(job, batch, steps=1)
+    dry_run(job, batch, steps=1)
 
 
 def _try_stacking(job: Job, batch: Any) -> str | None:
     """vmap cannot branch on a tensor's value, and a stack needs a gradient for each parameter."""
     if reason := obstacle(job):
         return reason
-    stack = Stack(understudies(job, 2), job)
+    stack = Stack(scratch_replicas(job, 2), job)
     stack.train_step(batch, 0, None)
     stack.write_back()
     return None

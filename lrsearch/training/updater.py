@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lrsearch.training.job import Job
-from lrsearch.training.trees import cloned
+from lrsearch.training.nested import cloned
 
 _KERNEL_FLAGS = ("fused", "foreach", "capturable")
 
@@ -20,8 +20,8 @@ class Updater:
     def __init__(self, optimizer: Optimizer, job: Job) -> None:
         self.optimizer, self._study = optimizer, job.study
         self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._scaling = job.kernels.precision == "fp16"
-        self._device_type = job.kernels.device.type
+        self._scaling = job.runtime.precision == "fp16"
+        self._device_type = job.runtime.device.type
         self.scaler = torch.amp.GradScaler(self._device_type, enabled=self._scaling)
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty

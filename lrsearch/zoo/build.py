@@ -14,7 +14,7 @@ from lrsearch.config.objective import LossSettings, OptimizerSettings
 from lrsearch.config.resolved import plain
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError
-from lrsearch.task import Task
+from lrsearch.task import PreparedTask
 from lrsearch.zoo.data import imported
 from lrsearch.zoo.data.loader import Loader, seeded
 from lrsearch.zoo.data.prepared import Prepared, listed
@@ -29,24 +29,24 @@ from lrsearch.zoo.optimizers import build_optimizer
 from lrsearch.zoo.tables import features
 
 
-def build_task(study: Study, base: Path, fold: int | None = None) -> Task:
+def build_task(study: Study, base: Path, fold: int | None = None) -> PreparedTask:
     """The study's built-in task, on the CPU. Its initial weights come from the global generator."""
     assert study.model
     data = _prepare(study, base, fold)
-    targets = data.targets
+    targets, notes = data.targets, (*_summary(data), *data.notes)
     about = {
         "kind": targets.kind,
         "targets": asdict(targets),
         "input_shape": data.input_shape,
         "class_counts": {split: counts for split, counts in data.class_counts.items() if counts},
         "data_digest": data.digest,
-        "notes": [*_summary(data), *data.notes],
+        "notes": notes,
         **data.about,
     }
     model, head = _model(study, about, base, download=True)
     several_outputs = _try_out(study, model, data)
     loss = study.loss or LossSettings(name=targets.default_loss)
-    return Task(
+    return PreparedTask(
         model,
         build_optimizer(study.optimizer or OptimizerSettings(), model, study.model, head, base),
         build_loss(loss, targets, several_outputs, base),
@@ -59,6 +59,10 @@ def build_task(study: Study, base: Path, fold: int | None = None) -> Task:
             None if targets.kind == "regression" else {k: n for n, k in enumerate(targets.names)}
         ),
         about=plain(about | {"head": head}),
+        notes=notes,
+        ignore_index=data.about.get("ignore_index"),
+        data_digest=data.digest,
+        head=tuple(head),
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError, import_extra
-from lrsearch.task import Task
+from lrsearch.task import PreparedTask
 from lrsearch.zoo.data.prepared import existing, listed
 from lrsearch.zoo.models import heads
 
@@ -22,7 +22,7 @@ _OPTIMIZERS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimize
 Tensors = dict[str, Tensor]
 
 
-def start_from(task: Task, study: Study, base: Path) -> list[str]:
+def start_from(task: PreparedTask, study: Study, base: Path) -> list[str]:
     """Apply the study's `checkpoint`, if it has one, to the task in place; return the notes."""
     if (settings := study.checkpoint) is None:
         return []
@@ -38,7 +38,7 @@ def start_from(task: Task, study: Study, base: Path) -> list[str]:
             raise StudyError.at(("checkpoint", "ema"), message)
         saved |= _renamed(averages, own)  # an average may lack buffers and frozen parameters
 
-    head = task.about.get("head") or heads.like_the_last(task.model)[-1:]
+    head = list(task.head) or heads.like_the_last(task.model)[-1:]
     spared_modules = head if settings.backbone_only else []
     spared = [key for key in own if heads.within(key, spared_modules)]
     wanted = {key: tensor for key, tensor in own.items() if key not in spared}
@@ -141,7 +141,9 @@ def _require_exact(
         raise StudyError.at(("checkpoint",), f"{path} does not fit: {'; '.join([*problems, fix])}")
 
 
-def _load_optimizer(task: Task, content: Mapping[str, Any], pairs: Mapping[str, str]) -> str:
+def _load_optimizer(
+    task: PreparedTask, content: Mapping[str, Any], pairs: Mapping[str, str]
+) -> str:
     """Take the state of each loaded parameter, and none of the settings."""
     key = ("checkpoint", "optimizer")
     found = next((content[name] for name in _OPTIMIZERS if content.get(name)), None)

@@ -12,7 +12,7 @@ from lrsearch.config.study import Study, with_keywords
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
 from lrsearch.core.envelope import Clock, Envelope
-from lrsearch.core.records import Choice, Mark, Objective, Reading, RunInfo
+from lrsearch.core.records import CheckpointRef, Choice, EvalResult, Objective, RunInfo
 from lrsearch.store import files, layout
 
 STEPS_PER_EPOCH = 20
@@ -44,30 +44,30 @@ class FormulaTrack:
     def drop(self, branches):
         pass
 
-    def advance(self, leg):
-        return [self._advance(self.branches[id], leg) for id in leg.branches]
+    def advance(self, request):
+        return [self._advance(self.branches[id], request) for id in request.branches]
 
-    def _advance(self, branch, leg):
+    def _advance(self, branch, request):
         land, (start, bias, jitter) = self.landscape, self.states[branch.id]
-        if branch.lr > land.diverges_above and leg.until:
-            return Reading(branch.id, start + 1, fault="diverged")
-        for step in range(start, leg.until):
+        if branch.lr > land.diverges_above and request.until:
+            return EvalResult(branch.id, start + 1, fault="diverged")
+        for step in range(start, request.until):
             rate = branch.lr * self.clock.factor(step, branch.ramp)
             bias /= 1 + land.speed * rate * bias
             jitter += 0.2 * (land.jitter * rate - jitter)
-        self.states[branch.id] = leg.until, bias, jitter
+        self.states[branch.id] = request.until, bias, jitter
         loss = 0.3 + bias + jitter
-        expected = loss + land.overfit * leg.until / STEPS_PER_EPOCH
+        expected = loss + land.overfit * request.until / STEPS_PER_EPOCH
         batches = tuple(self.random.gauss(expected, land.noise) for _ in range(8))
         valid = statistics.fmean(batches)
-        return Reading(
+        return EvalResult(
             branch.id,
-            leg.until,
+            request.until,
             train={"loss": loss},
-            valid={kind: {"loss": valid, "accuracy": math.exp(-valid)} for kind in leg.kinds},
-            partial=leg.partial,
-            closes=leg.closes,
-            batch_losses=dict.fromkeys(leg.kinds, batches),
+            valid={kind: {"loss": valid, "accuracy": math.exp(-valid)} for kind in request.kinds},
+            partial=request.partial,
+            closes=request.closes,
+            batch_losses=dict.fromkeys(request.kinds, batches),
         )
 
 
@@ -84,12 +84,12 @@ def simulate(folder="run", *, lr=0.1, epochs=16, monitor="valid_loss", start=Non
     controller = Controller(study, parts, clock, [values])
     track = FormulaTrack(Landscape(**shape), clock, study.seed)
     while plan := controller.plan():
-        controller.ledger.add(controller.play(controller.race(plan, track)))
+        controller.history.add(controller.play(controller.race(plan, track)))
     choices = {"device": Choice("cpu", "simulated"), "precision": Choice("fp32", "simulated")}
     info = RunInfo(study.name, study.search.strategy, clock, objective, values, parts.space.bounds)
     info = replace(info, choices=choices, created="2026-01-01T00:00:00+00:00")
     manifest = layout.Manifest(layout.FORMAT, info, resolved(study))
-    return write(Path(folder), manifest, controller.ledger.rounds)
+    return write(Path(folder), manifest, controller.history.rounds)
 
 
 def write(folder, manifest, rounds, status="finished"):
@@ -98,7 +98,7 @@ def write(folder, manifest, rounds, status="finished"):
     objective, marks, lines = manifest.info.objective, [], []
     for round in rounds:
         found = ((r, best) for r in round.readings if (best := objective.best_of(r)))
-        marks += [Mark(round.index, r.branch, r.step, *best) for r, best in found]
+        marks += [CheckpointRef(round.index, r.branch, r.step, *best) for r, best in found]
         marks = sorted(marks, key=lambda mark: objective.badness(mark.value))[:1]
         kept = {"best": marks[0]} if marks else {}
         if round.survivors:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lrsearch.config.resolved import resolved
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError
 
@@ -14,7 +14,7 @@ TABLE = {"name": "table", "path": "x.csv", "target": "label"}
 
 
 def validate(**keys):
-    return Source({"epochs": 1, "data": "digits", "model": "mlp", **keys}, Path()).validate()
+    return StudySource({"epochs": 1, "data": "digits", "model": "mlp", **keys}, Path()).validate()
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from lrsearch import InputError
 from lrsearch.config import yaml
 from lrsearch.config.resolved import resolved
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 
 HEAD = "epochs: 3\ntask: train.py:make\n"
 
 
 def study_of(text, *assignments):
     Path("s.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return Source.read(Path("s.yaml")).with_assignments(assignments).validate()
+    return StudySource.read(Path("s.yaml")).with_assignments(assignments).validate()
 
 
 def faults_of(text, *assignments):
@@ -157,6 +157,6 @@ positive = st.floats(1e-6, 1e3)
     )
 )
 def test_a_resolved_study_round_trips_through_yaml(data):
-    first = resolved(Source(data, Path()).validate())
-    again = Source(yaml.Document(yaml.dump(first), "resolved").data, Path()).validate()
+    first = resolved(StudySource(data, Path()).validate())
+    again = StudySource(yaml.Document(yaml.dump(first), "resolved").data, Path()).validate()
     assert resolved(again) == first == json.loads(json.dumps(first))

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
 from lrsearch.core.envelope import Clock, Envelope
-from lrsearch.core.records import Objective, Reading
+from lrsearch.core.records import EvalResult, Objective
 
 CURVATURES = 1 / np.arange(1, 41.0)
 
@@ -31,25 +31,25 @@ class Scripted:
         for id in ids:
             self.live.pop(id, None)
 
-    def advance(self, leg):
-        return [self._reading(self.live[id], leg) for id in leg.branches]
+    def advance(self, request):
+        return [self._reading(self.live[id], request) for id in request.branches]
 
     def train(self, branch, steps):
         pass
 
-    def _reading(self, branch, leg):
-        self.train(branch, range(self.reached[branch.id], leg.until))
-        self.steps += leg.until - self.reached[branch.id]
-        self.reached[branch.id] = leg.until
-        valid = {kind: self.value(branch, leg.until, kind) for kind in leg.kinds}
+    def _reading(self, branch, request):
+        self.train(branch, range(self.reached[branch.id], request.until))
+        self.steps += request.until - self.reached[branch.id]
+        self.reached[branch.id] = request.until
+        valid = {kind: self.value(branch, request.until, kind) for kind in request.kinds}
         if None in valid.values():
-            return Reading(branch.id, leg.until, fault="diverged")
-        return Reading(
+            return EvalResult(branch.id, request.until, fault="diverged")
+        return EvalResult(
             branch.id,
-            leg.until,
+            request.until,
             valid={kind: {"loss": value, "gain": -value} for kind, value in valid.items()},
-            partial=leg.partial,
-            closes=leg.closes,
+            partial=request.partial,
+            closes=request.closes,
             batch_losses={k: tuple(v * (1 + i / 100) for i in range(10)) for k, v in valid.items()},
         )
 
@@ -86,7 +86,7 @@ class Quadratic(Scripted):
 
 def controller_for(lr=0.1, epochs=4, steps=20, own=None, objective=None, **search):
     data = {"epochs": epochs, "task": lambda: None, "search": search}
-    study = Source(data, Path()).validate()
+    study = StudySource(data, Path()).validate()
     envelope = study.search.envelope
     clock = Clock(epochs, steps, Envelope(envelope.name, envelope.warmup))
     parts = build_parts(study.search, objective or Objective(), Path())
@@ -96,8 +96,8 @@ def controller_for(lr=0.1, epochs=4, steps=20, own=None, objective=None, **searc
 
 def play(controller, track):
     while plan := controller.plan():
-        controller.ledger.add(controller.play(controller.race(plan, track)))
-    return controller.ledger.rounds
+        controller.history.add(controller.play(controller.race(plan, track)))
+    return controller.history.rounds
 
 
 def scripted(score, **settings):

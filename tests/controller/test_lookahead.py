@@ -95,9 +95,9 @@ def test_a_duration_is_planned_from_the_time_that_rounds_took(seconds, forks):
     track = Scripted(near(0.1))
     while plan := controller.plan():
         round = controller.play(controller.race(plan, track))
-        controller.ledger.add(dataclasses.replace(round, seconds=round.steps * 0.01))
-    assert controller.ledger.step == clock.total
-    assert bool(controller.ledger.forks) == forks
+        controller.history.add(dataclasses.replace(round, seconds=round.steps * 0.01))
+    assert controller.history.step == clock.total
+    assert bool(controller.history.forks) == forks
 
 
 def test_a_near_tie_goes_to_the_higher_rate_and_says_so():

@@ -48,7 +48,7 @@ def test_a_sampler_resumes_without_repeating_itself(sampler):
     whole, track = scripted(near(1), **settings)
     resumed, _ = controller_for(**settings)
     for round in whole[:3]:
-        resumed.ledger.add(round)
+        resumed.history.add(round)
     assert play(resumed, track) == whole
     values = tried(whole, "weight_decay")
     assert len(set(values)) == len(values) == 24

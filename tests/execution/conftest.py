@@ -5,12 +5,12 @@ import pytest
 
 from lrsearch.execution import choice
 from tests.execution.loopback import dask_cluster, torchrun
-from tests.execution.stage import LastingFleet
+from tests.execution.stage import LastingBackend
 
 
 @pytest.fixture(scope="session")
 def fleet():
-    fleet = LastingFleet(["cpu", "cpu"], threads=1)
+    fleet = LastingBackend(["cpu", "cpu"], threads=1)
     yield fleet
     fleet.end()
 
@@ -18,7 +18,7 @@ def fleet():
 @pytest.fixture
 def lasting_workers(fleet, monkeypatch):
     """`workers=2` takes the two processes that are running already."""
-    monkeypatch.setattr(choice, "ProcessFleet", lambda devices, threads: fleet)
+    monkeypatch.setattr(choice, "ProcessBackend", lambda devices, threads: fleet)
 
 
 @pytest.fixture(scope="session")

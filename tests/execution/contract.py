@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import lrsearch
-from lrsearch.core.records import Leg
-from lrsearch.training.trees import is_plain, tensors_in
+from lrsearch.core.records import TrainRequest
+from lrsearch.training.nested import is_plain, tensors_in
 from tests.execution.stage import branches, finish, local
 from tests.tiny import make_task
 
@@ -39,7 +39,7 @@ class Subject:
 
 
 def epoch(number, *ids, **options):
-    return Leg(ids, number * EPOCH, **{"kinds": ("raw",)} | options)
+    return TrainRequest(ids, number * EPOCH, **{"kinds": ("raw",)} | options)
 
 
 def numbers(readings):
@@ -49,10 +49,10 @@ def numbers(readings):
 def two_rounds(executor):
     """A rung, a pruning, a fork and a window: every kind of call, with all that it returned."""
     executor.place(branches(0.01, 0.03, 0.1), None)
-    readings = finish(executor, Leg((0, 1, 2), 5, ("raw",), partial=True, closes=False))
+    readings = finish(executor, TrainRequest((0, 1, 2), 5, ("raw",), partial=True, closes=False))
     executor.drop([0])
     readings += finish(executor, epoch(1, 1, 2))
-    parent = executor.seal(2)
+    parent = executor.finalize(2)
     executor.drop([1, 2])
     executor.place(branches(0.05, 0.02, first=3, parent=2), parent)
     readings += finish(executor, epoch(2, 4, 3, kinds=("raw", "mean", "ema"), window=(18, 24)))
@@ -106,7 +106,7 @@ def children_leave_their_parent_as_it_was(subject):
     with subject.opened(make_task(optimizer="adamw", lr=0.01)) as executor:
         executor.place(branches(0.01), None)
         finish(executor, epoch(1, 0))
-        before = copy.deepcopy(parent := executor.seal(0))
+        before = copy.deepcopy(parent := executor.finalize(0))
         executor.place(branches(0.02, 0.02, 0.02, first=1, parent=0), parent)
         readings = finish(executor, epoch(2, 1, 2, 3))
     assert all(map(torch.equal, tensors_in(parent), tensors_in(before)))
@@ -140,7 +140,9 @@ def an_empty_fork_and_a_second_drop_are_harmless(subject):
         executor.place(branches(0.05, 0.1), None)
         for ids in ([], [1], [1]):
             executor.drop(ids)
-        assert [reading.step for reading in finish(executor, Leg((0,), 0, ("raw",)))] == [0]
+        assert [reading.step for reading in finish(executor, TrainRequest((0,), 0, ("raw",)))] == [
+            0
+        ]
 
 
 class Faulty(lrsearch.Callback):
@@ -177,8 +179,8 @@ def callbacks_follow_their_lineage(subject):
     with subject.opened(callbacks=[Diary()]) as executor:
         executor.place(branches(0.05, 0.1), None)
         assert [reading.wants_stop for reading in finish(executor, epoch(1, 0, 1))] == [True] * 2
-        executor.place(branches(0.1, first=2, parent=1), executor.seal(1))
+        executor.place(branches(0.1, first=2, parent=1), executor.finalize(1))
         finish(executor, epoch(2, 2))
-        assert executor.seal(2)["callbacks"] == [
+        assert executor.finalize(2)["callbacks"] == [
             {"events": ["start 1", "end 1", "start 2", "end 2"]}
         ]

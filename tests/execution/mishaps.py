@@ -28,7 +28,7 @@ class Mishap(lrsearch.Callback):
         self._strike("validation", state)
 
     def on_round_end(self, state):
-        self._strike("seal", state)
+        self._strike("finalize", state)
 
     def _strike(self, event, state):
         trace, how, when, times = self.plan

@@ -20,10 +20,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
 import lrsearch
-from lrsearch.api.launching import Launch, launch
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
+from lrsearch.engine.launch import Launch, launch
 from lrsearch.execution.ranks.executor import RankExecutor
-from lrsearch.execution.ranks.team import Team
+from lrsearch.execution.ranks.group import ProcessGroup
 from tests.execution.contract import CLAUSES, Subject
 from tests.execution.stage import prepared, source_for
 from tests.tiny import batches, make_task, points, same_weights, valid_loss
@@ -150,7 +150,7 @@ def image_files_are_shared_out():
         Image.new("RGB", (8, 8), (5 * number, 200 * (number % 2), 0)).save(folder / f"{number}.png")
     data = {"name": "image_folder", "path": f"photos-{RANK}", "batch_size": 5, "workers": 1}
     study = {"data": data | {"size": 8, "transforms": []}, "model": "mlp", "epochs": 2}
-    source = Source(study | {"search": "greedy", "stack": False}, Path.cwd())
+    source = StudySource(study | {"search": "greedy", "stack": False}, Path.cwd())
     one = launch.__wrapped__(Launch(source, Path(f"alone-{RANK}"), quiet=True))
     assert_agree(launch(Launch(source, Path("together"), quiet=True)), one, tolerance=1e-3)
 
@@ -250,10 +250,10 @@ def refusals_reach_every_rank():
 def check_contract(team, clause):
     @contextmanager
     def opened(task=None, **settings):
-        team.announce((task, settings))
+        team.broadcast((task, settings))
         with (
             prepared(task, **settings) as run,
-            closing(RankExecutor(run.job, run.feed, team)) as it,
+            closing(RankExecutor(run.job, run.batch_source, team)) as it,
         ):
             yield it
 
@@ -261,15 +261,15 @@ def check_contract(team, clause):
         try:
             clause(Subject(opened, TOLERANCE))
         finally:
-            team.announce(None)
+            team.broadcast(None)
         return
-    while order := team.announce():
+    while order := team.broadcast():
         with prepared(order[0], **order[1]) as run:
-            RankExecutor(run.job, run.feed, team).serve()
+            RankExecutor(run.job, run.batch_source, team).serve()
 
 
 def main():
-    team, home, verdicts = Team(timeout=60), Path.cwd(), {}
+    team, home, verdicts = ProcessGroup(timeout=60), Path.cwd(), {}
     for name in sys.argv[1:] or [*CLAUSES, *SCENARIOS]:
         (home / name).mkdir(exist_ok=True)
         os.chdir(home / name)

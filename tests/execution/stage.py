@@ -10,17 +10,17 @@ from pathlib import Path
 
 import psutil
 
-from lrsearch.api.preparation import prepare
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from lrsearch.core.records import Branch
+from lrsearch.engine.preparation import prepare
 from lrsearch.execution.local import LocalExecutor
-from lrsearch.execution.processes import ProcessFleet
+from lrsearch.execution.processes import ProcessBackend
 from tests.tiny import ROOT, make_task
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 
-class LastingFleet(ProcessFleet):
+class LastingBackend(ProcessBackend):
     """Each process takes seconds to import torch, so tests share them."""
 
     def close(self):
@@ -32,7 +32,7 @@ class LastingFleet(ProcessFleet):
 
 def source_for(task=None, **settings):
     keywords = {"task": task or make_task(), "epochs": 3, "strategy": "greedy", "stack": False}
-    return Source({}, Path.cwd()).with_keywords(keywords | settings)
+    return StudySource({}, Path.cwd()).with_keywords(keywords | settings)
 
 
 def prepared(task=None, **settings):
@@ -41,7 +41,10 @@ def prepared(task=None, **settings):
 
 @contextmanager
 def local(task=None, **settings):
-    with prepared(task, **settings) as run, closing(LocalExecutor(run.job, run.feed)) as executor:
+    with (
+        prepared(task, **settings) as run,
+        closing(LocalExecutor(run.job, run.batch_source)) as executor,
+    ):
         yield executor
 
 
@@ -49,10 +52,10 @@ def branches(*rates, first=0, parent=None):
     return [Branch(first + place, parent, {"lr": lr}) for place, lr in enumerate(rates)]
 
 
-def finish(executor, leg, limit=5):
-    while not all(position.done for position in executor.train(leg, limit).values()):
+def finish(executor, request, limit=5):
+    while not all(position.done for position in executor.train(request, limit).values()):
         pass
-    return executor.score(leg)
+    return executor.score(request)
 
 
 def wait_until(is_so, seconds=90):

@@ -35,7 +35,7 @@ def subject(request):
     def opened(task=None, **settings):
         with (
             prepared(task, **settings, **where) as run,
-            closing(open_executor(run.job, run.feed)) as executor,
+            closing(open_executor(run.job, run.batch_source)) as executor,
         ):
             yield executor
 

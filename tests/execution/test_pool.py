@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lrsearch
-from lrsearch.core.records import Leg
+from lrsearch.core.records import TrainRequest
 from lrsearch.execution import choice
 from lrsearch.execution.host import Host
 from lrsearch.execution.pool import PoolExecutor
@@ -64,7 +64,10 @@ class Mortals:
 
 @contextmanager
 def pool(fleet, task=None, **settings):
-    with prepared(task, **settings) as run, closing(PoolExecutor(run.job, run.feed, fleet)) as it:
+    with (
+        prepared(task, **settings) as run,
+        closing(PoolExecutor(run.job, run.batch_source, fleet)) as it,
+    ):
         yield it
 
 
@@ -81,7 +84,7 @@ def trains(branch):
     ("method", "number"),
     [
         *[("open", 1), ("place", 1), ("place", 3), ("train", 1), ("train", 5), ("train", 9)],
-        *[("score", 1), ("score", 4), ("drop", 1), ("seal", 1), ("export", 2)],
+        *[("score", 1), ("score", 4), ("drop", 1), ("finalize", 1), ("export", 2)],
     ],
 )
 def test_a_loss_at_any_request_changes_no_bit(method, number):
@@ -115,7 +118,7 @@ def test_branches_are_dealt_evenly_and_no_tensor_travels_between_rungs():
         executor.place(branches(0.01, 0.02, 0.03), None)
         executor.place(branches(0.04, first=3), None)
         before = executor.traffic.sent + executor.traffic.received
-        finish(executor, Leg((0, 1, 2, 3), 6, ("raw",)))
+        finish(executor, TrainRequest((0, 1, 2, 3), 6, ("raw",)))
         assert executor.traffic.sent + executor.traffic.received - before < 8000
         assert [worker.requests[-1][1][0].branches for worker in fleet.all] == [(0, 2), (1, 3)]
 
@@ -151,7 +154,9 @@ def test_a_checkpoint_leaves_out_a_branch_that_has_failed(monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return is_fatal
 
-    monkeypatch.setattr(choice, "ProcessFleet", lambda *_: Mortals(2, signal_when_branch_1_trains))
+    monkeypatch.setattr(
+        choice, "ProcessBackend", lambda *_: Mortals(2, signal_when_branch_1_trains)
+    )
     with pytest.raises(KeyboardInterrupt):
         greedy(output="run", workers=2, worker_retries=0)
     assert lrsearch.load("run").summary["status"] == "interrupted"

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from lrsearch import InputError
-from lrsearch.training.feed import Feed
+from lrsearch.training.batches import BatchSource
 from tests import tiny
 
 
@@ -41,11 +41,13 @@ class Endless:
 
 
 def read(loader, steps):
-    feed = Feed(replace(tiny.make_task(), train_loader=loader), 0, torch.device("cpu"), None)
+    batch_source = BatchSource(
+        replace(tiny.make_task(), train_loader=loader), 0, torch.device("cpu"), None
+    )
     try:
-        return [feed.training(step).tolist() for step in steps]
+        return [batch_source.training(step).tolist() for step in steps]
     finally:
-        feed.close()
+        batch_source.close()
 
 
 LOADERS = {
@@ -119,6 +121,6 @@ def test_lengthless_and_endless_loaders_train_like_a_list():
 
 def test_rungs_use_a_fixed_part_spread_over_the_validation_data():
     task = replace(tiny.make_task(), valid_loader=[torch.tensor(i) for i in range(40)])
-    feed = Feed(task, 0, torch.device("cpu"), None)
+    batch_source = BatchSource(task, 0, torch.device("cpu"), None)
     for _ in range(2):
-        assert [int(batch) for _, batch in feed.validation(0.25)] == list(range(0, 40, 4))
+        assert [int(batch) for _, batch in batch_source.validation(0.25)] == list(range(0, 40, 4))

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lrsearch.config.source import Source
+from lrsearch.config.source import StudySource
 from lrsearch.zoo.build import build_task
 
 COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200)}
 
 
 def study_of(**keys):
-    return Source({"epochs": 1, "model": "mlp", **keys}, Path()).validate()
+    return StudySource({"epochs": 1, "model": "mlp", **keys}, Path()).validate()
 
 
 def build(base, fold=None, **keys):

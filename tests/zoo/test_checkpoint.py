@@ -5,14 +5,14 @@ import torch
 from torch import nn
 
 from lrsearch.core.errors import StudyError
-from lrsearch.task import Task
+from lrsearch.task import PreparedTask
 from lrsearch.zoo.checkpoint import start_from
 from tests.zoo.samples import same, study_of
 
 
 def make_task(classes=3, lr=0.1, kind=torch.optim.Adam):
     model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, classes))
-    return Task(model, kind(model.parameters(), lr=lr), None, [], [])
+    return PreparedTask(model, kind(model.parameters(), lr=lr), None, [], [])
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """The leader's executor, whose every call is also made on the other ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,15 @@ from torch import nn
 from lrsearch.config.resolved import differences
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export, Position, Snapshot
-from lrsearch.core.records import Branch, Kind, Leg, Reading
-from lrsearch.execution.ranks.feed import RankFeed, is_sharded
+from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
+from lrsearch.execution.ranks.batches import RankBatchSource, is_sharded
+from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.replica import RankReplica
-from lrsearch.execution.ranks.team import Team
 from lrsearch.task import Task
-from lrsearch.training.feed import Feed
+from lrsearch.training.batches import BatchSource
+from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.inspection import fingerprint
 from lrsearch.training.job import Job
-from lrsearch.training.knobs import Knobs
 from lrsearch.training.replica import Replica
 from lrsearch.training.runner import Runner
 from lrsearch.training.updater import load_optimizer
@@ -29,18 +30,18 @@ class RankRunner(Runner):
 
     longest_call = math.inf  # their clocks differ
 
-    def __init__(self, job: Job, feed: RankFeed, team: Team) -> None:
-        super().__init__(job, feed, self._new_replica)
-        self._team, self._own_feed = team, feed
+    def __init__(self, job: Job, batch_source: RankBatchSource, team: ProcessGroup) -> None:
+        super().__init__(job, batch_source, self._new_replica)
+        self._team, self._own_feed = team, batch_source
         self._replicas: list[Replica] = []
-        feed.after_validation = self._agree_on_divergence
+        batch_source.after_validation = self._agree_on_divergence
 
-    def _new_replica(self, task: Task, job: Job, knobs: Knobs) -> Replica:
-        self._replicas.append(RankReplica(task, job, knobs, self._team))
+    def _new_replica(self, task: Task, job: Job, setter: HyperparameterSetter) -> Replica:
+        self._replicas.append(RankReplica(task, job, setter, self._team))
         return self._replicas[-1]
 
-    def score(self, leg: Leg) -> list[Reading]:
-        readings = super().score(leg)
+    def score(self, request: TrainRequest) -> list[EvalResult]:
+        readings = super().score(request)
         own = self._own_feed.validated, [reading.batch_losses for reading in readings]
         ranks = self._team.gather(own)
 
@@ -68,19 +69,19 @@ class RankRunner(Runner):
 class RankExecutor:
     """Every rank makes one, at the same time. The leader calls its methods; the others `serve`."""
 
-    def __init__(self, job: Job, feed: Feed, team: Team) -> None:
-        self._team = team
-        job = replace(job, kernels=replace(job.kernels, stack=False))
-        team.group(job.kernels.device)
+    def __init__(self, job: Job, batch_source: BatchSource, team: ProcessGroup) -> None:
+        self._team, self._job, self._batch_source = team, job, batch_source
+        job = replace(job, runtime=replace(job.runtime, stack=False))
+        team.group(job.runtime.device)
         with team.together():
-            _check_same_task(job, feed, team)
+            _check_same_task(job, batch_source, team)
             _take_leaders_state(job.task, team)
-            self._runner = RankRunner(job, RankFeed(job, feed, team), team)
+            self._runner = RankRunner(job, RankBatchSource(job, batch_source, team), team)
 
     def serve(self) -> None:
         """Follow the leader until it closes. An error is the leader's to report."""
         while True:
-            method, arguments = self._team.announce()
+            method, arguments = self._team.broadcast()
             if method == "close":
                 return self._runner.close()
             try:
@@ -92,31 +93,35 @@ class RankExecutor:
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         self._order("place", branches, snapshot)
 
-    def train(self, leg: Leg, limit: int) -> dict[int, Position]:
-        return self._order("train", leg, limit)
+    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
+        return self._order("train", request, limit)
 
-    def score(self, leg: Leg) -> list[Reading]:
-        return self._order("score", leg)
+    def score(self, request: TrainRequest) -> list[EvalResult]:
+        return self._order("score", request)
 
     def snapshot(self, branch: int) -> Snapshot:
         return self._order("snapshot", branch)
 
-    def seal(self, branch: int) -> Snapshot:
-        return self._order("seal", branch)
+    def finalize(self, branch: int) -> Snapshot:
+        return self._order("finalize", branch)
 
     def export(self, branch: int, kind: Kind) -> Export:
         return self._order("export", branch, kind)
+
+    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+        with closing(Runner(self._job, self._batch_source)) as runner:
+            return runner.evaluate(values, weights, split)
 
     def drop(self, branches: Sequence[int]) -> None:
         self._order("drop", branches)
 
     def close(self) -> None:
         if not self._team.is_broken:
-            self._team.announce(("close", ()))
+            self._team.broadcast(("close", ()))
         self._runner.close()
 
     def _order(self, method: str, *arguments: Any) -> Any:
-        self._team.announce((method, arguments))
+        self._team.broadcast((method, arguments))
         return self._carry_out(method, arguments)
 
     def _carry_out(self, method: str, arguments: Sequence[Any]) -> Any:
@@ -124,7 +129,7 @@ class RankExecutor:
             return getattr(self._runner, method)(*arguments)
 
 
-def _check_same_task(job: Job, feed: Feed, team: Team) -> None:
+def _check_same_task(job: Job, batch_source: BatchSource, team: ProcessGroup) -> None:
     """Ranks divide each batch among them, which makes sense only if they hold the same one."""
     task = job.task
     if is_sharded(task.test_loader) or (job.study.average_best and is_sharded(task.valid_loader)):
@@ -132,10 +137,13 @@ def _check_same_task(job: Job, feed: Feed, team: Team) -> None:
             "The final evaluations run on rank 0 alone, so their loader must cover all of its "
             "data: leave out its DistributedSampler."
         )
-    batches = {} if is_sharded(task.train_loader) else {"training": feed.opening(1)[0]}
+    batches = {} if is_sharded(task.train_loader) else {"training": batch_source.opening(1)[0]}
     if not is_sharded(task.valid_loader):
-        batches["validation"] = feed.first_validation()
-    lengths = {"training batches": feed.train_length, "validation batches": feed.valid_length}
+        batches["validation"] = batch_source.first_validation()
+    lengths = {
+        "training batches": batch_source.train_length,
+        "validation batches": batch_source.valid_length,
+    }
     leaders, *others = team.gather(fingerprint(task, lengths, batches))
     for rank, own in enumerate(others, start=1):
         if found := list(differences(leaders, own, tolerance=1e-5)):
@@ -145,11 +153,11 @@ def _check_same_task(job: Job, feed: Feed, team: Team) -> None:
             )
 
 
-def _take_leaders_state(task: Task, team: Team) -> None:
+def _take_leaders_state(task: Task, team: ProcessGroup) -> None:
     """A script may have drawn other initial weights on each rank, or the leader resumed its own."""
     modules = [part for part in (task.model, task.loss) if isinstance(part, nn.Module)]
     team.check()
-    states, optimizer = team.announce(
+    states, optimizer = team.broadcast(
         ([m.state_dict() for m in modules], task.optimizer.state_dict())
     )
     if not team.leads:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from lrsearch.core.records import Scores
-from lrsearch.execution.ranks.team import Team
+from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.training.meter import Meter, Postprocess
-from lrsearch.training.trees import to_host
+from lrsearch.training.nested import to_host
 
 State = dict[str, Any]
 
@@ -21,7 +21,7 @@ class RankMeter(Meter):
         metrics: Mapping[str, Any],
         postprocess: Postprocess | None,
         device: torch.device,
-        team: Team,
+        team: ProcessGroup,
     ) -> None:
         super().__init__(metrics, postprocess, device)
         self._team = team

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lrsearch.execution.ranks.team import Team
+from lrsearch.execution.ranks.group import ProcessGroup
 
 
-def synchronize_norms(model: nn.Module, team: Team, device: torch.device) -> None:
+def synchronize_norms(model: nn.Module, team: ProcessGroup, device: torch.device) -> None:
     """Change the model's layers in place. Their parameters and `state_dict` stay the same."""
     if device.type == "cuda":
         nn.SyncBatchNorm.convert_sync_batchnorm(model, team.group(device))
@@ -22,7 +22,7 @@ def synchronize_norms(model: nn.Module, team: Team, device: torch.device) -> Non
 
 class _Total(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, team: Team) -> Tensor:
+    def forward(context: Any, tensor: Tensor, team: ProcessGroup) -> Tensor:
         context.team = team
         return team.total(tensor.clone())
 
@@ -34,7 +34,7 @@ class _Total(torch.autograd.Function):
 class _HostSyncBatchNorm(_BatchNorm):
     """Torch's SyncBatchNorm has kernels for GPUs only."""
 
-    team: Team
+    team: ProcessGroup
 
     def forward(self, input: Tensor) -> Tensor:
         # Without gradients, every rank is recomputing the statistics on the same whole batches.

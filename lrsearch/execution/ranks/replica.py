@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Kind
 from lrsearch.core.seeds import derive_seed
+from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.meter import RankMeter
 from lrsearch.execution.ranks.norms import synchronize_norms
 from lrsearch.execution.ranks.shares import Share
-from lrsearch.execution.ranks.team import Team
 from lrsearch.task import Task
+from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
-from lrsearch.training.knobs import Knobs
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 
@@ -46,11 +46,13 @@ class RankReplica(Replica):
 
     meter: RankMeter
 
-    def __init__(self, task: Task, job: Job, knobs: Knobs, team: Team) -> None:
-        device = job.kernels.device
+    def __init__(
+        self, task: Task, job: Job, setter: HyperparameterSetter, team: ProcessGroup
+    ) -> None:
+        device = job.runtime.device
         if job.study.sync_batchnorm:
             synchronize_norms(task.model, team, device)
-        super().__init__(task, job, knobs)
+        super().__init__(task, job, setter)
         self.meter = RankMeter(job.train_metrics, task.postprocess, device, team)
         self.valid_meter = RankMeter(job.valid_metrics, task.postprocess, device, team)
         self._team, self._step = team, _Step(task)
@@ -122,26 +124,26 @@ class RankReplica(Replica):
         if self._wrapped is None or self._wrapped[0] != flags:
             self._wrapped = None
             options: dict[str, Any] = {
-                "process_group": self._team.group(self._job.kernels.device),
+                "process_group": self._team.group(self._job.runtime.device),
                 "find_unused_parameters": self._job.study.find_unused_parameters,
                 "init_sync": False,  # the snapshot has made the ranks equal
-                _BUFFER_SWITCH: False,  # they matter only to validation: see `holding`
+                _BUFFER_SWITCH: False,  # they matter only to validation: see `eval_weights`
             }
             self._wrapped = flags, DistributedDataParallel(self._step, **options)
         return self._wrapped[1]
 
     def _seed(self, rank: int | None) -> None:
         seed = derive_seed(self._job.study.seed, "share", self.state.step, rank)
-        seed_globals(seed, self._job.kernels.device)
+        seed_globals(seed, self._job.runtime.device)
 
     def check_loss(self) -> None:
         super().check_loss()
         self.diverged = any(self._team.gather(self.diverged))
 
     @contextmanager
-    def holding(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
+    def eval_weights(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
         """Each rank has gathered its own BatchNorm statistics. All validate with the leader's."""
-        with super().holding(kind, changes_buffers):
+        with super().eval_weights(kind, changes_buffers):
             model = self.state.model
             kept = model.state_dict(keep_vars=True).keys()
             self._team.equalize([b for name, b in model.named_buffers() if name in kept])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lrsearch.training.trees import sample_count
+from lrsearch.training.nested import sample_count
 
 
 class Share(NamedTuple):

@@ -1,0 +1,68 @@
+"""Where the branches of a round stop, and what is measured there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lrsearch.core.envelope import Clock
+from lrsearch.core.records import Kind, TrainRequest
+
+_WINDOWS_PER_RUN = 16
+
+
+@dataclass(frozen=True)
+class EvalPoint:
+    """A leg without its branches. `rung` counts from 1, and is None where nothing is pruned."""
+
+    request: TrainRequest
+    rung: int | None = None
+
+
+@dataclass(frozen=True)
+class EvalSchedule:
+    """Lays out rounds. `kinds` are always validated; `score` is what branches are compared on."""
+
+    clock: Clock
+    kinds: tuple[Kind, ...]
+    score: Kind
+    validate_every: int
+
+    def stops(self, start: int, end: int, rungs: Sequence[int] = ()) -> list[EvalPoint]:
+        """The end of each epoch, each rung and the end of the round."""
+        per_epoch = self.clock.steps_per_epoch
+        closing = {*range((start // per_epoch + 1) * per_epoch, end, per_epoch), end}
+        validated = {s for s in closing if s % (per_epoch * self.validate_every) == 0} | {end}
+        windows = self._windows(start, [*rungs, end], validated) if self.score == "mean" else {}
+        stops = []
+        for step in sorted({*closing, *rungs}):
+            window = next((w for w in windows.values() if w[0] < step <= w[1]), None)
+            kinds: tuple[Kind, ...] = (self.score,) if step in rungs else ()
+            if step in validated:
+                kinds = (*self.kinds, "mean") if step in windows else self.kinds
+            partial = step in rungs and step not in validated
+            request = TrainRequest((), step, kinds, partial, step in closing, window)
+            stops.append(EvalPoint(request, rungs.index(step) + 1 if step in rungs else None))
+        return stops
+
+    def probe_stops(self, length: int) -> list[EvalPoint]:
+        """Probes are validated at their start and their end, on the weights that are scored."""
+        *earlier, last = replace(self, validate_every=length + 1).stops(0, length)
+        first = EvalPoint(TrainRequest((), 0, (self.score,), closes=False))
+        return [first, *earlier, EvalPoint(replace(last.request, kinds=(self.score,)))]
+
+    def _windows(
+        self, start: int, needed: Sequence[int], validated: set[int]
+    ) -> dict[int, tuple[int, int]]:
+        """Mean weights wherever branches are compared, and wherever else a whole window fits."""
+        length = max(1, self.clock.total // _WINDOWS_PER_RUN)
+        windows, free = {}, start
+        for step in sorted({*needed, *validated}):
+            following = min(later for later in needed if later >= step)
+            if step == following or free + length <= step <= following - length:
+                windows[step] = (max(free, step - length), step)
+                free = step
+        return windows
+
+
+def rung_steps(start: int, end: int, shares: Sequence[float]) -> list[int]:
+    steps = {start + round((end - start) * share) for share in shares}
+    return sorted(step for step in steps if start < step < end)

@@ -1,0 +1,64 @@
+"""What the committed rounds add up to. A resumed run rebuilds it from their records alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from lrsearch.core.records import Branch, EvalResult, Objective, Round
+
+
+@dataclass(frozen=True)
+class Patience:
+    """When the run last found a new best, and how many steps it will wait for the next."""
+
+    objective: Objective
+    wait: float
+    min_delta: float
+    best: float = float("inf")
+    step: int = 0
+
+    def after(self, readings: Iterable[EvalResult]) -> "Patience":
+        state = self
+        for reading in readings:
+            found = self.objective.best_of(reading)
+            if (
+                found
+                and (badness := self.objective.badness(found[1])) < state.best - self.min_delta
+            ):
+                state = replace(state, best=badness, step=max(state.step, reading.step))
+        return state
+
+    def is_out(self, step: int) -> bool:
+        return step - self.step >= self.wait
+
+
+@dataclass
+class SearchHistory:
+    """Running totals, so that planning a round does not get slower as the run gets longer."""
+
+    patience: Patience
+    rounds: list[Round] = field(default_factory=list)
+    step: int = 0
+    spent: int = 0
+    seconds: float = 0.0
+    branches: int = 0
+    trained: int = 0
+    forks: int = 0
+    since_fork: int = 0
+
+    def add(self, round: Round) -> None:
+        self.rounds.append(round)
+        self.spent += round.steps
+        self.seconds += round.seconds
+        self.branches += len(round.outcomes)
+        if round.phase == "train":
+            forked = len(round.outcomes) > 1
+            self.step = round.end
+            self.trained += 1
+            self.forks += forked
+            self.since_fork = 0 if forked else self.since_fork + 1
+            self.patience = self.patience.after(round.readings)
+
+    @property
+    def survivors(self) -> list[Branch]:
+        last = self.rounds[-1]
+        return [last.outcome(id).branch for id in last.survivors]

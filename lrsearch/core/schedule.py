@@ -1,0 +1,143 @@
+"""The schedule that a search found, as a file, a table or a torch scheduler."""
+
+from __future__ import annotations
+
+import bisect
+import csv
+import io
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from lrsearch.core.errors import InputError
+from lrsearch.core.lineage import Recipe
+from lrsearch.core.spreadsheet import inert
+from lrsearch.store.files import from_json
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
+
+FORMAT = 1
+
+
+class Schedule(Sequence[dict[str, Any]]):
+    """The winning lineage: one entry for each round, with its steps and values."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._ends = [segment.end for segment in recipe.segments]
+
+    @classmethod
+    def from_json(cls, path: str | os.PathLike[str]) -> Schedule:
+        """Read what `to_json` wrote."""
+        try:
+            return cls(parse_recipe(json.loads(Path(path).read_bytes())))
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} cannot be read as a schedule: {error}") from None
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    @overload
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[dict[str, Any]]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        segment = self._recipe.segments[index]
+        epoch = segment.end / self._recipe.clock.steps_per_epoch
+        return {
+            "start_step": segment.start,
+            "end_step": segment.end,
+            "end_epoch": epoch,
+        } | segment.values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self._recipe == other._recipe
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"Schedule({list(self)})"
+
+    @property
+    def steps(self) -> int:
+        """The number of training batches that the schedule covers."""
+        return self._ends[-1] if self._ends else 0
+
+    def lr_at(self, step: int) -> float:
+        """The rate of training step `step` (from 0), with the envelope. The last one holds on."""
+        step = min(step, self.steps - 1)
+        segment = self._recipe.segments[bisect.bisect_right(self._ends, step)]
+        return segment.values["lr"] * self._recipe.clock.factor(step, segment.ramp)
+
+    def values_at(self, step: int) -> Mapping[str, Any]:
+        """The searched values in force at a step. Here "lr" is the rate before the envelope."""
+        index = bisect.bisect_right(self._ends, min(step, self.steps - 1))
+        return dict(self._recipe.segments[index].values)
+
+    def scheduler(self, optimizer: Optimizer) -> LRScheduler:
+        """A torch scheduler that sets these rates. Step it after each batch."""
+        from lrsearch.core.scheduler import FoundLR
+
+        return FoundLR(optimizer, self)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self._recipe)}
+
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The whole schedule, for `from_json` or a study's `search.schedule`."""
+        return _saved(json.dumps(self.to_dict(), indent=2) + "\n", path)
+
+    def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
+        """A row for each step: the searched values, and `optimizer_lr`, the rate to use."""
+        names = list(dict.fromkeys(name for s in self._recipe.segments for name in s.values))
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        writer.writerow(map(inert, ["step", "epoch", "optimizer_lr", *names]))
+        for row in self._rows():
+            cells = [row.get(name, "") for name in ("step", "epoch", "optimizer_lr", *names)]
+            writer.writerow([inert(cell) if isinstance(cell, str) else cell for cell in cells])
+        return _saved(text.getvalue(), path)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The rows of `to_csv`."""
+        import pandas as pd
+
+        return pd.DataFrame(self._rows())
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for step in range(self.steps):
+            where = {"step": step, "epoch": self._recipe.clock.epoch_of(step + 1)}
+            yield where | {"optimizer_lr": self.lr_at(step)} | dict(self.values_at(step))
+
+
+def parse_recipe(data: Any) -> Recipe:
+    """Raises ValueError, with the reason, unless `data` is what `Schedule.to_dict` gives."""
+    if not isinstance(data, Mapping) or not isinstance(data.get("format"), int):
+        raise ValueError("it is not a schedule that lrsearch wrote")
+    if data["format"] > FORMAT:
+        raise ValueError(f"its format {data['format']} needs a newer lrsearch")
+    recipe = from_json(Recipe, json.dumps(data))
+    if min(recipe.clock.epochs, recipe.clock.steps_per_epoch) < 1 or not recipe.segments:
+        raise ValueError("it has no steps")
+    reached = 0
+    for number, segment in enumerate(recipe.segments, start=1):
+        rate = segment.values.get("lr")
+        if not (isinstance(rate, int | float) and rate > 0):
+            raise ValueError(f"segment {number} needs an lr above 0")
+        if not reached == segment.start < segment.end <= recipe.clock.total:
+            raise ValueError(f"segment {number} should start at step {reached} and end in the run")
+        reached = segment.end
+    return recipe
+
+
+def _saved(text: str, path: str | os.PathLike[str] | None) -> str:
+    if path is not None:
+        Path(path).write_text(text, encoding="utf-8", newline="")
+    return text

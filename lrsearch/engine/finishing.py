@@ -1,0 +1,51 @@
+"""What is evaluated once, when the search is over: the test data and the average of the best."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from lrsearch.core.records import Scores, Values, root_arguments
+from lrsearch.engine.preparation import Prepared
+from lrsearch.store.reader import StoredRun
+from lrsearch.training.runner import Runner
+
+Weights = dict[str, Any]
+
+
+def finish(run: Prepared, stored: StoredRun) -> tuple[dict[str, Scores], Weights | None]:
+    """The final evaluations by name, and the averaged weights if the study asks for them."""
+    results, average = {}, None
+    values = stored.values_of("best")
+    with closing(Runner(run.job, run.batch_source)) as runner:
+        if run.study.average_best:
+            tops = [label for label in stored.marks if label.startswith("top-")]
+            alike = [
+                t for t in tops if _same_variant(stored.values_of(t), stored.values_of("top-1"))
+            ]
+            average = _mean([stored.export(label)["model"] for label in alike])
+            scores = runner.evaluate(stored.values_of("top-1"), average, "valid")
+            results["average"] = {f"valid_{name}": value for name, value in scores.items()}
+        if run.job.task.test_loader is not None:
+            scores = runner.evaluate(values, stored.export("best")["model"], "test")
+            results["test"] = {f"test_{name}": value for name, value in scores.items()}
+        if run.job.task.callbacks:
+            winner = stored.rounds[-1].winner.branch
+            runner.place([winner], stored.latest())
+            runner.replica(winner.id).call_hooks("on_run_end")
+    return results, average
+
+
+def _same_variant(one: Values, other: Values) -> bool:
+    return root_arguments(one) == root_arguments(other)
+
+
+def _mean(states: Sequence[Weights]) -> Weights:
+    """What is not floating point, such as a count of batches, comes from the first."""
+    return {
+        name: torch.stack([state[name] for state in states]).mean(0)
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+        else value
+        for name, value in states[0].items()
+    }

@@ -1,0 +1,51 @@
+"""Which columns a task gives, and which way each of them improves."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from lrsearch.core.errors import Key, StudyError, did_you_mean
+from lrsearch.core.records import Objective
+from lrsearch.training.forward import components
+from lrsearch.training.job import Job
+from lrsearch.training.meter import Meter
+
+Direction = Literal["min", "max"]
+Columns = Mapping[str, Direction | None]
+
+_RISING = ("accuracy", "acc", "f1", "precision", "recall", "auroc", "auc", "iou", "dice", "r2")
+_FALLING = ("loss", "error", "mae", "mse", "rmse", "perplexity", "nll")
+
+
+def find_columns(job: Job, output: Mapping[str, Any]) -> Columns:
+    """The history's score columns, going by the step's `output` for one batch."""
+    are_losses = job.task.step is None
+    parts = {name: "min" if are_losses else _guess(name) for name in components(output)}
+    columns: dict[str, Any] = {"train_loss": "min"}
+    for prefix, metrics in (("train", job.train_metrics), ("valid", job.valid_metrics)):
+        columns |= {f"{prefix}_{name}": direction for name, direction in parts.items()}
+        for name, metric in metrics.items():
+            meter = Meter({name: metric}, job.task.postprocess, job.runtime.device)
+            with warnings.catch_warnings(action="ignore"):  # one batch may lack some classes
+                meter.add_predictions(output)
+                found = meter.read() or [name]
+            rises = getattr(metric, "higher_is_better", None)
+            known = None if rises is None else "max" if rises else "min"
+            columns |= {f"{prefix}_{part}": known or _guess(part) for part in found}
+    return columns
+
+
+def objective_for(name: str, given: Direction | None, columns: Columns, key: Key) -> Objective:
+    monitor = name if name in columns else f"valid_{name}"
+    if monitor not in columns:
+        raise StudyError.at(key, f"the task gives no {name!r}{did_you_mean(name, columns)}")
+    if not (direction := given or columns[monitor]):
+        raise StudyError.at(key, f"is {monitor} better high or low? Set direction to max or min")
+    return Objective(monitor, direction)
+
+
+def _guess(name: str) -> Direction | None:
+    words = name.lower().split("_")
+    if any(word in _FALLING for word in words):
+        return "min"
+    return "max" if any(word in _RISING for word in words) else None

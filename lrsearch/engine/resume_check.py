@@ -1,0 +1,51 @@
+"""Whether a folder's run is the one that is being asked for."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from lrsearch.config.resolved import differences, resolved
+from lrsearch.core.errors import InputError
+from lrsearch.engine.preparation import Prepared
+from lrsearch.store import layout
+from lrsearch.store.layout import Manifest
+from lrsearch.store.reader import StoredRun
+
+_MOST_SHOWN = 12
+_DATA_TOLERANCE = 1e-5
+
+
+def check_same_run(run: Prepared, stored: StoredRun) -> None:
+    """Refuse a study, task or data set that is not the folder's, and show the difference."""
+    before, clock = stored.info.clock, run.info.clock
+    study = resolved(run.study)
+    found = list(differences(stored.study, study | {"epochs": before.epochs}))
+    old, new = stored.info.fingerprint, run.info.fingerprint
+    if not (old.get("loss") and new["loss"]):  # a loss of the user's own may have been mended
+        new = new | {"loss": old.get("loss")}
+    found += differences(old, new, tolerance=_DATA_TOLERANCE)
+    if set(stored.manifest.frozen) != run.job.frozen and not found:
+        found.append("model: other parameters are frozen")
+    if clock.epochs != before.epochs:
+        change = f"epochs: was {before.epochs}, is now {clock.epochs}"
+        if not before.envelope.is_flat or run.recipe:
+            found.append(f"{change}, but the schedule was laid out over {before.epochs}")
+        elif clock.epochs < before.epochs:
+            found.append(f"{change}; a run can only be made longer")
+    elif not found and clock.envelope != before.envelope:
+        found.append("search.envelope: its function gives other factors")
+    if found:
+        more = [f"and {len(found) - _MOST_SHOWN} more"] if len(found) > _MOST_SHOWN else []
+        raise InputError(
+            "\n  ".join([f"{stored.folder} holds a different run:", *found[:_MOST_SHOWN], *more])
+            + "\nUndo that to resume it, or start anew beside it with --fresh (resume=False)."
+        )
+
+
+def manifest_for(run: Prepared, folder: Path, stored: StoredRun | None) -> Manifest:
+    info = run.info_for(folder)
+    if stored:
+        kept = stored.info
+        info = replace(
+            info, name=kept.name, uid=kept.uid, created=kept.created, fingerprint=kept.fingerprint
+        )
+    return Manifest(layout.FORMAT, info, resolved(run.study), frozen=tuple(sorted(run.job.frozen)))

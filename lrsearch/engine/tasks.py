@@ -1,0 +1,86 @@
+"""From a study to a task that lrsearch owns."""
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from lrsearch.config import imports
+from lrsearch.config.base import Spec
+from lrsearch.config.study import Study
+from lrsearch.core.errors import StudyError
+from lrsearch.core.records import Values
+from lrsearch.task import PreparedTask, Task
+from lrsearch.training.copying import copy_task
+from lrsearch.training.inspection import check_task
+from lrsearch.training.randomness import seed_globals
+
+
+@dataclass(frozen=True)
+class TaskMaker:
+    """Makes the study's task, as a copy, so that the caller's own objects are never touched."""
+
+    study: Study
+    base: Path
+    factory: Any
+    fold: int | None = None
+
+    @classmethod
+    def of(cls, study: Study, base: Path, fold: int | None = None) -> "TaskMaker":
+        named = study.task.name if isinstance(study.task, Spec) else study.task
+        return cls(study, base, imports.resolve(named, base, ("task",)), fold)
+
+    def __call__(self, arguments: Values) -> PreparedTask:
+        study = self.study
+        seed_globals(study.seed)
+        task = self._made(arguments)
+        added = [
+            imports.instantiate(c, self.base, ("callbacks", i))
+            for i, c in enumerate(study.callbacks)
+        ]
+        check_task(task)
+        check_task(task := replace(task, callbacks=(*task.callbacks, *added)))
+        task = copy_task(_as_prepared(task))
+        notes = list(task.notes)
+        if study.checkpoint:
+            from lrsearch.zoo.checkpoint import start_from
+
+            notes += start_from(task, study, self.base)
+        if any("initial_lr" in group for group in task.optimizer.param_groups):
+            notes.append(
+                "The scheduler on the optimizer is unused: the search owns the rate, and starts "
+                "from initial_lr. To keep its shape, give it as the envelope."
+            )
+        classes = task.class_to_index or _classes_of(task.train_loader)
+        about = {**task.about, "notes": notes}
+        return replace(task, class_to_index=classes, notes=tuple(notes), about=about)
+
+    def _made(self, arguments: Values) -> Any:
+        if self.factory is None:
+            from lrsearch.zoo.build import build_task
+
+            return build_task(self.study, self.base, self.fold)
+        if isinstance(self.factory, Task):
+            return self.factory
+        if not callable(self.factory):
+            raise StudyError.at(("task",), "should be a function that returns a lrsearch.Task")
+        given = self.study.task.arguments if isinstance(self.study.task, Spec) else {}
+        folded = {} if self.fold is None else {"fold": self.fold}
+        try:
+            return imports.call(self.factory, given | folded | arguments, ("task",))
+        except StudyError as error:  # a searched argument is named in the space, not under task
+            searched = {("task", n): ("search", "space", f"task.{n}") for n in arguments}
+            faults = (replace(f, key=searched.get(f.key, f.key)) for f in error.faults)  # type: ignore[arg-type]
+            raise StudyError(*faults) from None
+
+
+def _as_prepared(task: Task) -> PreparedTask:
+    if isinstance(task, PreparedTask):
+        return task
+    return PreparedTask(**{field.name: getattr(task, field.name) for field in fields(Task)})
+
+
+def _classes_of(loader: Any) -> dict[str, int] | None:
+    dataset = getattr(loader, "dataset", None)
+    while dataset is not None and not hasattr(dataset, "class_to_idx"):
+        dataset = getattr(dataset, "dataset", None)
+    return None if dataset is None else {str(k): int(v) for k, v in dataset.class_to_idx.items()}

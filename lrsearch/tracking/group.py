@@ -1,0 +1,51 @@
+"""Telling several observers, none of whom may end the run."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from lrsearch.config.secrets import describe
+from lrsearch.core.protocols import Observer, Position, RunStart
+from lrsearch.core.records import Round
+
+log = logging.getLogger(__name__)
+
+
+class Observers(Observer):
+    """An observer that fails is named in one warning, and is still told of later events."""
+
+    def __init__(self, members: Sequence[Observer]) -> None:
+        self._members = members
+        self._warned: set[int] = set()
+
+    def run_started(self, opening: RunStart) -> None:
+        self._tell("run_started", opening)
+
+    def round_moved(self, so_far: Round, positions: Mapping[int, Position]) -> None:
+        self._tell("round_moved", so_far, positions)
+
+    def round_ended(self, round: Round) -> None:
+        self._tell("round_ended", round)
+
+    def folder_changed(self) -> None:
+        self._tell("folder_changed")
+
+    def run_ended(self, summary: Mapping[str, Any]) -> None:
+        with ExitStack() as each:  # a second Ctrl-C cuts one short, and the rest still close
+            for member in reversed(self._members):
+                each.callback(self._tell_one, member, "run_ended", summary)
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for member in self._members:
+            self._tell_one(member, event, *arguments)
+
+    def _tell_one(self, member: Observer, event: str, *arguments: Any) -> None:
+        try:
+            getattr(member, event)(*arguments)
+        except Exception as error:
+            if id(member) not in self._warned:
+                self._warned.add(id(member))
+                log.warning(
+                    "%s failed; the run goes on. %s", type(member).__name__, describe(error)
+                )

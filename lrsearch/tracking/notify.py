@@ -1,0 +1,88 @@
+"""Notifications, through Apprise."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lrsearch.config.secrets import expand, scrub
+from lrsearch.config.tracking import Event, NotifySettings
+from lrsearch.core.errors import InputError, import_extra
+from lrsearch.core.trackers import Alive, RunState
+from lrsearch.tracking import wording
+
+_MOST_LINES = 10
+_EARLY_STOPS = {"patience": "patience ran out", "callback": "a callback asked for it"}
+
+
+def service_at(template: str) -> Any:
+    """Apprise's client for a URL. Making it sends nothing."""
+    apprise = import_extra("apprise", "notify")
+    service = apprise.Apprise()
+    logger = apprise.logger
+    was_disabled, logger.disabled = logger.disabled, True  # it would log the URL that it refuses
+    try:
+        is_known = service.add(expand(template))
+    finally:
+        logger.disabled = was_disabled
+    if not is_known:
+        raise InputError(f"{template} is not a URL that Apprise understands")
+    return service
+
+
+class Notifier:
+    """What has piled up goes out as one message, so short rounds flood nobody."""
+
+    def __init__(self, settings: NotifySettings) -> None:
+        self._settings = settings
+        self._services: dict[str, Any] = {}
+        self._sent = dict.fromkeys(settings.urls, 0)
+
+    def __call__(self, story: RunState, alive: Alive) -> None:
+        lines = [line for event, line in _news(story) if event in self._settings.events]
+        has_failed = story.summary is not None and story.summary["status"] == "failed"
+        refused = []
+        for url, sent in self._sent.items():
+            if not lines[sent:]:
+                continue
+            if url not in self._services:
+                self._services[url] = service_at(url)
+            # Declared as text, users' names are escaped for services that speak HTML or Markdown.
+            if self._services[url].notify(
+                title=f"lrsearch: {story.title}",
+                body=scrub(_digest(lines[sent:]), self._settings.urls),
+                body_format="text",
+                notify_type="failure" if has_failed else "info",
+            ):
+                self._sent[url] = len(lines)
+            else:
+                refused.append(url)
+        if refused:
+            raise RuntimeError(f"{', '.join(refused)} did not take the message")
+
+
+def _news(story: RunState) -> Iterator[tuple[Event, str]]:
+    """What happened in this process. Rounds from before a resume were told then."""
+    info = story.opening.info
+    for round in story.rounds[len(story.opening.rounds) :]:
+        yield "round", wording.round_line(round, info)
+        if skipped := [o.branch for o in round.outcomes if o.state == "skipped"]:
+            rates = ", ".join(f"{branch.lr:.3g}" for branch in skipped)
+            yield "skip", f"round {round.index}: skipped lr {rates}"
+        if round.stop:
+            yield (
+                "early_stop",
+                f"stopping early after round {round.index}: {_EARLY_STOPS[round.stop]}",
+            )
+    if (summary := story.summary) is not None:
+        line = f"{summary['status']}: {summary['reason'][:500]}"
+        if summary["best_value"] is not None:
+            line += (
+                f"; best {summary['monitor']} {summary['best_value']:.4g} in epoch "
+                f"{summary['best_epoch']}; {wording.duration(summary['seconds'])}"
+            )
+        yield "failure" if summary["status"] == "failed" else "end", line
+
+
+def _digest(lines: Sequence[str]) -> str:
+    left_out = len(lines) - _MOST_LINES
+    note = [f"({left_out} earlier lines are left out)"] if left_out > 0 else []
+    return "\n".join([*note, *lines[-_MOST_LINES:]])

@@ -1,0 +1,132 @@
+import io
+from dataclasses import replace
+
+import pytest
+from rich.console import Console
+from rich.text import Text
+
+from lrsearch.core.protocols import Position
+from lrsearch.tracking import display
+from lrsearch.tracking.display import Display
+from tests.tiny import ROOT
+from tests.tracking.helpers import run, story_of
+
+ERASE_LINE, SHOW_CURSOR = "\x1b[2K", "\x1b[?25h"
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("display") / "run"
+    run(folder)
+    return story_of(folder)
+
+
+def opened(round, copies=1, **values):
+    """`round` as it stood at its start, with its branches repeated."""
+    outcomes = tuple(
+        replace(o, branch=replace(o.branch, id=id, values=o.branch.values | values))
+        for id, o in enumerate(round.outcomes * copies)
+    )
+    fresh = tuple(replace(o, state="running", steps=0, score=None) for o in outcomes)
+    return replace(round, outcomes=fresh, readings=(), survivors=())
+
+
+class Terminal:
+    def __init__(self, story, width=80, height=24):
+        self.file = io.StringIO()
+        size = {"width": width, "height": height}
+        self.display = Display(Console(file=self.file, force_terminal=True, _environ={}, **size))
+        self.display.run_started(story.opening)
+
+    def last_frame(self):
+        frame = self.file.getvalue().rpartition(ERASE_LINE)[2]
+        return [line.rstrip() for line in Text.from_ansi(frame).plain.splitlines()]
+
+
+def test_a_terminal_shows_rate_loss_state_progress_and_time_left(story):
+    terminal, round = Terminal(story), opened(story.rounds[0])
+    for step in (3, 6):
+        positions = {id: Position(step, 0.75 + id, False) for id in (0, 1)}
+        terminal.display.round_moved(round, positions)
+    heading, first, second, status = terminal.last_frame()
+    terminal.display.run_ended(story.summary)
+    assert heading.split() == ["branch", "values", "train_loss", "valid_loss", "state", "progress"]
+    assert first.split()[:5] == ["0", "lr", "0.025", "0.75", "running"]
+    assert second.split()[3] == "1.75" and "━" in second
+    assert status.startswith("round 1, epoch 0.5/3, cost 0.33 runs, about ")
+    assert SHOW_CURSOR in terminal.file.getvalue()
+
+
+def test_the_table_fits_a_small_terminal_and_shows_values_as_text(story):
+    terminal = Terminal(story, width=80, height=10)
+    round = opened(story.rounds[0], copies=20, kind="[red]a", long="x" * 90)
+    for _ in range(2):
+        terminal.display.round_moved(round, {})
+    frame = terminal.last_frame()
+    terminal.display.run_ended(story.summary)
+    assert len(frame) < 10 and max(map(len, frame)) <= 80
+    assert "[red]a" in frame[1] and "running" in frame[1]
+    assert frame[-1].endswith("34 more not shown")
+
+
+def test_a_rounds_line_breaks_between_words(story):
+    terminal = Terminal(story, width=40)
+    terminal.display.round_ended(story.rounds[0])
+    lines = terminal.last_frame()
+    terminal.display.run_ended(story.summary)
+    assert len(lines) > 1 and max(map(len, lines)) <= 40
+    whole = display.wording.round_line(story.rounds[0], story.opening.info)
+    assert " ".join(lines).split() == whole.split()
+
+
+def test_prints_that_are_piped_stay_on_standard_output(story, capsys):
+    terminal = Terminal(story)
+    print("mine")
+    terminal.display.run_ended(story.summary)
+    assert capsys.readouterr().out == "mine\n"
+
+
+def test_a_pipe_gets_plain_lines_and_word_of_a_long_round(monkeypatch, capsys):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.setattr(display, "_PLAIN_EVERY", 0.0)
+    monkeypatch.setattr("lrsearch.engine.rounds._SLICE_SECONDS", 1e-9)
+    run("run", quiet=False, name="[bold]mine :smile:")
+    out, err = capsys.readouterr()
+    assert out == "" and "\x1b" not in err and "\r" not in err
+    assert err.startswith("[bold]mine :smile:: greedy")
+    assert [f"round {n}, epoch {n}/3: lr" in err for n in (1, 2, 3)] == [True] * 3
+    assert "round 2, epoch 1.5/3, cost 1.00 runs, about" in err
+
+
+def test_quiet_prints_nothing(capfd):
+    run("run", epochs=1)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.slow
+def test_a_notebook_ends_with_a_line_for_each_round_and_no_table(monkeypatch, tmp_path):
+    import nbformat
+    from nbclient import NotebookClient
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    code = (
+        "import time\n"
+        "from tests.tracking.helpers import run\n"
+        "_ = run('run', lambda _: time.sleep(0.02), epochs=2, quiet=False, name='<b>x</b>')"
+    )
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    frames = []
+
+    class Client(NotebookClient):
+        def process_message(self, message, cell, index):
+            frames.append(message["content"].get("data", {}).get("text/plain", ""))
+            return super().process_message(message, cell, index)
+
+    Client(notebook, timeout=120, kernel_name="python3").execute()
+    outputs = [output.data for output in notebook.cells[0].outputs if "data" in output]
+    lines = [Text.from_ansi(output["text/plain"]).plain for output in outputs]
+    assert any("progress" in frame and "running" in frame for frame in frames)
+    assert [line[:8] for line in lines[-3:]] == ["round 1,", "round 2,", "finished"]
+    assert not any("progress" in line or "object at" in line for line in lines)
+    assert "&lt;b&gt;x" in outputs[0]["text/html"]
