@@ -1,7 +1,7 @@
-"""Other people's viewers, serving a run to this machine alone."""
+"""Serving a run in optuna-dashboard or TensorBoard, to this machine only."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
@@ -9,22 +9,22 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from lrsearch.analysis.winners import require_a_round
-from lrsearch.api.result import Result
 from lrsearch.core.errors import InputError, import_extra
 from lrsearch.store import files, layout
+from lrsearch.store.reader import StoredRun
 
 _LOOPBACK = "127.0.0.1"
 
 
-class Server(ThreadingMixIn, WSGIServer):
-    """Listens on loopback from the moment it is made; `serve_forever` answers."""
+class DashboardServer(ThreadingMixIn, WSGIServer):
+    """Binds a loopback port when it is created. Call `serve_forever` to answer requests."""
 
     daemon_threads = True
     allow_reuse_address = os.name != "nt"  # on Windows it would share a port that is in use
 
     def __init__(self, app: WSGIApplication, port: int) -> None:
         try:
-            super().__init__((_LOOPBACK, port), _Quiet)
+            super().__init__((_LOOPBACK, port), _QuietHandler)
         except OSError as error:
             raise InputError(
                 f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
@@ -41,48 +41,47 @@ class Server(ThreadingMixIn, WSGIServer):
         return f"http://{_LOOPBACK}:{self.server_port}/"
 
 
-class _Quiet(WSGIRequestHandler):
+class _QuietHandler(WSGIRequestHandler):
     def log_message(self, format: str, *arguments: Any) -> None:
-        """Both viewers poll, and a line for each request would bury the address."""
+        """Log nothing: both dashboards poll, and the log would scroll the address away."""
 
 
-def optuna_dashboard(result: Result) -> WSGIApplication:
-    """A study for the run, or for each fold, in memory: edits in the page never reach the run."""
+def optuna_dashboard(folder: Path, runs: Sequence[StoredRun]) -> WSGIApplication:
+    """One study per run or fold. They live in memory, so edits in the page never reach the run."""
     from optuna.storages import InMemoryStorage
 
     from lrsearch.store.trials import as_study
 
-    require_a_round(result._stored)
+    require_a_round(runs[0])
     dashboard, storage = import_extra("optuna_dashboard", "dashboard"), InMemoryStorage()
-    for run in result._runs:
-        as_study(run, storage, f"{run.info.name} {run.folder.name}" if result.folds else None)
+    for run in runs:
+        as_study(
+            run, storage, None if run.folder == folder else f"{run.info.name} {run.folder.name}"
+        )
     return dashboard.wsgi(storage)
 
 
-def tensorboard(result: Result) -> WSGIApplication:
-    folders = [files.inside(run.folder, layout.TENSORBOARD) for run in result._runs]
-    if not any(folder.is_dir() for folder in folders):
+def tensorboard(folder: Path, runs: Sequence[StoredRun]) -> WSGIApplication:
+    logs = [files.inside(run.folder, layout.TENSORBOARD) for run in runs]
+    if not any(log.is_dir() for log in logs):
         raise InputError(
-            f"{result.folder} has no TensorBoard events. To get them, run the study with "
+            f"{folder} has no TensorBoard events. To get them, run the study with "
             '"tensorboard: true" in its file, or with --set tensorboard=true.'
         )
-    events = result.folder if result.folds else folders[0]
+    events = logs[0] if runs[0].folder == folder else folder  # with folds, show them all
     for path in events.rglob("*"):  # TensorBoard would follow a link out of the folder
-        files.inside(result.folder, *path.relative_to(result.folder).parts)
-    return _tensorboard_app(events)
+        files.inside(folder, *path.relative_to(folder).parts)
 
-
-def _tensorboard_app(events: Path) -> WSGIApplication:
     import_extra("tensorboard", "tensorboard")
     from tensorboard import assets, default, program
     from tensorboard.backend import application
     from tensorboard.backend.event_processing.data_ingester import LocalDataIngester
 
-    # The projector opens whatever paths its configuration file names.
+    # Leave out the projector plugin: it opens any path that its configuration file names.
     plugins = [plugin for plugin in default.get_plugins() if "projector" not in repr(plugin)]
     board = program.TensorBoard(plugins, assets.get_default_assets_zip_provider())
     board.configure(logdir=str(events))
-    # This reader lives in our process. The default one would be a second server.
+    # Read the events in this process. TensorBoard's default reader would start a second server.
     ingester = LocalDataIngester(board.flags)
     ingester.start()
     return application.TensorBoardWSGIApp(

@@ -86,10 +86,11 @@ def dashboard(
 ) -> None:
     """Serve a run in optuna-dashboard, to this machine only."""
     from lrsearch.analysis import dashboards
-    from lrsearch.api.result import load
+    from lrsearch.api.result import load, stored_runs
 
     viewer = dashboards.tensorboard if tensorboard else dashboards.optuna_dashboard
-    with dashboards.Server(viewer(load(folder)), port) as server, suppress(KeyboardInterrupt):
+    app = viewer(folder, stored_runs(load(folder)))
+    with dashboards.DashboardServer(app, port) as server, suppress(KeyboardInterrupt):
         print(server.url, flush=True)
         print("Open that address in a browser. Ctrl-C stops the server.", file=sys.stderr)
         server.serve_forever()
