@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm  # these layers have no public base class
 
 _SAMPLES_PER_WINDOW = 32
 
@@ -27,7 +27,7 @@ class Average:
         self.count += 1
 
     def write(self) -> None:
-        """Put the average in the place of what it averages."""
+        """Overwrite the live tensors with their average."""
         if self.count:
             torch._foreach_copy_(self._sources, self.values)
 
@@ -41,12 +41,12 @@ class Average:
 
 
 class WindowMean(Average):
-    """The mean over a window of steps. It stands in for a cool-down and costs no training step."""
+    """The mean over a window of steps. It scores like weights after a cool-down of the rate."""
 
     window: tuple[int, int] | None = None
 
     def is_due(self, step: int, window: tuple[int, int] | None) -> bool:
-        """Neighbouring steps are much alike, so a few spread over the window do."""
+        """Whether to sample this step. Neighbouring steps are alike, so a few are enough."""
         if window is None or not window[0] < step <= window[1]:
             return False
         return (window[1] - step) % max(1, (window[1] - window[0]) // _SAMPLES_PER_WINDOW) == 0
@@ -72,7 +72,7 @@ def learning_norms(model: nn.Module) -> list[Any]:
 
 
 @contextmanager
-def recomputing(norms: list[Any]) -> Iterator[None]:
+def recomputing_statistics(norms: list[Any]) -> Iterator[None]:
     """Forward passes made inside replace the layers' statistics with their plain average."""
     momenta = [layer.momentum for layer in norms]
     for layer in norms:

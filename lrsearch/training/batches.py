@@ -10,7 +10,7 @@ import torch
 from lrsearch.core.errors import InputError
 from lrsearch.core.seeds import derive_seed
 from lrsearch.task import Task
-from lrsearch.training.loaders import Passes, length_of, passes_over
+from lrsearch.training.loaders import close_passes, length_of, passes_over
 from lrsearch.training.nested import cloned, size_in_bytes, to_device
 
 CACHE_BYTES = 512 * 2**20
@@ -50,7 +50,7 @@ class BatchSource:
         return min(self._valid_length, self._valid_steps or self._valid_length)
 
     def training(self, step: int) -> Any:
-        """The batch of a training step. Asking for steps in turn never reopens the loader."""
+        """The batch of a training step. Consecutive steps are read without reopening the loader."""
         at, batches = self._cursor or (None, iter(()))
         self._cursor = None
         if at != step:
@@ -68,7 +68,7 @@ class BatchSource:
         return [to_device(batch, self._device) for batch in self._opening[:count]]
 
     def validation(self, share: float = 1.0) -> Iterator[tuple[int, Any]]:
-        """Numbered validation batches. A share is spread evenly, in case they are sorted."""
+        """(index, batch) pairs. A `share` of them is spread evenly, in case the data is sorted."""
         length = self.valid_length
         count = min(length, max(_FEWEST_RUNG_BATCHES, round(length * share)))
         wanted = {number * length // count for number in range(count)}
@@ -84,7 +84,7 @@ class BatchSource:
         raise _empty("valid_loader")
 
     def split(self, name: str) -> Iterator[tuple[int, Any]]:
-        """One numbered pass over the "train", "valid" or "test" data."""
+        """(index, batch) pairs for one pass over the "train", "valid" or "test" data."""
         if name == "valid":
             yield from self.validation()
             return
@@ -97,12 +97,12 @@ class BatchSource:
             for index, batch in enumerate(passes(derive_seed(self._seed, name), 0, 0)):
                 yield index, to_device(batch, self._device)
         finally:
-            _close(passes)
+            close_passes(passes)
 
     def close(self) -> None:
         self._cursor = None
-        _close(self._train)
-        _close(self._valid)
+        close_passes(self._train)
+        close_passes(self._valid)
 
     def _pass(self, number: int, start: int) -> Iterator[Any]:
         return self._train(derive_seed(self._seed, "data", number), number, start)
@@ -165,7 +165,3 @@ def _empty(name: str) -> InputError:
         f"{name} gave no batch. It is empty, or it wraps a one-shot generator; "
         "it must be possible to iterate over it more than once."
     )
-
-
-def _close(passes: Passes) -> None:
-    getattr(passes, "close", lambda: None)()

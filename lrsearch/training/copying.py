@@ -13,10 +13,11 @@ from lrsearch.task import Task
 T = TypeVar("T", bound=Task)
 
 _SET_BY_SCHEDULERS = ("step", "_opt_called")
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
 def copy_task(task: T, shared: Collection[str] = ()) -> T:
-    """A task with its own model, optimizer, loss and callbacks, but for the `shared` parameters."""
+    """Copy the model, optimizer, loss and callbacks. The `shared` parameters are not copied."""
     memo: dict[int, Any] = {id(p): p for name, p in task.model.named_parameters() if name in shared}
     modules = [task.model, *([task.loss] if isinstance(task.loss, nn.Module) else [])]
     for holder in [*(inner for module in modules for inner in module.modules()), *task.callbacks]:
@@ -34,15 +35,12 @@ def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _allow_copying(holder: Any, memo: dict[int, Any]) -> None:
-    """Find stand-ins for the attributes that `deepcopy` refuses."""
+    """Tell `deepcopy`, through its memo, what to use for attributes that it cannot copy."""
     for name, value in getattr(holder, "__dict__", {}).items():
         if isinstance(value, Tensor) and not value.is_leaf:  # as legacy weight_norm leaves behind
             memo[id(value)] = value.detach().clone()
-        elif name not in vars(_BARE) and not isinstance(value, Tensor | nn.Module | Optimizer):
+        elif name not in _MODULE_FIELDS and not isinstance(value, Tensor | nn.Module | Optimizer):
             try:
                 copy.deepcopy(value, {id(holder): holder})
             except (TypeError, RuntimeError, copy.Error):  # a lock, a file, a connection
                 memo[id(value)] = value
-
-
-_BARE = nn.Module()

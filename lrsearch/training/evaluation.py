@@ -8,7 +8,7 @@ import torch
 
 from lrsearch.core.records import Kind, Scores
 from lrsearch.core.seeds import derive_seed
-from lrsearch.training.averages import learning_norms, recomputing
+from lrsearch.training.averages import learning_norms, recomputing_statistics
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
@@ -17,17 +17,17 @@ from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 
 _NORM_BATCHES = 10
-"""Mean weights have no BatchNorm statistics of their own; this many batches make some."""
+"""Averaged weights need new BatchNorm statistics, which are computed on this many batches."""
 
 
-def each_in_turn(
+def run_on_each(
     replicas: Sequence[Replica],
     batch: Any,
     seed: int,
     job: Job,
     act: Callable[[Replica, Any], None],
 ) -> None:
-    """Give each replica its own copy of a batch, under the same random numbers."""
+    """Call `act` on each replica, with its own copy of the batch and the same random numbers."""
     for replica in replicas:
         if replica.diverged:
             continue
@@ -36,27 +36,29 @@ def each_in_turn(
             act(replica, cloned(batch))
         except (RuntimeError, ValueError, AssertionError) as error:
             # Some losses and distributions raise on NaN rather than pass it on.
-            if is_out_of_memory(error) or not replica.has_wild_weights():
+            if is_out_of_memory(error) or not replica.has_exploded():
                 raise
             replica.diverged = True
 
 
 @contextmanager
-def ready(
+def evaluation_mode(
     replicas: Sequence[Replica], kind: Kind, job: Job, batch_source: BatchSource
 ) -> Iterator[None]:
-    """Replicas holding a kind of weights for evaluation, with BatchNorm statistics to match."""
+    """Swap in the raw, mean or EMA weights for evaluation, with BatchNorm statistics to match."""
     batches = job.study.precise_bn or (_NORM_BATCHES if kind == "mean" else 0)
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         norms = {r: learning_norms(r.state.model) if batches else [] for r in replicas}
         for replica in replicas:
             stack.enter_context(replica.eval_weights(kind, changes_buffers=bool(norms[replica])))
-        if stale := [replica for replica in replicas if norms[replica]]:
-            with recomputing([layer for replica in stale for layer in norms[replica]]):
+        if outdated := [replica for replica in replicas if norms[replica]]:
+            with recomputing_statistics(
+                [layer for replica in outdated for layer in norms[replica]]
+            ):
                 for index, batch in enumerate(batch_source.opening(batches)):
                     seed = derive_seed(job.study.seed, "norms", index)
-                    each_in_turn(stale, batch, seed, job, _forward_only)
+                    run_on_each(outdated, batch, seed, job, _forward_only)
         yield
 
 
@@ -68,7 +70,7 @@ def _forward_only(replica: Replica, batch: Any) -> None:
 def evaluate(
     replicas: Sequence[Replica], batches: Iterable[tuple[int, Any]], split: str, job: Job
 ) -> list[tuple[Scores, tuple[float, ...]]]:
-    """Each `ready` replica's scores, and its loss batch by batch."""
+    """Each replica's scores, and its loss on each batch. Call it inside `evaluation_mode`."""
     losses: dict[Replica, list[torch.Tensor]] = {replica: [] for replica in replicas}
 
     def score(replica: Replica, batch: Any) -> None:
@@ -84,13 +86,10 @@ def evaluate(
     for replica in replicas:
         replica.valid_meter.reset()
     for index, batch in batches:
-        each_in_turn(replicas, batch, derive_seed(job.study.seed, split, index), job, score)
+        run_on_each(replicas, batch, derive_seed(job.study.seed, split, index), job, score)
     results = []
     for replica, own in losses.items():
         scores = {} if replica.diverged else replica.valid_meter.read()
-        results.append((scores if "loss" in scores or not own else {}, _as_floats(own)))
+        by_batch = tuple(torch.stack(own).tolist()) if own else ()
+        results.append((scores if "loss" in scores or not own else {}, by_batch))
     return results
-
-
-def _as_floats(tensors: list[torch.Tensor]) -> tuple[float, ...]:
-    return tuple(torch.stack(tensors).tolist()) if tensors else ()

@@ -38,7 +38,7 @@ class Forward:
         return output
 
     def predict(self, model: Callable[..., Any], inputs: Any) -> Any:
-        """Call the model, with the inputs unpacked if its `forward` asks for them apart."""
+        """Call the model. If `forward` takes several arguments, a tuple or dict is unpacked."""
         if isinstance(inputs, Tensor):
             return model(inputs)
         parameters = self._parameters.values()
@@ -74,9 +74,7 @@ def split(batch: Any) -> tuple[Any, Any]:
         return batch[0], batch[1]
     if isinstance(batch, Mapping) and (target := next((k for k in _TARGETS if k in batch), None)):
         rest = {key: value for key, value in batch.items() if key not in (target, "extras")}
-        source = (
-            next(iter(rest)) if len(rest) == 1 else next((k for k in _INPUTS if k in rest), None)
-        )
+        source = next((key for key in (rest if len(rest) == 1 else _INPUTS) if key in rest), None)
         return rest[source] if source else rest, batch[target]
     found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else type(batch).__name__
     raise InputError(
@@ -101,7 +99,7 @@ def _as_output(result: Any, source: str) -> dict[str, Any]:
         )
     output = dict(result)
     if "loss" not in output and (parts := list(components(output).values())):
-        output["loss"] = sum(parts)  # as torchvision's detectors name their losses
+        output["loss"] = sum(parts)  # torchvision's detectors return only the parts
     return output
 
 

@@ -1,4 +1,4 @@
-"""Reaching a hyperparameter by its name: in the optimizer, the model, the loss, or by `apply`."""
+"""Setting a hyperparameter by its name: in the optimizer, the model, the loss, or by `apply`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,9 +20,7 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 def own_rates(optimizer: Optimizer) -> list[float]:
     """Each group's rate, from before any scheduler lowered it for a warm-up."""
-    rates: list[Any] = [
-        group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups
-    ]
+    rates: list[Any] = [g.get("initial_lr", g.get("lr")) for g in optimizer.param_groups]
     if any(rate is None for rate in rates) or not any(rate > 0 for rate in rates):
         raise InputError(f"The optimizer needs a learning rate above 0 to start from, not {rates}.")
     return [float(rate) for rate in rates]
@@ -37,46 +35,46 @@ def optimizer_settings(optimizer: Optimizer) -> Values:
 
 
 @dataclass(frozen=True)
-class _Knob:
-    """`own` is the task's value, and `reset` puts back exactly what the task had."""
+class _Accessor:
+    """Access to one hyperparameter. `own` is the task's value, which `reset` puts back."""
 
     own: Any
-    set: Apply
+    set: Apply = lambda state, value: None  # the runner reads rates and `accumulate` itself
     reset: Callable[[BranchState], None] = lambda state: None
 
 
 class HyperparameterSetter:
     """Applies a branch's values to any copy of one task.
 
-    A knob is looked up the first time it is named, when no copy has been changed in that respect.
+    A name is resolved on first use, so its original value is read before any branch changes it.
     """
 
     def __init__(self, state: BranchState, applies: Mapping[str, Apply], accumulate: int) -> None:
-        self._pristine, self._applies = state, applies
+        self._original, self._applies = state, applies
         self._groups = [dict(group) for group in state.optimizer.param_groups]
         self._rates = own_rates(state.optimizer)
         self._rate = next(rate for rate in self._rates if rate)
-        self._knobs = {"lr": _Knob(self._rate, _nothing), "accumulate": _Knob(accumulate, _nothing)}
+        self._accessors = {"lr": _Accessor(self._rate), "accumulate": _Accessor(accumulate)}
 
     def own_value(self, name: str) -> Any:
-        return self._knob(name).own
+        return self._accessor(name).own
 
     def apply(self, state: BranchState, values: Values) -> None:
-        setter = {name: self._knob(name) for name in values if not name.startswith(ROOT_PREFIX)}
-        for name, knob in self._knobs.items():
-            if name not in setter:
-                knob.reset(state)
-        for name, knob in setter.items():
-            knob.set(state, values[name])
+        named = {name: self._accessor(name) for name in values if not name.startswith(ROOT_PREFIX)}
+        for name, accessor in self._accessors.items():
+            if name not in named:
+                accessor.reset(state)
+        for name, accessor in named.items():
+            accessor.set(state, values[name])
 
     def restore_loss(self, state: BranchState) -> None:
-        """Branches with different losses can only be compared on the task's own."""
-        for name, knob in self._knobs.items():
+        """Undo searched `loss.` values, so that all branches are validated with the same loss."""
+        for name, accessor in self._accessors.items():
             if name.startswith("loss."):
-                knob.reset(state)
+                accessor.reset(state)
 
     def rates(self, values: Values) -> list[float]:
-        """Each group's rate. They keep their ratios, but for those that "lr.GROUP" multiplies."""
+        """Each group's rate. Groups keep their ratios, unless "lr.GROUP" multiplies one."""
         lr = values["lr"]
         rates = [lr if own == self._rate else own * (lr / self._rate) for own in self._rates]
         for name, factor in values.items():
@@ -84,19 +82,19 @@ class HyperparameterSetter:
                 rates[index] *= factor
         return rates
 
-    def _knob(self, name: str) -> _Knob:
-        if name not in self._knobs:
+    def _accessor(self, name: str) -> _Accessor:
+        if name not in self._accessors:
             owner, _, path = name.partition(".")
             if name in self._applies:
-                knob = _Knob(None, self._applies[name])
+                accessor = _Accessor(None, self._applies[name])
             elif owner == "lr" and self._named_groups(name):
-                knob = _Knob(1.0, _nothing)
+                accessor = _Accessor(1.0)
             elif owner in ("model", "loss") and path:
-                knob = self._attribute(name, owner, path)
+                accessor = self._attribute(name, owner, path)
             else:
-                knob = self._setting(name)
-            self._knobs[name] = knob
-        return self._knobs[name]
+                accessor = self._setting(name)
+            self._accessors[name] = accessor
+        return self._accessors[name]
 
     def _named_groups(self, name: str) -> list[int]:
         wanted = name.removeprefix("lr.")
@@ -106,15 +104,13 @@ class HyperparameterSetter:
         known = did_you_mean(wanted, [label for _, label in labels])
         raise _unknown(name, f"the optimizer has no parameter group {wanted!r}{known}")
 
-    def _setting(self, name: str) -> _Knob:
+    def _setting(self, name: str) -> _Accessor:
         setting = name.removeprefix("optimizer.")
-        known = optimizer_settings(self._pristine.optimizer)
+        known = optimizer_settings(self._original.optimizer)
         if setting not in known:
             others = ["accumulate", "model.dropout", "loss.label_smoothing"]
-            kind = type(self._pristine.optimizer).__name__
-            raise _unknown(
-                name, f"{kind} has no such setting{did_you_mean(name, [*known, *others])}"
-            )
+            kind, hint = type(self._original.optimizer), did_you_mean(name, [*known, *others])
+            raise _unknown(name, f"{kind.__name__} has no such setting{hint}")
         part = _BETAS.get(setting) if "betas" in self._groups[0] else None
         key = setting if part is None else "betas"
         own = [group[key] if part is None else group[key][part] for group in self._groups]
@@ -125,28 +121,27 @@ class HyperparameterSetter:
         ]
 
         def write(state: BranchState, values: list[Any]) -> None:
-            for group, value, skip in zip(
-                state.optimizer.param_groups, values, exempt, strict=True
-            ):
+            groups = state.optimizer.param_groups
+            for group, value, skip in zip(groups, values, exempt, strict=True):
                 if part is not None:
                     value = tuple(value if i == part else b for i, b in enumerate(group[key]))
                 if not skip:
                     group[key] = tuple(value) if isinstance(value, list) else value
 
         first = next((value for value, skip in zip(own, exempt, strict=True) if not skip), own[0])
-        return _Knob(first, lambda s, value: write(s, [value] * len(own)), lambda s: write(s, own))
+        return _Accessor(first, lambda s, new: write(s, [new] * len(own)), lambda s: write(s, own))
 
-    def _attribute(self, name: str, owner: str, path: str) -> _Knob:
+    def _attribute(self, name: str, owner: str, path: str) -> _Accessor:
         def holders(state: BranchState) -> list[tuple[Any, str]]:
             return _holders(getattr(state, owner), name, path.split("."))
 
-        own = [getattr(holder, attribute) for holder, attribute in holders(self._pristine)]
+        own = [getattr(holder, attribute) for holder, attribute in holders(self._original)]
 
         def write(state: BranchState, values: list[Any]) -> None:
             for (holder, attribute), value in zip(holders(state), values, strict=True):
                 setattr(holder, attribute, value)
 
-        return _Knob(own[0], lambda s, value: write(s, [value] * len(own)), lambda s: write(s, own))
+        return _Accessor(own[0], lambda s, new: write(s, [new] * len(own)), lambda s: write(s, own))
 
 
 def _holders(root: Any, name: str, path: list[str]) -> list[tuple[Any, str]]:
@@ -166,10 +161,6 @@ def _holders(root: Any, name: str, path: list[str]) -> list[tuple[Any, str]]:
     if isinstance(value, nn.Module | Tensor):
         raise _unknown(name, f"is a {type(value).__name__}, not a setting; use apply for it")
     return [(holder, path[-1])]
-
-
-def _nothing(state: BranchState, value: Any) -> None:
-    """The runner reads this value itself."""
 
 
 def _unknown(name: str, message: str) -> StudyError:

@@ -1,4 +1,4 @@
-"""What is found out about a task before training, with a batch or two."""
+"""Checking and describing a task before training, with a batch or two."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,11 +22,11 @@ from lrsearch.training.pool import ReplicaPool, on_device
 from lrsearch.training.replica import Replica
 from lrsearch.training.runtime import RuntimeOptions
 
-_KERNEL_SETTINGS = ("fused", "foreach", "capturable", "differentiable")
+_IMPLEMENTATION_FLAGS = ("fused", "foreach", "capturable", "differentiable")
 
 
 def check_task(task: Any) -> Task:
-    """Refuse objects that cannot be trained as a whole."""
+    """Refuse a task whose parts are of the wrong type, or do not belong together."""
     if not isinstance(task, Task):
         raise InputError(f"The task function should return a lrsearch.Task, not {_kind(task)}.")
     if not isinstance(task.model, nn.Module):
@@ -87,8 +87,8 @@ def dry_run(job: Job, batch: Any, steps: int = 2) -> Replica:
 def frozen_parameters(job: Job, batch_source: BatchSource, is_varied: bool) -> frozenset[str]:
     """The parameters that branches can share.
 
-    Those without gradients may still change: by a momentum update in the step, which a rehearsal
-    shows, or when the user's code unfreezes them, which nothing shows in advance.
+    A parameter without gradients may still change. A dry run shows whether the step changes it, as
+    a momentum encoder's does. Callbacks could unfreeze it at any time, so with them none is shared.
     """
     model = job.task.model
     fixed = {n: p for n, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
@@ -103,7 +103,7 @@ def frozen_parameters(job: Job, batch_source: BatchSource, is_varied: bool) -> f
 def fingerprint(
     task: PreparedTask, lengths: Mapping[str, Any], batches: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """What must stay the same for a run to resume. Data counts by its first batches."""
+    """What must stay the same for a run to resume. Data is judged by its first batches."""
     weights = {n: t for n, t in task.model.state_dict().items() if isinstance(t, torch.Tensor)}
     settings = optimizer_settings(task.optimizer)
     optimizer = {"class": type(task.optimizer).__name__, "lr": own_rates(task.optimizer)}
@@ -112,27 +112,24 @@ def fingerprint(
         {
             "model": {name: str(list(tensor.shape)) for name, tensor in weights.items()},
             "optimizer": optimizer
-            | {k: v for k, v in settings.items() if k not in _KERNEL_SETTINGS},
+            | {k: v for k, v in settings.items() if k not in _IMPLEMENTATION_FLAGS},
             "loss": loss.__name__ if loss.__module__.startswith("torch.nn") else None,
             "callbacks": [type(callback).__name__ for callback in task.callbacks],
             "data": {
                 **lengths,
                 "checksum": task.data_digest,
-                **{f"first {name} batch": _profile(batch) for name, batch in batches.items()},
+                **{f"first {name} batch": _signature(batch) for name, batch in batches.items()},
             },
         }
     )
 
 
-def _profile(batch: Any) -> dict[str, Any]:
+def _signature(batch: Any) -> dict[str, Any]:
     """A few numbers that differ between data sets, but hardly between devices."""
     profile: dict[str, Any] = {}
     for number, tensor in enumerate(t for t in tensors_in(batch) if not t.is_sparse):
-        sizes = (
-            tensor.detach().cpu().flatten().abs().double()
-            if tensor.dtype != torch.bool
-            else tensor.cpu().flatten().double()
-        )
+        values = tensor.detach().cpu().flatten()
+        sizes = (values if tensor.dtype == torch.bool else values.abs()).double()
         slope = torch.linspace(0, 2, len(sizes), dtype=torch.float64)
         profile[f"shape {number}"] = str(list(tensor.shape))
         profile[f"weighted sum {number}"] = float(sizes.nan_to_num(0, 0, 0) @ slope)

@@ -15,7 +15,7 @@ from lrsearch.training.runtime import RuntimeOptions
 @dataclass(frozen=True)
 class Job:
     """Attributes:
-    task: In its initial state, and never changed. Every variant is fed by its loaders.
+    task: In its initial state, and never changed. Its loaders also serve every variant.
     variant: Makes the task for other arguments of the task factory.
     frozen: The parameters that never change, which branches share and snapshots leave out.
     applies: Users' functions for their own dimensions, by name.

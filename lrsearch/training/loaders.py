@@ -1,5 +1,6 @@
-"""Any loader, made to give the same batches whenever a pass is entered at the same place."""
+"""Reproducible passes over any loader: a pass gives the same batches wherever it is entered."""
 
+import copy
 import inspect
 import itertools
 import signal
@@ -43,14 +44,26 @@ def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passe
         return lambda seed, _, start: loader.iterate(seed, start, device)
     if isinstance(loader, list | tuple):
         return lambda _, __, start: itertools.islice(loader, start, None)
-    if (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and not isinstance(loader.dataset, IterableDataset)
-        and loader.batch_sampler is not None
-    ):
-        return _Indexed(loader, device)
-    return partial(_streamed, loader)
+    return _IndexedPasses(loader, device) if is_indexed(loader) else partial(_streamed, loader)
+
+
+def close_passes(passes: Passes) -> None:
+    if isinstance(passes, _IndexedPasses) and passes.iterator is not None:
+        _stop_workers(passes.iterator)
+
+
+def _stop_workers(iterator: Any) -> None:
+    """torch has no public way: it stops workers only once nothing refers to their iterator."""
+    iterator._shutdown_workers()
+    for process in iterator._workers:  # one that hangs would ignore torch's SIGTERM too
+        process.kill()
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether this is an ordinary DataLoader, which loads batches by their rows' indices."""
+    is_ordinary = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    is_stream = is_ordinary and isinstance(loader.dataset, IterableDataset)
+    return is_ordinary and not is_stream and loader.batch_sampler is not None
 
 
 def length_of(loader: Any) -> int | None:
@@ -72,7 +85,7 @@ def _begin_pass(loader: Any, seed: int, number: int) -> None:
 
 
 def _seeded(items: Iterable[Any], seed: int) -> Iterator[Any]:
-    """Each item is drawn under its own seed, whatever training does to the generators between."""
+    """Draw each item under its own seed, so that training's random numbers cannot affect it."""
     iterator = iter(items)
     for index in itertools.count():
         seed_globals(derive_seed(seed, index))
@@ -84,20 +97,21 @@ def _seeded(items: Iterable[Any], seed: int) -> Iterator[Any]:
 
 def _streamed(loader: Iterable[Any], seed: int, number: int, start: int) -> Iterator[Any]:
     _begin_pass(loader, seed, number)
-    if isinstance(loader, DataLoader):
-        loader._iterator = None  # persistent workers would keep their old seeds
+    if isinstance(loader, DataLoader) and loader.persistent_workers:
+        loader = copy.copy(loader)  # the same workers would keep their old seeds
+        vars(loader)["persistent_workers"] = False
     return itertools.islice(_seeded(loader, seed), start, None)
 
 
 @dataclass(frozen=True)
-class _Order:
+class _BatchRequest:
     seed: int
     number: int
     indices: Any
 
 
 class _Fetcher(Dataset[Any]):
-    """Loads a whole batch under the seed of its order, so it is the same in any process."""
+    """Loads a whole batch under its request's seed, so it is the same in any process."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset, self._collate = loader.dataset, loader.collate_fn
@@ -105,18 +119,18 @@ class _Fetcher(Dataset[Any]):
         self._generators = own_generators(loader.dataset)
         self._number: int | None = None
 
-    def __getitem__(self, order: Any) -> Any:
+    def __getitem__(self, request: Any) -> Any:
         dataset: Any = self.dataset
-        if self._collate is default_collate and (found := _rows(dataset, order.indices)):
+        if self._collate is default_collate and (found := _rows(dataset, request.indices)):
             return found
-        if order.number != self._number and hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(order.number)
-        self._number = order.number
-        seed_globals(order.seed)
-        seed_generators(self._generators, order.seed)
+        if request.number != self._number and hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(request.number)
+        self._number = request.number
+        seed_globals(request.seed)
+        seed_generators(self._generators, request.seed)
         if getattr(dataset, "__getitems__", None):
-            return self._collate(dataset.__getitems__(order.indices))
-        return self._collate([dataset[index] for index in order.indices])
+            return self._collate(dataset.__getitems__(request.indices))
+        return self._collate([dataset[index] for index in request.indices])
 
     def start_worker(self, worker: int) -> None:
         for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # the main process decides when to stop
@@ -141,13 +155,14 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class _Indexed:
+class _IndexedPasses:
     """A DataLoader over an indexable data set. Batches before `start` are never loaded."""
 
     def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
         self._loader, self._fetcher = loader, _Fetcher(loader)
-        self._orders: Iterator[_Order] = iter(())
+        self._requests: Iterator[_BatchRequest] = iter(())
         self._workers = None
+        self.iterator: Iterator[Any] | None = None
         if loader.num_workers:
             self._workers = DataLoader(
                 self._fetcher,
@@ -163,25 +178,18 @@ class _Indexed:
                 pin_memory=device.type == "cuda",
             )
 
-    def __iter__(self) -> Iterator[_Order]:
-        return self._orders
+    def __iter__(self) -> Iterator[_BatchRequest]:
+        return self._requests
 
     def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
         _begin_pass(self._loader, seed, number)
         assert self._loader.batch_sampler is not None
-        orders = (
-            _Order(derive_seed(seed, "load", index), number, indices)
+        requests = (
+            _BatchRequest(derive_seed(seed, "load", index), number, indices)
             for index, indices in enumerate(_seeded(self._loader.batch_sampler, seed))
         )
-        self._orders = itertools.islice(orders, start, None)
+        self._requests = itertools.islice(requests, start, None)
         if self._workers is None:
-            return map(self._fetcher.__getitem__, self._orders)
-        return iter(self._workers)
-
-    def close(self) -> None:
-        """End the loader's worker processes."""
-        workers: Any = None if self._workers is None else self._workers._iterator
-        if workers is not None:
-            workers._shutdown_workers()
-            for process in workers._workers:  # one that hangs would ignore torch's SIGTERM too
-                process.kill()
+            return map(self._fetcher.__getitem__, self._requests)
+        self.iterator = iter(self._workers)
+        return self.iterator

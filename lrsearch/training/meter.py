@@ -1,8 +1,8 @@
 """Running sums of a loss, its components and metrics. They stay on the device until read."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -21,11 +21,8 @@ def for_metrics(output: Mapping[str, Any], post: Postprocess | None) -> tuple[An
     if output.get("predictions") is None or output.get("targets") is None:
         return None
     predictions = map_tensors(_in_full_precision, output["predictions"])
-    return (
-        post(predictions, output["targets"])
-        if post
-        else (main_output(predictions), output["targets"])
-    )
+    targets = output["targets"]
+    return post(predictions, targets) if post else (main_output(predictions), targets)
 
 
 def _in_full_precision(tensor: Tensor) -> Tensor:
@@ -34,14 +31,13 @@ def _in_full_precision(tensor: Tensor) -> Tensor:
 
 
 class Meter:
-    """Sums, counts, and divides once: a short last batch counts for what it holds."""
+    """Weighted means over batches, so that a short last batch counts only for its samples."""
 
     def __init__(
         self, metrics: Mapping[str, Any], postprocess: Postprocess | None, device: torch.device
     ) -> None:
-        self.metrics = {
-            n: copy.deepcopy(m).to(device) for n, m in metrics.items() if is_stateful(m)
-        }
+        self.metrics = {n: deepcopy(m).to(device) for n, m in metrics.items() if is_stateful(m)}
+        self._updates = dict.fromkeys(self.metrics, 0)
         self._functions = {name: m for name, m in metrics.items() if not is_stateful(m)}
         self.has_metrics = bool(metrics)
         self._postprocess, self._device = postprocess, device
@@ -59,8 +55,9 @@ class Meter:
     def add_predictions(self, output: Mapping[str, Any]) -> None:
         if not (pair := for_metrics(output, self._postprocess)):
             return
-        for metric in self.metrics.values():
+        for name, metric in self.metrics.items():
             metric.update(*arranged(metric, *pair))
+            self._updates[name] += 1
         for name, function in self._functions.items():
             for column, value in flattened(name, function(*pair)).items():
                 self.add_value(column, value, output["weight"])
@@ -77,7 +74,7 @@ class Meter:
         self.weights[name] = self.weights.get(name, 0) + weight
 
     def mean(self, name: str) -> float | None:
-        """This waits for the device. None if nothing was added."""
+        """The weighted mean, or None if nothing was added. This waits for the device."""
         if name not in self.sums:
             return None
         return float(self.sums[name]) / weight if (weight := float(self.weights[name])) else None
@@ -85,38 +82,37 @@ class Meter:
     def read(self) -> Scores:
         values: dict[str, Any] = {name: self.mean(name) for name in self.sums}
         for name, metric in self.metrics.items():
-            if metric.update_count:
+            if self._updates[name]:
                 values |= flattened(name, _computed(metric))
         numbers = {k: float(v) for k, v in components(values).items()}
         return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
     def reset(self) -> None:
         self.sums, self.weights = {}, {}
-        for metric in self.metrics.values():
-            if metric.update_count:
+        for name, metric in self.metrics.items():
+            if self._updates[name]:
                 metric.reset()
+                self._updates[name] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        metrics = {n: (m.update_count, m.metric_state) for n, m in self.metrics.items()}
+        metrics = {n: (self._updates[n], m.metric_state) for n, m in self.metrics.items()}
         return {"sums": self.sums, "weights": self.weights, "metrics": metrics}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()
-        self.sums = {
-            n: t.to(self._device, self._dtype, copy=True) for n, t in state["sums"].items()
-        }
-        rest = map_tensors(
-            lambda t: t.to(self._device), cloned((state["weights"], state["metrics"]))
-        )
-        self.weights = rest[0]
-        for name, (count, values) in rest[1].items():
-            for attribute, value in {"_update_count": count, **values}.items():
+        sums, self.weights, metrics = cloned((state["sums"], state["weights"], state["metrics"]))
+        self.sums = {name: total.to(self._device, self._dtype) for name, total in sums.items()}
+        self.weights, metrics = map_tensors(lambda t: t.to(self._device), (self.weights, metrics))
+        for name, (count, values) in metrics.items():
+            self._updates[name] = count
+            for attribute, value in values.items():
                 setattr(self.metrics[name], attribute, value)
 
 
 def _computed(metric: Any) -> Any:
     try:
-        return metric.compute()
+        # The instance's `compute` would also gather from other ranks, which is the executor's job.
+        return type(metric).compute(metric)
     except ValueError:
         if not hasattr(metric, "lrsearch_layout"):
             raise

@@ -27,7 +27,7 @@ _CLASSIFICATION = {
 def build_metrics(
     wanted: Any, sample: tuple[Any, Any] | None, ignore_index: int | None, base: Path, key: Key
 ) -> dict[str, Any]:
-    """Metrics by name. `sample` holds predictions and targets, whose shapes named ones go by."""
+    """Metrics by name. Built-in ones follow the shapes in `sample`, (predictions, targets)."""
     metrics = {}
     for place, (name, item) in enumerate(_entries(wanted)):
         item = Spec(name=item) if isinstance(item, str) else item
@@ -47,7 +47,6 @@ def build_metrics(
             raise StudyError.at((*key, place), f"there is already a column named {name!r}")
         if is_stateful(metric):
             metric.reset()
-            metric.sync_on_compute = metric._to_sync = False  # ranks are the executor's business
         metrics[name] = metric
     return metrics
 
@@ -64,10 +63,8 @@ def _entries(wanted: Any) -> list[tuple[str | None, Any]]:
         return [(None, Spec.model_validate(wanted))]
     entries: list[tuple[str | None, Any]] = []
     for item in as_list(wanted):
-        is_pair = isinstance(item, tuple) and len(item) == 2
-        entries += (
-            [item] if is_pair else _entries(item) if hasattr(item, "items") else [(None, item)]
-        )
+        pair = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+        entries += _entries(item) if hasattr(item, "items") else [pair]
     return entries
 
 

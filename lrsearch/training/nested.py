@@ -1,4 +1,4 @@
-"""Tensors nested in tuples, lists and mappings: batches, outputs and snapshots."""
+"""The one walker of nested tuples, lists and mappings: batches, outputs and snapshots."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -12,22 +12,28 @@ _ATOMS = (str, bytes, int, float, type(None))
 
 
 def map_tensors(
-    function: Callable[[Tensor], Any], tree: Any, other: Callable[[Any], Any] = lambda leaf: leaf
+    function: Callable[[Tensor], Any],
+    tree: Any,
+    other: Callable[[Any], Any] = lambda leaf: leaf,
+    is_leaf: Callable[[Any], bool] | None = None,
 ) -> Any:
-    """New containers, with `function` applied to each tensor and `other` to unknown objects."""
+    """New containers, with `function` applied to each tensor and `other` to unknown objects.
+
+    A list or tuple for which `is_leaf` is true goes to `other` whole.
+    """
     if isinstance(tree, Tensor):
         return function(tree)
     if isinstance(tree, _ATOMS):
         return tree
-    if isinstance(tree, list | tuple):
-        items = [map_tensors(function, item, other) for item in tree]
+    if isinstance(tree, list | tuple) and not (is_leaf and is_leaf(tree)):
+        items = [map_tensors(function, item, other, is_leaf) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, Mapping):
-        mapped = {key: map_tensors(function, item, other) for key, item in tree.items()}
+        mapped = {key: map_tensors(function, item, other, is_leaf) for key, item in tree.items()}
         if type(tree) is dict or not isinstance(tree, MutableMapping):
             return mapped
         same_kind = copy.copy(tree)
-        for key, item in mapped.items():
+        for key, item in mapped.items():  # not `update`, which transformers' outputs refuse
             same_kind[key] = item
         return same_kind
     return other(tree)
@@ -42,12 +48,12 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
 
 
 def cloned(tree: Any) -> Any:
-    """A copy that shares nothing which could be changed in place."""
+    """A deep copy: changing it in place leaves the original alone."""
     return map_tensors(Tensor.clone, tree, copy.deepcopy)
 
 
 def to_host(tree: Any) -> Any:
-    """A detached copy on the host. Tensors that are one object, as tied weights are, stay so."""
+    """A detached copy on the CPU. Tied weights stay tied."""
     copies: dict[int, Tensor] = {}
 
     def copied(tensor: Tensor) -> Tensor:
@@ -80,13 +86,13 @@ def size_in_bytes(tree: Any) -> int:
 
 def sample_count(batch: Any) -> int:
     """How many samples a batch holds, going by its first tensor."""
-    if _comes_as_lists(batch):
+    if _is_detection_batch(batch):
         return len(batch[-1])
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1)
 
 
-def _comes_as_lists(batch: Any) -> bool:
-    """Whether this is a detector's batch: a list of images, and a list of a mapping for each."""
+def _is_detection_batch(batch: Any) -> bool:
+    """Whether this is a list of images with a list of dicts, as torchvision's detectors take."""
     last = batch[-1] if isinstance(batch, list | tuple) and batch else None
     return isinstance(last, list | tuple) and bool(last) and isinstance(last[0], Mapping)
 
@@ -109,6 +115,6 @@ def resized(batch: Any, size: int) -> Any:
             return tensor
         return tensor.repeat(-(-size // count), *[1] * (tensor.dim() - 1))[:size]
 
-    if _comes_as_lists(batch):
+    if _is_detection_batch(batch):
         return [[part[index % count] for index in range(size)] for part in batch]
     return map_tensors(repeated, batch)

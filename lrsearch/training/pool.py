@@ -21,10 +21,10 @@ MakeReplica = Callable[[Task, Job, HyperparameterSetter], Replica]
 class ReplicaPool:
     def __init__(self, task: Task, job: Job, make: MakeReplica = Replica) -> None:
         self._job, self._make = job, make
-        self._pattern = on_device(task, job.runtime)
+        self._template = on_device(task, job.runtime)
         state = BranchState(task.model, task.optimizer, task.loss, task.callbacks)
         self.setter = HyperparameterSetter(state, job.applies, job.study.accumulate)
-        first = make(self._pattern, job, self.setter)
+        first = make(self._template, job, self.setter)
         seed_globals(derive_seed(job.study.seed, "start"), job.runtime.device)
         first.call_hooks("on_run_start")
         self.initial = first.snapshot()
@@ -33,14 +33,14 @@ class ReplicaPool:
     def take(self) -> Replica:
         if self._idle:
             return self._idle.pop(0)
-        return self._make(copy_task(self._pattern, self._job.frozen), self._job, self.setter)
+        return self._make(copy_task(self._template, self._job.frozen), self._job, self.setter)
 
     def give_back(self, replica: Replica) -> None:
         self._idle.append(replica)
 
 
 def on_device(task: Task, runtime: RuntimeOptions) -> Task:
-    """A copy of the task on the device, set up for the chosen kernels."""
+    """A copy of the task on the device, in the chosen memory layout, fused if so chosen."""
     task = copy_task(task)
     optimizer_state = task.optimizer.state_dict()
     task.model.to(runtime.device)

@@ -1,4 +1,4 @@
-"""Randomness as a function of position.
+"""Random numbers that depend only on the study's seed and the step.
 
 Each batch is loaded, and each step taken, under a seed derived from the study's seed and the step.
 So siblings see the same shuffles and dropout masks, validation has no effect on training, and a
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_HOLDERS = ("dataset", "datasets", "transform", "transforms", "sampler", "batch_sampler")
+_LOADER_PARTS = ("dataset", "datasets", "transform", "transforms", "sampler", "batch_sampler")
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -34,7 +34,7 @@ def own_generators(holder: Any, depth: int = 4) -> list[Any]:
     for name, value in getattr(holder, "__dict__", {}).items():
         if isinstance(value, _GENERATORS):
             found.append(value)
-        elif name in _HOLDERS and depth:
+        elif name in _LOADER_PARTS and depth:
             for inner in value[:100] if isinstance(value, list | tuple) else [value]:
                 found += own_generators(inner, depth - 1)
     return found
@@ -53,16 +53,11 @@ def seed_generators(generators: list[Any], seed: int) -> None:
 
 @contextmanager
 def preserved_randomness() -> Iterator[None]:
-    """Leave the caller's global generators as they were."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
-    mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    """Leave the caller's generators on the CPU as they were. `configured` sees to a GPU's."""
+    python, numpy = random.getstate(), np.random.get_state()
     try:
-        yield
+        with torch.random.fork_rng(devices=[]):
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        torch.cuda.set_rng_state_all(cuda)
-        if mps is not None:
-            torch.mps.set_rng_state(mps)

@@ -25,7 +25,7 @@ _HUGE = 1e12
 
 
 class Replica:
-    """A fork copies a snapshot into a replica in place; nothing is rebuilt."""
+    """A model, optimizer, loss and callbacks. A fork loads a snapshot into them in place."""
 
     branch: Branch
 
@@ -53,7 +53,7 @@ class Replica:
             hook(self.state)
 
     def train_step(self, batch: Any, window: tuple[int, int] | None) -> None:
-        """One batch: forward, backward and, once enough are gathered, the optimizer's step."""
+        """One batch: forward, backward and, once enough are accumulated, the optimizer's step."""
         state, job, updater = self.state, self._job, self.updater
         per_epoch = job.clock.steps_per_epoch
         state.batch, state.epoch = batch, state.step // per_epoch + 1
@@ -90,7 +90,7 @@ class Replica:
         loss = self.meter.mean("loss")
         self.diverged |= not math.isfinite(loss) if loss is not None else "loss" in self.meter.sums
 
-    def has_wild_weights(self) -> bool:
+    def has_exploded(self) -> bool:
         return any(p.numel() and not p.detach().abs().max() < _HUGE for p in self._learned.values())
 
     def set_mode(self, training: bool) -> None:
@@ -99,11 +99,9 @@ class Replica:
 
     @contextmanager
     def eval_weights(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
-        """Evaluation mode with that kind of weights; afterwards all is as it was, bit for bit."""
+        """Switch to eval mode and the raw, mean or EMA weights. On exit, restore all exactly."""
         model, optimizer = self.state.model, self.state.optimizer
-        has_modes = hasattr(
-            optimizer, "eval"
-        )  # Schedule-Free validates other weights than it trains
+        has_modes = hasattr(optimizer, "eval")  # Schedule-Free's `eval` changes the weights
         changed: list[Tensor] = []
         if kind != "raw" or has_modes or changes_buffers:
             changed = [t.detach() for t in (*self._learned.values(), *model.buffers())]
@@ -129,6 +127,7 @@ class Replica:
     def snapshot(self) -> Snapshot:
         state = self.state
         weights = self._model_state()
+        loss = dict(state.loss.state_dict()) if isinstance(state.loss, nn.Module) else None
         progress = {"branch": state.branch, "step": state.step, "born": self.born}
         return to_host(
             progress
@@ -140,9 +139,7 @@ class Replica:
                 "model": weights,
                 "buffers": {n: b for n, b in state.model.named_buffers() if n not in weights},
                 "requires_grad": [p.requires_grad for p in self._learned.values()],
-                "loss": dict(state.loss.state_dict())
-                if isinstance(state.loss, nn.Module)
-                else None,
+                "loss": loss,
                 "ema": self.ema.named(),
                 "ema_count": self.ema.count,
                 "mean": (self.mean.named(), self.mean.count, self.mean.window),
@@ -155,10 +152,7 @@ class Replica:
         state = self.state
         state.model.load_state_dict(snapshot["model"], strict=False)
         for name, buffer in snapshot["buffers"].items():  # those that are not persistent
-            owner, _, attribute = name.rpartition(".")
-            _put_buffer(
-                state.model.get_submodule(owner), attribute, buffer, self._job.runtime.device
-            )
+            _put_buffer(state.model, name, buffer, self._job.runtime.device)
         for parameter, flag in zip(self._learned.values(), snapshot["requires_grad"], strict=True):
             parameter.requires_grad_(flag)
         if isinstance(state.loss, nn.Module):
@@ -176,9 +170,9 @@ class Replica:
         self.born, self.diverged = snapshot["born"], snapshot["diverged"]
 
     def load_branch(self, branch: Branch, snapshot: Snapshot) -> None:
-        """Take up a branch from its own snapshot, or as a child of another's.
+        """Continue a branch from its own snapshot, or start it from its parent's.
 
-        Values come after the snapshot, or the optimizer's saved settings would overwrite them.
+        Its values are applied last, or the optimizer's saved settings would overwrite them.
         """
         self.load(snapshot)
         self.branch, self.state.branch, self.state.values = branch, branch.id, branch.values
@@ -211,8 +205,9 @@ def _plain_state(callback: Callback) -> Mapping[str, Any]:
     return {name: value for name, value in callback.state_dict().items() if is_plain(value)}
 
 
-def _put_buffer(module: nn.Module, name: str, value: Tensor, device: torch.device) -> None:
-    own = getattr(module, name)
+def _put_buffer(model: nn.Module, path: str, value: Tensor, device: torch.device) -> None:
+    owner, _, name = path.rpartition(".")
+    own = getattr(module := model.get_submodule(owner), name)
     if own is not None and own.shape == value.shape:
         own.copy_(value)
     else:  # a cache that grows with the inputs, such as rotary embeddings keep

@@ -1,4 +1,4 @@
-"""The one runner: it keeps branches alive on a device and feeds them the same batches."""
+"""The runner: it holds branches on one device and trains them on the same batches."""
 
 import math
 import time
@@ -20,7 +20,7 @@ from lrsearch.core.records import (
 )
 from lrsearch.core.seeds import derive_seed
 from lrsearch.training.batches import BatchSource
-from lrsearch.training.evaluation import each_in_turn, evaluate, ready
+from lrsearch.training.evaluation import evaluate, evaluation_mode, run_on_each
 from lrsearch.training.job import Job
 from lrsearch.training.memory import keep_freed_memory
 from lrsearch.training.pool import MakeReplica, ReplicaPool
@@ -30,7 +30,7 @@ from lrsearch.training.stacking import Stack, can_stack
 
 _EARLY_CHECKS = (4, 16, 64)
 _CHECK_EVERY = 256
-"""A branch's loss is read at these ages only, since reading it makes a GPU wait."""
+"""The loss is checked only at these steps after a fork, since reading it makes a GPU wait."""
 
 
 def _next_check(age: int) -> int:
@@ -39,7 +39,7 @@ def _next_check(age: int) -> int:
 
 
 @dataclass
-class _Seat:
+class _Slot:
     """A branch, either live in a replica or parked as a snapshot on the host."""
 
     branch: Branch
@@ -55,7 +55,7 @@ class _Seat:
 
 
 class Runner:
-    """An `Executor` for one device in this process. Beyond `max_live`, branches go in waves."""
+    """An `Executor` for one device in this process. It trains in waves of `max_live` branches."""
 
     longest_call = 1.0
     """`train` returns after this many seconds, even if steps have become slower than foreseen."""
@@ -65,7 +65,7 @@ class Runner:
     ) -> None:
         self._job, self._batch_source, self._make_replica = job, batch_source, make_replica
         self._pools: dict[str, ReplicaPool] = {}
-        self._seats: dict[int, _Seat] = {}
+        self._slots: dict[int, _Slot] = {}
         self.max_live = job.study.max_live or math.inf
         keep_freed_memory()
 
@@ -80,12 +80,12 @@ class Runner:
         self.drop([branch.id for branch in branches])
         for branch in branches:
             pool = self.pool(branch.values)
-            self._seats[branch.id] = _Seat(branch, pool, snapshot or pool.initial)
+            self._slots[branch.id] = _Slot(branch, pool, snapshot or pool.initial)
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
         positions = self._positions(request)
         if waiting := [id for id in request.branches if not positions[id].done]:
-            waiting.sort(key=lambda id: not isinstance(self._seats[id].holder, Replica))
+            waiting.sort(key=lambda id: not isinstance(self._slots[id].holder, Replica))
             start = positions[waiting[0]].step
             wave = next(self._waves([id for id in waiting if positions[id].step == start]))
             self._train_wave(wave, range(start, min(request.until, start + limit)), request.window)
@@ -115,7 +115,7 @@ class Runner:
             if stack:
                 stack.train_step(batch, seed, window)
             else:
-                each_in_turn(wave, batch, seed, job, lambda r, own: r.train_step(own, window))
+                run_on_each(wave, batch, seed, job, lambda r, own: r.train_step(own, window))
             if time.monotonic() > deadline:
                 break
         if stack:
@@ -123,32 +123,26 @@ class Runner:
         return step + 1
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
-        readings = {
-            r.branch: r
-            for wave in self._waves(request.branches)
-            for r in self._score(wave, request)
-        }
-        return [readings[id] for id in request.branches]
+        waves = self._waves(request.branches)
+        results = {each.branch: each for wave in waves for each in self._score(wave, request)}
+        return [results[id] for id in request.branches]
 
     def _score(self, wave: list[Replica], request: TrainRequest) -> Iterator[EvalResult]:
         job = self._job
+        share = job.study.search.rung_data if request.partial else 1.0
         valid: dict[Replica, dict[Kind, Scores]] = {replica: {} for replica in wave}
         losses: dict[Replica, dict[Kind, tuple[float, ...]]] = {replica: {} for replica in wave}
         for replica in wave:
             replica.check_loss()
         for kind in request.kinds:
-            if not (sound := [replica for replica in wave if not replica.diverged]):
+            if not (healthy := [replica for replica in wave if not replica.diverged]):
                 break
-            with ready(sound, kind, job, self._batch_source):
-                batches = self._batch_source.validation(
-                    job.study.search.rung_data if request.partial else 1.0
-                )
-                for replica, result in zip(
-                    sound, evaluate(sound, batches, "valid", job), strict=True
-                ):
-                    valid[replica][kind], losses[replica][kind] = result
+            with evaluation_mode(healthy, kind, job, self._batch_source):
+                scored = evaluate(healthy, self._batch_source.validation(share), "valid", job)
+            for replica, pair in zip(healthy, scored, strict=True):
+                valid[replica][kind], losses[replica][kind] = pair
         for replica in wave:
-            reading = EvalResult(
+            result = EvalResult(
                 replica.branch.id,
                 replica.state.step,
                 train=replica.meter.read(),
@@ -160,42 +154,40 @@ class Runner:
                 fault="diverged" if replica.diverged else None,
                 batch_losses=losses[replica],
             )
-            yield (
-                self._close_row(replica, reading)
-                if request.closes and not reading.fault
-                else reading
-            )
+            closes = request.closes and not result.fault
+            yield self._close_row(replica, result) if closes else result
 
-    def _close_row(self, replica: Replica, reading: EvalResult) -> EvalResult:
+    def _close_row(self, replica: Replica, result: EvalResult) -> EvalResult:
+        """Start the next row of the history, and tell callbacks if an epoch has ended."""
         replica.meter.reset()
-        replica.state.scores = reading.columns("raw")
-        if reading.step % self._job.clock.steps_per_epoch:
-            return reading
+        replica.state.scores = result.columns("raw")
+        if result.step % self._job.clock.steps_per_epoch:
+            return result
         self._call_hooks(replica, "on_epoch_end")
-        return replace(reading, wants_stop=replica.state.wants_stop)
+        return replace(result, wants_stop=replica.state.wants_stop)
 
     def snapshot(self, branch: int) -> Snapshot:
-        holder = self._seats[branch].holder
+        holder = self._slots[branch].holder
         return holder.snapshot() if isinstance(holder, Replica) else holder
 
     def finalize(self, branch: int) -> Snapshot:
         replica = self.replica(branch)
         self._call_hooks(replica, "on_round_end")
-        replica.mean.load(None, 0)  # no window outlasts a round
+        replica.mean.load(None, 0)  # the mean is never carried into the next round
         return replica.snapshot()
 
     def export(self, branch: int, kind: Kind) -> Export:
         replica = self.replica(branch)
-        with ready([replica], kind, self._job, self._batch_source):
+        with evaluation_mode([replica], kind, self._job, self._batch_source):
             return replica.export()
 
     def drop(self, branches: Sequence[int]) -> None:
-        for seat in filter(None, (self._seats.pop(id, None) for id in branches)):
-            if isinstance(seat.holder, Replica):
-                seat.pool.give_back(seat.holder)
+        for slot in filter(None, (self._slots.pop(id, None) for id in branches)):
+            if isinstance(slot.holder, Replica):
+                slot.pool.give_back(slot.holder)
 
     def close(self) -> None:
-        self._seats.clear()
+        self._slots.clear()
         self._pools.clear()
 
     def replica(self, branch: int) -> Replica:
@@ -217,34 +209,30 @@ class Runner:
         replica.call_hooks(event)
 
     def _positions(self, request: TrainRequest) -> dict[int, Position]:
-        return {id: self._seats[id].position(request.until) for id in request.branches}
+        return {id: self._slots[id].position(request.until) for id in request.branches}
 
     def _waves(self, ids: Sequence[int]) -> Iterator[list[Replica]]:
-        """Bring branches to life, as many at a time as may be, parking others to make room."""
+        """Load branches into replicas, `max_live` at a time, parking others to make room."""
         size = int(min(self.max_live, len(ids)))
         for first in range(0, len(ids), size):
             wave = ids[first : first + size]
-            others = [
-                seat
-                for id, seat in self._seats.items()
-                if id not in wave and isinstance(seat.holder, Replica)
-            ]
+            live = (id for id, slot in self._slots.items() if isinstance(slot.holder, Replica))
+            others = [self._slots[id] for id in live if id not in wave]
             while len(others) + len(wave) > self.max_live:
                 self._park(others.pop())
-            yield [self._wake(self._seats[id]) for id in wave]
+            yield [self._wake(self._slots[id]) for id in wave]
 
-    def _park(self, seat: _Seat) -> None:
-        replica = seat.holder
+    def _park(self, slot: _Slot) -> None:
+        replica = slot.holder
         assert isinstance(replica, Replica)
-        seat.holder = replica.snapshot()
-        seat.pool.give_back(replica)
+        slot.holder = replica.snapshot()
+        slot.pool.give_back(replica)
 
-    def _wake(self, seat: _Seat) -> Replica:
-        if not isinstance(seat.holder, Replica):
-            replica, job = seat.pool.take(), self._job
-            seed_globals(
-                derive_seed(job.study.seed, "fork", seat.holder["step"]), job.runtime.device
-            )
-            replica.load_branch(seat.branch, seat.holder)
-            seat.holder = replica
-        return seat.holder
+    def _wake(self, slot: _Slot) -> Replica:
+        if not isinstance(slot.holder, Replica):
+            replica, job = slot.pool.take(), self._job
+            seed = derive_seed(job.study.seed, "fork", slot.holder["step"])
+            seed_globals(seed, job.runtime.device)
+            replica.load_branch(slot.branch, slot.holder)
+            slot.holder = replica
+        return slot.holder

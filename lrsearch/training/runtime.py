@@ -1,6 +1,5 @@
 """Device, precision and fast paths. `auto` follows fixed rules, never timings, and says why."""
 
-import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -19,9 +18,9 @@ from lrsearch.training.nested import size_in_bytes
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
-_SMALL = 100_000
-_SLIGHT_STEPS, _SLIGHT_BYTES = 50, 4 * 2**20
-"""On the CPU, epochs under both keep the plain kernels, and with them a plain loop's bits."""
+_STACK_PARAMETERS = 100_000
+_SHORT_STEPS, _SHORT_BYTES = 50, 4 * 2**20
+"""CPU epochs below both limits gain nothing from fast paths, so these stay off."""
 
 
 @dataclass(frozen=True)
@@ -63,16 +62,16 @@ def choose_device(wanted: str, key: str = "device") -> Choice:
 def choose(
     study: Study, task: Task, device: Choice, steps: int, batch: Any, width: int
 ) -> dict[str, Choice]:
-    """Settle every `auto`, for epochs of `steps` such batches and about `width` siblings."""
+    """Decide every `auto`, for epochs of `steps` such batches and about `width` siblings."""
     where = torch.device(device.value)
-    is_slight = steps < _SLIGHT_STEPS and steps * size_in_bytes(batch) < _SLIGHT_BYTES
+    is_short = steps < _SHORT_STEPS and steps * size_in_bytes(batch) < _SHORT_BYTES
     plain = None
     if study.deterministic:
         plain = "deterministic is set"
     elif where.type == "mps":
         plain = "untried on MPS"
-    elif where.type == "cpu" and (width == 1 or is_slight):
-        plain = "a short or unforked run on the CPU keeps the bits of a plain loop"
+    elif where.type == "cpu" and (width == 1 or is_short):
+        plain = "a short or unforked CPU run equals a plain loop exactly without it"
     rules = {
         "channels_last": _channels_last(task.model, where),
         "fused": _fused(task),
@@ -118,9 +117,8 @@ def _channels_last(model: nn.Module, device: torch.device) -> Choice:
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     if device.type == "cpu" and any(map(_overruns_onednn, convolutions)):
         return Choice(False, "it is unsafe on the CPU for a narrow, strided 1x1 convolution")
-    return Choice(
-        bool(convolutions), f"the model has {'' if convolutions else 'no '}2-d convolutions"
-    )
+    found = "2-d convolutions" if convolutions else "no 2-d convolutions"
+    return Choice(bool(convolutions), f"the model has {found}")
 
 
 def _overruns_onednn(layer: nn.Conv2d) -> bool:
@@ -131,20 +129,20 @@ def _overruns_onednn(layer: nn.Conv2d) -> bool:
 
 def _stack(model: nn.Module, width: int) -> Choice:
     if width < 4:
-        return Choice(False, "it pays from four branches up")
+        return Choice(False, "it is faster only with four branches or more")
     weighted = (m for m in model.modules() if next(m.parameters(recurse=False), None) is not None)
     is_dense = all(isinstance(m, nn.Linear | nn.LayerNorm | nn.BatchNorm1d) for m in weighted)
-    if not is_dense or sum(parameter.numel() for parameter in model.parameters()) > _SMALL:
-        return Choice(False, "it pays for small dense networks only")
+    if (
+        not is_dense
+        or sum(parameter.numel() for parameter in model.parameters()) > _STACK_PARAMETERS
+    ):
+        return Choice(False, "it is faster only for small dense networks")
     return Choice(True, "the model is a small dense network")
 
 
 def _fused(task: Task) -> Choice:
     optimizer = task.optimizer
-    if (
-        type(optimizer) not in _FUSABLE
-        or "fused" not in inspect.signature(type(optimizer)).parameters
-    ):
+    if type(optimizer) not in _FUSABLE:
         return Choice(False, f"{type(optimizer).__name__} has no fused kernel")
     if any(getattr(module, "sparse", False) is True for module in task.model.modules()):
         return Choice(False, "the model has sparse gradients")
@@ -159,7 +157,9 @@ def _threads(study: Study) -> Choice:
         return Choice(study.threads, "as set")
     processes = study.workers or len(study.devices) or 1
     cores = max(1, joblib.cpu_count() // processes)  # joblib heeds CPU affinity and cgroups
-    return Choice(min(torch.get_num_threads(), cores), "torch's own, within the cores at hand")
+    return Choice(
+        min(torch.get_num_threads(), cores), "torch's default, limited to the available cores"
+    )
 
 
 @contextmanager
@@ -175,15 +175,25 @@ def configured(runtime: RuntimeOptions, deterministic: bool) -> Iterator[None]:
         if runtime.threads and runtime.threads != torch.get_num_threads():
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(runtime.threads)
-        if runtime.device.type == "cuda":
-            torch.cuda.init()
-            undo.enter_context(torch.cuda.device(runtime.device))
+        if (device := runtime.device).type != "cpu":
+            undo.enter_context(torch.random.fork_rng([device.index or 0], device_type=device.type))
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
             switch(torch.backends.cuda.matmul, "allow_tf32", runtime.tf32)
             switch(torch.backends.cudnn, "allow_tf32", runtime.tf32)
             if deterministic:
-                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
                 switch(torch.backends.cudnn, "benchmark", False)
-                if not torch.are_deterministic_algorithms_enabled():
-                    undo.callback(torch.use_deterministic_algorithms, False)
-                    torch.use_deterministic_algorithms(True, warn_only=True)
+                undo.enter_context(deterministic_algorithms())
+        yield
+
+
+@contextmanager
+def deterministic_algorithms() -> Iterator[None]:
+    with ExitStack() as undo:
+        if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        if not torch.are_deterministic_algorithms_enabled():
+            undo.callback(torch.use_deterministic_algorithms, False)
+            torch.use_deterministic_algorithms(True, warn_only=True)
         yield

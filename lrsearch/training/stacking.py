@@ -1,8 +1,8 @@
-"""Siblings as one vectorised model, for models so small that Python is what takes the time.
+"""Siblings as one vectorised model, for models so small that Python's overhead dominates.
 
 Each branch's parameters are one row of a matrix. `torch.func.vmap` runs all rows at once, and a
-stock optimizer steps them, with a parameter group for each branch and group. The replicas stay the
-truth: a stack is made from them for a stretch of steps, and written back.
+stock optimizer steps them, with a parameter group for each branch and group. A stack is temporary:
+it is built from the replicas, trained for some steps, and written back into them.
 """
 
 import itertools
@@ -25,7 +25,7 @@ _OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 def obstacle(job: Job) -> str | None:
-    """What keeps a job from being stacked, as far as that can be told without trying."""
+    """Why a job cannot be stacked, as far as that can be told without trying."""
     task, study = job.task, job.study
     groups = task.optimizer.param_groups
     optimized = {p for group in groups for p in group["params"] if p.requires_grad}
@@ -76,13 +76,7 @@ class _Stepper(nn.Module):
 class Stack:
     def __init__(self, wave: Sequence[Replica], job: Job) -> None:
         self._wave, self._job = wave, job
-        self._groups = [
-            [
-                [p for p in group["params"] if p.requires_grad]
-                for group in r.state.optimizer.param_groups
-            ]
-            for r in wave
-        ]
+        self._groups = [_trained_groups(replica.state.optimizer) for replica in wave]
         self._parameters = [list(itertools.chain(*groups)) for groups in self._groups]
         self._sizes = [parameter.numel() for parameter in self._parameters[0]]
         self._weights = torch.stack([_joined(own) for own in self._parameters])
@@ -142,11 +136,8 @@ class Stack:
 
     def _run_one(self, batch: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         output = functional_call(self._stepper, tensors, (batch,))
-        meter = self._wave[0].meter
-        kept = {
-            n: output[n] for n in ("predictions", "targets") if meter.has_metrics and n in output
-        }
-        return components(output) | kept
+        kept = ("predictions", "targets") if self._wave[0].meter.has_metrics else ()
+        return components(output) | {name: output[name] for name in kept if name in output}
 
     def _joint_optimizer(self) -> torch.optim.Optimizer:
         groups, states = [], {}
@@ -183,6 +174,10 @@ class Stack:
         for parameters, row in zip(self._parameters, self._weights, strict=True):
             for parameter, part in zip(parameters, row.split(self._sizes), strict=True):
                 parameter.detach().copy_(part.view(parameter.shape))
+
+
+def _trained_groups(optimizer: torch.optim.Optimizer) -> list[list[Tensor]]:
+    return [[p for p in group["params"] if p.requires_grad] for group in optimizer.param_groups]
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

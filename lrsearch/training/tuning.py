@@ -1,4 +1,4 @@
-"""Settling a job's kernels: by the rules, by an earlier run's choices, and by what works."""
+"""Choosing a job's precision and fast paths, and turning off those that fail in a dry run."""
 
 import logging
 import textwrap
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def tune(
     job: Job, batch_source: BatchSource, device: Choice, width: int, earlier: Mapping[str, Choice]
 ) -> tuple[Job, dict[str, Choice]]:
-    """The job with its kernels, and the choices behind them."""
+    """The job with its runtime options, and why each was chosen. A resume keeps the `earlier`."""
     study, [batch] = job.study, batch_source.opening(1)
     choices = choose(study, job.task, device, job.clock.steps_per_epoch, batch, width)
     if earlier and torch.device(earlier["device"].value).type == job.runtime.device.type:

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from lrsearch.training.job import Job
 from lrsearch.training.nested import cloned
 
-_KERNEL_FLAGS = ("fused", "foreach", "capturable")
+_IMPLEMENTATION_FLAGS = ("fused", "foreach", "capturable")
 
 
 class Updater:
-    """Owns a branch's optimizer. Gradients that wait for their step are part of its state."""
+    """Owns a branch's optimizer. Accumulated gradients are part of its state."""
 
     def __init__(self, optimizer: Optimizer, job: Job) -> None:
         self.optimizer, self._study = optimizer, job.study
@@ -34,7 +34,7 @@ class Updater:
             group["lr"] = rate * factor
 
     def backward(self, loss: Tensor, weight: Any, accumulate: int) -> None:
-        """Batches of one step count by their weight, as if they had been one large batch."""
+        """Accumulate gradients by each batch's weight, as if the batches were one large batch."""
         if not self.held:
             self._divisor, self._weight = weight * accumulate, 0
         if self.held or accumulate > 1:
@@ -104,10 +104,10 @@ class Updater:
 
 
 def load_optimizer(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """Load a copy of `state`, which `load_state_dict` would share, and keep our own kernels."""
+    """Load a copy of `state` (torch would share its tensors), keeping `fused` and `foreach`."""
     state = cloned(state)
     for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True):
-        saved.update({flag: own[flag] for flag in _KERNEL_FLAGS if flag in own})
+        saved.update({flag: own[flag] for flag in _IMPLEMENTATION_FLAGS if flag in own})
     optimizer.load_state_dict(dict(state))
     for parameter, entries in optimizer.state.items():
         for name, value in entries.items() if isinstance(entries, dict) else ():

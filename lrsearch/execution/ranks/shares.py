@@ -1,23 +1,23 @@
-"""Which samples of a training batch are a rank's."""
+"""Dividing a training batch among the ranks."""
 
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lrsearch.training.nested import sample_count
+from lrsearch.training.nested import map_tensors, sample_count
 
 
 class Share(NamedTuple):
-    """A rank's part of a batch. One that `is_whole` is run by all ranks, and counts once."""
+    """A rank's part of a batch. If it `is_whole`, every rank runs all of it, and it counts once."""
 
     batch: Any
     is_whole: bool = False
 
 
 class _IndivisibleError(Exception):
-    pass
+    """Part of a batch has no row for each sample: a graph's edges, say."""
 
 
 @dataclass(frozen=True)
@@ -35,26 +35,21 @@ class Seat:
         """This rank's part of a batch that has been loaded whole."""
         count = sample_count(batch)
         if part := self.part(count):
-            try:
-                return Share(_cut(batch, part, count, is_top=True))
-            except _IndivisibleError:
-                pass
+            with suppress(_IndivisibleError):
+                return Share(_cut(batch, part, count))
         return Share(batch, is_whole=True)
 
 
-def _cut(tree: Any, part: slice, count: int, is_top: bool = False) -> Any:
-    if isinstance(tree, str | bytes | int | float | None) or getattr(tree, "ndim", None) == 0:
-        return tree
-    if isinstance(tree, Mapping):
-        items = {key: _cut(item, part, count) for key, item in tree.items()}
-        return items if type(tree) is dict else type(tree)(items)  # type: ignore[call-arg]
-    if isinstance(tree, list | tuple) and (is_top or not _holds_samples(tree, count)):
-        cuts = [_cut(item, part, count) for item in tree]
-        return type(tree)(*cuts) if hasattr(tree, "_fields") else type(tree)(cuts)
-    is_array = hasattr(tree, "ndim") and not getattr(tree, "is_sparse", False)
-    if (is_array or isinstance(tree, list | tuple)) and len(tree) == count:
-        return tree[part]
-    raise _IndivisibleError  # a graph's edges, say: only the loader knows how to divide them
+def _cut(batch: Any, part: slice, count: int) -> Any:
+    def rows(leaf: Any) -> Any:
+        if getattr(leaf, "ndim", None) == 0:
+            return leaf
+        is_array = hasattr(leaf, "ndim") and not getattr(leaf, "is_sparse", False)
+        if (is_array or isinstance(leaf, list | tuple)) and len(leaf) == count:
+            return leaf[part]
+        raise _IndivisibleError
+
+    return map_tensors(rows, batch, rows, lambda x: x is not batch and _holds_samples(x, count))
 
 
 def _holds_samples(items: list[Any] | tuple[Any, ...], count: int) -> bool:
