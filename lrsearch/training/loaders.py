@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -59,7 +59,7 @@ def _stop_workers(iterator: Any) -> None:
         process.kill()
 
 
-def is_indexed(loader: Any) -> bool:
+def is_indexed(loader: Any) -> TypeGuard[DataLoader[Any]]:
     """Whether this is an ordinary DataLoader, which loads batches by their rows' indices."""
     is_ordinary = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     is_stream = is_ordinary and isinstance(loader.dataset, IterableDataset)

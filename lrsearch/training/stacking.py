@@ -176,7 +176,7 @@ class Stack:
                 parameter.detach().copy_(part.view(parameter.shape))
 
 
-def _trained_groups(optimizer: torch.optim.Optimizer) -> list[list[Tensor]]:
+def _trained_groups(optimizer: torch.optim.Optimizer) -> list[list[nn.Parameter]]:
     return [[p for p in group["params"] if p.requires_grad] for group in optimizer.param_groups]
 
 

@@ -21,7 +21,9 @@ class _IndivisibleError(Exception):
 
 
 @dataclass(frozen=True)
-class Seat:
+class Shard:
+    """One of `size` equal parts of every batch."""
+
     rank: int
     size: int
 
@@ -38,6 +40,9 @@ class Seat:
             with suppress(_IndivisibleError):
                 return Share(_cut(batch, part, count))
         return Share(batch, is_whole=True)
+
+
+Seat = Shard
 
 
 def _cut(batch: Any, part: slice, count: int) -> Any:
