@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.winners import Point
+from lrsearch.controller.strategies import strategy_named
 from lrsearch.core.records import Round, Values
 from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
@@ -40,7 +41,7 @@ class Diagnosis:
 def diagnose(run: StoredRun) -> list[Diagnosis]:
     curve = list(winners.learning_curve(run))
     overfitting, improving = list(_overfitting(run, curve)), list(_still_improving(run, curve))
-    if run.info.strategy == "fixed":  # it made no choice that could have been wrong
+    if not strategy_named(run.info.strategy).forks:  # it made no choice that could have been wrong
         return [*overfitting, *improving]
     collapse = list(_collapse(run))
     # Either of these makes the lowest rate win, and wider gammas would cure neither.
@@ -61,7 +62,7 @@ def _collapse(run: StoredRun) -> Iterator[Diagnosis]:
         f"1/{_COLLAPSE} of its peak since epoch {clock.epoch_of(since + 1)}. In a short round a "
         "lower rate wins by removing noise, though a higher one would pay later."
     )
-    if run.info.strategy == "greedy":
+    if strategy_named(run.info.strategy).is_short_sighted:
         advice, setting = "Set search.strategy to lookahead.", "search.strategy"
     else:
         advice, setting = "Lengthen search.horizon, or raise search.min_lr.", "search.horizon"
@@ -86,7 +87,7 @@ def _bounds(run: StoredRun) -> Iterator[Diagnosis]:
 
 
 def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
-    if run.info.strategy == "pbt":  # a copy has no siblings to be at the edge of
+    if not strategy_named(run.info.strategy).compares_siblings:
         return
     forks = winners.forks(run)
     needed = min(_LONG_STREAK, max(_FEWEST_FORKS, len(forks) // 3))
@@ -151,7 +152,7 @@ def _noise(run: StoredRun) -> Iterator[Diagnosis]:
 
 
 def _is_negligible(round: Round) -> bool:
-    own = [reading for reading in round.readings if reading.branch == round.survivors[0]]
+    own = [result for result in round.readings if result.branch == round.survivors[0]]
     loss = own[-1].columns("raw").get("valid_loss", 0.0) if own else 0.0
     return abs(round.margin or 0.0) < _NEGLIGIBLE * abs(loss)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from lrsearch.analysis.comparison import Comparison
-from lrsearch.api.result import Result, as_result
+from lrsearch.api.result import Result, as_result, opened
 from lrsearch.store.reader import StoredRun
 
 Run = str | os.PathLike[str] | Result
@@ -26,8 +26,8 @@ def compare(*runs: Run | Iterable[Run] | Mapping[str, Run]) -> Comparison:
             given += [(None, as_result(run)) for run in each]
     labelled: dict[str, StoredRun] = {}
     for label, (_, result) in zip(_labels(given), given, strict=True):
-        folds = {f"{label}/{fold.folder.name}": fold._stored for fold in result.folds}
-        labelled |= folds or {label: result._stored}
+        folds = {f"{label}/{fold.folder.name}": opened(fold).stored for fold in result.folds}
+        labelled |= folds or {label: opened(result).stored}
     return Comparison(labelled)
 
 

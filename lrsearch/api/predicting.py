@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from lrsearch.api.rebuilding import source_of
-from lrsearch.api.result import Result, as_result
+from lrsearch.api.result import Result, as_result, opened
+from lrsearch.config import imports
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError
 from lrsearch.training.runtime import choose_device
@@ -23,6 +23,7 @@ __all__ = ["as_csv", "predict"]
 _log = logging.getLogger(__name__)
 
 
+@imports.scope()
 def predict(
     run: str | os.PathLike[str] | Result,
     inputs: Any,
@@ -42,20 +43,20 @@ def predict(
         trust: Run the code that the study names, where its model or a transform is an import path.
     """
     result = as_result(run)
-    runs = result.folds or (result,)
-    if result._stored.study.get("task") is not None:
+    runs, first = result.folds or (result,), opened(result)
+    if first.stored.study.get("task") is not None:
         raise InputError(
             f"{result.folder} was trained on a task of its user's own, whose preprocessing "
             "lrsearch does not know. Call lrsearch.load(folder, model=model).model on your inputs."
         )
-    source = source_of(result).with_keywords({"device": device})
+    source = first.source_to_rerun().with_keywords({"device": device})
     study = source.validate()
     assert study.data
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size should be 1 or more, not {batch_size}.")
-    base = source.base if trust or result._trust or result._source else None
+    base = source.base if trust or first.trust or first.source else None
 
-    unlabelled = Unlabelled.read(inputs, study, runs[0]._stored.info.about)
+    unlabelled = Unlabelled.read(inputs, study, first.stored.info.about)
     for note in unlabelled.notes:
         _log.warning(note)
     path = None if output is None else Path(output)
@@ -76,7 +77,7 @@ def predict(
 
 
 def _trained(run: Result, study: Study, weights: str, base: Path | None) -> predictions.Trained:
-    about = run._stored.info.about
+    about = opened(run).stored.info.about
     model = rebuild_model(study, about, base)
     try:
         model.load_state_dict(run.state_dict(weights))

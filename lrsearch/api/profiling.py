@@ -10,7 +10,7 @@ import torch
 
 from lrsearch.api.result import Result, as_result
 from lrsearch.api.searching import PathLike
-from lrsearch.api.testing import prepared_again
+from lrsearch.api.testing import job_of
 from lrsearch.core.errors import InputError
 from lrsearch.training.forward import Forward, split
 from lrsearch.training.memory import is_out_of_memory, wait_for
@@ -34,7 +34,7 @@ def profile(
     if not batch_sizes or min(*batch_sizes, repeats) < 1:
         raise InputError("Batch sizes and repeats must be 1 or more.")
     result, rows = as_result(run), []
-    with prepared_again(result, "best", task, settings) as ready, torch.no_grad():
+    with job_of(result, "best", task, settings) as ready, torch.no_grad():
         runtime = ready.job.runtime
         own = on_device(ready.job.task, runtime)
         own.model.eval().load_state_dict(result.state_dict())

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from lrsearch.api.rebuilding import source_of
-from lrsearch.api.result import Result, as_result
+from lrsearch.api.launching import start, unused_beside
+from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike, source_from_objects, source_from_study
-from lrsearch.config.search import Bracket
+from lrsearch.config.search import Bracket, without_search
 from lrsearch.config.source import StudySource
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.controller.probes import starts
@@ -17,7 +17,6 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import recipe_of
 from lrsearch.core.records import Objective, root_arguments
 from lrsearch.core.schedule import Schedule
-from lrsearch.engine.launch import Launch, launch, unused_beside
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -46,14 +45,18 @@ def replay(
         )
     if to not in ("latest", "best"):
         raise InputError(f"Replay goes to 'latest' or 'best', not {to!r}.")
-    stored = result._stored
+    stored = opened(result).stored
     recipe = recipe_of(
         stored.info.clock, stored.rounds, stored.marks.get("best") if to == "best" else None
     )
     if not recipe.segments:
         raise InputError(f"{stored.folder} has no finished round of training to replay.")
-    source = source_of(result, task) if study is None else _unsearched(source_from_study(study))
-    # The same kernels give the same bits. A replay has no siblings to stack.
+    source = (
+        opened(result).source_to_rerun(task)
+        if study is None
+        else _unsearched(source_from_study(study))
+    )
+    # The same runtime options give the same bits. A replay has no siblings to stack.
     runtime = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
     given = {"schedule": Schedule(recipe).to_dict(), **settings}
     source = source.with_keywords(runtime | given if study is None else given)
@@ -66,12 +69,11 @@ def replay(
     beside = stored.folder.resolve().with_name(f"{stored.folder.resolve().name}-replay")
     folder = Path(output) if output else unused_beside(beside)
     like, fold = stored if is_same_start else None, stored.info.fold if checked.folds else None
-    return launch(Launch(source, folder, quiet=quiet, like=like, fold=fold))
+    return start(source, folder, quiet=quiet, like=like, fold=fold)
 
 
 def _unsearched(source: StudySource) -> StudySource:
-    dimensions = source.validate().search.dimensions
-    search = {"strategy": "fixed", "space": {n: dict(d) for n, d in dimensions.items() if d.apply}}
+    search = without_search(source.validate().search.dimensions)
     return StudySource({**source.data, "search": search}, source.base, source.places)
 
 
@@ -118,11 +120,11 @@ def bracket(source: StudySource, quiet: bool) -> FoundRate:
     source = StudySource({**data, "search": search}, source.base, source.places)
     with tempfile.TemporaryDirectory(prefix="lrsearch-") as folder:
         fold = 0 if study.folds else None
-        result = launch(Launch(source, Path(folder), quiet=quiet, probes_only=True, fold=fold))
-    round = result._stored.rounds[0]
+        result = start(source, Path(folder), quiet=quiet, probes_only=True, fold=fold)
+    round = opened(result).stored.rounds[0]
     last = result.history.groupby("branch").tail(1).sort_values("lr")
     probes = last[["lr", "score", "state"]].reset_index(drop=True)
-    info = result._stored.info
+    info = opened(result).stored.info
     has_loss = any("loss" in scores for each in round.readings for scores in each.valid.values())
-    [start] = starts(round, [info.start], probing, Objective() if has_loss else info.objective)
-    return FoundRate(start["lr"], round.reason, probes, result.summary["cost_epochs"])
+    [found] = starts(round, [info.start], probing, Objective() if has_loss else info.objective)
+    return FoundRate(found["lr"], round.reason, probes, result.summary["cost_epochs"])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lrsearch.analysis.summary import summarize, summarize_folds
+from lrsearch.api.opened import OpenedRun
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import recipe_of
 from lrsearch.core.schedule import Schedule
@@ -42,8 +43,7 @@ class Result:
         model: nn.Module | None = None,
         trust: bool = False,
     ) -> None:
-        self._stored, self._source = stored, source
-        self._task, self._model, self._trust = task, model, trust
+        self._stored, self._opened = stored, OpenedRun(stored, source, task, model, trust)
 
     def __repr__(self) -> str:
         status, monitor, best = (self.summary[key] for key in ("status", "monitor", "best_value"))
@@ -162,7 +162,7 @@ class Result:
     def _trained(self) -> tuple[nn.Module, Optimizer | None]:
         from lrsearch.api.rebuilding import rebuild
 
-        return rebuild(self, self._export("best"))
+        return rebuild(self._opened, self._export("best"))
 
     def _export(self, label: str) -> dict[str, Any]:
         try:
@@ -226,3 +226,8 @@ def as_result(run: str | os.PathLike[str] | Result) -> Result:
 def stored_runs(result: Result) -> list[StoredRun]:
     """The records behind a result: its run's, or those of each fold."""
     return result._runs
+
+
+def opened(result: Result) -> OpenedRun:
+    """What is behind a result, or behind its first fold."""
+    return result._opened

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lrsearch.api.launching import default_folder, start
 from lrsearch.api.result import Result
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError
-from lrsearch.engine.launch import Launch, default_folder, launch
 from lrsearch.task import Task
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def search(
     """
     source = source_from_objects(model, optimizer, loss, train_loader, valid_loader, settings)
     folder = Path(output) if output else default_folder(str(source.data["name"]), timestamped=True)
-    return launch(Launch(source, folder, resume, quiet))
+    return start(source, folder, resume=resume, quiet=quiet)
 
 
 def run(
@@ -59,7 +59,7 @@ def run(
     Keywords override the study's keys. The folder is `runs/<name>` unless `output` is given.
     """
     source = source_from_study(study).with_keywords(settings)
-    return launch(Launch(source, Path(output) if output else None, resume, quiet))
+    return start(source, Path(output) if output else None, resume=resume, quiet=quiet)
 
 
 def source_from_study(study: PathLike | Mapping[str, Any]) -> StudySource:

@@ -5,13 +5,11 @@ from contextlib import closing, contextmanager
 from typing import Any, Literal
 
 from lrsearch.analysis.summary import mean_scores
-from lrsearch.api.rebuilding import source_of
-from lrsearch.api.result import Result, as_result
+from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError, did_you_mean
-from lrsearch.core.lineage import Recipe, Segment
-from lrsearch.core.schedule import Schedule
-from lrsearch.engine.preparation import Prepared, prepare
+from lrsearch.core.records import root_arguments
+from lrsearch.engine.jobs import OpenJob, open_job
 from lrsearch.training.runner import Runner
 
 _SPLITS = ("train", "valid", "test")
@@ -35,10 +33,10 @@ def test(
     found = []
     for each in result.folds or [result]:
         state = each.state_dict(weights)
-        with prepared_again(each, weights, task, settings) as ready:
+        with job_of(each, weights, task, settings) as ready:
             runner = Runner(ready.job, ready.batch_source)
             with closing(runner):
-                found.append(runner.evaluate(each._stored.values_of(weights), state, split))
+                found.append(runner.evaluate(opened(each).stored.values_of(weights), state, split))
     return {f"{split}_{name}": value for name, value in mean_scores(found).items()}
 
 
@@ -46,15 +44,11 @@ test.__test__ = False  # type: ignore[attr-defined]  # or pytest collects it whe
 
 
 @contextmanager
-def prepared_again(
-    result: Result, weights: str, task: Any, settings: dict[str, Any]
-) -> Iterator[Prepared]:
-    """A stored run's task, in the variant that those weights belong to."""
-    stored = result._stored
-    clock = stored.info.clock
-    recipe = Recipe(clock, (Segment(0, clock.total, stored.values_of(weights)),))
-    unneeded = {"checkpoint": None, "monitor": "train_loss", "keep_best_of": ()}
-    keywords = unneeded | {"schedule": Schedule(recipe).to_dict()} | settings
-    source = source_of(result, task).with_keywords(keywords)
-    with prepare(source, fold=stored.info.fold, earlier=stored.info.choices) as ready:
-        yield ready
+def job_of(result: Result, weights: str, task: Any, settings: dict[str, Any]) -> Iterator[OpenJob]:
+    """A stored run's job, in the variant of the task that those weights belong to."""
+    run = opened(result)
+    source = run.source_to_rerun(task).with_keywords({"checkpoint": None} | settings)
+    arguments, info = root_arguments(run.stored.values_of(weights)), run.stored.info
+    study = source.validate()
+    with open_job(study, source.base, arguments, fold=info.fold, earlier=info.choices) as job:
+        yield job

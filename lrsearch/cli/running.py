@@ -33,11 +33,11 @@ def run(
     quiet: Quiet = False,
 ) -> None:
     """Search. The same command again resumes."""
+    from lrsearch.api.launching import start
     from lrsearch.config.source import StudySource
-    from lrsearch.engine.launch import Launch, launch
 
     source = StudySource.read(study).with_assignments(assignments or ())
-    _conclude(lambda: launch(Launch(source, output, resume=not fresh, quiet=quiet)))
+    _conclude(lambda: start(source, output, resume=not fresh, quiet=quiet))
 
 
 @commands.command()

@@ -5,7 +5,9 @@ import importlib.util
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +17,22 @@ import cloudpickle
 from lrsearch.config.base import Spec
 from lrsearch.core.errors import Fault, Key, StudyError, did_you_mean
 
+_UNDO: ContextVar[ExitStack] = ContextVar("undo")
 
+
+@contextmanager
+def scope() -> Iterator[ExitStack]:
+    """Until the outermost block ends, a study's code can import the files beside it, and is sent
+    to workers by value. After that, `sys.path` and cloudpickle are as they were."""
+    if undo := _UNDO.get(None):
+        yield undo
+        return
+    with ExitStack() as undo:
+        undo.callback(_UNDO.reset, _UNDO.set(undo))
+        yield undo
+
+
+@scope()
 def resolve(path: Any, base: Path, key: Key) -> Any:
     """The object at "file.py:name", "package.module:name" or "package.module.name".
 
@@ -28,6 +45,9 @@ def resolve(path: Any, base: Path, key: Key) -> Any:
         raise StudyError.at(key, f"name what to take from the file, as in {path}:make_task")
     if file.endswith(".py"):
         module = _import_file((base / Path(file).expanduser()).resolve(), key)
+        if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)  # cluster workers may not have the file
+            _UNDO.get().callback(cloudpickle.unregister_pickle_by_value, module)
         if not hasattr(module, name):
             public = [known for known in vars(module) if not known.startswith("_")]
             raise StudyError.at(key, f"{file} has no {name!r}{did_you_mean(name, public)}")
@@ -71,12 +91,19 @@ def call(function: Callable[..., Any], arguments: Mapping[str, Any], key: Key, *
 def _search_in(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
+        _UNDO.get().callback(_stop_searching_in, folder)
+
+
+def _stop_searching_in(folder: Path) -> None:
+    with suppress(ValueError):  # the user's code may have taken it out
+        sys.path.remove(str(folder))
 
 
 def _import_file(file: Path, key: Key) -> ModuleType:
     if not file.is_file():
         near = did_you_mean(file.name, [other.name for other in file.parent.glob("*.py")])
         raise StudyError.at(key, f"there is no file {file}{near}")
+    _search_in(file.parent)
     code = file.read_bytes()
     name = file.stem
     known = sys.modules.get(name)
@@ -90,7 +117,6 @@ def _import_file(file: Path, key: Key) -> ModuleType:
         and known.__dict__.get("__file__") != str(file)
     ):
         name = f"_lrsearch_{name}"
-    _search_in(file.parent)
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -100,5 +126,4 @@ def _import_file(file: Path, key: Key) -> ModuleType:
         del sys.modules[name]
         raise
     vars(module)["__lrsearch_source__"] = (file, code)
-    cloudpickle.register_pickle_by_value(module)  # cluster workers may not have the file
     return module

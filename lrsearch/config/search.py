@@ -1,5 +1,6 @@
 """The `search:` section: a strategy, and the parts that it is made of."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -43,7 +44,7 @@ PRUNERS = (
 SAMPLERS = ("random", "tpe", "qmc", "gp")
 
 _DECAY = {"name": "wsd", "warmup": 0.1, "decay": 0.5}
-_DEFAULTS: dict[str, dict[str, Any]] = {
+STRATEGIES: dict[str, dict[str, Any]] = {
     "lookahead": {
         "bracket": True,
         "envelope": _DECAY,
@@ -54,7 +55,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "greedy": {"rungs": [0.25, 0.5]},
     "pbt": {"envelope": _DECAY},
+    "fixed": {},
 }
+"""The default settings of each strategy in `controller/strategies`."""
 _FORKING = ("gammas", "planned_lrs", "space", "skip_after", "sampler", "proposer", "bracket")
 
 Width = Annotated[Count, Field(le=MAX_BRANCHES)]
@@ -164,7 +167,7 @@ class SearchSettings(Settings):
         if not isinstance(value, dict):
             return value
         given = {key: item for key, item in value.items() if item is not None}
-        defaults = _DEFAULTS.get(str(given.get("strategy", "lookahead")), {})
+        defaults = STRATEGIES.get(str(given.get("strategy", "lookahead")), {})
         if given.get("planned_lrs"):
             defaults = defaults | {"bracket": False}
         return defaults | value | {key: defaults[key] for key in defaults if key not in given}
@@ -204,3 +207,10 @@ class SearchSettings(Settings):
         if faults:
             raise invalid(*faults)
         return self
+
+
+def without_search(dimensions: Mapping[str, Any]) -> dict[str, Any]:
+    """A `search:` section that only trains. It keeps the dimensions with an `apply` function,
+    which a schedule needs in order to set them."""
+    space = {name: dict(each) for name, each in dimensions.items() if dict(each).get("apply")}
+    return {"strategy": "fixed", "space": space}

@@ -1,30 +1,28 @@
-"""The one controller: plan a round from the records of those before it, then play it."""
+"""Plans each round from the records of the rounds before it."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lrsearch.config.space import check_width
 from lrsearch.config.study import Study
-from lrsearch.controller import lineups
 from lrsearch.controller.budget import Budget
 from lrsearch.controller.eval_schedule import EvalPoint, EvalSchedule, rung_steps
+from lrsearch.controller.forks import ForkScript, Retry
 from lrsearch.controller.history import Patience, SearchHistory
-from lrsearch.controller.pacing import NARROWEST, Pacing
 from lrsearch.controller.parts import Parts
+from lrsearch.controller.planner import NARROWEST, RoundPlanner
 from lrsearch.controller.probes import ProbeSearch, starts
 from lrsearch.controller.proposers import Context
 from lrsearch.controller.pruning import RoundPruner
-from lrsearch.controller.round_state import Plan, RoundState
+from lrsearch.controller.round_state import Plan, RoundState, Script
 from lrsearch.controller.selection import Ranking
 from lrsearch.controller.space import Candidate, Parent, distinct
 from lrsearch.core.envelope import Clock, Ramp
-from lrsearch.core.errors import RunError
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.protocols import Track
-from lrsearch.core.records import Kind, Objective, Round, Values
+from lrsearch.core.records import Kind, Objective, Values
 from lrsearch.core.seeds import derive_seed
 
 _COOL_DOWN = 0.1
@@ -57,17 +55,30 @@ class Controller:
         self._roots, self._defaults = roots, defaults or {}
         self._recipe, self._probe_objective = recipe, probe_objective
         kinds: tuple[Kind, ...] = ("raw", "ema") if study.ema else ("raw",)
-        self._course = EvalSchedule(clock, kinds, settings.score, study.validate_every)
+        self._schedule = EvalSchedule(clock, kinds, settings.score, study.validate_every)
         runs, seconds = settings.budget_runs, settings.budget_seconds
-        # Groups that run one after another cannot be halved together.
+        # Under skip_after, candidates run in turn, so no rung can halve them.
         rungs = settings.rungs if parts.pruner and not settings.skip_after else ()
-        self._budget = Budget(clock.total, runs, seconds, rungs, parts.beam)
-        self._pacing = Pacing(settings, clock, self._budget, study.validate_every)
+        self._budget = Budget(clock.total, runs, seconds, rungs, parts.strategy.beam)
+        self._planner = RoundPlanner(clock, self._budget, settings.horizon, study.validate_every)
         wait = (settings.patience or float("inf")) * clock.steps_per_epoch
         self.history = SearchHistory(Patience(parts.ranking.objective, wait, settings.min_delta))
 
-    def plan(self) -> Plan | None:
-        """The next round, or None when the run is over."""
+    def next_round(self) -> RoundState | None:
+        """The next round, ready to be played, or None when the run is over."""
+        plan = self._next_plan()
+        return plan and RoundState(plan, self.history.branches)
+
+    def preview(self) -> Sequence[Candidate]:
+        """The first root's candidates, so that what they set can be checked before training."""
+        if self._recipe:
+            return [Candidate(None, segment.values) for segment in self._recipe.segments]
+        parents = [Parent(None, values) for values in self._roots]
+        first = distinct(self._parts.proposer(self._parts.space, parents[:1], self._context()))
+        check_width(len(first) * max(len(parents), self._settings.beam), ("search",))
+        return first
+
+    def _next_plan(self) -> Plan | None:
         history = self.history
         if self._recipe:
             return self._follow(self._recipe)
@@ -82,40 +93,15 @@ class Controller:
             return self._cool_down() if stop == "patience" and decays else None
         return self._fork()
 
-    def race(self, plan: Plan, track: Track) -> RoundState:
-        return RoundState(plan, track, self.history.branches)
-
-    def play(self, race: RoundState) -> Round:
-        note = race.plan.conduct(race)
-        if race.finishers:
-            return race.decide(note)
-        where = f"round {race.plan.context.round}"
-        if any(outcome.state == "failed" for outcome in race.outcomes.values()):
-            raise RunError(f"No branch of {where} finished: the workers kept failing.")
-        lowest = min(outcome.branch.lr for outcome in race.outcomes.values())
-        raise RunError(
-            f"Every branch of {where} diverged, down to the rate {lowest:.3g}. Look for values "
-            "that are not finite in the data, the loss or the monitor, or set clip_norm."
-        )
-
-    def preview(self) -> Sequence[Candidate]:
-        """The first root's candidates, so that what they set can be checked before training."""
-        if self._recipe:
-            return [Candidate(None, segment.values) for segment in self._recipe.segments]
-        parents = [Parent(None, values) for values in self._roots]
-        first = distinct(self._parts.proposer(self._parts.space, parents[:1], self._context()))
-        check_width(len(first) * max(len(parents), self._settings.beam), ("search",))
-        return first
-
     def _probes(self) -> Plan | None:
         bracket, space = self._settings.bracket, self._parts.space
         if not bracket or space.dimensions["lr"].choices:
             return None
         spare = self._budget.spare(self.history)
-        if not (walk := ProbeSearch.within(spare, bracket, self._clock, space, self._roots)):
+        if not (search := ProbeSearch.within(spare, bracket, self._clock, space, self._roots)):
             return None
-        stops, ranking = self._course.probe_stops(walk.length), Ranking(self._probe_objective)
-        return self._plan(stops, walk, phase="probe", ranking=ranking, beam=1)
+        points, ranking = self._schedule.probe_points(search.length), Ranking(self._probe_objective)
+        return self._plan(points, search, phase="probe", ranking=ranking, beam=1)
 
     def _starts(self) -> list[Values]:
         """What training begins from: the roots, at the rates that their probes suggest."""
@@ -131,41 +117,35 @@ class Controller:
         return [Parent(None, values) for values in self._starts()]
 
     def _fork(self) -> Plan:
-        settings, space, start = self._settings, self._parts.space, self.history.step
-        parents = self._parents()
-        proposed, length = self._pacing.next_round(self.history, partial(self._propose, parents))
-        candidates = proposed or [space.child(parents[0], {})]
-        prunes = self._parts.pruner if len(candidates) >= self._parts.prunes_from else None
-        rungs = [start + step for step in rung_steps(0, length, settings.rungs)] if prunes else []
-        allowed = settings.skip_after or 0
+        settings, parts, start = self._settings, self._parts, self.history.step
+        strategy, parents = parts.strategy, self._parents()
+        lineup = strategy.lineup(self._planner, self.history, partial(self._propose, parents))
+        candidates, length = lineup.candidates or [parts.space.child(parents[0], {})], lineup.length
+        pruner = parts.pruner if len(candidates) >= strategy.fewest_to_prune else None
+        rungs = [start + step for step in rung_steps(0, length, settings.rungs)] if pruner else []
+        skip_after = settings.skip_after or 0
         if settings.skip_doubling and parents[0].values["lr"] < settings.skip_threshold:
-            allowed *= 2
-
-        def conduct(race: RoundState) -> str | None:
-            if allowed:
-                lineups.in_order(race, candidates, allowed, settings.skip_group)
-            else:
-                race.run(candidates)
-            if settings.strategy != "fixed" and (note := lineups.rescue(race, space, parents[0])):
-                return note
-            if len(candidates) > 1:
-                return None
-            is_warm_up = self.history.rounds and not start and length < self._clock.total
-            return "warmed up from the probes' rate" if is_warm_up else "went on without a fork"
-
+            skip_after *= 2
+        is_warm_up = self.history.rounds and not start and length < self._clock.total
+        if_alone = "warmed up from the probes' rate" if is_warm_up else "went on without a fork"
+        script = ForkScript(
+            candidates,
+            reason=if_alone if len(candidates) == 1 else None,
+            skip_after=skip_after,
+            skip_group=settings.skip_group,
+            retry=Retry(parts.space, parents[0]) if strategy.forks else None,
+        )
         name = f"{self._seed}-{len(self.history.rounds) + 1}"
         return self._plan(
-            self._course.stops(start, start + length, rungs),
-            conduct,
-            jury=RoundPruner(prunes, self._parts.ranking.objective, name) if prunes else None,
+            self._schedule.points(start, start + length, rungs),
+            script,
+            pruner=RoundPruner(pruner, parts.ranking.objective, name) if pruner else None,
             keeps=self._budget.keeps(len(candidates)) if self._budget.is_limited else (),
             patience=self.history.patience,
         )
 
     def _propose(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
         settings, space, number = self._settings, self._parts.space, self.history.trained
-        if settings.strategy == "fixed":
-            return [space.child(parents[0], {})]
         if number < len(settings.planned_lrs):
             rates = settings.planned_lrs[number]
             return distinct([space.child(p, {"lr": rate}) for p in parents for rate in rates])
@@ -180,45 +160,34 @@ class Controller:
         ramp = Ramp(start, end, self._clock.factor(start), 0.0)
         candidate = Candidate(winner.id, winner.values, ramp=ramp)
         reason = "patience ran out, so the run ends with a short decay"
-        return self._alone(candidate, self._course.stops(start, end), reason)
+        return self._plan(self._schedule.points(start, end), ForkScript([candidate], reason))
 
     def _follow(self, recipe: Recipe) -> Plan | None:
         if self.history.trained == len(recipe.segments):
             return None
         segment = recipe.segments[self.history.trained]
-        stops = self._course.stops(segment.start, segment.end)
+        points = self._schedule.points(segment.start, segment.end)
         if segment is recipe.segments[-1] and recipe.kind == "mean":
-            stops = [EvalPoint(replace(stop.request, window=recipe.window)) for stop in stops]
-            stops[-1] = EvalPoint(replace(stops[-1].request, kinds=(*self._course.kinds, "mean")))
+            points = [EvalPoint(replace(point.request, window=recipe.window)) for point in points]
+            points[-1] = EvalPoint(
+                replace(points[-1].request, kinds=(*self._schedule.kinds, "mean"))
+            )
         parent = self.history.survivors[0] if self.history.trained else None
         gamma = segment.values["lr"] / parent.lr if parent else 1.0
         candidate = Candidate(parent.id if parent else None, segment.values, gamma, segment.ramp)
-        return self._alone(candidate, stops, "followed the schedule")
+        return self._plan(points, ForkScript([candidate], "followed the schedule"))
 
-    def _alone(self, candidate: Candidate, stops: Sequence[EvalPoint], reason: str) -> Plan:
-        def conduct(race: RoundState) -> str:
-            race.run([candidate])
-            return reason
-
-        return self._plan(stops, conduct)
-
-    def _plan(
-        self,
-        stops: Sequence[EvalPoint],
-        conduct: Callable[[RoundState], str | None],
-        **changes: Any,
-    ) -> Plan:
-        parts, total = self._parts, self._clock.total
+    def _plan(self, points: Sequence[EvalPoint], script: Script, **changes: Any) -> Plan:
         plan = Plan(
             phase="train",
             start=self.history.step,
-            stops=stops,
-            conduct=conduct,
+            total=self._clock.total,
+            points=points,
+            script=script,
             context=self._context(),
-            ranking=parts.ranking,
+            ranking=self._parts.ranking,
             score=self._settings.score,
-            left=lambda step: 1 - step / total,
-            beam=parts.beam,
+            beam=self._parts.strategy.beam,
         )
         return replace(plan, **changes)
 

@@ -1,4 +1,4 @@
-"""Where the branches of a round stop, and what is measured there."""
+"""The steps at which a round's branches are validated, and on which weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ _WINDOWS_PER_RUN = 16
 
 @dataclass(frozen=True)
 class EvalPoint:
-    """A leg without its branches. `rung` counts from 1, and is None where nothing is pruned."""
+    """A request that lacks only its branches. `rung` counts from 1; None prunes nothing."""
 
     request: TrainRequest
     rung: int | None = None
@@ -26,13 +26,13 @@ class EvalSchedule:
     score: Kind
     validate_every: int
 
-    def stops(self, start: int, end: int, rungs: Sequence[int] = ()) -> list[EvalPoint]:
+    def points(self, start: int, end: int, rungs: Sequence[int] = ()) -> list[EvalPoint]:
         """The end of each epoch, each rung and the end of the round."""
         per_epoch = self.clock.steps_per_epoch
         closing = {*range((start // per_epoch + 1) * per_epoch, end, per_epoch), end}
         validated = {s for s in closing if s % (per_epoch * self.validate_every) == 0} | {end}
         windows = self._windows(start, [*rungs, end], validated) if self.score == "mean" else {}
-        stops = []
+        points = []
         for step in sorted({*closing, *rungs}):
             window = next((w for w in windows.values() if w[0] < step <= w[1]), None)
             kinds: tuple[Kind, ...] = (self.score,) if step in rungs else ()
@@ -40,12 +40,12 @@ class EvalSchedule:
                 kinds = (*self.kinds, "mean") if step in windows else self.kinds
             partial = step in rungs and step not in validated
             request = TrainRequest((), step, kinds, partial, step in closing, window)
-            stops.append(EvalPoint(request, rungs.index(step) + 1 if step in rungs else None))
-        return stops
+            points.append(EvalPoint(request, rungs.index(step) + 1 if step in rungs else None))
+        return points
 
-    def probe_stops(self, length: int) -> list[EvalPoint]:
+    def probe_points(self, length: int) -> list[EvalPoint]:
         """Probes are validated at their start and their end, on the weights that are scored."""
-        *earlier, last = replace(self, validate_every=length + 1).stops(0, length)
+        *earlier, last = replace(self, validate_every=length + 1).points(0, length)
         first = EvalPoint(TrainRequest((), 0, (self.score,), closes=False))
         return [first, *earlier, EvalPoint(replace(last.request, kinds=(self.score,)))]
 

@@ -16,15 +16,15 @@ class Patience:
     best: float = float("inf")
     step: int = 0
 
-    def after(self, readings: Iterable[EvalResult]) -> "Patience":
+    def after(self, results: Iterable[EvalResult]) -> "Patience":
         state = self
-        for reading in readings:
-            found = self.objective.best_of(reading)
+        for result in results:
+            found = self.objective.best_of(result)
             if (
                 found
                 and (badness := self.objective.badness(found[1])) < state.best - self.min_delta
             ):
-                state = replace(state, best=badness, step=max(state.step, reading.step))
+                state = replace(state, best=badness, step=max(state.step, result.step))
         return state
 
     def is_out(self, step: int) -> bool:

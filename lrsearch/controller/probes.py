@@ -9,6 +9,7 @@ from lrsearch.config.search import Bracket
 from lrsearch.controller.round_state import RoundState
 from lrsearch.controller.space import Parent, Space
 from lrsearch.core.envelope import Clock, Ramp
+from lrsearch.core.protocols import Drop, Requests
 from lrsearch.core.records import Objective, Round, Values, root_arguments
 
 _PROBES_PER_RUN = 40
@@ -35,7 +36,7 @@ class ProbeSearch:
     def within(
         cls, spare: float, settings: Bracket, clock: Clock, space: Space, roots: Sequence[Values]
     ) -> Self | None:
-        """The walk that `spare` steps pay for, with shorter probes if need be."""
+        """The search that `spare` steps pay for, with shorter probes if need be."""
         total = clock.total
         length = max(total // _PROBES_PER_RUN, min(_SHORTEST, total // 10), 1)
         if settings.length:
@@ -55,36 +56,40 @@ class ProbeSearch:
         warm = max(1, self.length // 2)
         return Ramp(0, warm - 1, 1 / warm, 1.0)
 
-    def __call__(self, race: RoundState) -> str:
-        closed = [self._bracket(race, root) for root in self.roots]
-        if not race.finishers:
+    def play(self, round: RoundState) -> Requests[str]:
+        closed = []
+        for root in self.roots:
+            closed.append((yield from self._bracket(round, root)))
+        if not round.finishers:
             return ""
-        rate = race.ranked()[0].branch.lr
+        rate = round.ranked()[0].branch.lr
         if all(closed):
             return f"the rate {rate:.3g} did best, with a worse probe on each side"
         return f"the rate {rate:.3g} did best, but the probes ran out before they closed in on it"
 
-    def _bracket(self, race: RoundState, root: Parent) -> bool:
-        objective = race.plan.ranking.objective
+    def _bracket(self, round: RoundState, root: Parent) -> Requests[bool]:
+        """Probe until the best rate has a worse one on each side; say whether it came to that."""
+        objective = round.plan.ranking.objective
         losses: dict[int, float] = {}
         rates: set[float] = set()
         powers: Sequence[int] = (-1, 0, 1)
         while powers and len(losses) < self.probes:
-            for power, branch in self._run(race, root, powers, rates).items():
-                standing = race.finishers.get(branch)
+            probes = yield from self._run(round, root, powers, rates)
+            for power, branch in probes.items():
+                standing = round.finishers.get(branch)
                 losses[power] = objective.badness(standing.score) if standing else math.inf
             if not losses.keys() & powers:  # the bounds on the rate are in the way
                 return False
-            first = next(r for r in reversed(race.readings) if r.step == 0)
-            initial = objective.value(first, race.plan.score)
+            first = next(r for r in reversed(round.results) if r.step == 0)
+            initial = objective.value(first, round.plan.score)
             powers = next_powers(
                 losses, math.inf if initial is None else objective.badness(initial)
             )
         return not powers
 
     def _run(
-        self, race: RoundState, root: Parent, powers: Sequence[int], rates: set[float]
-    ) -> dict[int, int]:
+        self, round: RoundState, root: Parent, powers: Sequence[int], rates: set[float]
+    ) -> Requests[dict[int, int]]:
         fresh = {}
         for power in sorted(powers, key=abs):
             probe = self.space.child(root, {"lr": root.values["lr"] * self.factor**power})
@@ -92,8 +97,8 @@ class ProbeSearch:
                 rates.add(probe.values["lr"])
                 fresh[power] = replace(probe, ramp=self.ramp)
         ordered = sorted(fresh)
-        branches = race.run([fresh[power] for power in ordered]) if fresh else []
-        race.track.drop([branch.id for branch in branches])  # nothing is forked from a probe
+        branches = (yield from round.run([fresh[power] for power in ordered])) if fresh else []
+        yield Drop(tuple(branch.id for branch in branches))  # nothing is forked from a probe
         return {power: branch.id for power, branch in zip(ordered, branches, strict=True)}
 
 

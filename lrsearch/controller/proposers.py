@@ -59,30 +59,6 @@ def grid(space: Space, parents: Sequence[Parent], context: Context) -> list[Cand
     return candidates
 
 
-def population(size: int, replaced: int) -> Proposer:
-    """Population-based training: survivors go on, and changed copies of the best fill the gaps."""
-
-    def changes(space: Space, parent: Parent, rng: random.Random) -> Values:
-        moves = {name: space.moves(name, parent.values[name]) for name in space.movable}
-        return {
-            name: rng.choice([v for v in options if v != parent.values[name]] or options)
-            for name, options in moves.items()
-        }
-
-    def propose(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
-        members = [space.child(parent, {}) for parent in parents]
-        at_root = parents[0].id is None
-        donors = itertools.cycle(parents if at_root else parents[: max(1, replaced)])
-        for number in range(size - len(members)):
-            moved = changes(space, donor := next(donors), context.random)
-            if at_root:  # start spread out: 3x, 1/3x, 9x, ...
-                moved["lr"] = donor.values["lr"] * 3.0 ** ((number // 2 + 1) * (-1) ** number)
-            members.append(space.child(donor, moved))
-        return members
-
-    return propose
-
-
 def from_user(function: Callable[[Values, Context], Iterable[Mapping[str, Any]]]) -> Proposer:
     def propose(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
         candidates = []

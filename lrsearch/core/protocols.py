@@ -1,9 +1,9 @@
-"""The three seams: what the controller drives, where branches run, and who watches."""
+"""What the controller asks for, where branches run, and who watches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from lrsearch.core.records import (
     Branch,
@@ -23,22 +23,28 @@ Export = dict[str, Any]
 """The `state_dict` of a "model" (without frozen parameters) and of its "optimizer", on the host."""
 
 
-class Track(Protocol):
-    """Training as the controller sees it."""
+@dataclass(frozen=True)
+class Fork:
+    """Start branches from their parents, which survived the round before."""
 
-    def fork(self, branches: Sequence[Branch]) -> None:
-        """Bring branches to life from their parents, which survived the round before."""
+    branches: tuple[Branch, ...]
 
-    def advance(self, request: TrainRequest) -> list[EvalResult]:
-        """Run a leg and return one reading per branch, in the leg's order."""
 
-    def drop(self, branches: Sequence[int]) -> None:
-        """Forget branches that are out of the round."""
+@dataclass(frozen=True)
+class Drop:
+    """Forget branches that are out of the round."""
+
+    branches: tuple[int, ...]
+
+
+T = TypeVar("T")
+Requests = Generator[Fork | TrainRequest | Drop, Sequence[EvalResult], T]
+"""A round, or a part of one. A `TrainRequest` is answered with a result for each branch."""
 
 
 @dataclass(frozen=True)
 class Position:
-    """How far a branch has come in a leg. It is `done` at the end, or once it cannot go on.
+    """How far a branch has come in a request. It is `done` at the end, or once it cannot go on.
 
     One that `has_failed` went down with its workers, and has no state left to save.
     """
@@ -56,16 +62,16 @@ class Executor(Protocol):
         """Start branches from a snapshot (None: the initial state), replacing any of their ids."""
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
-        """Train towards the leg's end for at most `limit` batches, so the caller keeps control."""
+        """Train at most `limit` of the request's batches, so that the caller keeps control."""
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
-        """Validate the branches of a leg that are all `done`."""
+        """Validate a request's branches, once they are all `done`."""
 
     def snapshot(self, branch: int) -> Snapshot:
         """A copy of the branch's state."""
 
     def finalize(self, branch: int) -> Snapshot:
-        """End a survivor's round, which its callbacks are told, and take its snapshot."""
+        """Call a survivor's `on_round_end` callbacks, and take its snapshot."""
 
     def export(self, branch: int, kind: Kind) -> Export:
         """The weights that `score` validates as `kind`."""

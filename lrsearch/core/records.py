@@ -1,4 +1,4 @@
-"""What a search says and remembers. These records are the run folder's format."""
+"""What a search decides and measures. These records are the run folder's format."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -33,18 +33,18 @@ class Objective:
     monitor: str = "valid_loss"
     direction: Literal["min", "max"] = "min"
 
-    def value(self, reading: "EvalResult", kind: Kind) -> float | None:
-        return reading.columns(kind).get(self.monitor)
+    def value(self, result: "EvalResult", kind: Kind) -> float | None:
+        return result.columns(kind).get(self.monitor)
 
     def badness(self, value: float) -> float:
         """`value`, turned so that lower is always better."""
         return value if self.direction == "min" else -value
 
-    def best_of(self, reading: "EvalResult") -> tuple[Kind, float] | None:
-        """The best kind of weights in a reading of the whole validation data, and its value."""
-        if reading.partial or reading.fault or reading.step == 0:
+    def best_of(self, result: "EvalResult") -> tuple[Kind, float] | None:
+        """The best kind of weights in a result on the whole validation data, and its value."""
+        if result.partial or result.fault or result.step == 0:
             return None
-        found = [(k, v) for k in reading.valid if (v := self.value(reading, k)) is not None]
+        found = [(k, v) for k in result.valid if (v := self.value(result, k)) is not None]
         return min(found, key=lambda pair: self.badness(pair[1]), default=None)
 
 
@@ -69,10 +69,11 @@ class Branch:
 
 @dataclass(frozen=True)
 class TrainRequest:
-    """The controller's order: advance these branches to step `until`, and score them.
+    """Train these branches up to step `until`, and validate these `kinds` of their weights.
 
-    A leg never crosses the end of an epoch. `window` holds the steps over which mean weights are
-    being gathered. A leg that `closes` a history row restarts the training loss and metrics.
+    A request never crosses the end of an epoch. A `partial` one uses a part of the validation data.
+    One that `closes` a history row restarts the training loss and metrics. `window` holds the steps
+    over which mean weights are being gathered.
     """
 
     branches: tuple[int, ...]
@@ -85,7 +86,7 @@ class TrainRequest:
 
 @dataclass(frozen=True)
 class EvalResult:
-    """One branch at the end of one leg.
+    """One branch at the end of one request.
 
     `rates` are what the optimizer's groups really used in the last step. `batch_losses` are the
     validation losses batch by batch, for paired comparisons; committed rounds leave them out.

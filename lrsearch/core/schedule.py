@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, overload
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.spreadsheet import inert
-from lrsearch.store.files import from_json
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -86,7 +85,7 @@ class Schedule(Sequence[dict[str, Any]]):
         """A torch scheduler that sets these rates. Step it after each batch."""
         from lrsearch.core.scheduler import FoundLR
 
-        return FoundLR(optimizer, self)
+        return FoundLR(optimizer, self._at)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self._recipe)}
@@ -111,6 +110,9 @@ class Schedule(Sequence[dict[str, Any]]):
 
         return pd.DataFrame(self._rows())
 
+    def _at(self, step: int) -> tuple[float, Mapping[str, Any]]:
+        return self.lr_at(step), self.values_at(step)
+
     def _rows(self) -> Iterator[dict[str, Any]]:
         for step in range(self.steps):
             where = {"step": step, "epoch": self._recipe.clock.epoch_of(step + 1)}
@@ -119,11 +121,13 @@ class Schedule(Sequence[dict[str, Any]]):
 
 def parse_recipe(data: Any) -> Recipe:
     """Raises ValueError, with the reason, unless `data` is what `Schedule.to_dict` gives."""
+    from pydantic import TypeAdapter
+
     if not isinstance(data, Mapping) or not isinstance(data.get("format"), int):
         raise ValueError("it is not a schedule that lrsearch wrote")
     if data["format"] > FORMAT:
         raise ValueError(f"its format {data['format']} needs a newer lrsearch")
-    recipe = from_json(Recipe, json.dumps(data))
+    recipe = TypeAdapter(Recipe).validate_json(json.dumps(data))
     if min(recipe.clock.epochs, recipe.clock.steps_per_epoch) < 1 or not recipe.segments:
         raise ValueError("it has no steps")
     reached = 0

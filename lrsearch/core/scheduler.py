@@ -1,26 +1,23 @@
 """A found schedule as a torch scheduler. This is the one module here that imports torch."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-if TYPE_CHECKING:
-    from lrsearch.core.schedule import Schedule
+RateAndValues = Callable[[int], tuple[float, Mapping[str, Any]]]
 
 
 class FoundLR(LRScheduler):
     """Sets the found rates, whatever rate the optimizer was made with. Groups keep their ratios."""
 
-    def __init__(self, optimizer: Optimizer, schedule: "Schedule") -> None:
+    def __init__(self, optimizer: Optimizer, schedule: RateAndValues) -> None:
         self._schedule = schedule
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        rate, values = (
-            self._schedule.lr_at(self.last_epoch),
-            self._schedule.values_at(self.last_epoch),
-        )
+        rate, values = self._schedule(self.last_epoch)
         reference = next(base for base in self.base_lrs if base)
         groups = enumerate(zip(self.base_lrs, self.optimizer.param_groups, strict=True))
         return [

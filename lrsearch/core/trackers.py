@@ -1,6 +1,6 @@
 """What a tracker is told: not single events, but the whole run so far.
 
-A tracker sends whatever part of the story it has not sent yet. So one method serves for a new
+A tracker sends whatever part of the run it has not sent yet. So one method serves for a new
 round, a resume, a backlog and the end of an outage.
 """
 
@@ -17,7 +17,7 @@ Alive = Callable[[], None]
 
 @dataclass(frozen=True)
 class RunState:
-    """`rounds` are all the decided ones. Only the last story of a process has a `summary`."""
+    """`rounds` are all the decided ones. The `summary` comes when the run has ended."""
 
     opening: RunStart
     rounds: tuple[Round, ...]
@@ -35,5 +35,5 @@ class RunState:
 
 
 class Tracker(Protocol):
-    def __call__(self, story: RunState, alive: Alive, /) -> None:
-        """Catch up with the story, or raise and be asked again. It may take its time."""
+    def __call__(self, run: RunState, alive: Alive, /) -> None:
+        """Catch up with the run, or raise and be asked again. It may take its time."""

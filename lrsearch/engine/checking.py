@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from lrsearch.config.source import StudySource
+from lrsearch.controller.strategies import strategy_for
 from lrsearch.core.records import RunInfo
 from lrsearch.engine.preparation import prepare
 from lrsearch.tracking.trackers import build_trackers
@@ -53,7 +54,7 @@ def check(source: StudySource) -> Estimate:
         wait_for(job.runtime.device)
         steps = clock.total + clock.epochs * run.batch_source.valid_length * _VALIDATION_SHARE
         seconds = (time.perf_counter() - began) / _TIMED_STEPS * steps
-        branches = 1 if study.search.strategy == "fixed" else len(run.controller.preview())
+        branches = len(run.controller.preview()) if strategy_for(study.search).forks else 1
         snapshot, weights = (
             size_in_bytes(replica.snapshot()),
             size_in_bytes(job.task.model.state_dict()),

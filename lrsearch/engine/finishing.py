@@ -6,35 +6,40 @@ from typing import Any
 
 import torch
 
+from lrsearch.core.protocols import Executor
 from lrsearch.core.records import Scores, Values, root_arguments
-from lrsearch.engine.preparation import Prepared
+from lrsearch.engine.preparation import PreparedRun
 from lrsearch.store.reader import StoredRun
 from lrsearch.training.runner import Runner
 
 Weights = dict[str, Any]
 
 
-def finish(run: Prepared, stored: StoredRun) -> tuple[dict[str, Scores], Weights | None]:
+def final_scores(
+    run: PreparedRun, stored: StoredRun, executor: Executor
+) -> tuple[dict[str, Scores], Weights | None]:
     """The final evaluations by name, and the averaged weights if the study asks for them."""
     results, average = {}, None
-    values = stored.values_of("best")
-    with closing(Runner(run.job, run.batch_source)) as runner:
-        if run.study.average_best:
-            tops = [label for label in stored.marks if label.startswith("top-")]
-            alike = [
-                t for t in tops if _same_variant(stored.values_of(t), stored.values_of("top-1"))
-            ]
-            average = _mean([stored.export(label)["model"] for label in alike])
-            scores = runner.evaluate(stored.values_of("top-1"), average, "valid")
-            results["average"] = {f"valid_{name}": value for name, value in scores.items()}
-        if run.job.task.test_loader is not None:
-            scores = runner.evaluate(values, stored.export("best")["model"], "test")
-            results["test"] = {f"test_{name}": value for name, value in scores.items()}
-        if run.job.task.callbacks:
+    if run.study.average_best:
+        values = stored.values_of("top-1")
+        tops = [label for label in stored.marks if label.startswith("top-")]
+        alike = [label for label in tops if _same_variant(stored.values_of(label), values)]
+        average = _mean([stored.export(label)["model"] for label in alike])
+        scores = executor.evaluate(values, average, "valid")
+        results["average"] = {f"valid_{name}": value for name, value in scores.items()}
+    if run.job.task.test_loader is not None:
+        scores = executor.evaluate(stored.values_of("best"), stored.export("best")["model"], "test")
+        results["test"] = {f"test_{name}": value for name, value in scores.items()}
+    return results, average
+
+
+def call_run_end(run: PreparedRun, stored: StoredRun) -> None:
+    """Callbacks see the last winner in the caller's own process, wherever it was trained."""
+    if run.job.task.callbacks:
+        with closing(Runner(run.job, run.batch_source)) as runner:
             winner = stored.rounds[-1].winner.branch
             runner.place([winner], stored.latest())
             runner.replica(winner.id).call_hooks("on_run_end")
-    return results, average
 
 
 def _same_variant(one: Values, other: Values) -> bool:

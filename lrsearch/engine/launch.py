@@ -1,37 +1,44 @@
-"""From a study to a result: the folder, the folds, the observers and the session."""
+"""From a study to stored runs: one for each fold, each with its folder, observers and engine."""
 
-import itertools
 import logging
-import re
 import time
 from dataclasses import dataclass, replace
-from datetime import datetime
 from pathlib import Path
 
 from rich.console import Console
 
 from lrsearch.analysis.summary import summarize
-from lrsearch.api.result import Result, load
+from lrsearch.config import imports
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError
-from lrsearch.core.protocols import Observer
-from lrsearch.engine.ranks import on_every_rank
+from lrsearch.core.protocols import Executor, Observer
+from lrsearch.engine.loop import Engine, OpenExecutor
+from lrsearch.engine.preparation import PreparedRun, prepare
+from lrsearch.engine.resume_check import check_same_run
 from lrsearch.engine.stopping import Interrupted, Stopper
+from lrsearch.execution import choice
 from lrsearch.store import files, layout
+from lrsearch.store.mirror.remote import OccupiedError
+from lrsearch.store.mirror.restore import restore
 from lrsearch.store.reader import StoredRun, fold_count, is_run
 from lrsearch.store.writer import check_is_free, writing
+from lrsearch.task import Task
 from lrsearch.tracking.display import Display, make_console, messages_on
+from lrsearch.tracking.trackers import build_trackers, complete_copies, mirror_of
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Launch:
-    """How to run a study. `like` is a run whose kernels and initial state this one takes over."""
+    """A study and where to run it. The run takes the initial state and runtime options of `like`.
+
+    With a `fold`, only that one runs, in `folder` itself.
+    """
 
     source: StudySource
-    output: Path | None = None
+    folder: Path
     resume: bool = True
     quiet: bool = False
     probes_only: bool = False
@@ -39,114 +46,95 @@ class Launch:
     fold: int | None = None
 
 
-@on_every_rank
-def launch(order: Launch) -> Result:
-    study = order.source.validate()
-    folder = order.output or default_folder(study.name)
-    folder = folder if order.resume else unused_beside(folder)
+@dataclass(frozen=True)
+class Launched:
+    """What a launch leaves in its folder. `task` is lrsearch's copy, made for the last run."""
+
+    folder: Path = Path()
+    runs: tuple[StoredRun, ...] = ()
+    task: Task | None = None
+    is_interrupted: bool = False
+
+
+def _as_the_study_says(run: PreparedRun) -> Executor:
+    return choice.open_executor(run.job, run.batch_source)
+
+
+def launch(order: Launch, open_executor: OpenExecutor = _as_the_study_says) -> Launched:
+    study, folder = order.source.validate(), order.folder
     if folder.is_file():
         raise InputError(f"The output {folder} is a file, not a folder.")
-    stopper = Stopper(None if study.max_time is None else time.monotonic() + study.max_time)
-    order = replace(order, output=folder)
-    with messages_on(console := make_console(), order.quiet):
-        try:
-            if study.folds and order.fold is None:
-                result = _run_folds(order, study, folder, stopper, console)
-            else:
-                result = _run_one(order, study, folder, stopper, console)
-        except Interrupted as interrupt:
-            interrupt.result = load(folder)
-            interrupt.args = (f"what was found so far: lrsearch.load({str(folder)!r})",)
-            log.warning("Interrupted. The same command or call resumes from %s.", folder)
-            raise
-    return result
-
-
-def default_folder(name: str, timestamped: bool = False) -> Path:
-    safe = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "study"
-    if not timestamped:
-        return Path("runs", safe)
-    return unused_beside(Path("runs", f"{safe}-{datetime.now():%Y%m%d-%H%M%S}"))
-
-
-def unused_beside(folder: Path) -> Path:
-    """`folder` if nothing is in it; otherwise the first free one of folder-2, folder-3, ..."""
-    folder = folder if folder.name not in ("", "..") else folder.resolve()
-    numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
-    options = itertools.chain([folder], numbered)
-    return next(p for p in options if not p.exists() or (p.is_dir() and not any(p.iterdir())))
-
-
-def _run_folds(
-    order: Launch, study: Study, folder: Path, stopper: Stopper, console: Console
-) -> Result:
-    assert study.folds
-    if is_run(folder) or fold_count(folder) not in (0, study.folds):
-        raise InputError(
-            f"{folder} holds a run with other folds. Start anew beside it with --fresh."
-        )
-    for fold in range(study.folds):
-        own = folder / layout.fold_name(fold)
-        log.info("Fold %d of %d", fold + 1, study.folds)
-        result = _run_one(replace(order, fold=fold), study, own, stopper, console)
-        if result.summary["status"] != "finished":
-            break
-    return load(folder)
-
-
-def _mark_as_folded(folder: Path, folds: int) -> None:
-    if not fold_count(folder):
-        check_is_free(folder)
-        with writing(folder, InputError):
-            folder.mkdir(parents=True, exist_ok=True)
-            files.write_text(
-                folder / layout.FOLDS, files.to_json({"format": layout.FORMAT, "folds": folds})
+    folders = {order.fold: folder}
+    if has_folds := bool(study.folds) and order.fold is None:
+        if is_run(folder) or fold_count(folder) not in (0, study.folds):
+            raise InputError(
+                f"{folder} holds a run with other folds. Start anew beside it with --fresh."
             )
+        folders = {fold: folder / layout.fold_name(fold) for fold in range(study.folds or 0)}
+    stopper = Stopper(None if study.max_time is None else time.monotonic() + study.max_time)
+    task, is_interrupted = None, False
+    with imports.scope(), messages_on(console := make_console(), order.quiet):
+        try:
+            for fold, own in folders.items():
+                if has_folds:
+                    log.info("Fold %d of %d", (fold or 0) + 1, len(folders))
+                one = replace(order, folder=own, fold=fold)
+                task = _run(one, study, has_folds, open_executor, stopper, console)
+                if has_folds and StoredRun.read(own).progress.status != "finished":
+                    break
+        except Interrupted:
+            is_interrupted = True
+            log.warning("Interrupted. The same command or call resumes from %s.", folder)
+    runs = tuple(StoredRun.read(own) for own in folders.values() if is_run(own))
+    return Launched(folder, runs, task, is_interrupted)
 
 
-def _run_one(
-    order: Launch, study: Study, folder: Path, stopper: Stopper, console: Console
-) -> Result:
-    # These import torch, which takes seconds that a study with a typo should not have to wait.
-    from lrsearch.engine.loop import Session
-    from lrsearch.engine.preparation import prepare
-    from lrsearch.engine.resume_check import check_same_run
-    from lrsearch.tracking.trackers import build_trackers, complete_copies
-
-    fold = order.fold if folder != order.output else None
+def _run(
+    order: Launch,
+    study: Study,
+    is_one_of_many: bool,
+    open_executor: OpenExecutor,
+    stopper: Stopper,
+    console: Console,
+) -> Task:
+    folder, base, fold = order.folder, order.source.base, order.fold if is_one_of_many else None
     observers: list[Observer] = [] if order.quiet else [Display(console)]
     with order.source.locating():
-        study = _restored(order, study, folder, fold)
-        observers += build_trackers(study, order.source.base, fold, lambda: stopper.signal)
+        study = _restore_from_mirror(order, study, fold)
+        observers += build_trackers(study, base, fold, lambda: stopper.signal)
     stored = StoredRun.read(folder) if is_run(folder) else None
-    model = stored or order.like
-    earlier = model.info.choices if model else None
-    with prepare(order.source, fold=order.fold, earlier=earlier) as run:
+    earlier = stored or order.like
+    with prepare(order.source, fold=order.fold, earlier=earlier and earlier.info.choices) as run:
         if stored:
             check_same_run(run, stored)
         if stored and stored.progress.status == "finished" and stored.info.clock == run.info.clock:
             log.info("%s is already finished; this is its result. Use --fresh to run anew.", folder)
-            complete_copies(study, order.source.base, fold, stored, summarize(stored))
+            complete_copies(study, base, fold, stored, summarize(stored))
         else:
-            if study.folds and folder != order.output:
-                _mark_as_folded(folder.parent, study.folds)
-            initial = order.like.export("initial") if order.like else None
-            Session(run, folder, observers, stopper, order.probes_only).conduct(initial)
-        return Result(StoredRun.read(folder), source=order.source, task=run.job.task)
+            if is_one_of_many:
+                _mark_as_folded(folder.parent, study)
+            engine = Engine(run, folder, open_executor, observers, stopper)
+            engine.run(order.like and order.like.export("initial"), order.probes_only)
+        return run.job.task
 
 
-def _restored(order: Launch, study: Study, folder: Path, fold: int | None) -> Study:
+def _mark_as_folded(folder: Path, study: Study) -> None:
+    if not fold_count(folder):
+        check_is_free(folder)
+        with writing(folder, InputError):
+            folder.mkdir(parents=True, exist_ok=True)
+            record = {"format": layout.FORMAT, "folds": study.folds}
+            files.write_text(folder / layout.FOLDS, files.to_json(record))
+
+
+def _restore_from_mirror(order: Launch, study: Study, fold: int | None) -> Study:
     """Bring the folder up to its mirror. Returns the study, less a mirror that is not its own."""
-    from lrsearch.store.mirror.remote import OccupiedError
-    from lrsearch.store.mirror.restore import restore
-    from lrsearch.tracking.trackers import mirror_of
-
     if not study.mirror:
         return study
     try:
         remote = mirror_of(study.mirror, order.source.base, fold)
-        if restore(remote, study, folder, order.resume) and study.folds and fold is not None:
-            _mark_as_folded(folder.parent, study.folds)
+        if restore(remote, study, order.folder, order.resume) and fold is not None:
+            _mark_as_folded(order.folder.parent, study)
     except OccupiedError:
         if study.search.schedule is None:
             raise

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from lrsearch.config.study import Study
 from lrsearch.core.errors import Key, StudyError, did_you_mean
 from lrsearch.core.records import Objective
 from lrsearch.training.forward import components
@@ -35,7 +36,16 @@ def find_columns(job: Job, output: Mapping[str, Any]) -> Columns:
     return columns
 
 
-def objective_for(name: str, given: Direction | None, columns: Columns, key: Key) -> Objective:
+def objectives_for(study: Study, columns: Columns) -> dict[str, Objective]:
+    """What weights are kept by: the monitor as "best", and each of `keep_best_of`."""
+    objectives = {"best": _objective(study.monitor, study.direction, columns, ("monitor",))}
+    for place, name in enumerate(study.keep_best_of):
+        other = _objective(name, None, columns, ("keep_best_of", place))
+        objectives[f"best-{other.monitor}"] = other
+    return objectives
+
+
+def _objective(name: str, given: Direction | None, columns: Columns, key: Key) -> Objective:
     monitor = name if name in columns else f"valid_{name}"
     if monitor not in columns:
         raise StudyError.at(key, f"the task gives no {name!r}{did_you_mean(name, columns)}")

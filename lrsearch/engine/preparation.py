@@ -3,13 +3,11 @@
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from lrsearch.config import imports
 from lrsearch.config.resolved import plain
@@ -18,37 +16,36 @@ from lrsearch.config.study import Study
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
 from lrsearch.controller.space import Space
-from lrsearch.core.envelope import Clock
+from lrsearch.controller.strategies import Strategy, strategy_for
 from lrsearch.core.errors import Fault, InputError, StudyError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import ROOT_PREFIX, Choice, Objective, RunInfo, Values, root_arguments
 from lrsearch.core.schedule import Schedule, parse_recipe
-from lrsearch.engine.envelopes import build_envelope
-from lrsearch.engine.objectives import find_columns, objective_for
-from lrsearch.engine.tasks import TaskMaker
+from lrsearch.engine.jobs import open_job
+from lrsearch.engine.objectives import objectives_for
 from lrsearch.task import BranchState, Task
-from lrsearch.training import inspection, runtime, tuning
+from lrsearch.training import inspection
 from lrsearch.training.batches import BatchSource
-from lrsearch.training.hyperparameters import HyperparameterSetter, optimizer_settings, own_rates
+from lrsearch.training.hyperparameters import HyperparameterSetter, optimizer_settings
 from lrsearch.training.job import Job
 from lrsearch.training.loaders import length_of
-from lrsearch.training.meter import for_metrics
-from lrsearch.training.metrics import build_metrics
-from lrsearch.training.nested import cloned, to_host
-from lrsearch.training.randomness import preserved_randomness
+from lrsearch.training.nested import to_host
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A run that is ready to start. `objectives` are what weights are kept by, by label."""
+class PreparedRun:
+    """A run that is ready to start. For each of its `objectives`, the best weights are kept.
+
+    `base` is where the study's relative paths start, and `sample` is one training batch.
+    """
 
     job: Job
     batch_source: BatchSource
-    maker: TaskMaker
     controller: Controller
     info: RunInfo
     objectives: Mapping[str, Objective]
     recipe: Recipe | None
+    base: Path
     sample: Any
 
     @property
@@ -56,7 +53,7 @@ class Prepared:
         return self.job.study
 
     def info_for(self, folder: Path) -> RunInfo:
-        base = self.maker.base.resolve()
+        base = self.base.resolve()
         try:
             relative = [Path(os.path.relpath(base, folder.resolve())).as_posix()]
         except ValueError:  # another drive
@@ -67,84 +64,65 @@ class Prepared:
 @contextmanager
 def prepare(
     source: StudySource, *, fold: int | None = None, earlier: Mapping[str, Choice] | None = None
-) -> Iterator[Prepared]:
-    """Build and try the task. `earlier` are the choices of a run that this one continues."""
+) -> Iterator[PreparedRun]:
+    """Build the job and its controller. `earlier` are the choices of a run that this continues."""
     study, base = source.validate(), source.base
-    with source.locating(), preserved_randomness(), ExitStack() as stack:
-        device = runtime.choose_device(study.devices[0] if study.devices else study.device)
-        parts = build_parts(study.search, Objective(), base)
-        recipe = _recipe(study, base)
-        maker = TaskMaker.of(study, base, fold)
-        roots = parts.space.roots()
+    with source.locating(), imports.scope():
+        strategy = strategy_for(study.search)
+        space = build_parts(strategy, Objective(), base).space  # its faults are quick to find
+        recipe, roots = _recipe(study, base), space.roots()
         if recipe:
             first = recipe.segments[0].values
             roots = [{name: first[name] for name in first if name.startswith(ROOT_PREFIX)}]
-        task = maker(root_arguments(roots[0]))
-
-        batch_source = BatchSource(task, study.seed, torch.device(device.value), study.valid_steps)
-        stack.callback(batch_source.close)
-        batches = {
-            "training": batch_source.opening(1)[0],
-            "validation": cloned(batch_source.first_validation()),
-        }
-        inspection.materialize(task, batches["validation"])
-        steps = study.steps_per_epoch or batch_source.count_training()
-        rate = next(rate for rate in own_rates(task.optimizer) if rate)
-        envelope = build_envelope(study.search.envelope, study.epochs, steps, rate, base)
-        clock = Clock(study.epochs, steps, recipe.clock.envelope if recipe else envelope)
-
-        job = Job(
-            study, task, clock, runtime.RuntimeOptions(torch.device(device.value)), _variants(maker)
-        )
-        job = replace(job, applies=_applies(study, base))
-        job, choices = tuning.tune(job, batch_source, device, _width(study), earlier or {})
-        stack.enter_context(runtime.configured(job.runtime, study.deterministic))
-        output = inspection.first_output(task, job.runtime, batches["validation"])
-        job = _with_metrics(job, for_metrics(output, task.postprocess), base)
-        job = replace(
-            job, frozen=inspection.frozen_parameters(job, batch_source, is_varied=bool(roots[0]))
-        )
-
-        columns = find_columns(job, output)
-        objective = objective_for(study.monitor, study.direction, columns, ("monitor",))
-        objectives = {"best": objective}
-        for place, name in enumerate(study.keep_best_of):
-            other = objective_for(name, None, columns, ("keep_best_of", place))
-            objectives[f"best-{other.monitor}"] = other
-
-        starts = [_start(parts.space, job, root, is_first=root is roots[0]) for root in roots]
-        recipe = recipe and recipe.stretched(clock)
-        controller = Controller(
+        with open_job(
             study,
-            build_parts(study.search, objective, base),
-            clock,
-            starts,
-            defaults=plain(optimizer_settings(task.optimizer)),
-            recipe=recipe,
-            probe_objective=Objective() if "valid_loss" in columns else objective,
-        )
-        setter = _setter(job, task)
-        for candidate in controller.preview():
-            _own_values(setter, candidate.values)
-
-        lengths = {"steps per epoch": steps, "validation batches": batch_source.valid_length}
-        info = RunInfo(
-            name=study.name,
-            strategy=study.search.strategy,
-            clock=clock,
-            objective=objective,
-            start=starts[0],
-            bounds=parts.space.bounds,
-            choices=choices,
-            class_to_index=plain(task.class_to_index),
-            about=plain(task.about),
-            fingerprint=inspection.fingerprint(task, lengths, batches),
+            base,
+            root_arguments(roots[0]),
             fold=fold,
-            uid=uuid.uuid4().hex[:8],
-            created=datetime.now().astimezone().isoformat(timespec="seconds"),
-        )
-        sample = to_host(batches["training"])
-        yield Prepared(job, batch_source, maker, controller, info, objectives, recipe, sample)
+            earlier=earlier,
+            envelope=recipe and recipe.clock.envelope,
+            width=_width(strategy),
+        ) as opened:
+            job, batch_source, task = opened.job, opened.batch_source, opened.job.task
+            objectives = objectives_for(study, opened.columns)
+            starts = [_start(space, job, root, is_first=root is roots[0]) for root in roots]
+            recipe = recipe and recipe.stretched(job.clock)
+            controller = Controller(
+                study,
+                build_parts(strategy, objectives["best"], base),
+                job.clock,
+                starts,
+                defaults=plain(optimizer_settings(task.optimizer)),
+                recipe=recipe,
+                probe_objective=Objective()
+                if "valid_loss" in opened.columns
+                else objectives["best"],
+            )
+            setter = _setter(job, task)
+            for candidate in controller.preview():
+                _own_values(setter, candidate.values)
+
+            lengths = {
+                "steps per epoch": job.clock.steps_per_epoch,
+                "validation batches": batch_source.valid_length,
+            }
+            info = RunInfo(
+                name=study.name,
+                strategy=study.search.strategy,
+                clock=job.clock,
+                objective=objectives["best"],
+                start=starts[0],
+                bounds=space.bounds,
+                choices=opened.choices,
+                class_to_index=plain(task.class_to_index),
+                about=plain(task.about),
+                fingerprint=inspection.fingerprint(task, lengths, opened.first_batches),
+                fold=fold,
+                uid=uuid.uuid4().hex[:8],
+                created=datetime.now().astimezone().isoformat(timespec="seconds"),
+            )
+            sample = to_host(opened.first_batches["training"])
+            yield PreparedRun(job, batch_source, controller, info, objectives, recipe, base, sample)
 
 
 def _recipe(study: Study, base: Path) -> Recipe | None:
@@ -158,40 +136,13 @@ def _recipe(study: Study, base: Path) -> Recipe | None:
         raise StudyError.at(("search", "schedule"), str(error)) from None
 
 
-def _variants(maker: TaskMaker) -> TaskMaker | None:
-    return maker if callable(maker.factory) else None
-
-
-def _applies(study: Study, base: Path) -> dict[str, Any]:
-    return {
-        name: imports.resolve(dimension.apply, base, ("search", "space", name, "apply"))
-        for name, dimension in study.search.dimensions.items()
-        if dimension.apply
-    }
-
-
-def _width(study: Study) -> int:
+def _width(strategy: Strategy) -> int:
     """About how many branches a round has."""
-    search = study.search
-    if search.strategy == "fixed" or search.budget_runs == 1:
+    search = strategy.settings
+    if not strategy.forks or search.budget_runs == 1:
         return 1
     rates = max([len(search.gammas or range(3)), *map(len, search.planned_lrs)])
     return (search.branches or rates + 2 * len(search.dimensions)) * search.beam
-
-
-def _with_metrics(job: Job, sample: tuple[Any, Any] | None, base: Path) -> Job:
-    study, task = job.study, job.task
-    valid = task.metrics if study.metrics is None else study.metrics
-    train = next(m for m in (study.train_metrics, task.train_metrics, valid) if m is not None)
-    ignored = (
-        getattr(task.loss, "ignore_index", None) if task.ignore_index is None else task.ignore_index
-    )
-    ignored = ignored if sample and getattr(sample[1], "ndim", 0) > 1 else None
-    return replace(
-        job,
-        valid_metrics=build_metrics(valid, sample, ignored, base, ("metrics",)),
-        train_metrics=build_metrics(train, sample, ignored, base, ("train_metrics",)),
-    )
 
 
 def _start(space: Space, job: Job, root: Values, is_first: bool) -> Values:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lrsearch.config.resolved import differences, resolved
 from lrsearch.core.errors import InputError
-from lrsearch.engine.preparation import Prepared
+from lrsearch.engine.preparation import PreparedRun
 from lrsearch.store import layout
 from lrsearch.store.layout import Manifest
 from lrsearch.store.reader import StoredRun
@@ -14,7 +14,7 @@ _MOST_SHOWN = 12
 _DATA_TOLERANCE = 1e-5
 
 
-def check_same_run(run: Prepared, stored: StoredRun) -> None:
+def check_same_run(run: PreparedRun, stored: StoredRun) -> None:
     """Refuse a study, task or data set that is not the folder's, and show the difference."""
     before, clock = stored.info.clock, run.info.clock
     study = resolved(run.study)
@@ -41,7 +41,7 @@ def check_same_run(run: Prepared, stored: StoredRun) -> None:
         )
 
 
-def manifest_for(run: Prepared, folder: Path, stored: StoredRun | None) -> Manifest:
+def manifest_for(run: PreparedRun, folder: Path, stored: StoredRun | None) -> Manifest:
     info = run.info_for(folder)
     if stored:
         kept = stored.info

@@ -1,23 +1,20 @@
-"""One round's training: the controller's orders, carried out on an executor and checkpointed.
-
-A round that was checkpointed is resumed by playing it again. The legs on record are answered from
-the record, so the controller comes to the same decisions with no state of its own to save, and the
-branches that were live go on from their snapshots.
-"""
+"""Playing a round: the controller's requests, carried out on an executor and checkpointed."""
 
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from lrsearch.controller.round_state import Plan
-from lrsearch.core.protocols import Executor, Observer, Position, Snapshot
+from lrsearch.controller.round_state import RoundState
+from lrsearch.core.protocols import Drop, Executor, Fork, Observer, Position
 from lrsearch.core.records import Branch, EvalResult, Round, TrainRequest
 from lrsearch.engine.checkpoints import CheckpointSelector
-from lrsearch.engine.preparation import Prepared
+from lrsearch.engine.preparation import PreparedRun
 from lrsearch.engine.ranks import rank_and_size
+from lrsearch.engine.saved_rounds import Exchange, OutdatedError, SavedRound, saved_parents
 from lrsearch.engine.stopping import Stopper, StopRequested
 from lrsearch.store.layout import OpenRound
+from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import RunWriter
 
 _SLICE_SECONDS = 0.25
@@ -25,121 +22,123 @@ _SLICE_SECONDS = 0.25
 _LONG_SECONDS = 5.0
 
 
-class OutdatedError(Exception):
-    """The controller no longer plays the round as its checkpoint did."""
+class RoundPlayer:
+    """Plays a run's rounds in turn, going on from what the `stored` run holds."""
 
-
-@dataclass(frozen=True)
-class Resumption:
-    record: OpenRound
-    snapshots: Mapping[int, Snapshot]
-
-
-@dataclass
-class Crew:
-    """What lasts from round to round. `slice` is how many steps take about `_SLICE_SECONDS`."""
-
-    run: Prepared
-    executor: Executor
-    writer: RunWriter
-    keeper: CheckpointSelector
-    observer: Observer
-    stopper: Stopper
-    slice: int = 1
-    rested: int = 0
-    has_scored: bool = False
-    scoring_seconds: float = 0.0
-    shown: float = field(default_factory=time.monotonic)
-
-
-class Driver:
-    """The controller's `Track` for one round."""
+    _round: RoundState
 
     def __init__(
-        self, crew: Crew, plan: Plan, parents: Mapping[int, Snapshot], resumed: Resumption | None
+        self,
+        run: PreparedRun,
+        stored: StoredRun,
+        executor: Executor,
+        writer: RunWriter,
+        observer: Observer,
+        stopper: Stopper,
     ) -> None:
-        self._crew, self._parents, self._resumed = crew, parents, resumed
-        self._race = crew.run.controller.race(plan, self)
-        self._legs: list[tuple[TrainRequest, tuple[EvalResult, ...] | None]] = []
+        self._run, self._executor, self._writer = run, executor, writer
+        self._observer, self._stopper = observer, stopper
+        self._selector = CheckpointSelector(run, dict(stored.marks))
+        self._committed_marks = stored.commits[-1].marks if stored.commits else {}
+        self._parents, self._saved = saved_parents(stored), SavedRound.of(stored)
+        self._exchanges: list[Exchange] = []
         self._live: set[int] = set()
-        self._saved = time.monotonic()
-        self._began = self._saved - (resumed.record.round.seconds if resumed else 0)
+        self._slice_steps, self._epochs_rested = 1, 0
+        self._has_scored, self._scoring_seconds = False, 0.0
+        self._began = self._saved_at = self._shown_at = time.monotonic()
 
-    def play(self) -> tuple[Round, dict[int, Snapshot]]:
-        """The decided round, and its survivors' snapshots."""
-        crew = self._crew
-        round = crew.run.controller.play(self._race)
-        survivors = round.survivors if round.phase == "train" else ()
-        snapshots = {id: crew.executor.finalize(id) for id in survivors}
-        self.abandon()
-        return replace(round, seconds=time.monotonic() - self._began), snapshots
+    def play(self, round: RoundState) -> Round:
+        """The decided round. Its survivors are the parents of the next."""
+        self._round, self._exchanges, self._saved_at = round, [], time.monotonic()
+        self._began = self._saved_at - self._saved.seconds
+        try:
+            decided = self._answer_requests()
+        except OutdatedError:
+            self._selector.marks = dict(self._committed_marks)
+            self._forget_round()
+            raise
+        survivors = decided.survivors if decided.phase == "train" else ()
+        self._parents = {id: self._executor.finalize(id) for id in survivors}
+        self._forget_round()
+        return replace(decided, seconds=time.monotonic() - self._began)
 
-    def abandon(self) -> None:
-        self.drop(list(self._live))
-
-    def fork(self, branches: Sequence[Branch]) -> None:
-        own = self._resumed.snapshots if self._resumed else {}
-        recorded = (
-            {o.branch.id: o.branch for o in self._resumed.record.round.outcomes}
-            if self._resumed
-            else {}
+    def commit(self, rounds: Sequence[Round]) -> None:
+        """Store the last of `rounds`, which was just played, with the weights to keep."""
+        selector = self._selector
+        selector.settle(rounds)
+        self._writer.commit(
+            rounds[-1], self._parents, dict(selector.marks), selector.take_unsaved()
         )
-        if any(recorded.get(branch.id, branch) != branch for branch in branches):
-            raise OutdatedError
+
+    def _answer_requests(self) -> Round:
+        requests = self._round.play()
+        try:
+            request = next(requests)
+            while True:
+                results: Sequence[EvalResult] = ()
+                match request:
+                    case Fork(branches):
+                        self._fork(branches)
+                    case Drop(ids):
+                        self._drop(ids)
+                    case TrainRequest():
+                        results = self._train_and_score(request)
+                request = requests.send(results)
+        except StopIteration as end:
+            if not isinstance(end.value, Round):  # it came from the user's code
+                raise
+            return end.value
+
+    def _forget_round(self) -> None:
+        self._drop(list(self._live))
+        self._saved = SavedRound()
+
+    def _fork(self, branches: Sequence[Branch]) -> None:
+        self._saved.check(branches)
         self._live |= {branch.id for branch in branches}
+        saved = self._saved.snapshots
         for parent in dict.fromkeys(branch.parent for branch in branches):
-            children = [b for b in branches if b.parent == parent and b.id not in own]
-            self._crew.executor.place(children, None if parent is None else self._parents[parent])
-        for branch in (branch for branch in branches if branch.id in own):
-            self._crew.executor.place([branch], own[branch.id])
+            children = [b for b in branches if b.parent == parent and b.id not in saved]
+            self._executor.place(children, None if parent is None else self._parents[parent])
+        for branch in (branch for branch in branches if branch.id in saved):
+            self._executor.place([branch], saved[branch.id])
 
-    def drop(self, branches: Sequence[int]) -> None:
-        self._crew.executor.drop([id for id in branches if id in self._live])
-        self._live -= set(branches)
+    def _drop(self, ids: Sequence[int]) -> None:
+        self._executor.drop([id for id in ids if id in self._live])
+        self._live -= set(ids)
 
-    def advance(self, request: TrainRequest) -> list[EvalResult]:
-        crew, readings = self._crew, self._recorded(request)
-        if readings is None:
-            self._between_legs(request)
-            readings = self._score(request, self._train(request))
-            crew.keeper.note(self._race.so_far(), readings, crew.executor)
-        self._legs.append((request, readings))
-        return list(readings)
+    def _train_and_score(self, request: TrainRequest) -> Sequence[EvalResult]:
+        results = self._saved.results(len(self._exchanges), request)
+        if results is None:
+            self._checkpoint_and_rest_if_due(request)
+            results = self._score(request, self._train(request))
+            self._selector.consider(self._round.so_far(), results, self._executor)
+        self._exchanges.append((request, results))
+        return results
 
-    def _recorded(self, request: TrainRequest) -> tuple[EvalResult, ...] | None:
-        legs = self._resumed.record.legs if self._resumed else ()
-        if len(self._legs) >= len(legs):
-            return None
-        recorded, readings = legs[len(self._legs)]
-        if recorded != request:
-            raise OutdatedError
-        return readings
-
-    def _between_legs(self, request: TrainRequest) -> None:
-        crew, study = self._crew, self._crew.run.study
-        per_epoch = crew.run.info.clock.steps_per_epoch
-        follows_an_epoch = self._legs and self._legs[-1][0].closes
-        if follows_an_epoch and time.monotonic() - self._saved >= study.checkpoint_every:
+    def _checkpoint_and_rest_if_due(self, request: TrainRequest) -> None:
+        study, per_epoch = self._run.study, self._run.info.clock.steps_per_epoch
+        follows_an_epoch = self._exchanges and self._exchanges[-1][0].closes
+        if follows_an_epoch and time.monotonic() - self._saved_at >= study.checkpoint_every:
             self._checkpoint(request, {})
-        if (epochs_done := (request.until - 1) // per_epoch) > crew.rested:
-            crew.rested = epochs_done
-            crew.stopper.sleep(study.search.pause)
+        if (epochs_done := (request.until - 1) // per_epoch) > self._epochs_rested:
+            self._epochs_rested = epochs_done
+            self._stopper.sleep(study.search.pause)
 
     def _train(self, request: TrainRequest) -> Mapping[int, Position]:
-        crew = self._crew
         while True:
             began = time.monotonic()
-            positions = crew.executor.train(request, crew.slice)
+            positions = self._executor.train(request, self._slice_steps)
             now, is_done = time.monotonic(), all(at.done for at in positions.values())
             if not is_done or now - began > _SLICE_SECONDS:
                 factor = min(4.0, _SLICE_SECONDS / max(now - began, 1e-6))
-                crew.slice = max(1, round(crew.slice * factor))
-            if now - crew.shown >= _SLICE_SECONDS / 2:
-                crew.shown = now
-                crew.observer.round_moved(self._race.so_far(), positions)
+                self._slice_steps = max(1, round(self._slice_steps * factor))
+            if now - self._shown_at >= _SLICE_SECONDS / 2:
+                self._shown_at = now
+                self._observer.round_moved(self._round.so_far(), positions)
             # However short `max_time` is, each process must get the run a little further.
-            is_further = crew.has_scored or not is_done
-            if crew.stopper.signal or (crew.stopper.reason and is_further):
+            is_further = self._has_scored or not is_done
+            if self._stopper.signal or (self._stopper.reason and is_further):
                 self._checkpoint(request, positions)
                 raise StopRequested
             if is_done:
@@ -148,34 +147,34 @@ class Driver:
     def _score(
         self, request: TrainRequest, positions: Mapping[int, Position]
     ) -> tuple[EvalResult, ...]:
-        """Validation cannot be saved halfway, so one that may be long is saved before it starts."""
-        crew = self._crew
-        expected = crew.scoring_seconds or time.monotonic() - self._saved
-        # Ranks must stay in step, so they cannot be cut short.
+        """Before a long validation, save the round, so that a signal need not wait for it."""
+        expected = self._scoring_seconds or time.monotonic() - self._saved_at
+        # Under torchrun the ranks must stay in step, so none may stop by itself.
         is_long = request.kinds and expected > _LONG_SECONDS and rank_and_size()[1] == 1
         if is_long:
             self._checkpoint(request, positions)
         began = time.monotonic()
-        with crew.stopper.at_once() if is_long else nullcontext():
-            readings = tuple(crew.executor.score(request))
-        crew.has_scored = True
+        with self._stopper.at_once() if is_long else nullcontext():
+            results = tuple(self._executor.score(request))
+        self._has_scored = True
         if request.kinds and not request.partial:
-            crew.scoring_seconds = time.monotonic() - began
-        return readings
+            self._scoring_seconds = time.monotonic() - began
+        return results
 
     def _checkpoint(self, request: TrainRequest, positions: Mapping[int, Position]) -> None:
         """Save the round as it stands before or during `request`. A failed branch starts over."""
-        crew, so_far = self._crew, self._race.so_far()
+        so_far = self._round.so_far()
         failed = {id for id, position in positions.items() if position.has_failed}
-        snapshots = {id: crew.executor.snapshot(id) for id in sorted(self._live - failed)}
+        snapshots = {id: self._executor.snapshot(id) for id in sorted(self._live - failed)}
         outcomes = tuple(
             replace(o, steps=positions[o.branch.id].step - so_far.start)
             if o.branch.id in positions
             else o
             for o in so_far.outcomes
         )
-        self._saved = time.monotonic()
-        so_far = replace(so_far, outcomes=outcomes, seconds=self._saved - self._began)
+        self._saved_at = time.monotonic()
+        so_far = replace(so_far, outcomes=outcomes, seconds=self._saved_at - self._began)
         live = {id: snapshot["step"] for id, snapshot in snapshots.items()}
-        record = OpenRound(so_far, (*self._legs, (request, None)), live, dict(crew.keeper.marks))
-        crew.writer.checkpoint(record, snapshots, crew.keeper.hand_over())
+        exchanges = (*self._exchanges, (request, None))
+        record = OpenRound(so_far, exchanges, live, dict(self._selector.marks))
+        self._writer.checkpoint(record, snapshots, self._selector.take_unsaved())

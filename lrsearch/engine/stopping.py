@@ -1,4 +1,4 @@
-"""Signals and the time limit. They ask for a stop, which comes at the next point fit to save."""
+"""Signals and the time limit. They ask for a stop, which comes once the round can be saved."""
 
 import signal
 import threading
@@ -42,7 +42,7 @@ class Stopper:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """Inside, all is saved already, so a signal need not wait for anything."""
+        """For work that follows a checkpoint: a signal stops it right away."""
         self._is_saved = True
         try:
             if self.signal:

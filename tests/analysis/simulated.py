@@ -11,9 +11,11 @@ from lrsearch.config.resolved import resolved
 from lrsearch.config.study import Study, with_keywords
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
+from lrsearch.controller.strategies import strategy_for
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.records import CheckpointRef, Choice, EvalResult, Objective, RunInfo
 from lrsearch.store import files, layout
+from tests.controller.quadratic import play
 
 STEPS_PER_EPOCH = 20
 
@@ -32,7 +34,7 @@ class Landscape:
     diverges_above: float = 2.0
 
 
-class FormulaTrack:
+class FormulaTrainer:
     def __init__(self, landscape, clock, seed):
         self.landscape, self.clock, self.random = landscape, clock, random.Random(seed)
         self.branches, self.states = {}, {None: (0, 2.0, 0.0)}
@@ -79,12 +81,10 @@ def simulate(folder="run", *, lr=0.1, epochs=16, monitor="valid_loss", start=Non
     envelope = study.search.envelope
     clock = Clock(epochs, STEPS_PER_EPOCH, Envelope(envelope.name, envelope.warmup))
     objective = Objective(monitor, "max" if monitor.endswith("accuracy") else "min")
-    parts = build_parts(study.search, objective, Path())
+    parts = build_parts(strategy_for(study.search), objective, Path())
     values = parts.space.start({"lr": lr} | (start or {}))
     controller = Controller(study, parts, clock, [values])
-    track = FormulaTrack(Landscape(**shape), clock, study.seed)
-    while plan := controller.plan():
-        controller.history.add(controller.play(controller.race(plan, track)))
+    play(controller, FormulaTrainer(Landscape(**shape), clock, study.seed))
     choices = {"device": Choice("cpu", "simulated"), "precision": Choice("fp32", "simulated")}
     info = RunInfo(study.name, study.search.strategy, clock, objective, values, parts.space.bounds)
     info = replace(info, choices=choices, created="2026-01-01T00:00:00+00:00")

@@ -1,4 +1,4 @@
-"""Tracks without tensors, on which the controller plays a whole search in milliseconds."""
+"""Trainers without tensors, on which the controller plays a whole search in milliseconds."""
 
 import math
 from pathlib import Path
@@ -8,7 +8,9 @@ import numpy as np
 from lrsearch.config.source import StudySource
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
+from lrsearch.controller.strategies import strategy_for
 from lrsearch.core.envelope import Clock, Envelope
+from lrsearch.core.protocols import Drop, Fork
 from lrsearch.core.records import EvalResult, Objective
 
 CURVATURES = 1 / np.arange(1, 41.0)
@@ -89,28 +91,43 @@ def controller_for(lr=0.1, epochs=4, steps=20, own=None, objective=None, **searc
     study = StudySource(data, Path()).validate()
     envelope = study.search.envelope
     clock = Clock(epochs, steps, Envelope(envelope.name, envelope.warmup))
-    parts = build_parts(study.search, objective or Objective(), Path())
+    parts = build_parts(strategy_for(study.search), objective or Objective(), Path())
     start = parts.space.start({"lr": lr} | (own or {}))
     return Controller(study, parts, clock, [start | root for root in parts.space.roots()]), clock
 
 
-def play(controller, track):
-    while plan := controller.plan():
-        controller.history.add(controller.play(controller.race(plan, track)))
+def play_round(round, trainer):
+    requests, answer = round.play(), None
+    try:
+        while True:
+            match request := requests.send(answer):
+                case Fork(branches):
+                    answer = trainer.fork(branches)
+                case Drop(ids):
+                    answer = trainer.drop(ids)
+                case _:
+                    answer = trainer.advance(request)
+    except StopIteration as end:
+        return end.value
+
+
+def play(controller, trainer):
+    while round := controller.next_round():
+        controller.history.add(play_round(round, trainer))
     return controller.history.rounds
 
 
 def scripted(score, **settings):
-    """The rounds of a greedy search over a scripted score, and its track."""
+    """The rounds of a greedy search over a scripted score, and its trainer."""
     controller, _ = controller_for(**{"strategy": "greedy"} | settings)
-    return play(controller, track := Scripted(score)), track
+    return play(controller, trainer := Scripted(score)), trainer
 
 
 def on_quadratic(**settings):
     """The rounds, the last winner's loss, and the cost in runs."""
     controller, clock = controller_for(**settings)
-    rounds = play(controller, track := Quadratic(clock))
-    return rounds, track.value(rounds[-1].winner.branch, 0, "raw"), track.steps / clock.total
+    rounds = play(controller, trainer := Quadratic(clock))
+    return rounds, trainer.value(rounds[-1].winner.branch, 0, "raw"), trainer.steps / clock.total
 
 
 def near(rate):

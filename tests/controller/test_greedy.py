@@ -12,11 +12,11 @@ def winners(rounds):
 
 
 def test_each_epoch_forks_from_the_last_winner():
-    rounds, track = scripted(near(0.8))
+    rounds, trainer = scripted(near(0.8))
     assert winners(rounds) == [0.2, 0.4, 0.8, 0.8]
     for before, after in itertools.pairwise(rounds):
         assert {o.branch.parent for o in after.outcomes} == {before.winner.branch.id}
-    assert track.steps == 3 * 4 * 20
+    assert trainer.steps == 3 * 4 * 20
 
 
 def test_it_goes_on_from_a_winner_that_is_worse_than_the_best():
@@ -79,15 +79,15 @@ SEVEN = [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_skip_after_saves_the_rest_of_the_candidates():
-    rounds, track = scripted(near(0.2), epochs=1, gammas=SEVEN, skip_after=2, pruner="none")
+    rounds, trainer = scripted(near(0.2), epochs=1, gammas=SEVEN, skip_after=2, pruner="none")
     assert states(rounds[0]) == ["lost", "won", "lost", "lost"] + ["skipped"] * 3
-    assert track.groups == [[1, 2, 3], [4]]
-    assert rounds[0].steps == track.steps == 4 * 20
+    assert trainer.groups == [[1, 2, 3], [4]]
+    assert rounds[0].steps == trainer.steps == 4 * 20
 
 
 def test_what_a_fixed_group_trained_beyond_the_cut_is_skipped_but_paid_for():
     scores = {1: 2, 2: 3, 3: 1}  # the third would have won
-    rounds, track = scripted(
+    rounds, trainer = scripted(
         lambda branch, _: scores[branch.gamma],
         epochs=1,
         gammas=SEVEN,
@@ -96,7 +96,7 @@ def test_what_a_fixed_group_trained_beyond_the_cut_is_skipped_but_paid_for():
         pruner="none",
     )
     assert states(rounds[0]) == ["won", "lost"] + ["skipped"] * 5
-    assert rounds[0].steps == track.steps == 3 * 20
+    assert rounds[0].steps == trainer.steps == 3 * 20
 
 
 def test_diverged_and_pruned_branches_count_as_worse():
@@ -119,8 +119,8 @@ def test_patience_counts_epochs_without_a_new_best(min_delta, epochs):
 
 
 def test_a_budget_spreads_the_forks_that_it_can_pay_for():
-    rounds, track = scripted(near(0.1), epochs=12, budget=1.3)
+    rounds, trainer = scripted(near(0.1), epochs=12, budget=1.3)
     forks = [round.index for round in rounds if len(round.outcomes) > 1]
-    assert track.steps <= 1.3 * 12 * 20
+    assert trainer.steps <= 1.3 * 12 * 20
     assert forks[0] == 1
     assert forks[-1] > 6

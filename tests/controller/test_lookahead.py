@@ -5,7 +5,15 @@ import itertools
 import pytest
 
 from lrsearch.core.records import Objective
-from tests.controller.quadratic import Scripted, controller_for, near, on_quadratic, play, scripted
+from tests.controller.quadratic import (
+    Scripted,
+    controller_for,
+    near,
+    on_quadratic,
+    play,
+    play_round,
+    scripted,
+)
 
 RUN = {"epochs": 16, "steps": 50}
 
@@ -38,9 +46,9 @@ def test_it_beats_greedy_which_lowers_the_rate_too_early():
     ("epochs", "steps"), [(1, 1), (1, 5), (3, 5), (300, 5), (1, 50_000), (3, 100)]
 )
 def test_it_works_for_runs_of_any_length(epochs, steps):
-    rounds, track = scripted(near(1), strategy="lookahead", epochs=epochs, steps=steps)
+    rounds, trainer = scripted(near(1), strategy="lookahead", epochs=epochs, steps=steps)
     assert rounds[-1].end == epochs * steps
-    assert track.steps <= 2 * epochs * steps
+    assert trainer.steps <= 2 * epochs * steps
     assert steps == 1 or rounds[-1].winner.branch.lr > 0.1
 
 
@@ -92,9 +100,9 @@ def test_given_gammas_are_all_tried_in_shorter_rounds():
 @pytest.mark.parametrize(("seconds", "forks"), [(1, False), (1e6, True)])
 def test_a_duration_is_planned_from_the_time_that_rounds_took(seconds, forks):
     controller, clock = controller_for(budget=f"{seconds}s", **RUN)
-    track = Scripted(near(0.1))
-    while plan := controller.plan():
-        round = controller.play(controller.race(plan, track))
+    trainer = Scripted(near(0.1))
+    while planned := controller.next_round():
+        round = play_round(planned, trainer)
         controller.history.add(dataclasses.replace(round, seconds=round.steps * 0.01))
     assert controller.history.step == clock.total
     assert bool(controller.history.forks) == forks

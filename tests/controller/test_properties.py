@@ -45,9 +45,9 @@ def noise(seed, divergence):
 @given(searches, st.integers(), st.sampled_from([0, 0, 0.1]))
 def test_any_search(search, seed, divergence):
     controller, clock = controller_for(**search)
-    track = Scripted(noise(seed, divergence))
+    trainer = Scripted(noise(seed, divergence))
     try:
-        rounds = play(controller, track)
+        rounds = play(controller, trainer)
     except RunError:
         assert divergence
         return
@@ -64,7 +64,7 @@ def test_any_search(search, seed, divergence):
     segments = recipe_of(clock, rounds).segments
     assert [s.start for s in segments] == [0] + [s.end for s in segments[:-1]]
     assert "patience" in search or segments[-1].end == clock.total
-    assert sum(round.steps for round in rounds) == track.steps
+    assert sum(round.steps for round in rounds) == trainer.steps
     budget = search.get("budget", 2 if search["strategy"] == "lookahead" else None)
     if budget and not any("diverged" in round.reason for round in rounds):
-        assert track.steps <= budget * clock.total
+        assert trainer.steps <= budget * clock.total

@@ -33,12 +33,12 @@ class Everything(optuna.pruners.BasePruner):
     ids=lambda pruner: pruner if isinstance(pruner, str) else type(pruner).__name__,
 )
 def test_each_pruner_prunes_a_hopeless_sibling_and_saves_its_steps(pruner):
-    rounds, track = scripted(with_a_hopeless_sibling, gammas=GAMMAS, pruner=pruner)
+    rounds, trainer = scripted(with_a_hopeless_sibling, gammas=GAMMAS, pruner=pruner)
     for round in rounds:
         assert round.outcomes[-1].state == "pruned"
         assert round.outcomes[-1].steps <= 10
         assert round.winner.branch.gamma == 0.6
-    assert track.steps == sum(round.steps for round in rounds) < 4 * 9 * 20
+    assert trainer.steps == sum(round.steps for round in rounds) < 4 * 9 * 20
 
 
 def test_halving_keeps_half_at_each_rung():
@@ -48,9 +48,9 @@ def test_halving_keeps_half_at_each_rung():
 
 @pytest.mark.parametrize(("pruner", "count"), [("none", 9), ("auto", 4)])
 def test_nothing_is_pruned_when_off_or_by_default_under_five_branches(pruner, count):
-    rounds, track = scripted(with_a_hopeless_sibling, gammas=GAMMAS[-count:], pruner=pruner)
+    rounds, trainer = scripted(with_a_hopeless_sibling, gammas=GAMMAS[-count:], pruner=pruner)
     assert "pruned" not in states(rounds[0])
-    assert track.steps == 4 * count * 20
+    assert trainer.steps == 4 * count * 20
 
 
 def test_a_round_never_loses_all_its_branches():

@@ -45,11 +45,11 @@ def test_gammas_on_a_zero_are_refused():
 def test_a_sampler_resumes_without_repeating_itself(sampler):
     settings = {"strategy": "greedy", "sampler": sampler, "branches": 4, "epochs": 6, "own": OWN}
     settings["space"] = {"weight_decay": {"low": 1e-4, "high": 1, "log": True}}
-    whole, track = scripted(near(1), **settings)
+    whole, trainer = scripted(near(1), **settings)
     resumed, _ = controller_for(**settings)
     for round in whole[:3]:
         resumed.history.add(round)
-    assert play(resumed, track) == whole
+    assert play(resumed, trainer) == whole
     values = tried(whole, "weight_decay")
     assert len(set(values)) == len(values) == 24
     assert all(1e-4 <= value <= 1 for value in values)

@@ -1,4 +1,4 @@
-"""Stopping and going on, within one process. tests.engine does it with real signals and kills."""
+"""Stopping and going on, within one process. Other files use real signals and kills."""
 
 import shutil
 import signal

@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
 import lrsearch
+from lrsearch.api.launching import result_of, start
 from lrsearch.config.source import StudySource
 from lrsearch.engine.launch import Launch, launch
 from lrsearch.execution.ranks.executor import RankExecutor
@@ -39,13 +40,13 @@ def scenario(function):
 
 
 def together(task, output="together", **settings):
-    return launch(Launch(source_for(task, **settings), Path(output), quiet=True))
+    return start(source_for(task, **settings), Path(output), quiet=True)
 
 
 def alone(task, **settings):
     """The same search in this process only."""
     source = source_for(task, **settings)
-    return launch.__wrapped__(Launch(source, Path(f"alone-{RANK}"), quiet=True))
+    return result_of(launch(Launch(source, Path(f"alone-{RANK}"), quiet=True)), source)
 
 
 def assert_agree(one, other, tolerance=TOLERANCE):
@@ -151,8 +152,8 @@ def image_files_are_shared_out():
     data = {"name": "image_folder", "path": f"photos-{RANK}", "batch_size": 5, "workers": 1}
     study = {"data": data | {"size": 8, "transforms": []}, "model": "mlp", "epochs": 2}
     source = StudySource(study | {"search": "greedy", "stack": False}, Path.cwd())
-    one = launch.__wrapped__(Launch(source, Path(f"alone-{RANK}"), quiet=True))
-    assert_agree(launch(Launch(source, Path("together"), quiet=True)), one, tolerance=1e-3)
+    one = result_of(launch(Launch(source, Path(f"alone-{RANK}"), quiet=True)), source)
+    assert_agree(start(source, Path("together"), quiet=True), one, tolerance=1e-3)
 
 
 @scenario

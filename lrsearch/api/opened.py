@@ -1,0 +1,65 @@
+"""A stored run, with whatever the caller has given to rebuild its model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lrsearch.config.resolved import needs_python
+from lrsearch.config.search import without_search
+from lrsearch.config.source import StudySource
+from lrsearch.config.tracking import TrackingSettings
+from lrsearch.core.errors import InputError
+from lrsearch.store.reader import StoredRun
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from lrsearch.task import Task
+
+_OF_THE_OCCASION = ("device", "workers", "devices", "cluster", "max_time")
+
+
+@dataclass(frozen=True)
+class OpenedRun:
+    """`source` is there if this process has just run the study. With it, or with `trust`, the
+    code that the study names may be run."""
+
+    stored: StoredRun
+    source: StudySource | None = None
+    task: Task | None = None
+    model: nn.Module | None = None
+    trust: bool = False
+
+    def source_to_rerun(self, task: Any = None) -> StudySource:
+        """The run's study, to be run again: on this machine, without its search and trackers."""
+        if self.source:
+            data, base = dict(self.source.data), self.source.base
+            dimensions = self.source.validate().search.dimensions
+        else:
+            data, base = dict(self.stored.study), self._study_dir()
+            space = self.stored.study["search"]["space"]
+            space = space if isinstance(space, dict) else {}
+            dimensions = {
+                n: d for n, d in space.items() if isinstance(d, dict) and not needs_python(d)
+            }
+        data["search"] = without_search(dimensions)
+        if (task := task or (None if self.source else self.task)) is not None:
+            data["task"] = task
+        if needs_python(data.get("task")):
+            raise InputError(
+                f"{self.stored.folder} was made from Python objects, which a folder cannot hold. "
+                "Pass them again as task=lrsearch.Task(...), or name a study file."
+            )
+        left_out = {*_OF_THE_OCCASION, *TrackingSettings.model_fields}
+        kept = {k: v for k, v in data.items() if k not in left_out and not needs_python(v)}
+        return StudySource(kept, base)
+
+    def _study_dir(self) -> Path:
+        """Where the study's paths start: as seen from the run folder, if both were moved."""
+        stored = self.stored
+        options = [(stored.folder / each).resolve() for each in stored.info.study_dirs]
+        sections = [stored.study.get(key) or {} for key in ("task", "data", "model")]
+        names = [str(s.get("path") or s.get("name", "")).rsplit(":", 1)[0] for s in sections]
+        return max(reversed(options), key=lambda base: sum((base / n).exists() for n in names if n))

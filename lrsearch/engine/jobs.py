@@ -1,0 +1,115 @@
+"""From a study to a job: the task, built and tried, with all that a runner needs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lrsearch.config import imports
+from lrsearch.config.study import Study
+from lrsearch.core.envelope import Clock, Envelope
+from lrsearch.core.records import Choice, Values
+from lrsearch.engine.envelopes import build_envelope
+from lrsearch.engine.objectives import Columns, find_columns
+from lrsearch.engine.tasks import TaskMaker
+from lrsearch.training import inspection, runtime, tuning
+from lrsearch.training.batches import BatchSource
+from lrsearch.training.hyperparameters import own_rates
+from lrsearch.training.job import Job
+from lrsearch.training.meter import for_metrics
+from lrsearch.training.metrics import build_metrics
+from lrsearch.training.nested import cloned
+from lrsearch.training.randomness import preserved_randomness
+
+
+@dataclass(frozen=True)
+class OpenJob:
+    """A job with its batches. `choices` explain its runtime options; `columns` are its scores."""
+
+    job: Job
+    batch_source: BatchSource
+    choices: dict[str, Choice]
+    columns: Columns
+    first_batches: Mapping[str, Any]
+
+
+@contextmanager
+def open_job(
+    study: Study,
+    base: Path,
+    arguments: Values,
+    *,
+    fold: int | None = None,
+    earlier: Mapping[str, Choice] | None = None,
+    envelope: Envelope | None = None,
+    width: int = 1,
+) -> Iterator[OpenJob]:
+    """Build the task, and set torch's flags for it until the block ends.
+
+    Args:
+        arguments: For the task's factory, where a search varies them.
+        earlier: The choices of a run that this one continues.
+        envelope: In place of the study's own.
+        width: About how many branches will train at once.
+    """
+    with imports.scope(), preserved_randomness(), ExitStack() as stack:
+        choice = runtime.choose_device(study.devices[0] if study.devices else study.device)
+        device, maker = torch.device(choice.value), TaskMaker.of(study, base, fold)
+        task = maker(arguments)
+
+        source = stack.enter_context(
+            closing(BatchSource(task, study.seed, device, study.valid_steps))
+        )
+        batches = {
+            "training": source.opening(1)[0],
+            "validation": cloned(source.first_validation()),
+        }
+        inspection.materialize(task, batches["validation"])
+        steps = study.steps_per_epoch or source.count_training()
+        rate = next(rate for rate in own_rates(task.optimizer) if rate)
+        own = build_envelope(study.search.envelope, study.epochs, steps, rate, base)
+        clock = Clock(study.epochs, steps, envelope or own)
+
+        variant = maker if callable(maker.factory) else None
+        job = Job(
+            study,
+            task,
+            clock,
+            runtime.RuntimeOptions(device),
+            variant,
+            applies=_applies(study, base),
+        )
+        job, choices = tuning.tune(job, source, choice, width, earlier or {})
+        stack.enter_context(runtime.configured(job.runtime, study.deterministic))
+        output = inspection.first_output(task, job.runtime, batches["validation"])
+        job = _with_metrics(job, for_metrics(output, task.postprocess), base)
+        job = replace(
+            job, frozen=inspection.frozen_parameters(job, source, is_varied=bool(arguments))
+        )
+        yield OpenJob(job, source, choices, find_columns(job, output), batches)
+
+
+def _applies(study: Study, base: Path) -> dict[str, Any]:
+    return {
+        name: imports.resolve(dimension.apply, base, ("search", "space", name, "apply"))
+        for name, dimension in study.search.dimensions.items()
+        if dimension.apply
+    }
+
+
+def _with_metrics(job: Job, sample: tuple[Any, Any] | None, base: Path) -> Job:
+    study, task = job.study, job.task
+    valid = task.metrics if study.metrics is None else study.metrics
+    train = next(m for m in (study.train_metrics, task.train_metrics, valid) if m is not None)
+    ignored = (
+        getattr(task.loss, "ignore_index", None) if task.ignore_index is None else task.ignore_index
+    )
+    ignored = ignored if sample and getattr(sample[1], "ndim", 0) > 1 else None
+    return replace(
+        job,
+        valid_metrics=build_metrics(valid, sample, ignored, base, ("metrics",)),
+        train_metrics=build_metrics(train, sample, ignored, base, ("train_metrics",)),
+    )

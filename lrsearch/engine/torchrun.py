@@ -1,0 +1,92 @@
+"""A launch under torchrun. Rank 0 does all that one process would; the others only train.
+
+They wait for its next message: a run to prepare and train for, or how the launch has ended.
+"""
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from lrsearch.config.source import StudySource
+from lrsearch.config.study import Study
+from lrsearch.core.errors import Fault, StudyError
+from lrsearch.core.protocols import Executor
+from lrsearch.core.records import RunInfo
+from lrsearch.engine.launch import Launch, Launched, launch
+from lrsearch.engine.preparation import PreparedRun, prepare
+from lrsearch.engine.ranks import RELAYED
+from lrsearch.engine.stopping import Stopper
+from lrsearch.execution.packing import Failure
+from lrsearch.execution.ranks.executor import RankExecutor
+from lrsearch.execution.ranks.group import ProcessGroup
+from lrsearch.task import Task
+
+
+def launch_on_ranks(order: Launch) -> Launched:
+    """Every rank gets rank 0's runs, or its error. Another machine may not see the folder."""
+    with closing(ProcessGroup(_timeout(order.source))) as group:
+        return _lead(group, order) if group.leads else _follow(group, order.source)
+
+
+def _lead(group: ProcessGroup, order: Launch) -> Launched:
+    def open_executor(run: PreparedRun) -> Executor:
+        group.broadcast(run.info)
+        group.check(is_patient=True)  # the others prepare now, after any download by rank 0
+        return RankExecutor(run.job, run.batch_source, group)
+
+    ending: Launched | Failure = Launched(is_interrupted=True)
+    try:
+        with order.source.locating():
+            _check_settings(order.source.validate())
+        launched = launch(order, open_executor)
+        ending = replace(launched, task=None)
+        return launched
+    except (Exception, SystemExit) as error:
+        ending = Failure.of(error)
+        raise
+    finally:
+        if not group.is_broken:
+            group.broadcast(ending)
+
+
+def _follow(group: ProcessGroup, source: StudySource) -> Launched:
+    task = None
+    # torchrun signals every rank, and rank 0 needs the others for its checkpoint.
+    with Stopper(None).listening():
+        while isinstance(message := group.broadcast(), RunInfo):
+            try:
+                task = _serve(group, source, message)
+            except Exception:  # rank 0 has it too, and will end the launch with it
+                if group.is_broken:
+                    raise
+    if isinstance(message, Launched):
+        return replace(message, task=task)
+    error = message.rebuilt("rank 0")
+    error.add_note(RELAYED)
+    raise error
+
+
+def _serve(group: ProcessGroup, source: StudySource, info: RunInfo) -> Task:
+    with ExitStack() as stack:
+        with group.together(is_patient=True):
+            run = stack.enter_context(prepare(source, fold=info.fold, earlier=info.choices))
+        RankExecutor(run.job, run.batch_source, group).serve()
+        return run.job.task
+
+
+def _timeout(source: StudySource) -> float:
+    try:
+        return source.validate().worker_timeout
+    except StudyError:  # rank 0 will find it again, and be the one to say so
+        return 0
+
+
+def _check_settings(study: Study) -> None:
+    faults = [
+        Fault((key,), "cannot be used under torchrun, whose processes train each branch together")
+        for key in ("workers", "devices", "cluster")
+        if getattr(study, key)
+    ]
+    if study.device not in ("auto", "cpu", "cuda"):
+        faults.append(Fault(("device",), "under torchrun, should be auto, cpu or cuda"))
+    if faults:
+        raise StudyError(*faults)
