@@ -1,9 +1,10 @@
-"""What all settings share: strictness, plain-worded faults, and a few field types."""
+"""What all settings share: strictness, readable error messages, and a few field types."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self
 
+import pytimeparse2
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -18,9 +19,11 @@ from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from lrsearch.core.errors import Fault, did_you_mean
 
+_BETWEEN_UNITS = r"(?<=[a-z]) *(?=[\d.]+ *[a-z])"
+
 
 def invalid(*faults: Fault) -> ValidationError:
-    """An error for a validator to raise about keys beneath the value that it checks."""
+    """An error for a validator to raise about keys inside the section that it checks."""
     details = [
         InitErrorDetails(
             type=PydanticCustomError("fault", "{text}", {"text": fault.message}),
@@ -84,12 +87,12 @@ class Settings(BaseModel):
 
     @classmethod
     def suggestions(cls) -> Iterable[str]:
-        """What an unknown key may have been meant to be."""
+        """The keys to suggest for a misspelt one."""
         return cls.model_fields
 
     @model_validator(mode="wrap")
     @classmethod
-    def _in_plain_words(cls, value: Any, handler: Callable[[Any], Self]) -> Self:
+    def _with_readable_errors(cls, value: Any, handler: Callable[[Any], Self]) -> Self:
         value = value if isinstance(value, cls) else cls.from_shorthand(value)
         if isinstance(value, Mapping):
             value = {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
@@ -100,9 +103,9 @@ class Settings(BaseModel):
 
 
 class Spec(Settings):
-    """Something chosen by `name` (built in, or an import path), the other keys its arguments."""
+    """Something chosen by `name` (built in, or an import path). Other keys are its arguments."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow")  # a subclass inherits this only from its last base
 
     name: str
 
@@ -119,6 +122,11 @@ def is_import_path(name: str) -> bool:
     return ":" in name or "." in name
 
 
+def unknown_name(name: object, known: Iterable[str]) -> Fault:
+    hint = did_you_mean(name, known) or "; give an import path, as in file.py:name"
+    return Fault(("name",), f"{name!r} is not known{hint}")
+
+
 def spec_or_object(known: Iterable[str] = ()) -> Any:
     """Annotates a field as a `Spec` with one of the `known` names, or an object from Python."""
 
@@ -129,14 +137,13 @@ def spec_or_object(known: Iterable[str] = ()) -> Any:
             return value
         spec = Spec.model_validate(value)
         if spec.name not in known and not is_import_path(spec.name):
-            hint = did_you_mean(spec.name, known) or "; give an import path, as in file.py:name"
-            raise invalid(Fault(("name",), f"{spec.name!r} is not known{hint}"))
+            raise invalid(unknown_name(spec.name, known))
         return spec
 
     return AfterValidator(parse)
 
 
-def _not_a_flag(value: Any) -> Any:
+def _not_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
@@ -153,30 +160,27 @@ def parse_duration(value: Any) -> Any:
     if hasattr(value, "total_seconds"):
         return value.total_seconds()
     if not isinstance(value, str):
-        return _not_a_flag(value)
-    text = value.strip().lower()
-    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
-        return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
-    part = r"(\d+(?:\.\d+)?) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?)?|d(?:ays?)?) *"
-    if not re.fullmatch(f"(?:{part})+", text):
+        return _not_bool(value)
+    # The library wants each unit once and the largest first, so it gets them one at a time.
+    parts = [pytimeparse2.parse(part) for part in re.split(_BETWEEN_UNITS, value.lower())]
+    if None in parts or value.count(":") == 1:  # 1:30 may be minutes or hours
         raise ValueError(f"should be a duration such as 90s, 45m or 1h30m, not {value!r}")
-    seconds = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-    return sum(float(number) * seconds[unit[0]] for number, unit in re.findall(part, text))
+    return sum(parts)
 
 
 def as_list(value: Any) -> Any:
-    """Let one item stand for a list of one, and an array for its items."""
+    """Wrap a single item in a list, and turn an array into one."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return value if isinstance(value, list | tuple | range) else [value]
 
 
-Number = Annotated[float, BeforeValidator(_not_a_flag)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_flag)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_flag)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
-Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_not_a_flag)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_bool)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_bool)]
+Fraction = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_not_bool)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_bool)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_bool)]
 Seconds = Annotated[
     float,
     Field(ge=0),

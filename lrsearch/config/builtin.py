@@ -12,7 +12,7 @@ from lrsearch.core.errors import Fault
 
 
 def _or_text(section: type[Settings]) -> BeforeValidator:
-    """Tells editors that a single word may stand for the section."""
+    """Makes the JSON Schema accept a bare name for the section."""
     return BeforeValidator(lambda value: value, json_schema_input_type=section | str)
 
 
@@ -38,19 +38,17 @@ class BuiltinSettings(Settings):
 
         faults = []
         if self.folds and isinstance(self.data.valid, float):
-            faults.append(Fault(("data", "valid"), "has no say beside folds; keep one"))
-        if needs := self._what_the_model_lacks():
-            faults.append(Fault(("model", "name"), f"{self.model.name} does not fit: {needs}"))
+            faults.append(Fault(("data", "valid"), "has no effect beside folds; remove one"))
+        if why := _mismatch(self.model, self.data):
+            faults.append(Fault(("model", "name"), f"{self.model.name} does not fit: {why}"))
         return faults
 
-    def _what_the_model_lacks(self) -> str | None:
-        assert self.model
-        if isinstance(self.data, ImportedData) or isinstance(self.model, ImportedModel):
-            return None
-        if isinstance(self.data, Table):
-            return None if isinstance(self.model, Mlp) else "a table needs mlp or your own model"
-        if isinstance(self.data, ImageMasks):
-            return (
-                None if self.model.segments else "masks need a model such as unet or fcn_resnet50"
-            )
-        return "it segments, and the data has no masks" if self.model.segments else None
+
+def _mismatch(model: Model, data: Data) -> str | None:
+    if isinstance(data, ImportedData) or isinstance(model, ImportedModel):
+        return None
+    if isinstance(data, Table):
+        return None if isinstance(model, Mlp) else "a table needs mlp or your own model"
+    if isinstance(data, ImageMasks):
+        return None if model.segments else "masks need a model such as unet or fcn_resnet50"
+    return "it is for segmentation, but the data has no masks" if model.segments else None

@@ -12,12 +12,14 @@ from lrsearch.config.base import (
     Number,
     Positive,
     Settings,
+    Spec,
     Whole,
     as_list,
     invalid,
     is_import_path,
+    unknown_name,
 )
-from lrsearch.config.named import Named, Open, Text, by_name, names_of, unknown_name
+from lrsearch.config.named import Text, by_name, names_of
 from lrsearch.core.errors import Fault
 
 TRANSFORMS = """AugMix AutoAugment CenterCrop ColorJitter ElasticTransform GaussianBlur
@@ -27,10 +29,17 @@ TRANSFORMS = """AugMix AutoAugment CenterCrop ColorJitter ElasticTransform Gauss
     RandomPhotometricDistort RandomPosterize RandomResize RandomResizedCrop RandomRotation
     RandomShortestSize RandomSolarize RandomVerticalFlip RandomZoomOut Resize ScaleJitter
     TrivialAugmentWide""".split()  # noqa: SIM905
-_IMPLIED = {"Normalize", "ToTensor", "ToImage", "ToDtype", "PILToTensor", "ConvertImageDtype"}
+_ALWAYS_APPLIED = {
+    "Normalize",
+    "ToTensor",
+    "ToImage",
+    "ToDtype",
+    "PILToTensor",
+    "ConvertImageDtype",
+}
 
 
-class Transform(Open):
+class Transform(Spec):
     """One of torchvision's v2 transforms, or an import path."""
 
     name: Annotated[str, Field(examples=TRANSFORMS)]
@@ -40,7 +49,7 @@ class Transform(Open):
         value = super().from_shorthand(value)
         if not (isinstance(value, dict) and isinstance(name := value.get("name"), str)):
             return value
-        if name in _IMPLIED:
+        if name in _ALWAYS_APPLIED:
             raise ValueError(f"leave {name} out: images are converted and normalized at the end")
         spellings = {known.lower(): known for known in TRANSFORMS}
         if not (known := spellings.get(name.replace("_", "").lower())) and not is_import_path(name):
@@ -93,7 +102,7 @@ def _pattern(text: str) -> str:
     return text
 
 
-Part = Annotated[float | str, BeforeValidator(_share_or_path)]
+ShareOrPath = Annotated[float | str, BeforeValidator(_share_or_path)]
 Side = Annotated[Count, Field(le=16384)]
 Size = Annotated[
     tuple[Side, Side], BeforeValidator(_pair, json_schema_input_type=int | tuple[int, int])
@@ -107,7 +116,8 @@ Transforms = Annotated[
 ]
 
 
-class DataSettings(Named):
+class DataSettings(Settings):
+    name: str
     batch_size: Count = 64
     valid: Fraction | None = None
     """The share held out for validation, 0.2 unless the data comes with its own."""
@@ -117,7 +127,7 @@ class DataSettings(Named):
     """Use at most this many samples of each split, for a quick trial."""
 
 
-class Images(DataSettings):
+class ImageData(DataSettings):
     size: Size | None = None
     """What the model sees: a side, or [height, width]."""
     transforms: Transforms = ()
@@ -128,27 +138,27 @@ class Images(DataSettings):
     """By default that of the pretrained weights, or else measured on the training split."""
 
 
-class Files(DataSettings):
+class FileData(DataSettings):
     path: Text
     """Relative to the study file."""
-    valid: Part | None = None  # type: ignore[assignment]
+    valid: ShareOrPath | None = None  # type: ignore[assignment]
     """The share held out for validation (0.2), or the path of separate data."""
-    test: Part | None = None  # type: ignore[assignment]
+    test: ShareOrPath | None = None  # type: ignore[assignment]
     """The share held out for one test at the end, or the path of separate data."""
 
 
-class ImageFiles(Files, Images):
+class ImageFiles(FileData, ImageData):
     workers: Annotated[Whole, Field(le=256)] | None = None
     """Threads that decode ahead of training; by default one per usable core, up to 8."""
     cache: Bytes = 2 * 2**30
     """The memory for decoded images, such as 8GB; false for none."""
 
 
-class Tabular(Files):
+class Tabular(FileData):
     target: Annotated[Columns, Field(min_length=1)]
     """The column to predict, or several."""
     kind: Literal["classification", "regression"] | None = None
-    """Where the loss and the target's values leave a doubt."""
+    """By default inferred from the loss and the target's values."""
     group: Text | None = None
     """A column: rows with the same value stay in the same split."""
     time: Text | None = None
@@ -163,7 +173,7 @@ class Tabular(Files):
         return self
 
 
-class Bundled(Images):
+class Bundled(ImageData):
     """A well-known data set."""
 
     name: Literal["digits", "mnist", "fashion_mnist", "cifar10", "cifar100"]
@@ -171,20 +181,21 @@ class Bundled(Images):
     """The folder that holds the files, or into which they are downloaded."""
 
 
-class ImageFolder(ImageFiles):
+class ImageTree(ImageFiles):
+    group: Annotated[Text, AfterValidator(_pattern)] | None = None
+    """A regular expression: files whose names give the same match stay in the same split."""
+
+
+class ImageFolder(ImageTree):
     """A folder of images per class."""
 
     name: Literal["image_folder"]
-    group: Annotated[Text, AfterValidator(_pattern)] | None = None
-    """A regular expression: files whose names give the same match stay in the same split."""
 
 
-class ImageMasks(ImageFiles):
+class ImageMasks(ImageTree):
     """Folders `images` and `masks` with files of the same names."""
 
     name: Literal["image_masks"]
-    group: Annotated[Text, AfterValidator(_pattern)] | None = None
-    """A regular expression: files whose names give the same match stay in the same split."""
     classes: Annotated[tuple[Text, ...], Field(min_length=2)] | None = None
     """Names for the mask values 0, 1, 2 and so on."""
     ignore_index: Whole | None = None
@@ -196,7 +207,7 @@ class ImageList(Tabular, ImageFiles):
 
     name: Literal["image_list"]
     image: Text | None = None
-    """The column of file names, if it is not the obvious one."""
+    """The column of file names; by default the first with an image's extension."""
     root: Text | None = None
     """The folder that the file names start from; by default the table's own."""
 
@@ -214,7 +225,7 @@ class Table(Tabular):
     """The column that names the rows in predictions; by default one called id."""
 
 
-class ImportedData(DataSettings, Open):
+class ImportedData(DataSettings, Spec):
     """A function or class that gives a data set, or (train, valid) or (train, valid, test)."""
 
     name: Annotated[str, Field(pattern="[.:]")]

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from lrsearch.config.base import Count, NonNegative, Positive, Settings, as_list, invalid
-from lrsearch.config.named import Named, Open, Text, by_name, names_of
+from lrsearch.config.base import Count, NonNegative, Positive, Settings, Spec, as_list, invalid
+from lrsearch.config.named import Text, by_name, names_of
 from lrsearch.core.errors import Fault, did_you_mean
 
 _FAMILIES = {
@@ -41,7 +41,7 @@ Widths = Annotated[
 
 
 class Head(Settings):
-    """What takes the place of a model's last layer: a linear one, after any hidden layer."""
+    """The replacement for a model's last layer: an optional hidden layer, then a linear one."""
 
     hidden: Count | None = None
     dropout: Dropout = 0.0
@@ -51,15 +51,16 @@ class Head(Settings):
         return {} if value == "linear" else value
 
 
-class ModelSettings(Named):
+class ModelSettings(Settings):
+    name: str
     freeze_backbone: bool = False
     """Train the head alone."""
     backbone_lr_scale: Positive | None = None
     """The rate of all but the head, as a share of the head's."""
 
     @property
-    def segments(self) -> bool | None:
-        """Whether it gives a class per pixel; None where the name does not tell."""
+    def segments(self) -> bool:
+        """Whether the name is that of a built-in model that gives a class per pixel."""
         return self.name == "unet" or self.name.startswith(("deeplabv3_", "fcn_", "lraspp_"))
 
     @model_validator(mode="after")
@@ -89,7 +90,7 @@ class Unet(ModelSettings):
     """The width at each scale, finest first."""
 
 
-class LibraryModel(ModelSettings, Open):
+class LibraryModel(ModelSettings, Spec):
     weights: str | bool | None = None
     """DEFAULT, or the name of other pretrained weights."""
     head: Head | None = None
@@ -102,8 +103,8 @@ class LibraryModel(ModelSettings, Open):
             if key in ("num_classes", "in_chans"):
                 faults.append(Fault((key,), "comes from the data; leave it out"))
             elif re.search("pretrained|checkpoint_path|cache_dir", key):
-                faults.append(Fault((key,), "say weights: DEFAULT, or use the study's checkpoint"))
-            elif difflib.get_close_matches(key, own, cutoff=0.78):  # too close to be the library's
+                faults.append(Fault((key,), "use weights: DEFAULT, or the study's checkpoint"))
+            elif difflib.get_close_matches(key, own, cutoff=0.78):  # a misspelling of our key
                 faults.append(Fault((key,), f"unknown key{did_you_mean(key, own)}"))
         if faults:
             raise invalid(*faults)
@@ -119,16 +120,12 @@ class TimmModel(LibraryModel):
     name: Annotated[str, Field(pattern=r"^timm/[\w.-]+$")]
 
 
-class ImportedModel(ModelSettings, Open):
+class ImportedModel(ModelSettings, Spec):
     """A class or function that gives an `nn.Module`."""
 
     name: Annotated[str, Field(pattern="[.:]")]
     head: Head | None = None
     """If given, the model's last linear layer or convolution is replaced."""
-
-    @property
-    def segments(self) -> None:
-        return None
 
 
 Model = Annotated[
@@ -148,7 +145,7 @@ class CheckpointSettings(Settings):
     path: Text
     """A file, or a run folder for its best weights."""
     match: Literal["strict", "name", "order"] = "strict"
-    """All tensors by name; those whose name and shape fit; or by order and shape alone."""
+    """strict: all tensors, by name. name: those whose name and shape fit. order: by position."""
     backbone_only: bool = False
     """Leave the head as it is."""
     ema: bool = False

@@ -5,8 +5,16 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
-from lrsearch.config.base import NonNegative, Positive, Share, faults_of, invalid, is_import_path
-from lrsearch.config.named import Open, unknown_name
+from lrsearch.config.base import (
+    NonNegative,
+    Positive,
+    Share,
+    Spec,
+    faults_of,
+    invalid,
+    is_import_path,
+    unknown_name,
+)
 from lrsearch.core.errors import Fault, did_you_mean
 
 # Each name with its class in torch and its keys, so that a misspelling is found without torch.
@@ -47,8 +55,8 @@ _VALUES: dict[str, Any] = {
 }
 
 
-def _faults(section: Open, known: Mapping[str, str], also: tuple[str, ...] = ()) -> list[Fault]:
-    """Check a section's arguments, and give them their types: "0.9" in quotes, or `no`."""
+def _faults(section: Spec, known: Mapping[str, str], also: tuple[str, ...] = ()) -> list[Fault]:
+    """Check a section's arguments, and convert "0.9" in quotes or `no` to their real types."""
     if is_import_path(section.name):
         return []
     if section.name not in known:
@@ -68,14 +76,14 @@ def _faults(section: Open, known: Mapping[str, str], also: tuple[str, ...] = ())
     return faults
 
 
-class OptimizerSettings(Open):
+class OptimizerSettings(Spec):
     """One of torch.optim's by its lower-case name, or an import path; other keys are its own."""
 
     name: Annotated[str, Field(examples=list(OPTIMIZERS))] = "adamw"
     lr: Positive | None = None
     """Where the search starts; by default the optimizer's own."""
     decay_biases_and_norms: bool = True
-    """False spares biases and normalization layers the weight decay."""
+    """If false, biases and normalization layers get no weight decay."""
 
     @model_validator(mode="after")
     def _known(self) -> Self:
@@ -84,7 +92,7 @@ class OptimizerSettings(Open):
         return self
 
 
-class LossSettings(Open):
+class LossSettings(Spec):
     """A loss by name or import path; other keys are its own."""
 
     name: Annotated[str, Field(examples=list(LOSSES))] = "cross_entropy"
@@ -93,7 +101,7 @@ class LossSettings(Open):
 
     @property
     def kind(self) -> str | None:
-        """What this loss says about the targets."""
+        """The kind of targets that this loss is for; None for the user's own loss."""
         if self.name not in LOSSES:
             return None
         for_classes = self.name in ("cross_entropy", "nll", "bce_with_logits")

@@ -1,4 +1,4 @@
-"""Reading secrets from the environment, and keeping them out of what is said."""
+"""Reading secrets from the environment, and keeping them out of logs and messages."""
 
 import os
 import re
@@ -36,6 +36,6 @@ def scrub(text: str, templates: Iterable[str] = ()) -> str:
 
 def describe(error: BaseException, templates: Iterable[str] = ()) -> str:
     """An error in one line that is safe to log."""
-    is_worded = isinstance(error, InputError) or type(error) is RuntimeError
-    text = str(error) if is_worded else f"{type(error).__name__}: {error}"
+    is_ours = isinstance(error, InputError) or type(error) is RuntimeError
+    text = str(error) if is_ours else f"{type(error).__name__}: {error}"
     return scrub(text, templates).partition("\n")[0]

@@ -1,4 +1,4 @@
-"""Where a study came from, so that each of its faults can be shown in place."""
+"""Where a study came from, so that each error can name its file and line."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -59,7 +59,7 @@ class StudySource:
 
     @contextmanager
     def locating(self) -> Iterator[None]:
-        """Give file and line to the faults that are raised inside."""
+        """Add file and line to any StudyError that is raised inside."""
         try:
             yield
         except StudyError as error:

@@ -36,29 +36,22 @@ def _named_metrics(value: Any) -> Any:
     return [tuple(item) if isinstance(item, list) else item for item in as_list(value)]
 
 
-def _switch(value: Any) -> bool | str:
-    words = {"auto": "auto", "true": True, "yes": True, "on": True}
-    words |= {"false": False, "no": False, "off": False}
-    if (word := str(value).lower()) not in words:
+def _switch(value: Any) -> Any:
+    if (word := str(value).lower()) not in ("auto", "true", "yes", "on", "false", "no", "off"):
         raise ValueError(f"should be true, false or auto, not {value!r}")
-    return words[word]  # type: ignore[return-value]
+    return word if word == "auto" else word in ("true", "yes", "on")
 
 
 def _device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name := str(value)):
-        raise ValueError(
-            f"{name!r} is not known{did_you_mean(name, ['auto', 'cpu', 'cuda', 'mps'])}"
-        )
+        hint = did_you_mean(name, ["auto", "cpu", "cuda", "mps"])
+        raise ValueError(f"{name!r} is not known{hint}")
     return name
 
 
 def _direction(value: Any) -> Any:
     """Optuna's words are understood too."""
     return value[:3] if value in ("minimize", "maximize") else value
-
-
-def _name(value: Any) -> Any:
-    return str(value) if isinstance(value, int | float) else value
 
 
 Metrics = Annotated[
@@ -79,7 +72,7 @@ class TrainingSettings(Settings):
     monitor: str = "valid_loss"
     """The history column that picks winners and the best weights."""
     direction: Annotated[Literal["min", "max"], BeforeValidator(_direction)] | None = None
-    """Which way the monitor improves, where lrsearch cannot know."""
+    """Whether lower or higher is better, for a monitor that lrsearch does not know."""
     steps_per_epoch: Count | None = None
     """Batches per epoch, where that is not one pass over the training loader."""
     valid_steps: Count | None = None
@@ -98,7 +91,7 @@ class TrainingSettings(Settings):
         tuple[Annotated[Any, spec_or_object()], ...], BeforeValidator(as_list)
     ] = ()
     keep_epochs: Annotated[tuple[Count, ...], BeforeValidator(as_list)] = ()
-    """Keep the winning lineage's weights at the end of these epochs."""
+    """Keep the winning branch's weights at the end of these epochs."""
     keep_best_of: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Also keep the best weights by each of these columns."""
     average_best: Annotated[Count, Field(ge=2, le=100)] | None = None
@@ -119,7 +112,7 @@ class ExecutionSettings(Settings):
     """Run siblings as one vectorised model."""
     compile: bool = False
     max_live: Count | None = None
-    """How many branches share a device at once; the rest follow in waves."""
+    """How many branches share a device at once; the others wait their turn."""
     threads: Count | None = None
     """Torch's threads in each process that trains."""
     workers: Count | None = None
@@ -141,7 +134,7 @@ class ExecutionSettings(Settings):
 class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettings):
     """Everything that a study file can say."""
 
-    name: Annotated[str, BeforeValidator(_name)] = "study"
+    name: Annotated[str, Field(coerce_numbers_to_str=True)] = "study"
     seed: Whole = 0
     epochs: Annotated[Count, Field(le=1_000_000)]
     task: Annotated[Any, spec_or_object()] = None
@@ -176,12 +169,10 @@ class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettin
 
 
 def with_keywords(study: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """A study's keys overridden by Python keywords, among which those of `search:` stand flat."""
-    merged = {
-        **study,
-        **{k: v for k, v in keywords.items() if k not in SearchSettings.model_fields},
-    }
-    if search := {k: v for k, v in keywords.items() if k in SearchSettings.model_fields}:
+    """Override a study's keys by Python keywords. A key of `search:` is a keyword of its own."""
+    search = {k: v for k, v in keywords.items() if k in SearchSettings.model_fields}
+    merged = {**study, **{k: v for k, v in keywords.items() if k not in search}}
+    if search:
         section = merged.get("search") or {}
         merged["search"] = ({"strategy": section} if isinstance(section, str) else section) | search
     return merged

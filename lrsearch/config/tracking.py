@@ -1,12 +1,12 @@
 """Where a run reports to, beside its folder."""
 
-import os
 import re
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
 from lrsearch.config.base import Settings, as_list
+from lrsearch.config.named import Text
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
@@ -14,7 +14,7 @@ Event = Literal["round", "skip", "early_stop", "end", "failure"]
 
 
 def _from_the_environment(value: Any) -> Any:
-    """Each service keeps its token in another part of the URL, so no part may be spelt out."""
+    """Each service keeps its token in another part of the URL, so all parts must be variables."""
     is_template = isinstance(value, str) and VARIABLE.search(value)
     if not is_template or not re.fullmatch(r"(\w+://)?\W*", VARIABLE.sub("", value)):
         raise ValueError(
@@ -24,15 +24,10 @@ def _from_the_environment(value: Any) -> Any:
     return value
 
 
-def _switched(value: Any) -> Any:
+def _true_as_defaults(value: Any) -> Any:
     return ({} if value else None) if isinstance(value, bool) else value
 
 
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-Url = Annotated[str, Field(min_length=1)]
 SecretUrl = Annotated[str, BeforeValidator(_from_the_environment)]
 
 
@@ -51,7 +46,7 @@ class WandbSettings(Settings):
 
 
 class NotifySettings(Settings):
-    """A bare URL, or a list of them, is told of every event."""
+    """A bare URL, or a list of them, gets every event."""
 
     urls: Annotated[tuple[SecretUrl, ...], Field(min_length=1), BeforeValidator(as_list)]
     """Apprise URLs, each read from the environment: ${NOTIFY_URL}."""
@@ -65,11 +60,11 @@ class NotifySettings(Settings):
 class TrackingSettings(Settings):
     tensorboard: bool = False
     """Write event files to the run folder's tensorboard/."""
-    wandb: Annotated[WandbSettings | None, BeforeValidator(_switched)] = None
+    wandb: Annotated[WandbSettings | None, BeforeValidator(_true_as_defaults)] = None
     """Report to Weights & Biases: true, a project's name, or a mapping."""
     notify: NotifySettings | None = None
     """Send notifications through Apprise."""
-    mirror: Annotated[Url | None, BeforeValidator(_path_as_text)] = None
+    mirror: Text | None = None
     """A path or fsspec URL that holds a copy of the run folder, from which a run can resume."""
-    storage: Url | None = None
+    storage: Text | None = None
     """An Optuna storage URL to mirror the branches to. ${NAME} reads the environment."""

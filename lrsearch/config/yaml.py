@@ -1,6 +1,5 @@
 """YAML 1.2 to plain data, with the line of every key and within fixed limits."""
 
-import codecs
 import io
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from lrsearch.config.text import decode
 from lrsearch.core.errors import Fault, Key, StudyError
 
 MAX_BYTES = 256 * 1024
@@ -19,23 +19,20 @@ MAX_VALUES = 100_000
 
 _TAG = "tag:yaml.org,2002:"
 _LAYOUT = re.compile(r"^[ \xa0-]+|[:,]\xa0+", re.MULTILINE)
-"""Where text pasted from a web page has no-break spaces that are meant as plain ones."""
-_BOMS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+"""Indents and separators, where text pasted from a web page has no-break spaces."""
 
 
 def read_text(path: Path) -> str:
-    """A small text file as editors save it: UTF-8, UTF-16 with a mark, or Windows-1252."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            if len(raw := file.read(MAX_BYTES + 1)) <= MAX_BYTES:
+                return decode(raw)[0]
+        problem = f"is over the limit of {MAX_BYTES // 1024} KiB"
     except OSError as error:
-        raise StudyError(Fault((), f"cannot be read: {error.strerror}", str(path))) from None
-    if len(raw) > MAX_BYTES:
-        raise StudyError(Fault((), f"is over the limit of {MAX_BYTES // 1024} KiB", str(path)))
-    try:
-        return raw.decode(_BOMS.get(raw[:2], "utf-8-sig"))
+        problem = f"cannot be read: {error.strerror}"
     except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+        problem = "is not text in a known encoding; save it as UTF-8"
+    raise StudyError(Fault((), problem, str(path)))
 
 
 def dump(data: Any) -> str:
@@ -63,7 +60,7 @@ class Document:
     def _compose(self, text: str) -> Node | None:
         try:
             depth = 0
-            for event in self._yaml.parse(text):  # the composer recurses, so measure first
+            for event in self._yaml.parse(text):  # check the depth first: compose() recurses
                 name = type(event).__name__
                 depth += name.endswith("StartEvent") - name.endswith("EndEvent")
                 if depth > MAX_DEPTH:
@@ -99,7 +96,9 @@ class Document:
                 try:
                     return self._yaml.constructor.construct_object(node)
                 except (ValueError, KeyError, IndexError, YAMLError):
-                    raise self._refuse(line, "does not fit its tag", key) from None
+                    raise self._refuse(
+                        line, "is not a value of the type that its tag names", key
+                    ) from None
         raise self._refuse(line, f"has the unknown tag {node.tag}", key)
 
     def _mapping(self, node: MappingNode, key: Key) -> dict[str, Any]:

@@ -17,13 +17,13 @@ from lrsearch.core.errors import InputError, StudyError
 from lrsearch.task import PreparedTask
 from lrsearch.zoo.data import imported
 from lrsearch.zoo.data.loader import Loader, seeded
-from lrsearch.zoo.data.prepared import Prepared, listed
+from lrsearch.zoo.data.prepared import PreparedData, listed
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.images import bundled, files
-from lrsearch.zoo.images.pipeline import Expected
 from lrsearch.zoo.losses import build_loss
 from lrsearch.zoo.models import libraries
 from lrsearch.zoo.models.assemble import assemble
+from lrsearch.zoo.models.heads import WithHead
 from lrsearch.zoo.models.outputs import log_softmax_hook, main_and_auxiliary
 from lrsearch.zoo.optimizers import build_optimizer
 from lrsearch.zoo.tables import features
@@ -38,13 +38,13 @@ def build_task(study: Study, base: Path, fold: int | None = None) -> PreparedTas
         "kind": targets.kind,
         "targets": asdict(targets),
         "input_shape": data.input_shape,
-        "class_counts": {split: counts for split, counts in data.class_counts.items() if counts},
+        "class_counts": data.class_counts,
         "data_digest": data.digest,
         "notes": notes,
         **data.about,
     }
     model, head = _model(study, about, base, download=True)
-    several_outputs = _try_out(study, model, data)
+    several_outputs = _check_model_fits(study, model, data)
     loss = study.loss or LossSettings(name=targets.default_loss)
     return PreparedTask(
         model,
@@ -77,27 +77,24 @@ def rebuild_model(study: Study, about: Mapping[str, Any], base: Path | None) -> 
         return _model(study, about, base, download=False)[0]
 
 
-def _prepare(study: Study, base: Path, fold: int | None) -> Prepared:
-    assert study.data
+def _prepare(study: Study, base: Path, fold: int | None) -> PreparedData:
+    assert study.data and study.model
     splitter = Splitter(study.data, study.seed, study.folds, fold)
     kind = study.loss.kind if study.loss else None
-    expected = Expected()
-    if isinstance(study.model, LibraryModel):
-        expected = libraries.expected_by(study.model)
+    expected = libraries.expected_by(study.model)
     match study.data:
         case sections.Bundled() as data:
             return bundled.prepare(data, base, splitter, expected)
         case sections.ImageFiles() as data:
-            return files.prepare(data, base, files.catalogue(data, base, splitter, kind), expected)
+            found = files.index_images(data, base, splitter, kind)
+            return files.prepare(data, base, found, expected)
         case sections.Table() as data:
             return features.prepare(data, base, splitter, kind)
     assert isinstance(study.data, sections.ImportedData)
     return imported.prepare(study.data, base, splitter)
 
 
-def _model(
-    study: Study, about: Mapping[str, Any], base: Path | None, download: bool
-) -> tuple[nn.Module, list[str]]:
+def _model(study: Study, about: Mapping[str, Any], base: Path | None, download: bool) -> WithHead:
     assert study.model
     outputs = len(about["targets"]["names"])
     model, head = assemble(study.model, about["input_shape"], outputs, base, download)
@@ -107,14 +104,14 @@ def _model(
     return model, head
 
 
-def _try_out(study: Study, model: nn.Module, data: Prepared) -> bool:
-    """Refuse a model that does not fit the data; say whether it returns more than a tensor."""
+def _check_model_fits(study: Study, model: nn.Module, data: PreparedData) -> bool:
+    """Refuse a model that does not fit the data. Return whether it has several outputs."""
     if not isinstance(study.model, LibraryModel | ImportedModel):
         return False
     with seeded(0):
         inputs = next(iter(data.loaders["train"]))[0][:2]
     try:
-        output = _rehearse(model, inputs)
+        output = _trial_forward(model, inputs)
     except (RuntimeError, AssertionError) as error:
         if isinstance(study.model, ImportedModel):
             raise  # the user's code, whose traceback they need
@@ -129,8 +126,8 @@ def _try_out(study: Study, model: nn.Module, data: Prepared) -> bool:
 
 
 @torch.no_grad()
-def _rehearse(model: nn.Module, inputs: Tensor) -> Any:
-    """The output in training mode, leaving no trace but the parameters of lazy layers."""
+def _trial_forward(model: nn.Module, inputs: Tensor) -> Any:
+    """The output in training mode. Buffers are restored; lazy layers stay initialized."""
     model.eval()(inputs)
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     output = model.train()(inputs)
@@ -139,7 +136,7 @@ def _rehearse(model: nn.Module, inputs: Tensor) -> Any:
     return output
 
 
-def _summary(data: Prepared) -> list[str]:
+def _summary(data: PreparedData) -> list[str]:
     sizes = [
         f"{len(loader.rows if isinstance(loader, Loader) else loader.dataset):,} {split}"  # type: ignore[attr-defined]
         for split, loader in data.loaders.items()

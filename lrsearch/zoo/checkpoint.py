@@ -1,4 +1,4 @@
-"""Starting a task from weights in a file, with an account of what was loaded and what was not."""
+"""Starting a task from weights in a file, with notes on what was loaded and what was not."""
 
 import pickle
 import re
@@ -12,23 +12,23 @@ from torch import Tensor
 from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError, import_extra
 from lrsearch.task import PreparedTask
-from lrsearch.zoo.data.prepared import existing, listed
+from lrsearch.zoo.data.prepared import existing_path, listed
 from lrsearch.zoo.models import heads
 
 _WEIGHTS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights", "module")
 _AVERAGES = ("ema", "model_ema", "state_dict_ema", "ema_state_dict", "ema_model")
 _OPTIMIZERS = ("optimizer", "optimizer_state_dict", "optimizer_state", "optimizer_states")
 
-Tensors = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 
 def start_from(task: PreparedTask, study: Study, base: Path) -> list[str]:
     """Apply the study's `checkpoint`, if it has one, to the task in place; return the notes."""
     if (settings := study.checkpoint) is None:
         return []
-    path = existing(base, settings.path, ("checkpoint", "path"))
+    path = existing_path(base, settings.path, ("checkpoint", "path"))
     if path.is_dir():
-        path = existing(path, "best.pt", ("checkpoint", "path"))
+        path = existing_path(path, "best.pt", ("checkpoint", "path"))
     content = _read(path)
     own = {k: v for k, v in task.model.state_dict().items() if isinstance(v, Tensor)}
     saved = _renamed(_weights(content, _WEIGHTS) or _tensors(content), own)
@@ -38,10 +38,10 @@ def start_from(task: PreparedTask, study: Study, base: Path) -> list[str]:
             raise StudyError.at(("checkpoint", "ema"), message)
         saved |= _renamed(averages, own)  # an average may lack buffers and frozen parameters
 
-    head = list(task.head) or heads.like_the_last(task.model)[-1:]
-    spared_modules = head if settings.backbone_only else []
-    spared = [key for key in own if heads.within(key, spared_modules)]
-    wanted = {key: tensor for key, tensor in own.items() if key not in spared}
+    head = list(task.head) or heads.output_layers(task.model)[-1:]
+    kept_modules = head if settings.backbone_only else []
+    kept = [key for key in own if heads.within(key, kept_modules)]
+    wanted = {key: tensor for key, tensor in own.items() if key not in kept}
     if settings.match == "order":
         pairs = _by_order(wanted, saved)
     else:
@@ -52,9 +52,9 @@ def start_from(task: PreparedTask, study: Study, base: Path) -> list[str]:
     if settings.match == "strict":
         # lrsearch's snapshots leave out what is frozen.
         frozen = {key for key, each in task.model.named_parameters() if not each.requires_grad}
-        excused = frozen - saved.keys() if "step" in content else set()
-        absent = [key for key in missing if key not in excused]
-        extra = [key for key in unused if key not in own and not heads.within(key, spared_modules)]
+        optional = frozen - saved.keys() if "step" in content else set()
+        absent = [key for key in missing if key not in optional]
+        extra = [key for key in unused if key not in own and not heads.within(key, kept_modules)]
         _require_exact(path, absent, extra, own, saved)
     if not pairs:
         message = f"nothing in {path} fits the model: it has {listed([*saved], 3)}"
@@ -63,7 +63,7 @@ def start_from(task: PreparedTask, study: Study, base: Path) -> list[str]:
     task.model.load_state_dict({key: saved[name] for key, name in pairs.items()}, strict=False)
     what = "averaged tensors" if settings.ema else "tensors"
     notes = [f"Loaded {len(pairs)} of the model's {len(own)} {what} from {path.name}."]
-    if left := [*missing, *spared]:
+    if left := [*missing, *kept]:
         notes.append(f"Not loaded, and so as they were: {listed(left)}.")
     if unused:
         notes.append(f"In the checkpoint but not used: {listed(unused)}.")
@@ -91,19 +91,19 @@ def _read(path: Path) -> Mapping[str, Any]:
     return content
 
 
-def _tensors(content: Mapping[str, Any]) -> Tensors:
+def _tensors(content: Mapping[str, Any]) -> StateDict:
     return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
 
 
-def _weights(content: Mapping[str, Any], names: Sequence[str]) -> Tensors:
+def _weights(content: Mapping[str, Any], names: Sequence[str]) -> StateDict:
     """The state_dict under the first of these keys that has one."""
     inner = (content[name] for name in names if isinstance(content.get(name), Mapping))
     found = next(filter(None, (_weights(each, _WEIGHTS) or _tensors(each) for each in inner)), {})
     return {key: value for key, value in found.items() if key != "n_averaged"}  # AveragedModel's
 
 
-def _renamed(saved: Tensors, own: Tensors) -> Tensors:
-    """With the model's own prefixes in place of those of DataParallel, compile or Lightning."""
+def _renamed(saved: StateDict, own: StateDict) -> StateDict:
+    """Replace the key prefixes of DataParallel, compile or Lightning by the model's own."""
 
     def bare(key: str) -> str:
         return re.sub(r"^((module|_orig_mod)\.)+", "", key)
@@ -121,14 +121,14 @@ def _is_counter(key: str) -> bool:
     return key.endswith("num_batches_tracked")  # older files have none, and it rarely matters
 
 
-def _by_order(own: Tensors, saved: Tensors) -> dict[str, str]:
-    """The first with the first, and so on, wherever the shapes agree."""
+def _by_order(own: StateDict, saved: StateDict) -> dict[str, str]:
+    """Pair the tensors by position, wherever their shapes agree."""
     ours, theirs = ([key for key in each if not _is_counter(key)] for each in (own, saved))
     return {a: b for a, b in zip(ours, theirs, strict=False) if own[a].shape == saved[b].shape}
 
 
 def _require_exact(
-    path: Path, absent: Sequence[str], extra: Sequence[str], own: Tensors, saved: Tensors
+    path: Path, absent: Sequence[str], extra: Sequence[str], own: StateDict, saved: StateDict
 ) -> None:
     shapes = [
         f"{key} is {list(saved[key].shape)}, not {list(own[key].shape)}"
@@ -180,7 +180,7 @@ def _load_optimizer(
 
 
 def _fits(state: Any, parameter: Tensor) -> bool:
-    """Counters are scalars, and factored statistics have a side of 1."""
+    """Step counters are scalars, and Adafactor's factored statistics have a dimension of 1."""
     shape = getattr(state, "shape", ())
     sides = zip(shape, parameter.shape, strict=False)
     return len(shape) in (0, parameter.ndim) and all(own in (1, full) for own, full in sides)

@@ -29,11 +29,11 @@ def build_loss(
     else:
         kind = imports.resolve(settings.name, base, ("loss", "name"))
     if not getattr(kind, "__module__", "").startswith("torch."):
-        return imports.instantiate(settings.as_spec(), base, ("loss",))
+        return imports.instantiate(settings, base, ("loss",))
 
     for key in arguments.keys() & {"weight", "pos_weight"}:
         arguments[key] = _class_weights(arguments[key], targets, key)
-    spec = settings.as_spec().model_copy(update={"name": kind, **arguments})
+    spec = settings.model_copy(update={"name": kind, **arguments})
     loss = imports.instantiate(spec, base, ("loss",))
     if isinstance(loss, _ELEMENTWISE) and targets.kind != "regression" and not targets.multilabel:
         loss = OnOneHot(loss)
@@ -67,7 +67,7 @@ class OnOneHot(nn.Module):
 
 
 class WithAuxiliary(nn.Module):
-    """Adds the loss of auxiliary outputs in training. Validation judges the main one alone."""
+    """Adds the loss of auxiliary outputs in training. Validation scores only the main output."""
 
     def __init__(self, loss: Any, aux_weight: float) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ class WithAuxiliary(nn.Module):
     def forward(self, output: Any, targets: Tensor) -> Tensor:
         main, *auxiliary = main_and_auxiliary(output)
         total = self.loss(main, targets)
-        # A segmenter returns them in evaluation too, which only the lack of gradients tells.
+        # Segmentation models return them in validation too, which shows by having no gradients.
         for each in auxiliary if main.requires_grad else ():
             total = total + self.aux_weight * self.loss(each, targets)
         return total

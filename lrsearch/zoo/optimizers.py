@@ -52,15 +52,15 @@ def build_optimizer(
 
 
 def _groups(model: nn.Module, head: Sequence[str] | None, decay_all: bool) -> list[dict[str, Any]]:
-    """The head's first. Without `head`, the model is all head."""
+    """The head's groups come first. If `head` is None, every parameter counts as the head's."""
     members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             in_backbone = head is not None and not within(name, head)
-            spared = not decay_all and (parameter.ndim <= 1 or name.endswith("bias"))
-            members.setdefault((in_backbone, spared), []).append(parameter)
+            no_decay = not decay_all and (parameter.ndim <= 1 or name.endswith("bias"))
+            members.setdefault((in_backbone, no_decay), []).append(parameter)
     return [
-        {"params": members[in_backbone, spared], "name": "backbone" if in_backbone else "head"}
-        | ({"no_decay": True, "weight_decay": 0.0} if spared else {})
-        for in_backbone, spared in sorted(members)
+        {"params": members[in_backbone, no_decay], "name": "backbone" if in_backbone else "head"}
+        | ({"no_decay": True, "weight_decay": 0.0} if no_decay else {})
+        for in_backbone, no_decay in sorted(members)
     ]

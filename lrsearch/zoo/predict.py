@@ -1,13 +1,12 @@
 """Predictions for new files or rows, preprocessed as the run recorded and averaged over folds."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -20,9 +19,6 @@ from lrsearch.zoo.images.decode import size_of
 from lrsearch.zoo.images.masks import write_mask
 from lrsearch.zoo.models.outputs import main_and_auxiliary
 from lrsearch.zoo.unlabelled import Unlabelled
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -48,8 +44,6 @@ def predict(
     masks: Path | None = None,
 ) -> pd.DataFrame:
     """A row per input. A segmentation writes its masks into the folder `masks`, if there is one."""
-    import pandas as pd
-
     targets = folds[0].targets
     if any(fold.targets.names != targets.names for fold in folds):
         raise InputError("the folds were trained on different classes and cannot be averaged")
@@ -111,6 +105,6 @@ def _segments(
 
 
 def as_csv(predictions: pd.DataFrame) -> str:
-    """Names of files, rows and classes come from outside, and must not act as formulas."""
+    """Names of files, rows and classes come from outside, so a spreadsheet must not run them."""
     safe = predictions.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
     return safe.rename(columns=inert).to_csv(index=False, float_format="%.8g", lineterminator="\n")

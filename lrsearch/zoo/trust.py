@@ -1,4 +1,4 @@
-"""A run folder may be someone else's. Without a `base`, the zoo runs nothing that it names."""
+"""A run folder may be someone else's. Code that it names runs only if the user trusts it."""
 
 from lrsearch.core.errors import InputError
 

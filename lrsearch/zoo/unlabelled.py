@@ -13,25 +13,25 @@ from torch import Tensor
 from lrsearch.config.data import Tabular
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError
-from lrsearch.zoo.data.loader import ahead
-from lrsearch.zoo.data.prepared import loading_threads, refuse
+from lrsearch.zoo.data.loader import prefetch
+from lrsearch.zoo.data.prepared import loading_threads, raise_all
 from lrsearch.zoo.images import listing
 from lrsearch.zoo.images.decode import read_image
 from lrsearch.zoo.images.pipeline import for_prediction
-from lrsearch.zoo.images.steps import Pictures
-from lrsearch.zoo.tables import sheet as sheets
+from lrsearch.zoo.images.steps import ImageBatch
 from lrsearch.zoo.tables.cells import Cells
 from lrsearch.zoo.tables.features import Feature, encode
-from lrsearch.zoo.tables.labelled import Ledger
+from lrsearch.zoo.tables.sheet import SUFFIXES, read_sheet, sheet_of
+from lrsearch.zoo.tables.targets import Sheets
 
 
 @dataclass(frozen=True)
 class Unlabelled:
-    """Either `images` or a `ledger` of rows, with an id for each."""
+    """Either `images` or the rows of `sheets`, with an id for each."""
 
     ids: Sequence[Any]
     images: Sequence[Path] = ()
-    ledger: Ledger | None = None
+    sheets: Sheets | None = None
     notes: Sequence[str] = ()
     given: Sequence[Any] = ()
 
@@ -52,31 +52,31 @@ class Unlabelled:
         return cls._images(given, study, about["images"].get("column"))
 
     def files(self) -> set[Path]:
-        """Those that were named one by one."""
+        """The paths that the user gave, which an output must not overwrite."""
         return {Path(each).resolve() for each in self.given if not hasattr(each, "columns")}
 
     @classmethod
     def _rows(cls, given: Sequence[Any], study: Study, table: Mapping[str, Any]) -> Self:
         names = [feature["name"] for feature in table["features"]]
-        ledger = _ledger(given, study, names)
+        sheets = _read_tables(given, study, names)
         ids: list[Any] = []
-        for sheet in (part.sheet for part in ledger.parts.values()):
-            refuse([sheet.lacks(name) for name in names if not sheet.find(name)])
+        for sheet in (part.sheet for part in sheets.parts.values()):
+            raise_all([sheet.lacks(name) for name in names if not sheet.find(name)])
             column = sheet.find(table["id"] or "id")
             ids += sheet.cells(column) if column else range(len(ids), len(ids) + len(sheet.lines))
-        unseen = [Feature(**feature).unseen(ledger) for feature in table["features"]]
-        return cls(ids, ledger=ledger, notes=[*ledger.notes, *filter(None, unseen)], given=given)
+        unseen = [Feature(**feature).unseen(sheets) for feature in table["features"]]
+        return cls(ids, sheets=sheets, notes=[*sheets.notes, *filter(None, unseen)], given=given)
 
     @classmethod
     def _images(cls, given: Sequence[Any], study: Study, column: str | None) -> Self:
         found = listing.Listing()
         ids: list[str] = []
         for each in given:
-            if hasattr(each, "columns") or Path(each).suffix.lower() in sheets.SUFFIXES:
-                ledger = _ledger([each], study, [column] if column else listing.IMAGE_COLUMNS)
-                own = (column and ledger.main.find(column)) or listing.image_column(ledger.main)
-                ids += ledger.texts(own)
-                found.images += listing.listed_images(ledger, own, _root(ledger, own, study))
+            if hasattr(each, "columns") or Path(each).suffix.lower() in SUFFIXES:
+                sheets = _read_tables([each], study, [column] if column else listing.IMAGE_COLUMNS)
+                own = (column and sheets.main.find(column)) or listing.image_column(sheets.main)
+                ids += sheets.texts(own)
+                found.images += listing.listed_images(sheets, own, _root(sheets, own, study))
             elif (path := Path(each).expanduser()).exists():
                 images = found.images_in(path) if path.is_dir() else [path]
                 if not images:
@@ -89,38 +89,38 @@ class Unlabelled:
 
     def batches(self, about: Mapping[str, Any], size: int, base: Path | None) -> Iterator[Tensor]:
         """The model's inputs, as validation would have made them."""
-        if self.ledger:
+        if self.sheets:
             features = [Feature(**feature) for feature in about["table"]["features"]]
-            yield from encode(features, self.ledger).split(size)
+            yield from encode(features, self.sheets).split(size)
             return
         pipeline = for_prediction(about, base)
         at_least = None if about["kind"] == "segmentation" else pipeline.at_least
 
-        def decode(index: int) -> Pictures:
-            return Pictures(read_image(self.images[index], about["images"]["grey"], at_least))
+        def decode(index: int) -> ImageBatch:
+            return ImageBatch(read_image(self.images[index], about["images"]["grey"], at_least))
 
-        decoded = ahead(decode, range(len(self.images)), loading_threads())
+        decoded = prefetch(decode, range(len(self.images)), loading_threads())
         for _ in range(0, len(self.images), size):
             batch = [pipeline.apply([each]).images for each in itertools.islice(decoded, size)]
             yield pipeline.normalized(torch.cat(batch))
 
 
-def _ledger(given: Sequence[Any], study: Study, expected: Sequence[str]) -> Ledger:
+def _read_tables(given: Sequence[Any], study: Study, expected: Sequence[str]) -> Sheets:
     settings = study.data if isinstance(study.data, Tabular) else None
     parts = {}
     for index, each in enumerate(given):
         if hasattr(each, "columns"):
             columns = each.astype(object).where(each.notna(), None).to_dict("list")
-            parts[str(index)] = Cells(sheets.sheet_of(columns, Path("DataFrame")), ".")
+            parts[str(index)] = Cells(sheet_of(columns, Path("DataFrame")), ".")
         else:
             encoding, decimal = (settings.encoding, settings.decimal) if settings else (None, None)
-            sheet = sheets.read_sheet(Path(each).expanduser(), expected, encoding)
+            sheet = read_sheet(Path(each).expanduser(), expected, encoding)
             parts[str(index)] = Cells(sheet, decimal)
-    return Ledger(parts)
+    return Sheets(parts)
 
 
-def _root(ledger: Ledger, column: str, study: Study) -> Path | None:
-    """A folder beside the table that is called like the study's `root`, if the names need it."""
-    beside = ledger.main.path.parent
+def _root(sheets: Sheets, column: str, study: Study) -> Path | None:
+    """If the images are not beside the table, a folder there with the name of `data.root`."""
+    beside = sheets.main.path.parent
     folder = beside / Path(getattr(study.data, "root", None) or "").name
-    return folder if folder.is_dir() and not (beside / ledger.texts(column)[0]).exists() else None
+    return folder if folder.is_dir() and not (beside / sheets.texts(column)[0]).exists() else None

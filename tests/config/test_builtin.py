@@ -55,7 +55,7 @@ def test_a_resolved_study_reads_back_as_the_same(keys):
         ({"data": TABLE | {"group": "a", "time": "b"}}, "data.time: and group"),
         ({"data": TABLE | {"encoding": "ansi-ish"}}, "is not an encoding"),
         ({"data": TABLE, "model": "cnn"}, "a table needs mlp"),
-        ({"data": TABLE | {"valid": 0.2}, "folds": 3}, "data.valid: has no say beside folds"),
+        ({"data": TABLE | {"valid": 0.2}, "folds": 3}, "data.valid: has no effect beside folds"),
         ({"model": "unet"}, "the data has no masks"),
         ({"model": "resnet81"}, "did you mean 'resnet18'"),
         ({"model": {"name": "mlp", "hiden": 8}}, "did you mean 'hidden'"),

@@ -51,6 +51,8 @@ def test_all_faults_come_at_once_with_file_line_key_and_a_suggestion():
         ("search: {gammas: [.nan]}", "search.gammas[0]: should be"),
         ("search: {gammas: []}", "search.gammas: must not be empty"),
         ("search: {budget: 0.5}", "search.budget: is counted in full runs and must be at least 1"),
+        ("max_time: '1:30'", "max_time: should be a duration"),
+        ("max_time: 1h 30", "max_time: should be a duration"),
         ("search: {budget: soon}", "search.budget: should be a duration"),
         ("search: {space: {momentum: {choices: []}}}", "space.momentum.choices: must not be empty"),
         (
@@ -82,7 +84,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         ("a: &a [*a]", "aliases expand"),
         (LAUGHS, "aliases expand"),
         ("", "is not a study"),
-        ("\x00\x01", "is not valid YAML"),
+        ("\x00\x01\x02", "is not valid YAML"),
     ],
     ids=["size", "depth", "cycle", "laughs", "empty", "binary"],
 )
@@ -126,7 +128,11 @@ def test_assignments_override_the_file_and_own_their_faults():
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("90", 90), ("1h30m", 5400), ("2:00:05", 7205), ("2 days", 172_800)]
+    ("text", "seconds"),
+    [
+        *[("90", 90), ("1h30m", 5400), ("2:00:05", 7205), ("2 days", 172_800), ("0.01m", 0.6)],
+        *[("30 Mins 1 Hour", 5400), ("1h1h", 7200), ("1.5secs", 1.5), ("100:00:00", 360_000)],
+    ],
 )
 def test_durations(text, seconds):
     assert study_of(f"{HEAD}max_time: {text}").max_time == seconds

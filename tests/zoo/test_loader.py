@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import SeekableLoader
 from lrsearch.zoo.data.loader import Loader
-from lrsearch.zoo.data.memory import Tensors
+from lrsearch.zoo.data.memory import TensorSource
 from tests.zoo.samples import build, everything, same, write_photos
 
 TRANSFORMS = [
@@ -32,7 +32,7 @@ def photos(tmp_path):
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(st.integers(2, 40), st.integers(2, 9), st.integers(0, 3))
 def test_a_pass_has_every_row_once_and_no_lone_sample(count, batch_size, workers):
-    source = Tensors(torch.zeros(count, 1), torch.arange(count))
+    source = TensorSource(torch.zeros(count, 1), torch.arange(count))
     loader = Loader(source, np.arange(count), batch_size, shuffle=True, workers=workers)
     batches = [targets for _, targets in loader]
     assert sorted(torch.cat(batches).tolist()) == list(range(count))
@@ -80,7 +80,7 @@ def test_iterating_leaves_the_global_generators_alone(photos):
 def test_a_task_travels_without_its_cache(photos):
     task = photos()
     copy = cloudpickle.loads(cloudpickle.dumps(task))
-    assert not copy.train_loader.source.cache.pictures
+    assert not copy.train_loader.source.cache.images
     assert copy.train_loader.source.cache is copy.valid_loader.source.cache
     assert same(everything(copy.train_loader), everything(task.train_loader))
 

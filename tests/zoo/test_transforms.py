@@ -24,14 +24,14 @@ DRAWS = np.random.default_rng(0).random((16, steps.DRAWS))
     ],
 )
 def test_the_fast_steps_give_what_torchvision_gives(ours, theirs):
-    assert torch.equal(ours(steps.Pictures(IMAGES), DRAWS).images, theirs(IMAGES))
+    assert torch.equal(ours(steps.ImageBatch(IMAGES), DRAWS).images, theirs(IMAGES))
 
 
 @pytest.mark.parametrize(
     "step", [steps.RandomCrop((20, 20), 2), steps.RandomResizedCrop((8, 8)), steps.RandomFlip(-1)]
 )
 def test_each_sample_has_its_own_luck_whatever_its_batch(step):
-    copies = steps.Pictures(IMAGES[:1].expand(16, -1, -1, -1))
+    copies = steps.ImageBatch(IMAGES[:1].expand(16, -1, -1, -1))
     together = step(copies, DRAWS).images
     alone = [step(one, DRAWS[n : n + 1]).images for n, one in enumerate(copies.singles())]
     assert torch.equal(together, torch.cat(alone))

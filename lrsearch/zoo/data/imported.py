@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, default_collate
 from lrsearch.config import imports
 from lrsearch.config.data import ImportedData
 from lrsearch.core.errors import StudyError
-from lrsearch.zoo.data.loader import Rows, Source, seeded
-from lrsearch.zoo.data.prepared import Prepared, digest_of, loader_for
+from lrsearch.zoo.data.loader import DataSource, Rows, seeded
+from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import SPLITS, Splitter
 from lrsearch.zoo.data.targets import IGNORE, Targets
 
@@ -24,8 +24,8 @@ _NAME = ("data", "name")
 
 
 @dataclass(frozen=True)
-class Items(Source):
-    """Map-style data sets, end to end. Their own transforms may draw on any global generator."""
+class DatasetSource(DataSource):
+    """The user's map-style data sets, concatenated. Their transforms may use global generators."""
 
     items: torch.utils.data.ConcatDataset[Any]
 
@@ -48,7 +48,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def prepare(settings: ImportedData, base: Path, splitter: Splitter) -> Prepared:
+def prepare(settings: ImportedData, base: Path, splitter: Splitter) -> PreparedData:
     parts = _parts(settings, base)
     loaders: Mapping[str, Iterable[Any]]
     if all(isinstance(part, DataLoader) for part in parts.values()):
@@ -58,14 +58,14 @@ def prepare(settings: ImportedData, base: Path, splitter: Splitter) -> Prepared:
         loaders, dataset = parts, parts["train"].dataset
     else:
         dataset = parts["train"]
-        source = Items(torch.utils.data.ConcatDataset(list(parts.values())))
+        source = DatasetSource(torch.utils.data.ConcatDataset(list(parts.values())))
         given = [name for name, part in parts.items() for _ in range(len(part))]
         splits = splitter.split(given, labels=_labels(parts.values(), len(given)))
         loaders = {name: loader_for(name, source, rows, settings) for name, rows in splits.items()}
 
     with seeded(0):  # only a pass over the data tells its classes
         shape = next(iter(loaders["train"]))[0].shape[1:]
-        seen = {name: _survey(loader) for name, loader in loaders.items()}
+        seen = {name: _count_classes(loader) for name, loader in loaders.items()}
     targets = _targets(seen, getattr(dataset, "classes", ()))
     counts = {
         name: {label: tally.get(index, 0) for index, label in enumerate(targets.names)}
@@ -73,7 +73,7 @@ def prepare(settings: ImportedData, base: Path, splitter: Splitter) -> Prepared:
         if targets.kind != "regression"
     }
     lengths = [len(part) for part in parts.values()]
-    return Prepared(loaders, targets, list(shape), counts, digest_of(lengths, shape, targets))
+    return PreparedData(loaders, targets, list(shape), counts, digest_of(lengths, shape, targets))
 
 
 def _parts(settings: ImportedData, base: Path) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def _labels(datasets: Iterable[Any], count: int) -> Rows | None:
     return labels if len(labels) == count and labels.dtype.kind == "i" else None
 
 
-def _survey(loader: Iterable[Any]) -> tuple[Tensor, dict[int, int]]:
+def _count_classes(loader: Iterable[Any]) -> tuple[Tensor, dict[int, int]]:
     """One sample's target, and how often each class occurs."""
     tally: dict[int, int] = {}
     for _, targets, *_ in loader:

@@ -1,4 +1,4 @@
-"""The one loader of built-in data: it picks the rows of each batch, and a source makes them."""
+"""The loader of all built-in data. It picks each batch's rows, and a source builds the batch."""
 
 import itertools
 import random
@@ -18,7 +18,7 @@ from lrsearch.core.seeds import derive_seed
 Rows = NDArray[np.int64]
 
 
-class Source:
+class DataSource:
     """Makes batches in two steps, so that the slow one can run ahead in another thread."""
 
     def fetch(self, rows: Rows, seed: int) -> Any:
@@ -37,7 +37,7 @@ class Source:
 class Loader:
     """A `SeekableLoader` over some rows of a source. A batch depends on seed and position alone."""
 
-    source: Source
+    source: DataSource
     rows: Rows
     batch_size: int
     shuffle: bool = False
@@ -57,20 +57,20 @@ class Loader:
         edges = [*range(0, len(self) * self.batch_size, self.batch_size), len(rows)]
 
         def fetch(index: int) -> tuple[Any, int]:
-            own = derive_seed(seed, index)
-            return self.source.fetch(rows[edges[index] : edges[index + 1]], own), own
+            batch_seed = derive_seed(seed, index)
+            return self.source.fetch(rows[edges[index] : edges[index + 1]], batch_seed), batch_seed
 
-        for fetched, own in ahead(fetch, range(start, len(self)), self.workers):
-            yield self.source.finish(fetched, own, torch.device(device))
+        for fetched, batch_seed in prefetch(fetch, range(start, len(self)), self.workers):
+            yield self.source.finish(fetched, batch_seed, torch.device(device))
 
     def check_readable(self) -> None:
         self.source.check_readable()
 
 
-def ahead(work: Callable[[int], Any], items: range, threads: int) -> Iterator[Any]:
+def prefetch(work: Callable[[int], Any], items: range, threads: int) -> Iterator[Any]:
     """`map(work, items)`, with threads that stay a few items ahead of the reader.
 
-    Decoders and tensor operations release the GIL, and threads share one cache and start at once.
+    Threads, not processes: decoding releases the GIL, and threads start fast and share the cache.
     """
     if not threads:
         yield from map(work, items)
@@ -88,7 +88,7 @@ def ahead(work: Callable[[int], Any], items: range, threads: int) -> Iterator[An
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Lend the host's global generators, seeded, to code that knows no others."""
+    """Seed the global CPU generators of torch, NumPy and Python, and restore them afterwards."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lrsearch.zoo.data.loader import Rows, Source
+from lrsearch.zoo.data.loader import DataSource, Rows
 
 _DEVICE_SHARE = 0.2
 """The most of a device's memory that data may take; the rest is for branches."""
 
 
-class Tensors(Source):
+class TensorSource(DataSource):
     """Inputs and targets, batched by indexing."""
 
     def __init__(self, inputs: Tensor, targets: Tensor) -> None:
@@ -25,8 +25,8 @@ class Tensors(Source):
     def finish(self, fetched: Rows, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
         if device not in self._placed:
             size = self.inputs.nbytes + self.targets.nbytes
-            home = device if size <= _DEVICE_SHARE * _memory_of(device) else torch.device("cpu")
-            self._placed[device] = self.inputs.to(home), self.targets.to(home)
+            place = device if size <= _DEVICE_SHARE * _memory_of(device) else torch.device("cpu")
+            self._placed[device] = self.inputs.to(place), self.targets.to(place)
         inputs, targets = self._placed[device]
         rows = send(torch.from_numpy(fetched), inputs.device)
         return send(inputs.index_select(0, rows), device), send(targets[rows], device)

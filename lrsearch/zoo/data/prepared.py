@@ -1,26 +1,26 @@
 """Data that is ready to train on, whatever it came from."""
 
 import hashlib
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import joblib
 import numpy as np
 from torch import Tensor
 
 from lrsearch.config.data import DataSettings
 from lrsearch.core.errors import InputError, Key, StudyError, did_you_mean
-from lrsearch.zoo.data.loader import Loader, Rows, Source
+from lrsearch.zoo.data.loader import DataSource, Loader, Rows
 from lrsearch.zoo.data.targets import Targets
 
 _VALID_BATCHES = 8
-"""Rungs score a part of the validation batches, so even a small split is cut into several."""
+"""A rung validates on only some of the batches, so even a small split is cut into this many."""
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
     """`about` holds what prediction needs to repeat the preprocessing, as JSON."""
 
     loaders: Mapping[str, Iterable[Any]]
@@ -33,7 +33,7 @@ class Prepared:
 
 
 def loader_for(
-    split: str, source: Source, rows: Rows, settings: DataSettings, workers: int = 0
+    split: str, source: DataSource, rows: Rows, settings: DataSettings, workers: int = 0
 ) -> Loader:
     if split == "train":
         return Loader(source, rows, settings.batch_size, shuffle=True, workers=workers)
@@ -49,7 +49,7 @@ def digest_of(*parts: Tensor | object) -> str:
     return digest.hexdigest()[:16]
 
 
-def existing(base: Path, written: str, key: Key) -> Path:
+def existing_path(base: Path, written: str, key: Key) -> Path:
     """The file or folder at a path that the study gives under `key`."""
     path = (base / Path(written).expanduser()).absolute()
     if not path.exists():
@@ -63,7 +63,7 @@ def given_paths(settings: DataSettings, base: Path) -> dict[str, Path]:
     """`path` as the training split, and `valid` and `test` where they are paths too."""
     written = {key: getattr(settings, key) for key in ("path", "valid", "test")}
     return {
-        "train" if key == "path" else key: existing(base, value, ("data", key))
+        "train" if key == "path" else key: existing_path(base, value, ("data", key))
         for key, value in written.items()
         if isinstance(value, str)
     }
@@ -75,14 +75,12 @@ def listed(items: Sequence[object], most: int = 5) -> str:
     return ", ".join(map(str, items[:most])) + more
 
 
-def refuse(problems: Sequence[str], most: int = 20) -> None:
-    """Raise the problems together, if there are any, so that one round of repairs is enough."""
+def raise_all(problems: Sequence[str], most: int = 20) -> None:
+    """Raise the problems together, if there are any, so that the user can fix them at once."""
     if problems:
         more = [f"... and {len(problems) - most:,} more"] if len(problems) > most else []
         raise InputError("\n".join([*problems[:most], *more]))
 
 
 def loading_threads() -> int:
-    """One for each core that this process may use, up to 8."""
-    affinity = getattr(os, "sched_getaffinity", None)  # Linux only
-    return min(8, len(affinity(0)) if affinity else os.cpu_count() or 1)
+    return min(8, joblib.cpu_count())  # which respects CPU affinity and a container's quota

@@ -18,7 +18,7 @@ Splits = dict[str, Rows]
 
 @dataclass(frozen=True)
 class Splitter:
-    """The study's wishes. `fold` counts from 0, and the test rows do not depend on it."""
+    """Splits rows as the study asks. `fold` counts from 0, and does not change the test rows."""
 
     settings: DataSettings
     seed: int
@@ -33,18 +33,18 @@ class Splitter:
         groups: Sequence[str] | None = None,
         times: NDArray[Any] | None = None,
     ) -> Splits:
-        """The rows of each split, in a mixed order. `given` is the split that each row came in."""
+        """The shuffled rows of each split. `given` names the split of each row's file or folder."""
         rng = np.random.default_rng(derive_seed(self.seed, "split"))
         labels = np.zeros(len(given), dtype=np.int64) if labels is None else labels
-        came = np.asarray(given)
-        train, valid, test = (np.flatnonzero(came == name) for name in SPLITS)
+        origins = np.asarray(given)
+        train, valid, test = (np.flatnonzero(origins == name) for name in SPLITS)
         for name, rows in (("valid", valid), ("test", test)):
             if len(rows) and isinstance(getattr(self.settings, name), float):
                 message = f"the data comes with its own {name} split; leave this share out"
                 raise StudyError.at(("data", name), message)
 
-        # Every way to split is a line of rows, cut only between two different keys.
-        def line_up(rows: Rows) -> tuple[Rows, NDArray[Any]]:
+        # Every split sorts the rows by a key (time, group or position) and cuts between keys.
+        def sort(rows: Rows) -> tuple[Rows, NDArray[Any]]:
             if times is None and groups is None:
                 return _stratified(rows, labels, rng), np.arange(len(rows))
             keys = (times if times is not None else _shuffled_ids(groups or (), rng))[rows]
@@ -53,15 +53,15 @@ class Splitter:
 
         total = len(train)
         if isinstance(self.settings.test, float):
-            line, keys = line_up(train)
-            train, test = np.split(line, [_cut(keys, total * (1 - self.settings.test))])
+            ordered, keys = sort(train)
+            train, test = np.split(ordered, [_cut(keys, total * (1 - self.settings.test))])
         if self.folds and self.fold is not None:
-            line, keys = line_up(np.concatenate([train, valid]))
-            train, valid = self._fold(line, keys, forward_only=times is not None)
+            ordered, keys = sort(np.concatenate([train, valid]))
+            train, valid = self._fold(ordered, keys, forward_only=times is not None)
         elif not len(valid):
             share = self.settings.valid if isinstance(self.settings.valid, float) else 0.2
-            line, keys = line_up(train)
-            train, valid = np.split(line, [_cut(keys, len(train) - total * share)])
+            ordered, keys = sort(train)
+            train, valid = np.split(ordered, [_cut(keys, len(train) - total * share)])
         if len(train) < 2 or not len(valid):
             raise InputError(
                 f"too little data to split: {len(train)} samples are left for training and "
@@ -69,9 +69,9 @@ class Splitter:
                 + (f", from {len(set(groups))} groups" if groups is not None else "")
             )
         parts = zip(SPLITS, (train, valid, test), strict=True)
-        return {name: self._mixed(rows, labels, name) for name, rows in parts if len(rows)}
+        return {name: self._shuffled(rows, labels, name) for name, rows in parts if len(rows)}
 
-    def _fold(self, line: Rows, keys: NDArray[Any], forward_only: bool) -> tuple[Rows, Rows]:
+    def _fold(self, ordered: Rows, keys: NDArray[Any], forward_only: bool) -> tuple[Rows, Rows]:
         assert self.folds and self.fold is not None
         # In time order, the earliest block is only ever trained on.
         blocks, block = self.folds + forward_only, self.fold + forward_only
@@ -80,21 +80,21 @@ class Splitter:
             message = f"is more than the data allows: it can be cut into {len(edges) + 1} parts"
             raise StudyError.at(("folds",), message)
         cuts, first = [0], 0
-        for index in range(1, blocks):  # each block gets a key, however large the others are
+        for index in range(1, blocks):  # leave at least one key for each later block
             free = edges[first : len(edges) - (blocks - 1 - index)]
-            first += int(np.abs(free - len(line) * index / blocks).argmin()) + 1
+            first += int(np.abs(free - len(ordered) * index / blocks).argmin()) + 1
             cuts.append(int(edges[first - 1]))
-        before, inside, after = np.split(line, [*cuts, len(line)][block : block + 2])
+        before, inside, after = np.split(ordered, [*cuts, len(ordered)][block : block + 2])
         return (before if forward_only else np.concatenate([before, after])), inside
 
-    def _mixed(self, rows: Rows, labels: Rows, name: str) -> Rows:
-        """Any leading part has the classes' shares, which rungs and `limit` rely on."""
+    def _shuffled(self, rows: Rows, labels: Rows, name: str) -> Rows:
+        """Stratified, because rungs and `limit` use only the first rows."""
         rng = np.random.default_rng(derive_seed(self.seed, "order", name))
         return _stratified(rows, labels, rng)[: self.settings.limit]
 
 
 def _stratified(rows: Rows, labels: Rows, rng: np.random.Generator) -> Rows:
-    """Shuffled, with each class spread evenly along the line and one of each at its front."""
+    """Shuffle so that each class is spread evenly, with one row of each class at the front."""
     rows = rng.permutation(rows)
     rows = rows[np.argsort(labels[rows], kind="stable")]
     _, starts, counts = np.unique(labels[rows], return_index=True, return_counts=True)
@@ -109,7 +109,7 @@ def _shuffled_ids(groups: Sequence[str], rng: np.random.Generator) -> Rows:
 
 
 def _cut(keys: NDArray[Any], near: float) -> int:
-    """The nearest place between two different keys."""
+    """The index nearest to `near` that does not part rows with equal keys."""
     edges = np.flatnonzero(keys[1:] != keys[:-1]) + 1
     return int(edges[np.abs(edges - near).argmin()]) if len(edges) else len(keys)
 
@@ -119,7 +119,7 @@ def check_classes(
 ) -> None:
     """Refuse classes that could not be learnt. `where` names the file or line of a row."""
     if len(names) < 2:
-        raise InputError(f"{where(0)}: every sample is of class {names[0]!r}; it takes two")
+        raise InputError(f"{where(0)}: every sample is of class {names[0]!r}; it takes two classes")
     for split, rows in splits.items():
         if len(unseen := rows[~np.isin(labels[rows], labels[splits["train"]])]):
             row = int(unseen.min())

@@ -1,8 +1,8 @@
-"""What a model is to predict, and the way back from its outputs to the user's terms."""
+"""What a model is to predict, and how its outputs map back to classes or units."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ class Targets:
     """`names` has an entry for each output of the model: the classes, or the target columns.
 
     With `multilabel`, each class has a column of its own and a sample may be in several.
-    Regression is trained on (value - mean) / std, so that one rate suits prices and shares alike.
+    Regression is trained on (value - mean) / std, so that the rate need not depend on the unit.
     """
 
     kind: Literal["classification", "regression", "segmentation"]
@@ -53,26 +53,20 @@ class Targets:
     def pair_in_units(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return self.in_units(predictions), self.in_units(targets)
 
-    def count(self, targets: Tensor) -> dict[str, int]:
-        """The samples of each class."""
-        if self.kind == "regression":
-            return {}
-        if self.multilabel:
-            counts = (targets > 0.5).sum(0)
-        else:
-            counts = targets[targets != IGNORE].bincount(minlength=len(self.names))
-        return dict(zip(self.names, counts.tolist(), strict=True))
+    def count(self, values: Tensor, splits: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+        """The samples of each class, in each split's rows."""
+        counts = {}
+        for split, rows in splits.items() if self.kind != "regression" else ():
+            own, width = values[rows], len(self.names)
+            totals = (own > 0.5).sum(0) if self.multilabel else own.bincount(minlength=width)
+            counts[split] = dict(zip(self.names, totals.tolist(), strict=True))
+        return counts
 
 
 def index_labels(labels: Sequence[str]) -> tuple[list[str], NDArray[np.int64]]:
-    """The classes in order, and the index of each label among them."""
-    names = _in_order(set(labels))
+    """The classes, alphabetical or by value if all are whole numbers, and each label's index."""
+    names = sorted(set(labels))
+    if all(name.removeprefix("-").isdecimal() for name in names):
+        names.sort(key=int)
     index = {name: position for position, name in enumerate(names)}
     return names, np.array([index[label] for label in labels], dtype=np.int64)
-
-
-def _in_order(names: Iterable[str]) -> list[str]:
-    """Alphabetical, as in torchvision; but class "10" is not to come before class "2"."""
-    ordered = sorted(names)
-    numbers = all(name.removeprefix("-").isdecimal() for name in ordered)
-    return sorted(ordered, key=int) if numbers else ordered

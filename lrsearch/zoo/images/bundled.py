@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from lrsearch.config.data import Bundled
 from lrsearch.core.errors import InputError, StudyError
-from lrsearch.zoo.data.memory import Tensors
-from lrsearch.zoo.data.prepared import Prepared, digest_of, loader_for
+from lrsearch.zoo.data.memory import TensorSource
+from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.data.targets import Targets
-from lrsearch.zoo.images.pipeline import Expected, Preprocessing
-from lrsearch.zoo.images.sources import ImageTensors
-from lrsearch.zoo.images.steps import Pictures
+from lrsearch.zoo.images.pipeline import ExpectedInput, Preprocessing
+from lrsearch.zoo.images.sources import ImageTensorSource
+from lrsearch.zoo.images.steps import ImageBatch
 
 _TORCHVISION = {
     "mnist": "MNIST",
@@ -37,29 +37,26 @@ Contents = tuple[dict[str, Part], Sequence[str]]
 """The parts by split, and the names of the classes."""
 
 
-def prepare(settings: Bundled, base: Path, splitter: Splitter, expected: Expected) -> Prepared:
+def prepare(
+    settings: Bundled, base: Path, splitter: Splitter, expected: ExpectedInput
+) -> PreparedData:
     parts, names = _digits() if settings.name == "digits" else _obtain(settings, base)
     images = torch.from_numpy(np.concatenate([part[0] for part in parts.values()]))
     labels = torch.from_numpy(np.concatenate([part[1] for part in parts.values()])).long()
     given = [split for split, part in parts.items() for _ in range(len(part[1]))]
     splits = splitter.split(given, labels=labels.numpy())
 
-    plan = Preprocessing.plan(settings, expected, Pictures(images).size, False, base)
+    plan = Preprocessing.plan(settings, expected, ImageBatch(images).size, False, base)
     count = max(16, 2**20 // (plan.valid.size[0] * plan.valid.size[1]))
-    plan = plan.calibrated(settings, expected, [Pictures(images[splits["train"][:count]])])
-    tensors, targets = Tensors(images, labels), Targets("classification", names)
-    return Prepared(
-        {
-            split: loader_for(split, ImageTensors(tensors, plan.of(split)), rows, settings)
-            for split, rows in splits.items()
-        },
-        targets,
-        plan.shape,
-        {split: targets.count(labels[rows]) for split, rows in splits.items()},
-        digest_of(images, labels),
-        [plan.note],
-        plan.about(grey=images.shape[1] == 1),
-    )
+    plan = plan.calibrated(settings, expected, [ImageBatch(images[splits["train"][:count]])])
+    tensors, targets = TensorSource(images, labels), Targets("classification", names)
+    loaders = {
+        split: loader_for(split, ImageTensorSource(tensors, plan.of(split)), rows, settings)
+        for split, rows in splits.items()
+    }
+    counts, digest = targets.count(labels, splits), digest_of(images, labels)
+    about = plan.about(grey=images.shape[1] == 1)
+    return PreparedData(loaders, targets, plan.shape, counts, digest, [plan.note], about)
 
 
 def _digits() -> Contents:
@@ -71,7 +68,7 @@ def _digits() -> Contents:
 
 
 def _obtain(settings: Bundled, base: Path) -> Contents:
-    """From the study's folder; else from Debian's package or the user's cache; else downloaded."""
+    """Read `data.path`, or else Debian's package or the user's cache. Download what is missing."""
     name = settings.name
     read: Callable[[Path, str], Contents | None] = _cifar if name.startswith("cifar") else _mnist
     if settings.path:
@@ -88,9 +85,7 @@ def _obtain(settings: Bundled, base: Path) -> Contents:
     try:
         getattr(datasets, _TORCHVISION[name])(folder, download=True)
     except (OSError, RuntimeError) as error:
-        message = (
-            f"{folder} does not hold the files of {name}, and downloading them failed: {error}"
-        )
+        message = f"{folder} lacks the files of {name}, and downloading them failed: {error}"
         raise StudyError.at(("data", "path"), message) from error
     contents = read(folder, name)
     assert contents
@@ -140,7 +135,7 @@ def _cifar(root: Path, name: str) -> Contents | None:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """CIFAR comes as pickles, and a pickle can name any code."""
+    """CIFAR comes as pickles, which could run any code. This one only builds NumPy arrays."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.split(".")[0] == "numpy" and name == "_reconstruct":

@@ -17,9 +17,9 @@ SUFFIXES = (
 )
 MAX_PIXELS = 175_000_000
 COLOURS = 2**16
-"""A mask's colour is the value COLOURS + 0xRRGGBB, apart from all grey and palette values."""
+"""A mask's colour is stored as COLOURS + 0xRRGGBB, above every grey level and palette index."""
 
-# Pillow knows more, among them formats that it hands to other programs.
+# Pillow reads more formats, but opens some of them by running other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 
 
@@ -44,14 +44,14 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def size_of(path: Path) -> tuple[int, int]:
-    """Height and width, upright."""
+    """Height and width after EXIF rotation."""
     with _opened(path) as image:
         turned = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
         return image.size if turned else (image.height, image.width)
 
 
 def read_image(path: Path, grey: bool = False, at_least: int | None = None) -> Tensor:
-    """(1, channels, height, width) bytes.
+    """The image as a uint8 tensor of shape (1, channels, height, width).
 
     With `at_least`, a JPEG is decoded at the smallest scale whose sides are that long, which
     is several times faster.

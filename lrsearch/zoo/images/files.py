@@ -9,35 +9,35 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lrsearch.config.data import ImageFiles, ImageFolder, ImageList, ImageMasks
+from lrsearch.config.data import ImageFiles, ImageList, ImageMasks, ImageTree
 from lrsearch.core.errors import InputError
-from lrsearch.zoo.data.loader import ahead
+from lrsearch.zoo.data.loader import prefetch
 from lrsearch.zoo.data.prepared import (
-    Prepared,
+    PreparedData,
     digest_of,
-    existing,
+    existing_path,
     given_paths,
     loader_for,
     loading_threads,
-    refuse,
+    raise_all,
 )
 from lrsearch.zoo.data.splits import Splits, Splitter, check_classes
 from lrsearch.zoo.data.targets import IGNORE, Targets, index_labels
 from lrsearch.zoo.images import listing
 from lrsearch.zoo.images.decode import read_image, size_of
 from lrsearch.zoo.images.masks import MaskClasses, Pixels, count_pixels
-from lrsearch.zoo.images.pipeline import Expected, Preprocessing
-from lrsearch.zoo.images.sources import Cache, Files
-from lrsearch.zoo.images.steps import Pictures, Size
-from lrsearch.zoo.tables.labelled import Ledger, label
+from lrsearch.zoo.images.pipeline import ExpectedInput, Preprocessing
+from lrsearch.zoo.images.sources import ImageCache, ImageFileSource
+from lrsearch.zoo.images.steps import ImageBatch, Size
+from lrsearch.zoo.tables.targets import Sheets, read_targets
 
 _SAMPLE = 64
-"""So many training images tell the usual size and the statistics of the channels."""
+"""How many training images are used to find the usual size and the channels' statistics."""
 
 
 @dataclass(frozen=True)
-class Catalogue:
-    """Files in their splits, none yet opened. Masks' classes are not known until they are."""
+class ImageIndex:
+    """The files and their splits. No file is opened yet, so masks have no `targets`."""
 
     images: Sequence[Path]
     splits: Splits
@@ -48,47 +48,53 @@ class Catalogue:
     column: str | None = None
 
 
-def catalogue(settings: ImageFiles, base: Path, splitter: Splitter, kind: str | None) -> Catalogue:
+def index_images(
+    settings: ImageFiles, base: Path, splitter: Splitter, kind: str | None
+) -> ImageIndex:
     if isinstance(settings, ImageList):
-        ledger = Ledger.read(settings, base)
-        column = settings.image or listing.image_column(ledger.main)
-        root = existing(base, settings.root, ("data", "root")) if settings.root else None
-        images = listing.listed_images(ledger, column, root)
-        rows = label(ledger, settings, splitter, kind)
-        return Catalogue(images, rows.splits, rows.notes, rows.targets, rows.values, column=column)
+        sheets = Sheets.read(settings, base)
+        column = settings.image or listing.image_column(sheets.main)
+        root = existing_path(base, settings.root, ("data", "root")) if settings.root else None
+        images = listing.listed_images(sheets, column, root)
+        rows = read_targets(sheets, settings, splitter, kind)
+        return ImageIndex(images, rows.splits, rows.notes, rows.targets, rows.values, column=column)
 
-    assert isinstance(settings, ImageFolder | ImageMasks)
+    assert isinstance(settings, ImageTree)
     lister = listing.list_masks if isinstance(settings, ImageMasks) else listing.list_classes
     found = lister(given_paths(settings, base))
     groups = _groups(found.images, settings.group) if settings.group else None
     if isinstance(settings, ImageMasks):
         splits = splitter.split(found.given, groups=groups)
-        return Catalogue(found.images, splits, found.notes, masks=found.masks)
+        return ImageIndex(found.images, splits, found.notes, masks=found.masks)
     names, labels = index_labels(found.labels)
     splits = splitter.split(found.given, labels=labels, groups=groups)
     check_classes(splits, labels, names, lambda row: str(found.images[row]))
     targets = Targets("classification", names)
-    return Catalogue(found.images, splits, found.notes, targets, torch.from_numpy(labels))
+    return ImageIndex(found.images, splits, found.notes, targets, torch.from_numpy(labels))
 
 
 def _groups(images: Sequence[Path], pattern: str) -> list[str]:
     matches = {path: re.search(pattern, path.name) for path in images}
-    refuse([f"{path}: does not match data.group" for path, match in matches.items() if not match])
+    raise_all(
+        [f"{path}: does not match data.group" for path, match in matches.items() if not match]
+    )
     return [match[1 if match.lastindex else 0] for match in matches.values() if match]
 
 
-def prepare(settings: ImageFiles, base: Path, found: Catalogue, expected: Expected) -> Prepared:
+def prepare(
+    settings: ImageFiles, base: Path, found: ImageIndex, expected: ExpectedInput
+) -> PreparedData:
     workers = loading_threads() if settings.workers is None else settings.workers
     some = [found.images[row] for row in found.splits["train"][:_SAMPLE]]
     plan = Preprocessing.plan(settings, expected, _shared_size(some), bool(found.masks), base)
-    cache = Cache(settings.cache)
+    cache = ImageCache(settings.cache)
     sources = {
-        split: Files(found.images, plan.of(split), cache, found.values, found.masks)
+        split: ImageFileSource(found.images, plan.of(split), cache, found.values, found.masks)
         for split in found.splits
     }
     checksums, pixels = _scan(sources, found.splits, workers)
 
-    sample = (Pictures(read_image(path, at_least=plan.valid.at_least)) for path in some)
+    sample = (ImageBatch(read_image(path, at_least=plan.valid.at_least)) for path in some)
     plan = plan.calibrated(settings, expected, sample)
     about, notes = plan.about(grey=False), [*found.notes, plan.note]
     about["images"]["column"] = found.column
@@ -102,24 +108,17 @@ def prepare(settings: ImageFiles, base: Path, found: Catalogue, expected: Expect
             notes.append(f"Pixels with the mask value {classes.ignored} are ignored.")
     else:
         assert found.targets and found.values is not None
-        targets = found.targets
-        counts = {split: targets.count(found.values[rows]) for split, rows in found.splits.items()}
+        targets, counts = found.targets, found.targets.count(found.values, found.splits)
     if cache.full and cache.limit:
-        kept, total = len(cache.pictures), len(checksums)
+        kept, total = len(cache.images), len(checksums)
         notes.append(f"{kept:,} of {total:,} decoded images fit in data.cache.")
 
-    sources = {
-        k: replace(each, pipeline=plan.of(k), classes=classes) for k, each in sources.items()
-    }
-    return Prepared(
-        {k: loader_for(k, sources[k], rows, settings, workers) for k, rows in found.splits.items()},
-        targets,
-        plan.shape,
-        counts,
-        digest_of(checksums, targets, found.values),
-        notes,
-        about,
-    )
+    loaders = {}
+    for split, rows in found.splits.items():
+        source = replace(sources[split], pipeline=plan.of(split), classes=classes)
+        loaders[split] = loader_for(split, source, rows, settings, workers)
+    digest = digest_of(checksums, targets, found.values)
+    return PreparedData(loaders, targets, plan.shape, counts, digest, notes, about)
 
 
 def _shared_size(images: Sequence[Path]) -> Size | None:
@@ -131,12 +130,12 @@ def _shared_size(images: Sequence[Path]) -> Size | None:
 
 
 def _scan(
-    sources: Mapping[str, Files], splits: Splits, workers: int
+    sources: Mapping[str, ImageFileSource], splits: Splits, workers: int
 ) -> tuple[list[bytes], dict[str, dict[Path, Pixels]]]:
     """Decode everything; give each sample's checksum and, by split, the values in each mask."""
     samples = [(split, row) for split, rows in splits.items() for row in rows.tolist()]
 
-    def look(index: int) -> tuple[bytes, Pixels] | InputError:
+    def inspect(index: int) -> tuple[bytes, Pixels] | InputError:
         source, row = sources[samples[index][0]], samples[index][1]
         mask = None
         try:
@@ -151,12 +150,13 @@ def _scan(
 
     checksums, problems = [], []
     pixels: dict[str, dict[Path, Pixels]] = {split: {} for split in splits}
-    for (split, row), seen in zip(samples, ahead(look, range(len(samples)), workers), strict=True):
+    results = prefetch(inspect, range(len(samples)), workers)
+    for (split, row), seen in zip(samples, results, strict=True):
         if isinstance(seen, InputError):
             problems.append(str(seen))
             continue
         checksums.append(seen[0])
         if seen[1]:
             pixels[split][sources[split].masks[row]] = seen[1]
-    refuse(sorted(problems))
+    raise_all(sorted(problems))
     return checksums, pixels

@@ -1,17 +1,17 @@
-"""Finding the images of a data set, and accounting for every file that is not one."""
+"""Finding the images of a data set, and noting each file that is skipped."""
 
 import functools
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from lrsearch.core.errors import InputError, did_you_mean
-from lrsearch.zoo.data.prepared import listed, refuse
+from lrsearch.zoo.data.prepared import listed, raise_all
 from lrsearch.zoo.images.decode import SUFFIXES
-from lrsearch.zoo.tables.labelled import Ledger
 from lrsearch.zoo.tables.sheet import Sheet
+from lrsearch.zoo.tables.targets import Sheets
 
 _SPLIT_FOLDERS = {
     "train": ("train", "training"),
@@ -46,7 +46,7 @@ class Listing:
     def entries(self, folder: Path) -> list[Path]:
         """A folder's visible entries, in an order that is the same on every system."""
         try:
-            names = sorted(os.listdir(folder), key=_composed)  # noqa: PTH208
+            names = sorted(os.listdir(folder), key=_nfc)  # noqa: PTH208
         except OSError as error:
             raise InputError(f"{folder}: cannot be read as a folder: {error.strerror}") from error
         visible = []
@@ -58,7 +58,7 @@ class Listing:
         return visible
 
     def images_in(self, folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-        """At any depth."""
+        """The images at any depth. `above` holds the parent folders, to notice a loop of links."""
         if (real := folder.resolve()) in above:
             raise InputError(f"{folder}: is a link to a folder that holds it")
         found = []
@@ -75,7 +75,7 @@ class Listing:
         """The folders train, valid and test inside the first root, if it has them."""
         inside = {split: _child(roots["train"], names) for split, names in _SPLIT_FOLDERS.items()}
         found = {split: folder for split, folder in inside.items() if folder}
-        # "train" alone, among other folders, is a class: the one next to "truck".
+        # A "train" folder of images beside other folders is a class, as in train, truck and car.
         others = [path for path in _folders(roots["train"]) if path not in found.values()]
         if "train" not in found or (len(found) == 1 and others and not _folders(found["train"])):
             return dict(roots)
@@ -85,7 +85,7 @@ class Listing:
         return found | {split: root for split, root in roots.items() if split != "train"}
 
 
-def _composed(name: str) -> str:
+def _nfc(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS may spell é as two characters
 
 
@@ -110,7 +110,7 @@ def list_classes(roots: Mapping[str, Path]) -> Listing:
             elif images := listing.images_in(folder):
                 listing.images += images
                 listing.given += [split] * len(images)
-                listing.labels += [_composed(folder.name)] * len(images)
+                listing.labels += [_nfc(folder.name)] * len(images)
             else:
                 listing.skip("folders with no image", folder)
         if split not in listing.given and (split != "test" or split in roots):
@@ -119,7 +119,7 @@ def list_classes(roots: Mapping[str, Path]) -> Listing:
 
 
 def list_masks(roots: Mapping[str, Path]) -> Listing:
-    """As root/images and root/masks, with any split's folder above or below those two."""
+    """Pair root/images with root/masks. Split folders may be above or below those two."""
     listing, problems = Listing(), []
     pairs: dict[str, tuple[Path, Path]] = {}
     for split, root in listing.split_folders(roots).items():
@@ -144,12 +144,12 @@ def list_masks(roots: Mapping[str, Path]) -> Listing:
                 problems.append(f"{image}: has no mask in {masks}")
         for mask in unused:
             listing.skip("masks with no image", mask)
-    refuse(problems)
+    raise_all(problems)
     return listing
 
 
 def _stem(path: Path, root: Path) -> str:
-    return _composed(path.relative_to(root).with_suffix("").as_posix()).casefold()
+    return _nfc(path.relative_to(root).with_suffix("").as_posix()).casefold()
 
 
 def image_column(sheet: Sheet) -> str:
@@ -159,7 +159,7 @@ def image_column(sheet: Sheet) -> str:
     raise InputError(f"{sheet.path}: no column holds image files' names; set data.image")
 
 
-def listed_images(ledger: Ledger, column: str, root: Path | None) -> list[Path]:
+def listed_images(sheets: Sheets, column: str, root: Path | None) -> list[Path]:
     """The files that a column names, perhaps in Windows' way or without their extension."""
 
     @functools.cache
@@ -168,27 +168,24 @@ def listed_images(ledger: Ledger, column: str, root: Path | None) -> list[Path]:
         stems: dict[str, list[Path]] = {}
         for path in images:
             for name in (path.stem, path.name):
-                stems.setdefault(_composed(name).casefold(), []).append(path)
+                stems.setdefault(_nfc(name).casefold(), []).append(path)
         return {name: paths[0] for name, paths in stems.items() if len(paths) == 1}
 
-    cells = ledger.texts(column)
-    ledger.require(column, [not cell for cell in cells])
+    cells = sheets.texts(column)
+    sheets.require(column, [not cell for cell in cells])
     found: list[Path] = []
     problems: list[str] = []
     for row, cell in enumerate(cells):
-        folder = root or ledger.parts[ledger.given[row]].sheet.path.parent
+        folder = root or sheets.parts[sheets.given[row]].sheet.path.parent
         path = folder / cell.replace("\\", "/")
         if os.path.isfile(path):  # noqa: PTH113  (Path's raises on a name that is too long)
             found.append(path)
         elif near := neighbours(path.parent).get(path.name.casefold()):
             found.append(near)
         else:
-            hint = _hint(path, neighbours(path.parent).values()) if len(problems) < 5 else ""
-            problems.append(f"{ledger.where(row)}: there is no image {path}{hint}")
-    refuse(problems)
+            others = neighbours(path.parent).values()
+            hint = did_you_mean(path.name, [o.name for o in others]) if len(problems) < 5 else ""
+            hint = hint if others else "; data.root says where the names start"
+            problems.append(f"{sheets.where(row)}: there is no image {path}{hint}")
+    raise_all(problems)
     return found
-
-
-def _hint(path: Path, others: Iterable[Path]) -> str:
-    names = [other.name for other in others]
-    return did_you_mean(path.name, names) if names else "; data.root says where the names start"

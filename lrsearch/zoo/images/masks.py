@@ -18,7 +18,7 @@ from lrsearch.zoo.data.targets import IGNORE
 from lrsearch.zoo.images.decode import COLOURS
 
 _MOST_CLASSES = 200
-"""Blurred or resampled masks show themselves by holding nearly every grey level."""
+"""More values than this suggest blurred or resampled masks, which hold nearly every grey level."""
 
 Pixels = Mapping[int, int]
 """How many pixels of a mask have each value."""
@@ -31,7 +31,7 @@ def count_pixels(mask: Tensor) -> Pixels:
 
 @dataclass(frozen=True)
 class MaskClasses:
-    """The mask value of each class, rising, and its name."""
+    """The mask value of each class, in rising order, and its name."""
 
     values: tuple[int, ...]
     names: Sequence[str]

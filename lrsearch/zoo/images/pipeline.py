@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lrsearch.config.data import Images, Transform
+from lrsearch.config.data import ImageData, Transform
 from lrsearch.config.resolved import plain
 from lrsearch.core.errors import StudyError
 from lrsearch.zoo.data.memory import constant
-from lrsearch.zoo.images import recipe
-from lrsearch.zoo.images.steps import DRAWS, Draws, Fit, Pictures, RandomForeign, Resize, Size, Step
+from lrsearch.zoo.images.steps import DRAWS, Draws, Fit, ImageBatch, Resize, Size, Step
+from lrsearch.zoo.images.transforms import build_steps, size_named_in, without_randomness
 
-_SMALL = 256
-_USUAL = (224, 224)
+_MAX_NATIVE_SIDE = 256
+_DEFAULT_SIZE = (224, 224)
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedInput:
     """What a model expects of images, where it has a preference."""
 
     rgb: bool = False
@@ -34,7 +34,7 @@ class Expected:
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Its steps fall into three stages: `cached`, then `threaded`, then `last`."""
+    """Steps in three stages: `cached` run once, `threaded` in the background, then `last`."""
 
     steps: Sequence[Step]
     size: Size
@@ -49,8 +49,8 @@ class Pipeline:
 
     @cached_property
     def threaded(self) -> range:
-        foreign = (n for n, step in enumerate(self.steps) if isinstance(step, RandomForeign))
-        return range(self.cached.stop, next(foreign, len(self.steps)))
+        unsafe = (n for n, step in enumerate(self.steps) if step.global_generators)
+        return range(self.cached.stop, next(unsafe, len(self.steps)))
 
     @property
     def last(self) -> range:
@@ -58,7 +58,7 @@ class Pipeline:
 
     @property
     def at_least(self) -> int | None:
-        """How small an image may be decoded without loss to the first step."""
+        """The smallest side at which a JPEG may be decoded, if the first step shrinks it anyway."""
         first = self.steps[0] if self.steps else None
         return int(np.max(first.size)) if isinstance(first, Fit | Resize) else None
 
@@ -68,26 +68,24 @@ class Pipeline:
             return np.broadcast_to(0.0, shape)
         return np.random.default_rng(seed).random(shape)
 
-    def run(self, stage: range, parts: Sequence[Pictures], draws: Draws) -> Sequence[Pictures]:
+    def run(self, stage: range, parts: Sequence[ImageBatch], draws: Draws) -> Sequence[ImageBatch]:
         """Apply some steps to one batch or to single images, which are joined once they can be."""
         for index in stage:
             step, parts = self.steps[index], self._joined(parts)
-            if len(parts) == 1 and (
-                len(parts[0].images) == 1 or not isinstance(step, RandomForeign)
-            ):
+            if len(parts) == 1 and (len(parts[0].images) == 1 or not step.global_generators):
                 parts = [step(parts[0], draws[index])]
-            else:  # a foreign step may give each image another size
+            else:  # a RandomTransform may give each image another size
                 singles = parts[0].singles() if len(parts) == 1 else parts
                 parts = [step(one, draws[index, n : n + 1]) for n, one in enumerate(singles)]
         return self._joined(parts)
 
-    def _joined(self, parts: Sequence[Pictures]) -> Sequence[Pictures]:
-        return [Pictures.join(parts)] if all(part.size == self.size for part in parts) else parts
+    def _joined(self, parts: Sequence[ImageBatch]) -> Sequence[ImageBatch]:
+        return [ImageBatch.join(parts)] if all(part.size == self.size for part in parts) else parts
 
-    def apply(self, parts: Sequence[Pictures], seed: int = 0) -> Pictures:
+    def apply(self, parts: Sequence[ImageBatch], seed: int = 0) -> ImageBatch:
         """All the steps."""
         draws = self.draws(seed, sum(len(part.images) for part in parts))
-        return Pictures.join(self.run(range(len(self.steps)), parts, draws))
+        return ImageBatch.join(self.run(range(len(self.steps)), parts, draws))
 
     def normalized(self, images: Tensor) -> Tensor:
         images = images.expand(-1, 3, -1, -1) if self.rgb else images
@@ -98,7 +96,7 @@ class Pipeline:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The pipelines of a study, and all that it takes to make that of validation again."""
+    """The pipelines for training and validation. `about` records the latter for prediction."""
 
     train: Pipeline
     valid: Pipeline
@@ -107,26 +105,33 @@ class Preprocessing:
 
     @classmethod
     def plan(
-        cls, settings: Images, expected: Expected, native: Size | None, masks: bool, base: Path
+        cls,
+        settings: ImageData,
+        expected: ExpectedInput,
+        native: Size | None,
+        masks: bool,
+        base: Path,
     ) -> Self:
         """`native` is the size that the images share, if they do."""
         size = (
             settings.size
-            or recipe.size_named_in(settings.transforms)
-            or recipe.size_named_in(settings.valid_transforms or ())
+            or size_named_in(settings.transforms)
+            or size_named_in(settings.valid_transforms or ())
             or expected.size
-            or (native if native and max(native) <= _SMALL else _USUAL)
+            or (native if native and max(native) <= _MAX_NATIVE_SIDE else _DEFAULT_SIZE)
         )
         fixed = settings.valid_transforms
-        fixed = tuple(recipe.without_randomness(settings.transforms)) if fixed is None else fixed
+        fixed = tuple(without_randomness(settings.transforms)) if fixed is None else fixed
         train, valid = (
-            Pipeline(recipe.build_steps(each, size, masks, base, ("data", key)), size, expected.rgb)
+            Pipeline(build_steps(each, size, masks, base, ("data", key)), size, expected.rgb)
             for key, each in (("transforms", settings.transforms), ("valid_transforms", fixed))
         )
         return cls(train, valid, fixed)
 
-    def calibrated(self, settings: Images, expected: Expected, sample: Iterable[Pictures]) -> Self:
-        """With its normalization and input shape, from some decoded training images."""
+    def calibrated(
+        self, settings: ImageData, expected: ExpectedInput, sample: Iterable[ImageBatch]
+    ) -> Self:
+        """Add the normalization and input shape, measured on some decoded training images."""
         shown = []
         for each in sample:
             shown.append(self.valid.normalized(self.valid.apply([each]).images))
@@ -150,28 +155,25 @@ class Preprocessing:
     def about(self, grey: bool) -> dict[str, Any]:
         valid = self.valid
         images = {"size": valid.size, "grey": grey, "rgb": valid.rgb}
-        return plain(
-            {
-                "images": images | {"transforms": self.valid_transforms},
-                "normalize": {"mean": valid.mean, "std": valid.std},
-            }
-        )
+        return {
+            "images": plain(images | {"transforms": self.valid_transforms}),
+            "normalize": {"mean": valid.mean, "std": valid.std},
+        }
 
     @property
     def note(self) -> str:
         height, width = self.valid.size
         names = ", ".join(each.name for each in self.valid_transforms)
-        return f"The model sees images of {width}x{height} pixels" + (
-            f"; validation uses {names}." if names else "."
-        )
+        ending = f"; validation uses {names}." if names else "."
+        return f"The model sees images of {width}x{height} pixels{ending}"
 
 
 def for_prediction(about: Mapping[str, Any], base: Path | None) -> Pipeline:
-    """The pipeline of validation, from what `Preprocessing.about` recorded."""
+    """The validation pipeline, from what `Preprocessing.about` recorded."""
     images, masks = about["images"], about["kind"] == "segmentation"
     size = (images["size"][0], images["size"][1])
     transforms = [Transform.model_validate(each) for each in images["transforms"]]
-    made = recipe.build_steps(transforms, size, masks, base, ("data", "valid_transforms"))
+    made = build_steps(transforms, size, masks, base, ("data", "valid_transforms"))
     if masks and any(each.name in ("CenterCrop", "Pad") for each in transforms):
         # A predicted mask covers the whole image, at the scale of the crops it learnt from.
         pairs = zip(transforms, made[-1 - len(transforms) :], strict=False)

@@ -9,65 +9,62 @@ import torch
 from torch import Tensor
 
 from lrsearch.core.errors import InputError
-from lrsearch.zoo.data.loader import Rows, Source
-from lrsearch.zoo.data.memory import Tensors, send
+from lrsearch.zoo.data.loader import DataSource, Rows
+from lrsearch.zoo.data.memory import TensorSource, send
 from lrsearch.zoo.images.decode import read_image, read_mask
 from lrsearch.zoo.images.masks import MaskClasses
 from lrsearch.zoo.images.pipeline import Pipeline
-from lrsearch.zoo.images.steps import Draws, Pictures
+from lrsearch.zoo.images.steps import Draws, ImageBatch
 
 
 @dataclass(frozen=True)
-class ImageTensors(Source):
-    """Augmented wherever the tensors live."""
+class ImageTensorSource(DataSource):
+    """Images in memory, augmented on the device that holds them."""
 
-    tensors: Tensors
+    tensors: TensorSource
     pipeline: Pipeline
 
     def finish(self, fetched: Rows, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
         images, targets = self.tensors.finish(fetched, seed, device)
-        images = self.pipeline.apply([Pictures(images)], seed).images
+        images = self.pipeline.apply([ImageBatch(images)], seed).images
         return self.pipeline.normalized(images), targets
 
 
 @dataclass
-class Cache:
-    """Keeps what comes first until it is full.
-
-    Every epoch reads every image once, so putting one out for another would gain nothing.
-    """
+class ImageCache:
+    """Keeps images until it is full. Evicting gains nothing: each epoch reads each image once."""
 
     limit: int
     used: int = 0
-    pictures: dict[int, Pictures] = field(default_factory=dict)
+    images: dict[int, ImageBatch] = field(default_factory=dict)
     full: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self.limit,)  # a worker fills its own
+        return ImageCache, (self.limit,)  # a worker fills its own
 
-    def offer(self, row: int, pictures: Pictures) -> None:
-        size = sum(each.nbytes for each in pictures if each is not None)
+    def offer(self, row: int, batch: ImageBatch) -> None:
+        size = sum(each.nbytes for each in batch if each is not None)
         if self.used + size > self.limit:
             self.full = True
         else:
             self.used += size
-            self.pictures[row] = pictures
+            self.images[row] = batch
 
 
 @dataclass(frozen=True)
-class Files(Source):
+class ImageFileSource(DataSource):
     """Image files with `targets`, or with `masks` whose values `classes` turns into targets."""
 
     images: Sequence[Path]
     pipeline: Pipeline
-    cache: Cache
+    cache: ImageCache
     targets: Tensor | None = None
     masks: Sequence[Path] = ()
     classes: MaskClasses | None = None
 
-    def load(self, row: int) -> Pictures:
-        """One image after the steps that never change."""
-        if (known := self.cache.pictures.get(row)) is not None:
+    def load(self, row: int) -> ImageBatch:
+        """One image after the deterministic first steps, from the cache if it is there."""
+        if (known := self.cache.images.get(row)) is not None:
             return known
         pipeline = self.pipeline
         if self.masks:
@@ -75,24 +72,24 @@ class Files(Source):
             if image.shape[2:] != mask.shape[2:]:
                 sizes = [f"{each.shape[3]}x{each.shape[2]}" for each in (mask, image)]
                 raise InputError(f"{self.masks[row]}: is {sizes[0]}, but its image is {sizes[1]}")
-            pictures = Pictures(image, mask)
+            batch = ImageBatch(image, mask)
         else:
-            pictures = Pictures(read_image(self.images[row], at_least=pipeline.at_least))
+            batch = ImageBatch(read_image(self.images[row], at_least=pipeline.at_least))
         if pipeline.cached:
-            (pictures,) = pipeline.run(pipeline.cached, [pictures], pipeline.draws(0, 1))
+            (batch,) = pipeline.run(pipeline.cached, [batch], pipeline.draws(0, 1))
             # A crop is a view, which would keep the whole image in memory.
-            pictures = pictures.map(lambda each: each.clone(memory_format=torch.channels_last))
-        self.cache.offer(row, pictures)
-        return pictures
+            batch = batch.map(lambda each: each.clone(memory_format=torch.channels_last))
+        self.cache.offer(row, batch)
+        return batch
 
-    def fetch(self, rows: Rows, seed: int) -> tuple[Rows, Sequence[Pictures], Draws]:
+    def fetch(self, rows: Rows, seed: int) -> tuple[Rows, Sequence[ImageBatch], Draws]:
         draws = self.pipeline.draws(seed, len(rows))
         loaded = [self.load(row) for row in rows.tolist()]
         return rows, self.pipeline.run(self.pipeline.threaded, loaded, draws), draws
 
     def finish(self, fetched: Any, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
         rows, parts, draws = fetched
-        images, masks = Pictures.join(self.pipeline.run(self.pipeline.last, parts, draws))
+        images, masks = ImageBatch.join(self.pipeline.run(self.pipeline.last, parts, draws))
         inputs = self.pipeline.normalized(send(images, device))  # bytes travel, not floats
         if self.classes and masks is not None:
             return inputs, self.classes.indices(send(masks[:, 0].contiguous(), device))

@@ -18,11 +18,8 @@ _NAME = ("model", "name")
 
 def assemble(
     settings: ModelSettings, shape: Sequence[int], outputs: int, base: Path | None, download: bool
-) -> tuple[nn.Module, list[str]]:
-    """The model, and the names of the modules that are its head.
-
-    With no `base`, whatever would run the study's code or read its files is refused.
-    """
+) -> heads.WithHead:
+    """With no `base`, whatever would run the study's code or read its files is refused."""
     if isinstance(settings, Cnn | Unet | LibraryModel) and len(shape) != 3:
         message = f"{settings.name} takes images, but the inputs have the shape {list(shape)}"
         raise StudyError.at(_NAME, message)
@@ -36,8 +33,9 @@ def assemble(
         case Unet():
             model = small.UNet(shape, outputs, settings.channels)
         case LibraryModel():
-            if base is None:
-                _refuse_paths(settings)
+            for key, value in settings.arguments.items():
+                if base is None and not _is_harmless(value):
+                    raise untrusted(f"model.{key} may name code or a file")
             model, head = libraries.create(settings, shape, download)
             heads.replace(model, head, outputs, settings.head or Head())
         case ImportedModel() if base is not None:
@@ -49,24 +47,18 @@ def assemble(
     return model, head
 
 
-def _refuse_paths(settings: LibraryModel) -> None:
+def _is_harmless(value: object) -> bool:
     """A library's arguments are open-ended, so only numbers and plain words are let through."""
-
-    def harmless(value: object) -> bool:
-        if isinstance(value, list | tuple):
-            return all(map(harmless, value))
-        if isinstance(value, str):
-            return value.isidentifier() or not value
-        return value is None or isinstance(value, int | float)
-
-    for key, value in settings.arguments.items():
-        if not harmless(value):
-            raise untrusted(f"model.{key} may name code or a file")
+    if isinstance(value, list | tuple):
+        return all(map(_is_harmless, value))
+    if isinstance(value, str):
+        return value.isidentifier() or not value
+    return value is None or isinstance(value, int | float)
 
 
 def _imported(
     settings: ImportedModel, shape: Sequence[int], outputs: int, base: Path
-) -> tuple[nn.Module, list[str]]:
+) -> heads.WithHead:
     factory = imports.resolve(settings.name, base, _NAME)
     if not callable(factory):
         raise StudyError.at(_NAME, "should be a class or a function that gives a model")
@@ -82,7 +74,7 @@ def _imported(
         raise StudyError.at(_NAME, f"should give a torch.nn.Module, not {type(model).__name__}")
     if not (settings.head or settings.freeze_backbone or settings.backbone_lr_scale):
         return model, []
-    if not any(head := heads.like_the_last(model)[-1:]):
+    if not any(head := heads.output_layers(model)[-1:]):
         raise StudyError.at(_NAME, "has no last linear layer or convolution to take for its head")
     if settings.head:
         heads.replace(model, head, outputs, settings.head)

@@ -6,9 +6,12 @@ from torch import nn
 
 from lrsearch.config.model import Head
 
+WithHead = tuple[nn.Module, list[str]]
+"""A model, and the names of the modules that are its head."""
 
-def like_the_last(model: nn.Module) -> list[str]:
-    """The last linear layer or convolution, after any as wide: those of auxiliary outputs."""
+
+def output_layers(model: nn.Module) -> list[str]:
+    """The last linear layer or convolution, preceded by others of its width (auxiliary outputs)."""
     widths = {
         name: layer.weight.shape[0]
         for name, layer in model.named_modules()
@@ -44,11 +47,11 @@ def freeze_backbone(model: nn.Module, head: Sequence[str]) -> None:
         parameter.requires_grad_(within(name, head))
     for name, module in model.named_modules():
         if getattr(module, "track_running_stats", False) and not within(name, head):
-            vars(module)["train"] = _AlwaysEvaluating(module)
+            vars(module)["train"] = _StayInEvalMode(module)
             module.train()
 
 
-class _AlwaysEvaluating:
+class _StayInEvalMode:
     """A `train` method under which a normalization layer's statistics stay frozen too.
 
     It is an object, and not a closure, so that copies and pickles of the layer get their own.

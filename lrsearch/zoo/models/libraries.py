@@ -3,43 +3,43 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
-
-from lrsearch.config.model import LibraryModel, TimmModel
+from lrsearch.config.model import LibraryModel, ModelSettings, TimmModel
 from lrsearch.core.errors import StudyError, did_you_mean, import_extra
-from lrsearch.zoo.images.pipeline import Expected
+from lrsearch.zoo.images.pipeline import ExpectedInput
 from lrsearch.zoo.models import heads
 
 _WEIGHTS = ("model", "weights")
 
 
-def expected_by(settings: LibraryModel) -> Expected:
-    """Images as the pretrained weights knew them."""
+def expected_by(settings: ModelSettings) -> ExpectedInput:
+    """The image size and normalization that the pretrained weights were trained with."""
+    if not isinstance(settings, LibraryModel):
+        return ExpectedInput()
     if isinstance(settings, TimmModel):
         name, pretrained = _timm_name(settings)
         config = import_extra("timm", "timm").get_pretrained_cfg(name)
         if not (pretrained and config):
-            return Expected(rgb=True)
-        return Expected(True, tuple(config.input_size[1:]), config.mean, config.std)
+            return ExpectedInput(rgb=True)
+        return ExpectedInput(True, tuple(config.input_size[1:]), config.mean, config.std)
     if not (weights := _torchvision_weights(settings)):
         # Inception's auxiliary branch does not work on smaller ones.
-        return Expected(rgb=True, size=(299, 299) if settings.name == "inception_v3" else None)
+        return ExpectedInput(rgb=True, size=(299, 299) if settings.name == "inception_v3" else None)
     preset = weights.transforms()
     side = getattr(preset, "crop_size", [None])[0]
-    return Expected(True, (side, side) if side else None, preset.mean, preset.std)
+    return ExpectedInput(True, (side, side) if side else None, preset.mean, preset.std)
 
 
-def create(
-    settings: LibraryModel, shape: Sequence[int], download: bool
-) -> tuple[nn.Module, list[str]]:
+def create(settings: LibraryModel, shape: Sequence[int], download: bool) -> heads.WithHead:
     """The model as its library makes it, and the names of the layers that give its classes."""
     make = _timm if isinstance(settings, TimmModel) else _torchvision
     try:
         return make(settings, shape, download)
     except TypeError as error:
-        raise StudyError.at(
-            ("model",), f"{settings.name} refuses its arguments: {error}"
-        ) from error
+        message = f"{settings.name} refuses its arguments: {error}"
+        raise StudyError.at(("model",), message) from error
+    except OSError as error:
+        fix = "go online once, or give a file of weights as the study's checkpoint"
+        raise StudyError.at(_WEIGHTS, f"could not be downloaded ({error}); {fix}") from error
 
 
 def _torchvision_weights(settings: LibraryModel) -> Any:
@@ -55,14 +55,12 @@ def _torchvision_weights(settings: LibraryModel) -> Any:
     return known[name]
 
 
-def _torchvision(
-    settings: LibraryModel, shape: Sequence[int], download: bool
-) -> tuple[nn.Module, list[str]]:
+def _torchvision(settings: LibraryModel, shape: Sequence[int], download: bool) -> heads.WithHead:
     from torchvision import models
 
     name, weights = settings.name, _torchvision_weights(settings)
-    # torchvision changes some architectures when it is given weights. Saying so here instead makes
-    # a model that is rebuilt without them the same.
+    # torchvision changes some architectures when it is given weights. Pass those changes
+    # explicitly, so that the model is the same when it is rebuilt without the download.
     arguments: dict[str, Any] = {}
     if name in ("inception_v3", "googlenet"):
         arguments = {"transform_input": bool(weights), "init_weights": download and not weights}
@@ -77,11 +75,9 @@ def _torchvision(
         arguments["weights_backbone"] = None  # its default is a download that nobody asked for
     try:
         model = models.get_model(name, weights=weights if download else None, **arguments)
-    except OSError as error:
-        raise _download_failed(error) from error
     except (AssertionError, ValueError, NotImplementedError) as error:
         raise StudyError.at(("model",), f"{name}: {error}") from error
-    return model, heads.like_the_last(model)
+    return model, heads.output_layers(model)
 
 
 def _timm_name(settings: LibraryModel) -> tuple[str, bool]:
@@ -101,9 +97,7 @@ def _timm_name(settings: LibraryModel) -> tuple[str, bool]:
     return f"{architecture}.{tag}" if tag else architecture, pretrained
 
 
-def _timm(
-    settings: LibraryModel, shape: Sequence[int], download: bool
-) -> tuple[nn.Module, list[str]]:
+def _timm(settings: LibraryModel, shape: Sequence[int], download: bool) -> heads.WithHead:
     timm = import_extra("timm", "timm")
     name, pretrained = _timm_name(settings)
     config = timm.get_pretrained_cfg(name)
@@ -112,17 +106,9 @@ def _timm(
         arguments["img_size"] = tuple(shape[1:])
     if config and not config.num_classes:  # a bare backbone has no last layer to replace
         arguments["num_classes"] = 1000
-    try:
-        model = timm.create_model(name, pretrained and download, **arguments | settings.arguments)
-    except OSError as error:
-        raise _download_failed(error) from error
+    model = timm.create_model(name, pretrained and download, **arguments | settings.arguments)
     classifier = model.get_classifier()  # a layer, a block around one, or two for distillation
     parts = classifier if isinstance(classifier, tuple) else (classifier,)
     names = [name for name, module in model.named_modules() if module in parts]
-    last = heads.like_the_last(model)
+    last = heads.output_layers(model)
     return model, [name for name in last if heads.within(name, names)] or last[-1:]
-
-
-def _download_failed(error: Exception) -> StudyError:
-    fix = "go online once, or give a file of weights as the study's checkpoint"
-    return StudyError.at(_WEIGHTS, f"could not be downloaded ({error}); {fix}")

@@ -18,7 +18,7 @@ def main_and_auxiliary(output: Any) -> list[Tensor]:
 
 
 def log_softmax_hook(model: nn.Module, inputs: Any, output: Any) -> Any:
-    """A forward hook, so that the model's class and `state_dict` stay the plain ones."""
+    """A hook and not a layer, so that the model keeps its class and its `state_dict` keys."""
     if isinstance(output, Mapping):
         return {key: each.log_softmax(1) for key, each in output.items()}
     if isinstance(output, tuple):

@@ -1,6 +1,5 @@
 """A table file as columns of text, whichever program and country it was saved in."""
 
-import codecs
 import csv
 import difflib
 import io
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lrsearch.config.text import decode
 from lrsearch.core.errors import InputError, did_you_mean
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
@@ -40,7 +40,7 @@ class Sheet:
         """The sheet's spelling of a column's name."""
         if name in self.columns:
             return name
-        return next((own for own in self.columns if fold(own) == fold(name)), None)
+        return next((own for own in self.columns if canonical(own) == canonical(name)), None)
 
     def lacks(self, name: str) -> str:
         return f"{self.path} has no column {name!r}{did_you_mean(name, self.columns)}"
@@ -51,7 +51,7 @@ class Sheet:
         return self.columns[own]
 
 
-def fold(text: str) -> str:
+def canonical(text: str) -> str:
     """What is left of a name or a category when case, spacing and a full stop do not count."""
     words = unicodedata.normalize("NFKC", text).replace("_", " ").casefold().split()
     return " ".join(words).removesuffix(".")
@@ -67,7 +67,14 @@ def read_sheet(path: Path, expected: Collection[str], encoding: str | None = Non
         return _parquet(path)
     if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path}: is a workbook or an archive; save the table as CSV or Parquet")
-    text, notes = _decode(raw, path, encoding)
+    try:
+        text, used = decode(raw, encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        message = f"is not {encoding or 'UTF-8'} text; set data.encoding"
+        raise InputError(f"{path}:{line}: {message}") from None
+    note = f"{path.name} is not UTF-8 and was read as Windows-1252; data.encoding changes that."
+    notes = [note] if used == "cp1252" and not encoding else []
     text = unicodedata.normalize("NFC", text).translate(_INVISIBLE)
     delimiter, (line, header) = _find_header(text, path, expected)
     if above := [n for n, _ in itertools.takewhile(lambda r: r[0] < line, _rows(text, delimiter))]:
@@ -86,29 +93,9 @@ def read_sheet(path: Path, expected: Collection[str], encoding: str | None = Non
         raise InputError(f"{path}: has a header but no rows")
     columns = _columns(path, (line, header), body)
     *others, last = (cells[0] for _, cells in body)
-    if fold(last).removesuffix(":") in _TOTALS and last not in others:
+    if canonical(last).removesuffix(":") in _TOTALS and last not in others:
         raise InputError(f"{path}:{body[-1][0]}: looks like a row of totals; remove it")
     return Sheet(path, columns, [number for number, _ in body], delimiter, notes)
-
-
-def _decode(raw: bytes, path: Path, encoding: str | None) -> tuple[str, list[str]]:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif raw.startswith(codecs.BOM_UTF8):
-        encoding = "utf-8"
-    elif not encoding and b"\0" in raw[:2]:
-        encoding = "utf-16-le" if raw[0] else "utf-16-be"
-    for attempt in [encoding] if encoding else ["utf-8", "cp1252"]:
-        try:
-            text = raw.decode(attempt)
-        except UnicodeDecodeError as error:
-            line = raw.count(b"\n", 0, error.start) + 1
-            continue
-        note = f"{path.name} is not UTF-8 and was read as Windows-1252; data.encoding changes that."
-        return text, [note] if attempt == "cp1252" and not encoding else []
-    raise InputError(f"{path}:{line}: is not {encoding or 'UTF-8'} text; set data.encoding")
 
 
 def _rows(text: str, delimiter: str, strict: bool = False, after: int = 0) -> Iterator[Record]:
@@ -129,13 +116,13 @@ def _rows(text: str, delimiter: str, strict: bool = False, after: int = 0) -> It
 
 
 def _find_header(text: str, path: Path, expected: Collection[str]) -> tuple[str, Record]:
-    wanted = {fold(name) for name in expected}
+    wanted = {canonical(name) for name in expected}
 
     def candidates() -> Iterator[tuple[tuple[int, ...], str, Record]]:
         for delimiter in _DELIMITERS:
             rows = list(itertools.islice(_rows(text, delimiter), _SAMPLE))
             for index, (line, cells) in enumerate(rows):
-                names = {fold(cell) for cell in cells if cell}
+                names = {canonical(cell) for cell in cells if cell}
                 if re.match("(?i)sep=", cells[0]) or _is_comment(cells, 2):
                     continue
                 # A near miss still marks the header, where the message about it will point.

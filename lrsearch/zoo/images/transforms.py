@@ -1,4 +1,4 @@
-"""From the transforms that a study names to steps, with the gaps that it leaves filled in."""
+"""Turns the transforms that a study names into steps, adding the resizing that it leaves out."""
 
 import inspect
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def size_named_in(transforms: Sequence[Transform]) -> Size | None:
 
 
 def without_randomness(transforms: Sequence[Transform]) -> list[Transform]:
-    """Validation that shows things at the scale that training does."""
+    """The default for validation: the same scale as in training, but nothing random."""
     kept = []
     for each in transforms:
         if each.name in _FIXED:
@@ -46,7 +46,7 @@ def build_steps(
 
     With no `base`, a transform that is an import path is refused.
     """
-    fit = steps.Resize(size) if masks else steps.Fit(size)  # every pixel of a mask counts
+    fit = steps.Resize(size) if masks else steps.Fit(size)  # cropping would drop labelled pixels
     sized = size_named_in(transforms) or any(each.name in _RESCALING for each in transforms)
     made = [_step(each, size, base, (*key, index)) for index, each in enumerate(transforms)]
     return [*made, fit] if sized or not made else [fit, *made, fit]
@@ -65,15 +65,15 @@ def _step(transform: Transform, size: Size, base: Path | None, key: Key) -> Step
         arguments = {"size": size} | arguments
         if not _size(arguments["size"]):
             raise StudyError.at((*key, "size"), "should be a side, or [height, width]")
-    if own := _own(name, arguments):
-        return own
-    kind = steps.Foreign if name in _FIXED else steps.RandomForeign
+    if batched := _batched_step(name, arguments):
+        return batched
+    kind = steps.TorchvisionTransform if name in _FIXED else steps.RandomTransform
     try:
-        step = kind(_foreign(transform.model_copy(update=arguments), base, key))
+        step = kind(_build_transform(transform.model_copy(update=arguments), base, key))
         if not is_import_path(name):  # torchvision checks some arguments only when it is called
             side = max(_size(arguments.get("size")) or size)
             blank = torch.zeros(1, 3, side, side, dtype=torch.uint8)
-            step(steps.Pictures(blank), np.zeros((1, steps.DRAWS)))
+            step(steps.ImageBatch(blank), np.zeros((1, steps.DRAWS)))
     except InputError:
         raise
     except (TypeError, ValueError) as error:
@@ -81,15 +81,14 @@ def _step(transform: Transform, size: Size, base: Path | None, key: Key) -> Step
     return step
 
 
-def _own(name: str, arguments: dict[str, Any]) -> Step | None:
-    """The fast step that does the same, where there is one for these arguments."""
+def _batched_step(name: str, arguments: dict[str, Any]) -> Step | None:
+    """Our faster equivalent of a torchvision transform, if there is one for these arguments."""
     size = _size(arguments.get("size"))
     rest = {key: value for key, value in arguments.items() if key != "size"}
     if name in _FLIPS and arguments.keys() <= {"p"}:
         p = arguments.get("p", 0.5)
-        return (
-            steps.RandomFlip(_FLIPS[name], p) if type(p) in (int, float) and 0 <= p <= 1 else None
-        )
+        if type(p) in (int, float) and 0 <= p <= 1:
+            return steps.RandomFlip(_FLIPS[name], p)
     if not size:
         return None
     if name == "Resize" and not rest:
@@ -108,7 +107,7 @@ def _is_range(value: Any) -> bool:
     return np.shape(value) == (2,) and all(type(x) in (int, float) and x > 0 for x in value)
 
 
-def _foreign(transform: Transform, base: Path | None, key: Key) -> Any:
+def _build_transform(transform: Transform, base: Path | None, key: Key) -> Any:
     from torchvision import tv_tensors
     from torchvision.transforms import v2
 
@@ -116,17 +115,17 @@ def _foreign(transform: Transform, base: Path | None, key: Key) -> Any:
     if is_import_path(transform.name):
         if base is None:
             raise untrusted(f"the transform {transform.name} is code")
-        return imports.instantiate(transform.as_spec(), base, key)
+        return imports.instantiate(transform, base, key)
 
     kind = getattr(v2, transform.name)
     choices = {"interpolation": v2.InterpolationMode, "policy": v2.AutoAugmentPolicy}
     for name in arguments.keys() & choices.keys():
         arguments[name] = choices[name](str(arguments[name]).lower())
-    if "fill" in inspect.signature(kind).parameters:  # what is not in the picture has no label
+    if "fill" in inspect.signature(kind).parameters:  # padded pixels get no label
         arguments["fill"] = {tv_tensors.Mask: IGNORE, "others": arguments.get("fill", 0)}
     if "transforms" in arguments:
         arguments["transforms"] = [
-            _foreign(Transform.model_validate(inner), base, (*key, "transforms", index))
+            _build_transform(Transform.model_validate(inner), base, (*key, "transforms", index))
             for index, inner in enumerate(arguments["transforms"])
         ]
     return imports.call(kind, arguments, key)
