@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrsearch.analysis.rows import Row, score_row
+from lrsearch.analysis.rows import score_row
 from lrsearch.analysis.summary import summarize
 from lrsearch.core.errors import InputError
 from lrsearch.core.words import printable
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """Runs that monitor the same column, by label."""
+    """Runs side by side, each under a label. All must monitor the same column."""
 
     def __init__(self, runs: Mapping[str, StoredRun]) -> None:
         if not runs:
@@ -29,8 +29,8 @@ class Comparison:
         for (label, run), (other_label, other) in itertools.pairwise(runs.items()):
             if run.info.objective != other.info.objective:
                 raise InputError(
-                    f"{printable(label)} monitors {_aim(run)} and {printable(other_label)} "
-                    f"{_aim(other)}, so their scores cannot be compared."
+                    f"{printable(label)} monitors {_objective(run)} and {printable(other_label)} "
+                    f"monitors {_objective(other)}, so their scores cannot be compared."
                 )
         self._runs = dict(runs)
 
@@ -46,9 +46,7 @@ class Comparison:
     def summary(self) -> dict[str, Any]:
         """What `lrsearch compare --json` prints. `best` is the label of the best run."""
         objective = next(iter(self._runs.values())).info.objective
-        rows: list[Row] = [
-            {"run": label} | score_row(summarize(run)) for label, run in self._runs.items()
-        ]
+        rows = [{"run": label, **score_row(summarize(run))} for label, run in self._runs.items()]
         scored = [row for row in rows if row["best_value"] is not None]
         best = min(scored, key=lambda row: objective.badness(row["best_value"]), default=None)
         return vars(objective) | {"best": best and best["run"], "runs": rows}
@@ -74,5 +72,5 @@ class Comparison:
         return save(comparison_page(self.summary, self.plot()), Path(output))
 
 
-def _aim(run: StoredRun) -> str:
+def _objective(run: StoredRun) -> str:
     return f"{printable(run.info.objective.monitor)} ({run.info.objective.direction})"

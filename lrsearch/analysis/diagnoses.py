@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lrsearch.analysis import winners
-from lrsearch.analysis.winners import Point
+from lrsearch.analysis.winners import CurvePoint
 from lrsearch.controller.strategies import strategy_named
 from lrsearch.core.records import Round, Values
 from lrsearch.core.words import printable
@@ -157,7 +157,7 @@ def _is_negligible(round: Round) -> bool:
     return abs(round.margin or 0.0) < _NEGLIGIBLE * abs(loss)
 
 
-def _overfitting(run: StoredRun, curve: Sequence[Point]) -> Iterator[Diagnosis]:
+def _overfitting(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
     objective = run.info.objective
     if not (smooth := _smoothed(curve, reach=min(3, 1 + len(curve) // 20))):
         return
@@ -180,7 +180,7 @@ def _overfitting(run: StoredRun, curve: Sequence[Point]) -> Iterator[Diagnosis]:
         yield Diagnosis("overfitting", finding, advice, "optimizer.weight_decay")
 
 
-def _still_improving(run: StoredRun, curve: Sequence[Point]) -> Iterator[Diagnosis]:
+def _still_improving(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
     clock, objective = run.info.clock, run.info.objective
     early = [point for point in curve if point.step <= 0.75 * clock.total]
     if not early or curve[-1].step < clock.total:
@@ -199,17 +199,19 @@ def _still_improving(run: StoredRun, curve: Sequence[Point]) -> Iterator[Diagnos
         yield Diagnosis("improving", finding, advice, "epochs")
 
 
-def _best(run: StoredRun, points: Sequence[Point]) -> Point:
+def _best(run: StoredRun, points: Sequence[CurvePoint]) -> CurvePoint:
     return min(points, key=lambda point: run.info.objective.badness(point.value))
 
 
-def _smoothed(curve: Sequence[Point], reach: int = 1) -> list[Point]:
+def _smoothed(curve: Sequence[CurvePoint], reach: int = 1) -> list[CurvePoint]:
     """A running median, so that no lucky or unlucky epoch makes a case."""
     windows = (curve[at - reach : at + reach + 1] for at in range(reach, len(curve) - reach))
     return [sorted(window, key=lambda point: point.value)[reach] for window in windows]
 
 
-def _shares(run: StoredRun, curve: Sequence[Point], at: Point, gap: float) -> tuple[float, float]:
+def _shares(
+    run: StoredRun, curve: Sequence[CurvePoint], at: CurvePoint, gap: float
+) -> tuple[float, float]:
     """`gap` as a share of the error left `at` a point, and of the progress made up to it.
 
     The first alone makes much of changes near zero, and the second alone of a run that never moved.

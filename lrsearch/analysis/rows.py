@@ -1,39 +1,68 @@
-"""A run's branches, rounds, lineage and folds as plain rows, which need no pandas."""
+"""A run's history, branches, rounds and scores as plain rows, so that `show` needs no pandas."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lrsearch.analysis import winners
-from lrsearch.core.records import Outcome, Round, RunInfo, Values
+from lrsearch.core.records import EvalResult, Outcome, Round, Values
 from lrsearch.store.reader import StoredRun
 
 Row = dict[str, Any]
 
+EARLY_ENDS = ("pruned", "skipped", "diverged", "failed")
+HISTORY_COLUMNS = (
+    *("round", "epoch", "step", "phase", "branch", "parent", "gamma", "lr", "state", "lineage"),
+    *("optimizer_lr", "weights", "score", "train_loss", "valid_loss"),
+)
 BRANCH_COLUMNS = (
     *("branch", "round", "phase", "parent", "gamma", "lr", "state", "lineage"),
     *("start_epoch", "end_epoch", "cost_epochs", "score"),
 )
 ROUND_COLUMNS = (
-    *("round", "phase", "start_epoch", "end_epoch", "branches", "pruned", "skipped", "diverged"),
-    *("failed", "winner", "gamma", "lr", "score", "margin", "noise", "reason"),
-    *("cost_epochs", "seconds"),
+    *("round", "phase", "start_epoch", "end_epoch", "branches", *EARLY_ENDS, "winner", "gamma"),
+    *("lr", "score", "margin", "noise", "reason", "cost_epochs", "seconds"),
 )
 
 
+def history_rows(run: StoredRun) -> Iterator[Row]:
+    """One row per branch per epoch, or part of one.
+
+    If raw and averaged weights were both validated, a row shows the better and names it in
+    `weights`. A score on part of the validation data, as used for pruning, is only in `score`.
+    """
+    lineage = set(winners.lineage_ids(run))
+    for round in run.rounds:
+        results: dict[int, list[EvalResult]] = {o.branch.id: [] for o in round.outcomes}
+        for result in round.readings:
+            results[result.branch].append(result)
+        rows = []
+        for outcome in round.outcomes:
+            branch = outcome.branch
+            *earlier, last = results[branch.id] or [EvalResult(branch.id, round.start)]
+            for result in (*(r for r in earlier if r.closes), last):
+                row = _identity(round, outcome, lineage) | _measurements(run, round, result)
+                rows.append(row | _value_columns(HISTORY_COLUMNS, branch.values))
+            rows[-1]["score"] = outcome.score
+        yield from sorted(rows, key=lambda row: row["epoch"])
+
+
 def branch_rows(run: StoredRun) -> Iterator[Row]:
-    lineage = {outcome.branch.id for _, outcome in winners.lineage(run)}
+    lineage, per_epoch = set(winners.lineage_ids(run)), run.info.clock.steps_per_epoch
     for round in run.rounds:
         for outcome in round.outcomes:
-            yield _branch_row(run.info, round, outcome, outcome.branch.id in lineage)
-
-
-def lineage_rows(run: StoredRun) -> Iterator[Row]:
-    return (_branch_row(run.info, round, outcome, True) for round, outcome in winners.lineage(run))
+            yield {
+                **_identity(round, outcome, lineage),
+                "start_epoch": round.start / per_epoch,
+                "end_epoch": (round.start + outcome.steps) / per_epoch,
+                "cost_epochs": outcome.steps / per_epoch,
+                "score": outcome.score,
+                **_value_columns(BRANCH_COLUMNS, outcome.branch.values),
+            }
 
 
 def round_rows(run: StoredRun) -> Iterator[Row]:
-    """A round that is still open has no winner, and so no values."""
+    """One row per round. The winner's columns are empty while the round is still running."""
     per_epoch = run.info.clock.steps_per_epoch
     for round in run.rounds:
         states: Counter[str] = Counter(outcome.state for outcome in round.outcomes)
@@ -43,7 +72,7 @@ def round_rows(run: StoredRun) -> Iterator[Row]:
             "start_epoch": round.start / per_epoch,
             "end_epoch": round.end / per_epoch,
             "branches": len(round.outcomes),
-            **{state: states[state] for state in ("pruned", "skipped", "diverged", "failed")},
+            **{state: states[state] for state in EARLY_ENDS},
             "margin": round.margin,
             "noise": round.noise,
             "reason": round.reason if round.survivors else "not decided yet",
@@ -53,12 +82,12 @@ def round_rows(run: StoredRun) -> Iterator[Row]:
         if round.survivors:
             branch, score = round.winner.branch, round.winner.score
             row |= {"winner": branch.id, "gamma": branch.gamma, "score": score}
-            row |= _beside(ROUND_COLUMNS, branch.values)
+            row |= _value_columns(ROUND_COLUMNS, branch.values)
         yield row
 
 
 def score_row(summary: Row) -> Row:
-    """What sets one run or fold apart from others."""
+    """The row of a run or fold in a comparison."""
     keys = ("strategy", "status", "best_value", "best_epoch", "epochs_run", "cost_runs", "seconds")
     test = {f"test_{name}": value for name, value in (summary["test"] or {}).items()}
     valid = {k: v for k, v in summary["best_scores"].items() if k.startswith("valid_")}
@@ -66,23 +95,34 @@ def score_row(summary: Row) -> Row:
     return {key: summary[key] for key in keys} | {"last_lr": rate} | valid | test
 
 
-def _branch_row(info: RunInfo, round: Round, outcome: Outcome, is_in_lineage: bool) -> Row:
-    branch, per_epoch = outcome.branch, info.clock.steps_per_epoch
+def fold_rows(summaries: Sequence[Row]) -> list[Row]:
+    return [{"fold": number} | score_row(each) for number, each in enumerate(summaries, start=1)]
+
+
+def _identity(round: Round, outcome: Outcome, lineage: set[int]) -> Row:
     return {
-        "branch": branch.id,
         "round": round.index,
         "phase": round.phase,
-        "parent": branch.parent,
-        "gamma": branch.gamma,
+        "branch": outcome.branch.id,
+        "parent": outcome.branch.parent,
+        "gamma": outcome.branch.gamma,
         "state": outcome.state,
-        "lineage": is_in_lineage,
-        "start_epoch": round.start / per_epoch,
-        "end_epoch": (round.start + outcome.steps) / per_epoch,
-        "cost_epochs": outcome.steps / per_epoch,
-        "score": outcome.score,
-    } | _beside(BRANCH_COLUMNS, branch.values)
+        "lineage": outcome.branch.id in lineage,
+    }
 
 
-def _beside(columns: Sequence[str], values: Values) -> Values:
-    """Values under names that leave the table's own columns alone."""
+def _measurements(run: StoredRun, round: Round, result: EvalResult) -> Row:
+    kind, _ = run.info.objective.best_of(result) or ("raw", None)
+    is_validated = kind in result.valid and not result.partial and result.step > 0
+    return {
+        "epoch": run.info.clock.epoch_of(max(result.step, round.start + 1)),
+        "step": result.step,
+        "optimizer_lr": result.rates[0] if result.rates else None,
+        "weights": kind if is_validated else None,
+        **{k: v for k, v in result.columns(kind).items() if is_validated or k.startswith("train_")},
+    }
+
+
+def _value_columns(columns: Sequence[str], values: Values) -> Values:
+    """Hyperparameters as columns. A name that the table already uses gets the prefix `value_`."""
     return {f"value_{k}" if k in columns and k != "lr" else k: v for k, v in values.items()}

@@ -1,8 +1,8 @@
-"""A run in a few facts, as JSON data."""
+"""The summary of a run or of its folds: what `show --json` prints."""
 
-import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
+from statistics import fmean, stdev
 from typing import Any
 
 from lrsearch.analysis.diagnoses import diagnose
@@ -12,10 +12,10 @@ from lrsearch.store.reader import StoredRun
 
 def summarize(run: StoredRun) -> dict[str, Any]:
     info, clock, best = run.info, run.info.clock, run.marks.get("best")
-    trained = [round for round in run.rounds if round.phase == "train" and round.survivors]
+    decided = [round for round in run.rounds if round.survivors]
+    trained = [round for round in decided if round.phase == "train"]
     steps = sum(round.steps for round in run.rounds)
     epochs = (trained[-1].end if trained else 0) / clock.steps_per_epoch
-    decided = [round for round in run.rounds if round.survivors]
     return {
         "name": info.name,
         "status": run.progress.status,
@@ -46,40 +46,34 @@ def summarize(run: StoredRun) -> dict[str, Any]:
     }
 
 
-def _scores_at(run: StoredRun, mark: CheckpointRef) -> Scores:
-    readings = (
-        reading for round in run.rounds[mark.round - 1 : mark.round] for reading in round.readings
-    )
-    at_mark = (r for r in readings if (r.branch, r.step) == (mark.branch, mark.step))
-    return next((reading.columns(mark.kind) for reading in at_mark), {})
+def _scores_at(run: StoredRun, ref: CheckpointRef) -> Scores:
+    results = (r for round in run.rounds[ref.round - 1 : ref.round] for r in round.readings)
+    matching = (r for r in results if (r.branch, r.step) == (ref.branch, ref.step))
+    return next((result.columns(ref.kind) for result in matching), {})
 
 
 def summarize_folds(folds: Sequence[dict[str, Any]], planned: int) -> dict[str, Any]:
-    """Means over the folds so far, each with its standard deviation beside it, and total costs."""
+    """Scores are means over the folds so far, with `_std` keys beside them. Costs are totals."""
     unfinished = next((fold for fold in folds if fold["status"] != "finished"), None)
-    if unfinished is None and len(folds) < planned:
-        unfinished = {
-            "status": "interrupted",
-            "reason": f"{len(folds)} of {planned} folds are done",
-        }
+    if unfinished is None and (done := len(folds)) < planned:
+        unfinished = {"status": "interrupted", "reason": f"{done} of {planned} folds are done"}
     summary = {key: folds[0][key] for key in ("name", "strategy", "monitor", "direction", "epochs")}
     summary |= {key: (unfinished or folds[0])[key] for key in ("status", "reason")}
     for key in ("rounds", "branches", "cost_epochs", "cost_runs", "seconds"):
         summary[key] = sum(fold[key] for fold in folds)
     for key in ("best_value", "best_epoch", "epochs_run"):
-        summary[key], summary[f"{key}_std"] = _mean_and_spread([fold[key] for fold in folds])
+        summary[key], summary[f"{key}_std"] = _mean_and_std([fold[key] for fold in folds])
     for key in ("best_scores", "test"):
         scores = [fold[key] for fold in folds if fold[key]]
-        pairs = {
-            n: _mean_and_spread([s.get(n) for s in scores]) for n in (scores[0] if scores else ())
-        }
+        names = scores[0] if scores else ()
+        pairs = {name: _mean_and_std([each.get(name) for each in scores]) for name in names}
         summary[key] = {name: pair[0] for name, pair in pairs.items()} or None
         summary[f"{key}_std"] = {name: pair[1] for name, pair in pairs.items()} or None
     return summary | {"diagnoses": _shared_diagnoses(folds), "folds": list(folds)}
 
 
 def _shared_diagnoses(folds: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
-    """Those that most folds have, in the words of the first that has it."""
+    """The diagnoses that more than half of the folds have, worded as in the first such fold."""
     cases: dict[tuple[str, str], list[tuple[int, dict[str, str]]]] = {}
     for number, fold in enumerate(folds, start=1):
         for diagnosis in fold["diagnoses"]:
@@ -94,13 +88,10 @@ def _shared_diagnoses(folds: Sequence[dict[str, Any]]) -> list[dict[str, str]]:
     return shared
 
 
-def _mean_and_spread(values: Sequence[float | None]) -> tuple[float | None, float | None]:
+def _mean_and_std(values: Sequence[float | None]) -> tuple[float | None, float | None]:
     known = [value for value in values if value is not None]
-    return (
-        statistics.fmean(known) if known else None,
-        statistics.stdev(known) if known[1:] else None,
-    )
+    return fmean(known) if known else None, stdev(known) if len(known) > 1 else None
 
 
 def mean_scores(scores: Sequence[Scores]) -> Scores:
-    return {name: statistics.fmean(s[name] for s in scores if name in s) for name in scores[0]}
+    return {name: fmean(s[name] for s in scores if name in s) for name in scores[0]}

@@ -6,14 +6,13 @@ from typing import Any
 import pandas as pd
 
 from lrsearch.analysis import rows
-from lrsearch.analysis.history import LEADING_COLUMNS, history_rows
 from lrsearch.core.spreadsheet import inert
 from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
 
 def history(run: StoredRun) -> pd.DataFrame:
-    frame = _frame(history_rows(run.info, run.rounds), LEADING_COLUMNS)
+    frame = _frame(rows.history_rows(run), rows.HISTORY_COLUMNS)
     return frame.astype({"parent": "Int64", "score": float, "optimizer_lr": float})
 
 
@@ -23,8 +22,8 @@ def branches(run: StoredRun) -> pd.DataFrame:
 
 
 def lineage(run: StoredRun) -> pd.DataFrame:
-    frame = _frame(rows.lineage_rows(run), rows.BRANCH_COLUMNS).drop(columns=["phase", "lineage"])
-    return frame.astype({"parent": "Int64", "score": float})
+    frame = _frame((row for row in rows.branch_rows(run) if row["lineage"]), rows.BRANCH_COLUMNS)
+    return frame.drop(columns=["phase", "lineage"]).astype({"parent": "Int64", "score": float})
 
 
 def rounds(run: StoredRun) -> pd.DataFrame:
@@ -33,8 +32,7 @@ def rounds(run: StoredRun) -> pd.DataFrame:
 
 
 def fold_scores(summaries: Sequence[rows.Row]) -> pd.DataFrame:
-    numbered = ({"fold": n} | rows.score_row(each) for n, each in enumerate(summaries, start=1))
-    return _frame(numbered, ["fold"])
+    return _frame(rows.fold_rows(summaries), ["fold"])
 
 
 def stacked(folds: Iterable[pd.DataFrame]) -> pd.DataFrame:
@@ -43,7 +41,7 @@ def stacked(folds: Iterable[pd.DataFrame]) -> pd.DataFrame:
 
 
 def as_csv(table: pd.DataFrame) -> str:
-    """CSV in which no name or value is a formula to a spreadsheet, or a code to a terminal."""
+    """CSV text that is safe to open or print: no spreadsheet formulas, no terminal escape codes."""
 
     def cell(value: Any) -> Any:
         return inert(printable(value)) if isinstance(value, str) else value

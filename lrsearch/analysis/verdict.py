@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from lrsearch.analysis import winners
+from lrsearch.analysis import rows, winners
 from lrsearch.core.words import counted, listed, printable
 from lrsearch.store.reader import StoredRun
 
 
 def verdict(run: StoredRun) -> dict[str, str]:
-    """Answers, by the question that they answer."""
+    """A short paragraph under each of the report's opening headings."""
     if not run.commits:
         return {"So far": "No round has finished yet."}
     answers = {"What was tried": _tried(run), "What won": _won(run), "How sure": _sure(run)}
@@ -23,14 +23,13 @@ def _tried(run: StoredRun) -> Iterator[str]:
         outcomes = [outcome for round in forks for outcome in round.outcomes]
         names = dict.fromkeys(name for outcome in outcomes for name in outcome.branch.values)
         states = [outcome.state for outcome in outcomes]
-        early = ("pruned", "skipped", "diverged", "failed")
-        left = ", ".join(f"{states.count(state):,} {state}" for state in early if state in states)
+        early = ", ".join(f"{states.count(s):,} {s}" for s in rows.EARLY_ENDS if s in states)
         yield (
             f"{counted(len(forks), 'fork')} into {counted(len(outcomes), 'branch')}, over "
-            f"{printable(', '.join(names))}{f' ({left})' if left else ''}."
+            f"{printable(', '.join(names))}{f' ({early})' if early else ''}."
         )
     elif winners.lineage(run):
-        yield "One line of training, with no fork."
+        yield "Training never forked."
 
 
 def _won(run: StoredRun) -> Iterator[str]:
@@ -58,6 +57,6 @@ def _sure(run: StoredRun) -> Iterator[str]:
             f"further apart than the noise{rest}."
         )
     if run.progress.results.get("test"):
-        yield "The test data had no say in the search, so the test score is the one to quote."
+        yield "The search never saw the test data, so the test score is the one to quote."
     else:
-        yield "The best value was picked on the validation data, so it flatters the model a little."
+        yield "The best value was picked on the validation data, so it is a little optimistic."

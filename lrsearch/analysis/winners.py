@@ -1,4 +1,4 @@
-"""The winning lineage and the forks along it, where diagnoses, tables and figures start."""
+"""A run's winning lineage, forks and probes: shared by the diagnoses, tables and figures."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from lrsearch.store.reader import StoredRun
 
 
 @dataclass(frozen=True)
-class Point:
-    """A full validation of the lineage. `value` is the monitor's."""
+class CurvePoint:
+    """One full validation of the winning lineage. `value` is that of the monitored column."""
 
     step: int
     value: float
@@ -19,39 +19,40 @@ class Point:
 
 
 def lineage(run: StoredRun) -> list[tuple[Round, Outcome]]:
-    """The last winner and its ancestors, oldest first. Under a beam, some lost their rounds."""
+    """The last winner and its ancestors, oldest first. With `beam` or pbt, some may have lost."""
     path = ancestry(run.rounds, last_winner(run.rounds))
     return [(round, round.outcome(branch)) for round, branch in path]
 
 
-def learning_curve(run: StoredRun) -> Iterator[Point]:
+def lineage_ids(run: StoredRun) -> list[int]:
+    return [outcome.branch.id for _, outcome in lineage(run)]
+
+
+def learning_curve(run: StoredRun) -> Iterator[CurvePoint]:
     for round, outcome in lineage(run):
-        for reading in round.readings:
-            if reading.branch == outcome.branch.id and (
-                best := run.info.objective.best_of(reading)
-            ):
-                yield Point(reading.step, best[1], reading.columns(best[0]))
+        for result in round.readings:
+            if result.branch == outcome.branch.id and (best := run.info.objective.best_of(result)):
+                yield CurvePoint(result.step, best[1], result.columns(best[0]))
 
 
 def forks(run: StoredRun) -> list[Round]:
-    """The decided rounds of training in which there was a choice."""
+    """The finished training rounds that had more than one branch."""
     return [r for r in run.rounds if r.phase == "train" and r.survivors and len(r.outcomes) > 1]
 
 
 def bracket(run: StoredRun) -> Round | None:
-    """The round of probes, once it is decided."""
+    """The round of probes that chose the starting rate, if there is one and it has finished."""
     return next((r for r in run.rounds[:1] if r.phase == "probe" and r.survivors), None)
 
 
 def untrained(run: StoredRun, column: str) -> float | None:
-    """A column's value at the initial weights, which only probes measure."""
-    readings = (reading for round in run.rounds[:1] for reading in round.readings)
-    initial = (r.columns(kind) for r in readings if r.step == 0 for kind in r.valid)
-    return next(initial, {}).get(column)
+    """A column's value at the initial weights. It is known only if the run has probes."""
+    initial = (r for round in run.rounds[:1] for r in round.readings if r.step == 0)
+    return next((r.columns(kind).get(column) for r in initial for kind in r.valid), None)
 
 
 def is_clear(round: Round, errors: float = 1) -> bool | None:
-    """Whether the two best branches were more standard `errors` apart; None if it is unknown."""
+    """Whether the two best branches differ by over `errors` standard errors; None if unknown."""
     if round.margin is None or round.noise is None:
         return None
     return abs(round.margin) > errors * round.noise

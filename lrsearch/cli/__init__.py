@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from lrsearch.cli import afterwards, running, studies, viewing
+from lrsearch.cli import inference, running, studies, viewing
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.version import __version__
 
@@ -22,8 +22,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (studies, running, viewing, afterwards):
-    app.add_typer(group.commands)
+for command in (
+    *(studies.init, studies.check, studies.schema, running.run, running.replay, running.find_lr),
+    *(viewing.show, viewing.report, viewing.compare, viewing.dashboard),
+    *(inference.test, inference.predict, inference.profile),
+):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -32,15 +36,11 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_print_version, is_eager=True, help="Print version.")
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
-    ] = False,
-) -> None:
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
     """Search the learning rate and other hyperparameters while the model trains.
 
     Exit codes: 0 done, 1 the run failed, 2 bad input, 130 interrupted.
@@ -48,7 +48,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):  # a name that the console cannot encode is no error
+    for stream in (sys.stdout, sys.stderr):  # escape what the console cannot encode
         getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
     try:
         app(arguments, prog_name="lrsearch")

@@ -1,7 +1,7 @@
 """Arguments that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -9,11 +9,13 @@ StudyFile = Annotated[Path, typer.Argument(metavar="STUDY", help="A study file."
 RunFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Assignments = Annotated[
     list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help='Override a key: --set "search.gammas=[0.3,1,3]".'
-    ),
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a study key: --set search.budget=4."),
 ]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Weights = Annotated[str, typer.Option(help="best, latest, average, epoch-N or best-COLUMN.")]
+
+
+def output_option(metavar: str, help: str) -> Any:
+    return typer.Option("--output", "-o", metavar=metavar, help=help)

@@ -4,35 +4,31 @@ import enum
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lrsearch.cli.options import AsJson, Assignments, Quiet, RunFolder, StudyFile
+from lrsearch.cli.options import AsJson, Assignments, Quiet, RunFolder, StudyFile, output_option
 
 if TYPE_CHECKING:
     from lrsearch.api.result import Result
 
-commands = typer.Typer()
 _INTERRUPTED = 130
 
 
-class Destination(enum.StrEnum):
+class ReplayTarget(enum.StrEnum):
     latest = "latest"
     best = "best"
 
 
-@commands.command()
 def run(
     study: StudyFile,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="By default runs/<name>.")
-    ] = None,
+    output: Annotated[Path | None, output_option("DIR", "By default runs/<name>.")] = None,
     assignments: Assignments = None,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Start a new folder beside it.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start over in a new folder.")] = False,
     quiet: Quiet = False,
 ) -> None:
-    """Search. The same command again resumes."""
+    """Run a search, or resume it if its folder exists."""
     from lrsearch.api.launching import start
     from lrsearch.config.source import StudySource
 
@@ -40,35 +36,29 @@ def run(
     _conclude(lambda: start(source, output, resume=not fresh, quiet=quiet))
 
 
-@commands.command()
 def replay(
     folder: RunFolder,
-    to: Annotated[Destination, typer.Option(help="The weights to end at.")] = Destination.latest,
-    seed: Annotated[int | None, typer.Option(help="Another seed.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Stretch the schedule to this.")] = None,
-    study: Annotated[Path | None, typer.Option(help="Apply the schedule to this study.")] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="By default DIR-replay.")
-    ] = None,
+    to: Annotated[ReplayTarget, typer.Option(help="The weights to reach.")] = ReplayTarget.latest,
+    seed: Annotated[int | None, typer.Option(help="Train with this seed.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Stretch it to this many epochs.")] = None,
+    study: Annotated[Path | None, typer.Option(help="Apply it to this study instead.")] = None,
+    output: Annotated[Path | None, output_option("DIR", "By default DIR-replay.")] = None,
     quiet: Quiet = False,
 ) -> None:
     """Train a run's schedule again, without searching."""
     from lrsearch.api import replaying
 
     given = {key: value for key, value in (("seed", seed), ("epochs", epochs)) if value is not None}
-    _conclude(
-        lambda: replaying.replay(
-            folder, to=to.value, study=study, output=output, quiet=quiet, **given
-        )
-    )
+    options: dict[str, Any] = {"to": to.value, "study": study, "output": output, "quiet": quiet}
+    _conclude(lambda: replaying.replay(folder, **options, **given))
 
 
-@commands.command("find-lr")
 def find_lr(
     study: StudyFile, assignments: Assignments = None, as_json: AsJson = False, quiet: Quiet = False
 ) -> None:
-    """Bracket the rate to start from, and train no further."""
+    """Find a good starting rate with short probes, without training further."""
     from lrsearch.api.replaying import bracket
+    from lrsearch.cli.text import frame_text
     from lrsearch.config.source import StudySource
     from lrsearch.engine.ranks import follow_silently, is_follower
 
@@ -81,7 +71,7 @@ def find_lr(
         probes = json.loads(found.probes.to_json(orient="records", double_precision=15))
         print(json.dumps(vars(found) | {"probes": probes}, indent=2))
     else:
-        print(found.probes.to_string(index=False, float_format="{:.4g}".format, na_rep="-"))
+        print(frame_text(found.probes))
         print(f"\nlr: {found.lr:.3g}  # {found.reason}; cost {found.cost_epochs:.2g} epochs")
 
 

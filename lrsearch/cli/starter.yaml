@@ -26,5 +26,5 @@ search:
   budget: 2             # the most it may cost, in full runs; or a duration such as 2h
   # gammas: [0.5, 1, 2] # the factors on the rate at each fork
   # patience: 5         # stop after this many epochs with no new best
-  # space:              # what to search beside the rate
+  # space:              # what to search besides the rate
   #   weight_decay: {gammas: [0.3, 1, 3]}

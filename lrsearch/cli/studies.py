@@ -10,10 +10,7 @@ import typer
 from lrsearch.cli.options import Assignments, StudyFile
 from lrsearch.core.errors import InputError
 
-commands = typer.Typer()
 
-
-@commands.command()
 def init(path: Annotated[Path, typer.Argument(metavar="[STUDY]")] = Path("study.yaml")) -> None:
     """Write a commented starter study."""
     from lrsearch.cli.text import command
@@ -28,7 +25,6 @@ def init(path: Annotated[Path, typer.Argument(metavar="[STUDY]")] = Path("study.
     print(f"Wrote {path}. Next: {command('run', path)}")
 
 
-@commands.command()
 def check(study: StudyFile, assignments: Assignments = None) -> None:
     """Validate a study, try a few batches, and estimate time and memory."""
     from lrsearch.cli.text import estimate_text
@@ -41,7 +37,6 @@ def check(study: StudyFile, assignments: Assignments = None) -> None:
     print(estimate_text(study, checking.check(source)))
 
 
-@commands.command()
 def schema() -> None:
     """Print the JSON Schema of a study, for editors."""
     from lrsearch.config.study import Study

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shlex
 import shutil
@@ -11,17 +12,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
 from lrsearch.analysis import rows
+from lrsearch.api.result import Result, stored_runs
 from lrsearch.core.words import brief, listed, printable
 from lrsearch.store import layout
 from lrsearch.tracking import wording
 
 if TYPE_CHECKING:
-    from lrsearch.api.result import Result
+    import pandas as pd
+
     from lrsearch.engine.checking import Estimate
 
-_MOST_ROUNDS = 40
-_TEXT_COLUMNS = ("run", "strategy", "status", "winner", "why")
+_MAX_ROUNDS = 40
 
 
 def command(*words: object) -> str:
@@ -38,11 +44,8 @@ def closing_text(result: Result) -> str:
         spread = summary.get("best_scores_std") or {}
         validated = {k: v for k, v in summary["best_scores"].items() if k.startswith("valid_")}
         scores = _scores({summary["monitor"]: summary["best_value"]} | validated, spread)
-        where = (
-            f"over {len(result.folds)} folds"
-            if result.folds
-            else f"at epoch {summary['best_epoch']}"
-        )
+        folds = len(result.folds)
+        where = f"over {folds} folds" if folds else f"at epoch {summary['best_epoch']}"
         facts["best"] = f"{scores}, {where}"
     for name in ("test", "average"):
         if summary.get(name):
@@ -65,16 +68,15 @@ def closing_text(result: Result) -> str:
 
 
 def rounds_text(result: Result) -> str:
-    """A line for each round, or for each fold. Of a long run, the first and the last rounds."""
+    """A line for each round, or for each fold. The middle of a long run is left out."""
     if result.folds:
-        scores = (rows.score_row(fold.summary) for fold in result.folds)
-        return _table([{"fold": number} | row for number, row in enumerate(scores, start=1)])
-    run = result._stored
+        return _table(rows.fold_rows(result.summary["folds"]))
+    [run] = stored_runs(result)
     if not run.commits:
         return "No round has finished yet."
     lines = []
     for round, row in zip(run.rounds, rows.round_rows(run), strict=True):
-        early = [f"{row[s]} {s}" for s in ("pruned", "skipped", "diverged", "failed") if row[s]]
+        early = [f"{row[s]} {s}" for s in rows.EARLY_ENDS if row[s]]
         lines.append(
             {
                 "round": row["round"],
@@ -85,9 +87,9 @@ def rounds_text(result: Result) -> str:
                 "why": row["reason"] + (f" ({', '.join(early)})" if early else ""),
             }
         )
-    if (hidden := len(lines) - _MOST_ROUNDS) > 1:
+    if (hidden := len(lines) - _MAX_ROUNDS) > 1:
         gap = dict.fromkeys(lines[0], "") | {"why": f"{hidden} more: --csv rounds has them all"}
-        lines[_MOST_ROUNDS // 2 : -_MOST_ROUNDS // 2] = [gap | {"round": "..."}]
+        lines[_MAX_ROUNDS // 2 : -_MAX_ROUNDS // 2] = [gap | {"round": "..."}]
     return _table(lines)
 
 
@@ -109,11 +111,15 @@ def estimate_text(study: Path, estimate: Estimate) -> str:
         **{name: f"{c.value} ({c.reason})" for name, c in info.choices.items() if c.value},
         "time": f"about {wording.duration(seconds * estimate.runs)} at most "
         f"({estimate.runs:.3g} runs of {wording.duration(seconds)})",
-        "memory": f"about {_size(estimate.memory)} for branches and activations, beside the data",
+        "memory": f"about {_size(estimate.memory)} for branches and activations, plus the data",
         "disk": f"about {_size(estimate.snapshot_size * (5 + estimate.branches))}",
         "next": command("run", study),
     }
     return "\n".join([*info.about.get("notes", ()), _block(f"{study} is valid.", facts)])
+
+
+def frame_text(frame: pd.DataFrame, float_format: str = ".4g") -> str:
+    return _table(frame.astype(object).where(frame.notna(), None).to_dict("records"), float_format)
 
 
 def _scores(scores: Mapping[str, float], spread: Mapping[str, Any]) -> str:
@@ -128,9 +134,10 @@ def _size(count: int) -> str:
 
 
 def _block(heading: str, facts: Mapping[str, str]) -> str:
-    width = max(map(len, facts))
-    lines = [heading, *(f"  {name:<{width}}  {fact}" for name, fact in facts.items())]
-    return "\n".join(map(printable, lines))
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    for name, fact in facts.items():
+        table.add_row(_cell(name), _cell(fact))
+    return f"{printable(heading)}\n{_render(table)}"
 
 
 def _warning(diagnosis: Mapping[str, str]) -> str:
@@ -139,10 +146,24 @@ def _warning(diagnosis: Mapping[str, str]) -> str:
     return textwrap.fill(text, width, initial_indent="  ! ", subsequent_indent="    ")
 
 
-def _table(records: Sequence[Mapping[str, Any]]) -> str:
-    columns = []
-    for name in dict.fromkeys(name for record in records for name in record):
-        cells = [printable(name), *(brief(record.get(name)) for record in records)]
-        width, align = max(map(len, cells)), str.ljust if name in _TEXT_COLUMNS else str.rjust
-        columns.append([align(cell, width) for cell in cells])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+def _table(records: Sequence[Mapping[Any, Any]], float_format: str = ".4g") -> str:
+    names = dict.fromkeys(name for record in records for name in record)
+    table = Table(box=None, pad_edge=False)
+    for name in names:
+        is_numeric = any(isinstance(record.get(name), int | float) for record in records)
+        table.add_column(_cell(name), justify="right" if is_numeric else "left")
+    for record in records:
+        table.add_row(*(_cell(record.get(name), float_format) for name in names))
+    return _render(table)
+
+
+def _cell(value: Any, float_format: str = ".4g") -> Text:
+    """A `Text`, since Rich would read a plain string such as "[red]" as markup."""
+    return Text(format(value, float_format) if isinstance(value, float) else brief(value))
+
+
+def _render(table: Table) -> str:
+    """Plain text at its natural width, so that no number, path or command is cut or wrapped."""
+    out = io.StringIO()
+    Console(file=out, width=100_000, force_terminal=False, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())

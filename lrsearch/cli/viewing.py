@@ -8,24 +8,16 @@ from typing import Annotated
 
 import typer
 
-from lrsearch.cli.options import AsJson, RunFolder
+from lrsearch.cli.options import AsJson, RunFolder, output_option
 from lrsearch.core.errors import InputError
 
-commands = typer.Typer()
+_CSV_HELP = "Print history, branches, rounds, lineage or fold_scores as CSV."
 
 
-@commands.command()
 def show(
     folder: RunFolder,
     as_json: AsJson = False,
-    table: Annotated[
-        str | None,
-        typer.Option(
-            "--csv",
-            metavar="TABLE",
-            help="Print history, branches, rounds, lineage or fold_scores as CSV.",
-        ),
-    ] = None,
+    table: Annotated[str | None, typer.Option("--csv", metavar="TABLE", help=_CSV_HELP)] = None,
 ) -> None:
     """Print a run's rounds, summary and warnings."""
     from lrsearch.api.result import load
@@ -42,12 +34,10 @@ def show(
         print(f"{rounds_text(result)}\n\n{closing_text(result)}")
 
 
-@commands.command()
 def report(
     folder: RunFolder,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE.html", help="By default DIR/report.html."),
+        Path | None, output_option("FILE.html", "By default DIR/report.html.")
     ] = None,
 ) -> None:
     """Write a run's report: one HTML file that works offline."""
@@ -56,14 +46,10 @@ def report(
     print(load(folder).report(output))
 
 
-@commands.command()
 def compare(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")],
     as_json: AsJson = False,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE.html", help="Also write a page with figures."),
-    ] = None,
+    output: Annotated[Path | None, output_option("FILE.html", "Also write an HTML page.")] = None,
 ) -> None:
     """Put several runs, or a run's folds, side by side."""
     from lrsearch.api import comparing
@@ -76,12 +62,9 @@ def compare(
     print(json.dumps(summary, indent=2) if as_json else comparison_text(summary))
 
 
-@commands.command()
 def dashboard(
     folder: RunFolder,
-    tensorboard: Annotated[
-        bool, typer.Option("--tensorboard", help="Start TensorBoard in its place.")
-    ] = False,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Use TensorBoard.")] = False,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
 ) -> None:
     """Serve a run in optuna-dashboard, to this machine only."""

@@ -1,4 +1,4 @@
-"""Whether a run's records make sense together. The reader has checked only their types."""
+"""Checks that a run's records agree with each other. The reader checks only their types."""
 
 import math
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def _faults(run: StoredRun) -> Iterator[str]:
     if min(info.clock.epochs, info.clock.steps_per_epoch) < 1:
         yield "the run has no steps"
     if not _is_rate(info.start.get("lr")):
-        yield "the run starts from no rate above 0"
+        yield "its starting rate is not a positive number"
     if not {"device", "precision"} <= info.choices.keys():
         yield "it names no device or no precision"
     if not isinstance(run.study.get("search"), dict):
@@ -31,19 +31,19 @@ def _faults(run: StoredRun) -> Iterator[str]:
             yield f"round {number} is out of order, or has no winner"
         yield from (f"round {number} {fault}" for fault in _round_faults(round, earlier))
         earlier.update(outcome.branch.id for outcome in round.outcomes)
-    for label, mark in run.marks.items():
-        outcomes = [o for round in run.rounds[mark.round - 1 : mark.round] for o in round.outcomes]
-        if all(outcome.branch.id != mark.branch for outcome in outcomes):
-            yield f"the weights {label!r} come from no branch"
+    for label, ref in run.marks.items():
+        outcomes = [o for round in run.rounds[ref.round - 1 : ref.round] for o in round.outcomes]
+        if all(outcome.branch.id != ref.branch for outcome in outcomes):
+            yield f"the weights {label!r} come from an unknown branch"
 
 
 def _round_faults(round: Round, earlier: set[int | None]) -> Iterator[str]:
     own = {outcome.branch.id for outcome in round.outcomes}
-    if not own >= {*round.survivors, *(reading.branch for reading in round.readings)}:
-        yield "speaks of a branch that it does not have"
+    if not own >= {*round.survivors, *(result.branch for result in round.readings)}:
+        yield "refers to a branch that it does not have"
     for branch in (outcome.branch for outcome in round.outcomes):
         if not (_is_rate(branch.values.get("lr")) and _is_rate(branch.gamma)):
-            yield f"gives branch {branch.id} no rate above 0"
+            yield f"gives branch {branch.id} a rate that is not a positive number"
         if branch.parent not in earlier:
             yield f"gives branch {branch.id} a parent that never ran"
 

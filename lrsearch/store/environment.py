@@ -1,4 +1,4 @@
-"""What a run ran on."""
+"""The Python, package versions and device that a run used."""
 
 import functools
 import platform

@@ -1,4 +1,4 @@
-"""Writing files that are whole or absent, and reading only those that are in the folder."""
+"""Atomic writes, checksums, and reads that stay inside the run folder."""
 
 import contextlib
 import dataclasses
@@ -18,15 +18,16 @@ from lrsearch.core.errors import InputError
 from lrsearch.store.layout import TEMPORARY
 
 T = TypeVar("T")
-_PATIENCE_WITH_READERS = 100
+_REPLACE_RETRIES = 100
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 class DamagedError(InputError):
     """A file of a run folder is missing, or is not what was written."""
 
 
-class _Summing:
-    """A file that keeps the CRC-32 of what is written, and the error that `torch.save` hides."""
+class _ChecksumWriter:
+    """Wraps a file to compute its CRC-32. It also keeps any OSError, which `torch.save` hides."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.flush = file, file.flush
@@ -42,17 +43,17 @@ class _Summing:
             raise
 
 
-def write_whole(path: Path, write: Callable[[Any], object]) -> int:
-    """Write beside the target, sync, rename. Returns the checksum."""
+def write_atomically(path: Path, write: Callable[[Any], object]) -> int:
+    """Write a temporary file, sync it and rename it to `path`. Returns its checksum."""
     temporary = path.with_name(path.name + TEMPORARY)
     try:
         temporary.unlink(missing_ok=True)
         with temporary.open("xb") as file:
-            summing = _Summing(file)
+            writer = _ChecksumWriter(file)
             try:
-                write(summing)
+                write(writer)
             except RuntimeError as error:
-                raise (summing.error or error) from None
+                raise (writer.error or error) from None
             file.flush()
             os.fsync(file.fileno())
         _replace(temporary, path)
@@ -60,16 +61,16 @@ def write_whole(path: Path, write: Callable[[Any], object]) -> int:
         with contextlib.suppress(OSError):
             temporary.unlink(missing_ok=True)
         raise
-    return summing.checksum
+    return writer.checksum
 
 
 def _replace(source: Path, target: Path) -> None:
-    for attempt in range(_PATIENCE_WITH_READERS + 1):
+    for attempt in range(_REPLACE_RETRIES + 1):
         try:
             source.replace(target)
             break
         except PermissionError:  # Windows refuses while a reader has the target open
-            if os.name != "nt" or attempt == _PATIENCE_WITH_READERS:
+            if os.name != "nt" or attempt == _REPLACE_RETRIES:
                 raise
             time.sleep(0.1)
     with contextlib.suppress(OSError):  # not every system can sync a folder
@@ -81,17 +82,17 @@ def _replace(source: Path, target: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    write_whole(path, lambda file: file.write(text.encode()))
+    write_atomically(path, lambda file: file.write(text.encode()))
 
 
 def write_tensors(path: Path, payload: Any) -> int:
     import torch
 
-    return write_whole(path, lambda file: torch.save(payload, file))
+    return write_atomically(path, lambda file: torch.save(payload, file))
 
 
 def inside(folder: Path, *names: str) -> Path:
-    """A file of the folder. It must not be a link to somewhere else, a pipe or a device."""
+    """The path of a file in `folder`. Links out of the folder, pipes and devices are refused."""
     path = folder.joinpath(*names)
     if not path.resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{path} leads outside the run folder, so it is not opened.")
@@ -122,7 +123,7 @@ def is_whole_archive(path: Path) -> bool:
 
 
 def read_tensors(path: Path) -> Any:
-    """This unpickles tensors and plain values, never code."""
+    """Load tensors and plain values. No code from the file is run."""
     import torch
 
     try:
@@ -142,16 +143,11 @@ def to_json(record: Any, indent: int | None = None) -> str:
 
 def from_json(kind: type[T], text: str | bytes) -> T:
     """Raises ValueError unless `text` is a record of that kind."""
-    return _adapter(kind).validate_json(text)  # type: ignore[arg-type]
-
-
-@functools.cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+    return _adapter(kind).validate_json(text)
 
 
 def sealed_line(record: Any) -> bytes:
-    """A line of JSON that carries its own checksum."""
+    """A record as one line of JSON, whose first key is the checksum of the rest."""
     text = to_json(record).encode()
     return b'{"crc":"%08x",%s\n' % (zlib.crc32(text), text[1:])
 

@@ -35,19 +35,19 @@ INITIAL = "initial.pt"
 OWN_NAMES = (FOLDS, STUDY, ENVIRONMENT, STATUS, ROUNDS, OPEN_ROUND, LOG, JOURNAL, BEST, AVERAGE)
 TEMPORARY = ".lrsearch-tmp"
 
-# Checkpoint names are made of numbers alone, so no record can point outside the folder.
+# The checkpoints that lrsearch may delete once no record needs them. No other file matches.
 DISPOSABLE = re.compile(
     rf"(latest|live\d+|raw|mean|ema)-branch\d+-step\d+\.pt({re.escape(TEMPORARY)})?"
 )
 
 
 def snapshot_name(branch: int, step: int, serial: int | None = None) -> str:
-    """A survivor's snapshot, or with a `serial`, that of a branch in an open round."""
+    """The file of a survivor's snapshot. With `serial`: of a branch in the middle of a round."""
     return f"{'latest' if serial is None else f'live{serial}'}-branch{branch}-step{step}.pt"
 
 
-def weights_name(mark: CheckpointRef) -> str:
-    return f"{mark.kind}-branch{mark.branch}-step{mark.step}.pt"
+def weights_name(ref: CheckpointRef) -> str:
+    return f"{ref.kind}-branch{ref.branch}-step{ref.step}.pt"
 
 
 def fold_name(fold: int) -> str:
@@ -56,7 +56,7 @@ def fold_name(fold: int) -> str:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`initial` is the checksum of the initial state. `frozen` weights are stored only there."""
+    """run.json. `initial` is initial.pt's checksum; other checkpoints omit `frozen` weights."""
 
     format: int
     info: RunInfo
@@ -67,7 +67,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Commit:
-    """One line of the rounds file: a round, and all checkpoints in force once it was over."""
+    """A line of rounds.jsonl: a round, the kept weights by label, and each file's checksum."""
 
     round: Round
     marks: dict[str, CheckpointRef]
@@ -76,9 +76,10 @@ class Commit:
 
 @dataclass(frozen=True)
 class OpenRound:
-    """A checkpoint inside a round: the legs so far, and the step of each live branch.
+    """open-round.json: a checkpoint in the middle of a round.
 
-    The last leg has no readings if it was cut short.
+    `legs` are the training requests so far, each with its results (None if it was interrupted).
+    `live` maps each branch that is still training to its step.
     """
 
     round: Round
@@ -91,7 +92,7 @@ class OpenRound:
 
 @dataclass(frozen=True)
 class Progress:
-    """How a run stands. `results` are the evaluations made at its end, such as "test"."""
+    """status.json. `results` are the evaluations made at its end, such as "test"."""
 
     status: Status = "running"
     reason: str = ""

@@ -1,4 +1,4 @@
-"""One writer to a folder. The lock is the operating system's, so it ends with its process."""
+"""Allows one writer per run folder. The operating system frees the lock when its process dies."""
 
 from pathlib import Path
 

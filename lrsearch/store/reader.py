@@ -1,4 +1,4 @@
-"""Reading a run folder, whoever wrote it and whether or not it is still being written."""
+"""Reading a run folder, which may be untrusted, damaged or still being written."""
 
 import json
 import logging
@@ -27,13 +27,13 @@ def fold_count(folder: Path) -> int:
     """The number of folds, if this folder holds a run for each; otherwise 0."""
     if not (folder / layout.FOLDS).is_file():
         return 0
-    count = _versioned(folder, layout.FOLDS).get("folds")
+    count = _read_versioned(folder, layout.FOLDS).get("folds")
     if not isinstance(count, int) or not 0 < count <= 1000:
         raise DamagedError(f"{folder / layout.FOLDS} is damaged.")
     return count
 
 
-def _versioned(folder: Path, name: str) -> dict[str, Any]:
+def _read_versioned(folder: Path, name: str) -> dict[str, Any]:
     try:
         data = json.loads(files.inside(folder, name).read_bytes())
         is_newer = data["format"] > layout.FORMAT
@@ -64,17 +64,17 @@ class StoredRun:
         if not is_run(folder):
             problem = f"has no {layout.MANIFEST}" if folder.exists() else "does not exist"
             raise InputError(f"{folder} is not a run folder: it {problem}.")
-        _versioned(folder, layout.MANIFEST)
+        _read_versioned(folder, layout.MANIFEST)
         if (manifest := _record(folder, layout.MANIFEST, Manifest)) is None:
             raise DamagedError(f"{folder / layout.MANIFEST} is damaged.")
-        is_live = is_locked(folder)  # asked first: a writer's last status comes before its unlock
+        is_live = is_locked(folder)  # first: a writer saves its last status and then unlocks
         progress = _record(folder, layout.STATUS, Progress) or Progress()
         if progress.status == "running" and not is_live:
             progress = replace(progress, status="interrupted", reason="its process was killed")
         open_round = _record(folder, layout.OPEN_ROUND, OpenRound)
         commits, is_torn = _commits(folder)
         if is_torn and not is_live:
-            log.warning("The last record of %s is torn and is left out.", folder / layout.ROUNDS)
+            log.warning("Ignoring the torn (incomplete) last line of %s.", folder / layout.ROUNDS)
         if progress.status == "finished" and len(commits) < progress.rounds:
             progress = Progress("interrupted", "its last record was lost", progress.seconds)
         if open_round and open_round.round.index != len(commits) + 1:
@@ -91,7 +91,7 @@ class StoredRun:
 
     @cached_property
     def rounds(self) -> tuple[Round, ...]:
-        """The committed rounds, and last the open one, which has no survivors."""
+        """The finished rounds, followed by the one in progress (which has no survivors yet)."""
         return tuple(record.round for record in self._records)
 
     @property
@@ -108,7 +108,7 @@ class StoredRun:
         return (*self.commits, self.open_round) if self.open_round else self.commits
 
     def checkpoint(self, name: str) -> Any:
-        """The contents of a checkpoint file, once it has matched its checksum."""
+        """Load a checkpoint file, after verifying its checksum."""
         known = (r.checksums[name] for r in reversed(self._records) if name in r.checksums)
         path = files.inside(self.folder, layout.CHECKPOINTS, name)
         files.verify(path, self.manifest.initial if name == layout.INITIAL else next(known, None))
@@ -121,7 +121,7 @@ class StoredRun:
         return self.checkpoint(layout.snapshot_name(trained[-1].survivors[0], trained[-1].end))
 
     def export(self, label: str) -> Export:
-        """Whole weights by label, with the optimizer's state where that was kept."""
+        """The full weights with this label, and the optimizer's state if it was kept with them."""
         if label == "average" and "average" in self.progress.results:
             return {"model": files.read_tensors(files.inside(self.folder, layout.AVERAGE))}
         if label == "initial":
@@ -145,9 +145,9 @@ class StoredRun:
         return {"model": self.frozen() | found["model"], "optimizer": found.get("optimizer")}
 
     def spare(self) -> str | None:
-        """The checkpoint whose weights `best.pt` is sure to hold too, and whole."""
+        """The name of the checkpoint that `best.pt` can stand in for, if there is one."""
         best = self.marks.get("best")
-        # A kill may come between a commit and its copy to best.pt, so a new best is not sure to be.
+        # A kill between a commit and the update of best.pt leaves the previous best in that file.
         is_old = len(self._records) > 1 and self._records[-2].marks.get("best") == best
         if not best or not (is_old or self.progress.status == "finished"):
             return None
@@ -155,9 +155,9 @@ class StoredRun:
         return layout.weights_name(best) if is_whole else None
 
     def values_of(self, label: str) -> Values:
-        """The values of the branch that labelled weights came from."""
-        if mark := self.marks.get("top-1" if label == "average" else label):
-            return self.rounds[mark.round - 1].outcome(mark.branch).branch.values
+        """The hyperparameters that the weights with this label were trained with."""
+        if ref := self.marks.get("top-1" if label == "average" else label):
+            return self.rounds[ref.round - 1].outcome(ref.branch).branch.values
         has_winner = self.commits and label == "latest"
         return self.commits[-1].round.winner.branch.values if has_winner else self.info.start
 
@@ -173,12 +173,12 @@ def _record(folder: Path, name: str, kind: type[T]) -> T | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError):
-        log.warning("%s is damaged and is left out.", path)
+        log.warning("%s is damaged and is ignored.", path)
         return None
 
 
 def _commits(folder: Path) -> tuple[tuple[Commit, ...], bool]:
-    """The whole records, and whether a torn one follows them."""
+    """The intact records, and whether a partly written one follows them."""
     path = files.inside(folder, layout.ROUNDS)
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     commits = []

@@ -1,4 +1,4 @@
-"""Finding the newest state of a folder that is whole."""
+"""Finding the newest state of a run that can be resumed."""
 
 import logging
 from dataclasses import replace
@@ -19,7 +19,7 @@ def newest_intact(run: StoredRun) -> StoredRun:
     if run.commits and (damage := _damage(run, run.commits[-1])):
         if len(run.commits) > 1 and _damage(run, run.commits[-2]):
             raise DamagedError(
-                f"{damage} The round before has no whole checkpoint either, so the run cannot "
+                f"{damage} The round before has no intact checkpoint either, so the run cannot "
                 f"resume. Its records are intact: `lrsearch replay {run.folder}` trains its "
                 "schedule again, and --fresh starts anew."
             )

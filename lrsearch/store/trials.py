@@ -1,4 +1,4 @@
-"""Branches as Optuna trials. The round records are the truth; this is a view of them."""
+"""Branches as Optuna trials. They are derived from the round records, and never read back."""
 
 import json
 from collections.abc import Iterator
@@ -7,8 +7,7 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
-from optuna.storages import BaseStorage, InMemoryStorage
-from optuna.study import StudyDirection
+from optuna.storages import BaseStorage
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from lrsearch.core.records import Outcome, Round, RunInfo
@@ -29,27 +28,26 @@ def direction_of(info: RunInfo) -> str:
 def as_study(
     run: StoredRun, storage: BaseStorage | None = None, name: str | None = None
 ) -> optuna.Study:
-    """A new study of the decided rounds. It is built from the records, so no journal is trusted."""
-    storage, name = storage or InMemoryStorage(), name or run.info.name
+    """A new Optuna study of the finished rounds, in memory unless a `storage` is given."""
+    name, direction = name or run.info.name, direction_of(run.info)
     trials: list[FrozenTrial] = []
     seconds = 0.0
     for commit in run.commits:
         trials += trials_of(commit.round, run.info, run.study, seconds)
         seconds += commit.round.seconds
-    _narrow(trials)
+    _fit_ranges(trials)
     verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces each new study
+    optuna.logging.set_verbosity(optuna.logging.WARNING)  # Optuna logs each new study
     try:
-        study_id = storage.create_new_study([StudyDirection[direction_of(run.info).upper()]], name)
+        study = optuna.create_study(storage=storage, study_name=name, direction=direction)
     finally:
         optuna.logging.set_verbosity(verbosity)
-    for trial in trials:
-        storage.create_new_trial(study_id, trial)
-    return optuna.load_study(study_name=name, storage=storage)
+    study.add_trials(trials)
+    return study
 
 
-def _narrow(trials: list[FrozenTrial]) -> None:
-    """Fit each range to the values tried. Optuna scales importances and some axes by it."""
+def _fit_ranges(trials: list[FrozenTrial]) -> None:
+    """Fit each range to the values tried. Optuna scales importances and axes by the range."""
     tried: dict[tuple[str, bool], list[float]] = {}
     for trial in trials:
         for name, distribution in trial.distributions.items():
@@ -66,11 +64,11 @@ def _narrow(trials: list[FrozenTrial]) -> None:
 def trials_of(
     round: Round, info: RunInfo, study: dict[str, Any], before: float
 ) -> Iterator[FrozenTrial]:
-    """A trial per branch, numbered as the branch is. The round began `before` seconds in."""
+    """One trial per branch, in order. The round began `before` seconds into the run."""
     curves: dict[int, dict[int, float]] = {outcome.branch.id: {} for outcome in round.outcomes}
-    for reading in round.readings:
-        if found := info.objective.best_of(reading):
-            curves[reading.branch][reading.step] = found[1]
+    for result in round.readings:
+        if found := info.objective.best_of(result):
+            curves[result.branch][result.step] = found[1]
     for outcome in round.outcomes:
         branch, curve = outcome.branch, curves[outcome.branch.id]
         state = _STATES.get(outcome.state, TrialState.FAIL)
@@ -80,15 +78,14 @@ def trials_of(
             curve.setdefault(round.start + outcome.steps, outcome.score)
         params, distributions, others = _parameters(outcome, study)
         facts = {"round": round.index, "phase": round.phase, "state": outcome.state}
+        facts |= {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
         trial = create_trial(
             state=state,
             value=curve[max(curve)] if state == TrialState.COMPLETE else None,
             params=params,
             distributions=distributions,
             intermediate_values=curve,
-            user_attrs=facts
-            | {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
-            | others,
+            user_attrs=facts | others,
         )
         started = datetime.fromisoformat(info.created).replace(tzinfo=None)
         trial.datetime_start = started + timedelta(seconds=before)
@@ -99,7 +96,7 @@ def trials_of(
 def _parameters(
     outcome: Outcome, study: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, BaseDistribution], dict[str, Any]]:
-    """Values with a distribution that all trials share, as Optuna's plots need; and the rest."""
+    """Optuna's params and distributions for a branch, and the values that fit no distribution."""
     search = study["search"]
     space = search["space"] if isinstance(search["space"], dict) else {}
     params: dict[str, Any] = {}

@@ -1,9 +1,8 @@
 """The one writer of a run folder.
 
-A commit writes new checkpoints (each beside its target, synced, renamed), appends the round's
-record, refreshes `best.pt`, and last deletes what neither this commit nor the one before refers to.
-Stopped anywhere, it leaves a folder that resumes. Commits run on a thread, one at a time, while
-training goes on.
+A commit writes the new checkpoints atomically, appends the round's record, updates `best.pt`, and
+then deletes the checkpoints that the last two records do not need. A kill at any point leaves a
+folder that resumes. Commits run on a background thread, one at a time, while training goes on.
 """
 
 import os
@@ -24,25 +23,28 @@ from lrsearch.store.lock import lock
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.recovery import newest_intact
 
+KeptWeights = Mapping[str, CheckpointRef]
+Exports = Mapping[CheckpointRef, Export]
+
 
 @contextmanager
 def writing(folder: Path, kind: type[Exception] = RunError) -> Iterator[None]:
-    """Turn a failure to write into a message that says what is safe."""
+    """Turn an OSError into a message that says how to go on."""
     try:
         yield
     except OSError as error:
         raise kind(
             f"Cannot write to {folder}: {error.strerror or error}. Any rounds committed so far are "
-            "intact, and once that is mended the same command resumes."
+            "intact, and once that is fixed the same command resumes."
         ) from error
 
 
 def check_is_free(folder: Path) -> None:
-    """A new run may share a folder with other files, but never takes their place."""
+    """Refuse to start a run in a folder where it would overwrite somebody's files."""
     names = (*layout.OWN_NAMES, f"{layout.CHECKPOINTS}/{layout.INITIAL}")
     if taken := [name for name in names if (folder / name).exists()]:
         raise InputError(
-            f"{folder} is not a run folder of this kind, and a run would overwrite its "
+            f"{folder} is not this study's run folder, and a run would overwrite its "
             f"{', '.join(taken)}. Choose another output folder."
         )
 
@@ -65,7 +67,7 @@ class RunWriter:
         self._exported: CheckpointRef | None = None
 
     def begin(self, manifest: Manifest, initial: Export) -> StoredRun:
-        """Start a run, or take up the one in the folder at its newest state that is whole."""
+        """Start a run, or resume the one in the folder from its newest intact state."""
         with writing(self.folder, InputError):
             if not is_run(self.folder):
                 self._write(layout.MANIFEST, manifest)
@@ -89,13 +91,9 @@ class RunWriter:
         return run
 
     def commit(
-        self,
-        round: Round,
-        snapshots: Mapping[int, Snapshot],
-        marks: Mapping[str, CheckpointRef],
-        exports: Mapping[CheckpointRef, Export],
+        self, round: Round, snapshots: Mapping[int, Snapshot], marks: KeptWeights, exports: Exports
     ) -> None:
-        """Commit a round with its survivors. `exports` are the marked weights not yet on disk."""
+        """Commit a round. `marks` labels all kept weights; `exports` holds the unsaved ones."""
 
         def write() -> None:
             named = {layout.snapshot_name(id, round.end): each for id, each in snapshots.items()}
@@ -107,17 +105,14 @@ class RunWriter:
             self._commits, self._open = [*self._commits[-1:], record], None
             with suppress(PermissionError):  # it is out of date now, so readers ignore it anyway
                 (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
-            self._tidy(marks, exports)
+            self._finish_commit(marks, exports)
 
         self._submit(write)
 
     def checkpoint(
-        self,
-        so_far: OpenRound,
-        snapshots: Mapping[int, Snapshot],
-        exports: Mapping[CheckpointRef, Export],
+        self, so_far: OpenRound, snapshots: Mapping[int, Snapshot], exports: Exports
     ) -> None:
-        """Save a round that is still open, with its live branches."""
+        """Save a round in progress, with the branches that are still training."""
 
         def write() -> None:
             serial = self._open.serial + 1 if self._open else 0
@@ -126,7 +121,7 @@ class RunWriter:
             record = replace(so_far, serial=serial, checksums=checksums)
             self._write(layout.OPEN_ROUND, record, indent=None)
             self._open = record
-            self._tidy(so_far.marks, exports)
+            self._finish_commit(so_far.marks, exports)
 
         self._submit(write)
 
@@ -156,34 +151,26 @@ class RunWriter:
         self._pending = self._thread.submit(write)
 
     def _store(
-        self,
-        named: Mapping[str, Any],
-        marks: Mapping[str, CheckpointRef],
-        exports: Mapping[CheckpointRef, Export],
+        self, named: Mapping[str, Any], marks: KeptWeights, exports: Exports
     ) -> dict[str, int]:
-        payloads = {**named, **{layout.weights_name(mark): e for mark, e in exports.items()}}
+        payloads = {**named, **{layout.weights_name(ref): e for ref, e in exports.items()}}
         written = {n: files.write_tensors(self._checkpoint(n), p) for n, p in payloads.items()}
         known = self._referenced() | written
         return {name: known[name] for name in (*named, *map(layout.weights_name, marks.values()))}
 
-    def _tidy(
-        self, marks: Mapping[str, CheckpointRef], exports: Mapping[CheckpointRef, Export]
-    ) -> None:
+    def _finish_commit(self, marks: KeptWeights, exports: Exports) -> None:
         self._export_best(marks, exports)
         needed = self._referenced()
         for path in (self.folder / layout.CHECKPOINTS).iterdir():
             if layout.DISPOSABLE.fullmatch(path.name) and path.name not in needed:
-                with suppress(PermissionError):  # a reader on Windows has it open: next time
+                with suppress(PermissionError):  # open in a reader on Windows: retry next commit
                     path.unlink()
         self._changed()
 
-    def _export_best(
-        self, marks: Mapping[str, CheckpointRef], exports: Mapping[CheckpointRef, Export]
-    ) -> None:
+    def _export_best(self, marks: KeptWeights, exports: Exports) -> None:
         if (best := marks.get("best")) and best != self._exported:
-            weights = exports.get(best) or files.read_tensors(
-                self._checkpoint(layout.weights_name(best))
-            )
+            path = self._checkpoint(layout.weights_name(best))
+            weights = exports.get(best) or files.read_tensors(path)
             files.write_tensors(self.folder / layout.BEST, self._frozen | weights["model"])
             self._exported = best
 

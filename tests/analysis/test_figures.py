@@ -21,19 +21,19 @@ def result(tmp_path_factory):
 
 def test_each_branch_of_the_tree_starts_where_its_parent_ended(result):
     data = tree.compute(result._stored)
-    twigs = {twig.branch: twig for twig in data.twigs}
-    assert len(twigs) + len(data.probes) == len(result.branches)
+    edges = {edge.branch: edge for edge in data.edges}
+    assert len(edges) + len(data.probes) == len(result.branches)
     for row in result.branches.dropna(subset="parent").itertuples():
-        twig, parent = twigs[row.branch], twigs[row.parent]
-        assert (twig.start, twig.height_at(twig.start)) == (parent.end, parent.lr)
-        assert (twig.end, twig.height_at(twig.end)) == (row.end_epoch, row.lr)
-    assert [t.branch for t in data.twigs if t.look == style.WINNING] == list(result.lineage.branch)
+        edge, parent = edges[row.branch], edges[row.parent]
+        assert (edge.start, edge.height_at(edge.start)) == (parent.end, parent.lr)
+        assert (edge.end, edge.height_at(edge.end)) == (row.end_epoch, row.lr)
+    assert [t.branch for t in data.edges if t.state == style.WINNING] == list(result.lineage.branch)
     assert data.best[0] == result.summary["best_branch"]
 
 
 def test_the_first_fork_fans_out_from_its_branch_of_gamma_one(result):
     first = result.branches.query("round == 2")
-    roots = [twig.parent_lr for twig in tree.compute(result._stored).twigs if twig.start == 0]
+    roots = [edge.parent_lr for edge in tree.compute(result._stored).edges if edge.start == 0]
     assert roots == pytest.approx([first.query("gamma == 1").lr.item()] * len(first))
 
 
@@ -57,7 +57,7 @@ def test_a_rate_far_out_is_in_view_and_its_details_are_true(result):
 def test_the_winning_lineage_may_pass_through_a_branch_that_lost():
     result = simulate(strategy="pbt", noise=0.3)
     assert "lost" in set(result.lineage.state)
-    leading = [t.branch for t in tree.compute(result._stored).twigs if t.look == style.WINNING]
+    leading = [t.branch for t in tree.compute(result._stored).edges if t.state == style.WINNING]
     assert leading == list(result.lineage.branch)
 
 
@@ -94,7 +94,7 @@ def test_sensitivity_has_the_bracket_and_each_fork(result):
     assert [panel.round for panel in forks] == [3, 4, 5]
     for panel in forks:
         rows = result.branches.query(f"round == {panel.round} and state in ['won', 'lost']")
-        assert [(d.lr, d.score) for d in panel.finishers] == sorted(
+        assert [(d.lr, d.score) for d in panel.finished] == sorted(
             zip(rows.lr, rows.score, strict=True)
         )
 

@@ -51,6 +51,15 @@ def test_no_escape_code_reaches_the_terminal(viewer):
     assert "\x1b" not in printed.out and r"[red]\x1b[2J" in printed.out
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a file name cannot hold a colon there")
+def test_a_narrow_terminal_cuts_no_name_and_no_command(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    name = "[bold]:smile:-" + "long-" * 30
+    simulate(name, epochs=2)
+    assert f"\n{name}  lookahead  finished" in command("compare", name).out
+    assert f"  next   lrsearch report '{name}'" in command("show", name).out
+
+
 def test_report_prints_where_it_wrote():
     simulate(epochs=2, strategy="fixed")
     assert command("report", "run").out.strip() == str(Path("run/report.html"))

@@ -1,4 +1,4 @@
-"""Several runs: the best value so far against what it had cost, and the rates that they used."""
+"""Several runs: the best value so far against the training spent, and the rates that they used."""
 
 import itertools
 from collections.abc import Mapping
@@ -14,17 +14,17 @@ _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 
 
 def best_so_far(run: StoredRun) -> list[tuple[float, float]]:
-    """The cost in epochs at each new best, with its value; and last, the run's whole cost."""
+    """(cost in epochs, value) for each new best, then a last point at the run's total cost."""
     objective, per_epoch = run.info.objective, run.info.clock.steps_per_epoch
     points: list[tuple[float, float]] = []
     before = 0
     for round in run.rounds:
         reached: dict[int, int] = {}
-        # Siblings train in lockstep, so a score is known only once all of them are paid for.
-        for _, together in itertools.groupby(round.readings, lambda reading: reading.step):
-            readings = list(together)
-            reached |= {reading.branch: reading.step - round.start for reading in readings}
-            values = [best[1] for reading in readings if (best := objective.best_of(reading))]
+        # Siblings train side by side, so a score's cost includes their steps up to that point.
+        for _, together in itertools.groupby(round.readings, lambda result: result.step):
+            results = list(together)
+            reached |= {result.branch: result.step - round.start for result in results}
+            values = [best[1] for result in results if (best := objective.best_of(result))]
             so_far = [value for _, value in points[-1:]]
             if values and [best_value := min(so_far + values, key=objective.badness)] != so_far:
                 points.append(((before + sum(reached.values())) / per_epoch, best_value))
@@ -35,8 +35,8 @@ def best_so_far(run: StoredRun) -> list[tuple[float, float]]:
 def draw(runs: Mapping[str, StoredRun]) -> go.Figure:
     figure = make_subplots(cols=2, column_widths=[0.58, 0.42], horizontal_spacing=0.1)
     values = []
-    looks = zip(itertools.cycle(_COLOURS), itertools.cycle(_DASHES))
-    for place, ((name, run), (colour, dash)) in enumerate(zip(runs.items(), looks, strict=False)):
+    lines = zip(itertools.cycle(_COLOURS), itertools.cycle(_DASHES))
+    for place, ((name, run), (colour, dash)) in enumerate(zip(runs.items(), lines, strict=False)):
         points, rates = best_so_far(run), schedules.compute(run).optimizer_lr
         values += [value for _, value in points]
         for col, line, shape in ((1, points, "hv"), (2, rates, "linear")):

@@ -5,25 +5,25 @@ from dataclasses import dataclass
 
 import plotly.graph_objects as go
 
-from lrsearch.analysis import winners
+from lrsearch.analysis import rows, winners
 from lrsearch.analysis.figures import style
-from lrsearch.analysis.figures.style import LOOKS, WINNING
+from lrsearch.analysis.figures.style import STYLES, WINNING
 from lrsearch.store.reader import StoredRun
 
 _PROBES = "probes"
-_USES = (WINNING, _PROBES, "won", "lost", "pruned", "skipped", "diverged", "failed", "running")
+_USES = (WINNING, _PROBES, "won", "lost", *rows.EARLY_ENDS, "running")
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Epochs by what they were for. `saved` is the rest of the rounds that branches left early."""
+    """Epochs by purpose. `saved` counts those that pruned and skipped branches never trained."""
 
     spent: dict[str, float]
     saved: dict[str, float]
 
 
 def compute(run: StoredRun) -> Cost:
-    lineage = {outcome.branch.id for _, outcome in winners.lineage(run)}
+    lineage = set(winners.lineage_ids(run))
     spent: Counter[str] = Counter()
     saved: Counter[str] = Counter()
     for round in run.rounds:
@@ -45,7 +45,7 @@ def draw(run: StoredRun) -> go.Figure:
     figure.add_bar(
         y=list(cost.spent),
         x=list(cost.spent.values()),
-        marker_color=[LOOKS[use].colour if use in LOOKS else style.GREEN for use in cost.spent],
+        marker_color=[STYLES[use].colour if use in STYLES else style.GREEN for use in cost.spent],
         name="spent",
         showlegend=False,
     )

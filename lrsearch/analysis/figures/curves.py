@@ -27,10 +27,10 @@ class Curves:
 
 
 def columns(run: StoredRun) -> list[str]:
-    """What there are curves of, the monitor first."""
-    readings = [reading for round in run.rounds for reading in round.readings]
-    valid = (f"valid_{name}" for r in readings for scores in r.valid.values() for name in scores)
-    train = (f"train_{name}" for r in readings for name in r.train)
+    """The columns that have a curve, the monitor first."""
+    results = [result for round in run.rounds for result in round.readings]
+    valid = (f"valid_{name}" for r in results for scores in r.valid.values() for name in scores)
+    train = (f"train_{name}" for r in results for name in r.train)
     return list(dict.fromkeys([run.info.objective.monitor, *valid, *train]))
 
 
@@ -38,13 +38,13 @@ def compute(run: StoredRun, metric: str | None = None) -> Curves:
     column = _column(run, metric)
     own: dict[int | None, Line] = defaultdict(list)
     trained = [round for round in run.rounds if round.phase == "train"]
-    for reading in (reading for round in trained for reading in round.readings):
-        best = run.info.objective.best_of(reading)
-        is_whole = reading.closes if column.startswith("train_") else best is not None
-        value = reading.columns(best[0] if best else "raw").get(column)
-        if is_whole and value is not None:
-            own[reading.branch].append((reading.step / run.info.clock.steps_per_epoch, value))
-    lineage = dict.fromkeys(outcome.branch.id for _, outcome in winners.lineage(run))
+    for result in (result for round in trained for result in round.readings):
+        best = run.info.objective.best_of(result)
+        is_complete = result.closes if column.startswith("train_") else best is not None
+        value = result.columns(best[0] if best else "raw").get(column)
+        if is_complete and value is not None:
+            own[result.branch].append((result.step / run.info.clock.steps_per_epoch, value))
+    lineage = dict.fromkeys(winners.lineage_ids(run))
     branches = (outcome.branch for round in trained for outcome in round.outcomes)
     siblings = {
         b.id: own[b.parent][-1:] + own[b.id] for b in branches if b.id not in lineage and own[b.id]
@@ -77,12 +77,12 @@ def draw(run: StoredRun, metric: str | None = None) -> go.Figure:
         hovertemplate="epoch %{x:.4~g}: %{y:.4~g}<extra></extra>",
     )
     figure.update_xaxes(title="epoch", rangemode="tozero", showgrid=False)
-    figure.update_yaxes(title=style.label(curves.column), **_view(curves))
+    figure.update_yaxes(title=style.label(curves.column), **_y_axis(curves))
     return style.themed(figure.update_layout(showlegend=True), 380)
 
 
-def _view(curves: Curves) -> dict[str, Any]:
-    """An axis that fits the winner, so that a sibling that blew up leaves the picture."""
+def _y_axis(curves: Curves) -> dict[str, Any]:
+    """Fit the axis to the winner, so that a sibling that blew up does not flatten its curve."""
     values = [value for _, value in curves.winner]
     others = [value for line in curves.siblings.values() for _, value in line]
     if len(set(values)) < 2:

@@ -29,7 +29,7 @@ class Plots:
         return schedules.draw(self._run)
 
     def sensitivity(self, rounds: Iterable[int] | None = None) -> Figure:
-        """Score against rate in these rounds; by default the start bracket and the forks."""
+        """Score against rate in these rounds; by default the probes and the forks."""
         return sensitivity.draw(self._run, rounds)
 
     def cost(self) -> Figure:

@@ -15,7 +15,7 @@ _SAMPLES = 400
 
 @dataclass(frozen=True)
 class Schedules:
-    """`searched` holds, by name, each value with the epoch from which it was in force."""
+    """`searched` maps each hyperparameter to its (first epoch, value) pairs."""
 
     searched: dict[str, list[tuple[float, Any]]]
     optimizer_lr: list[tuple[float, float]]
@@ -59,12 +59,12 @@ def draw(run: StoredRun) -> go.Figure:
                 **style.joined([schedules.optimizer_lr]),
                 mode="lines",
                 line={"color": style.ORANGE, "width": 2, "dash": "dot"},
-                name="times the envelope: what the optimizer used",
+                name="used by the optimizer (searched x envelope)",
                 hoverinfo="x+y",
                 row=row,
                 col=1,
             )
-            # The envelope ends at zero, which is decades down on a log axis.
+            # The envelope ends at zero, which a log axis cannot show.
             if max(values) < 100 * min(values):
                 axis = {"type": "linear", "rangemode": "tozero"}
         figure.update_yaxes(title=style.label(name), row=row, **axis)

@@ -1,7 +1,7 @@
-"""Score against rate: a panel for the start bracket, and one for each fork."""
+"""Score against rate: a panel for the probes, and one for each fork."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import plotly.graph_objects as go
@@ -9,18 +9,18 @@ from plotly.subplots import make_subplots
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
-from lrsearch.analysis.figures.style import LOOKS
+from lrsearch.analysis.figures.style import STYLES
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Round
 from lrsearch.store.reader import StoredRun
 
-_PANELS = 12
-_ACROSS = 4
+_MAX_PANELS = 12
+_MAX_COLUMNS = 4
 
 
 @dataclass(frozen=True)
-class Dot:
-    """A branch. One that diverged or failed has no score."""
+class ScorePoint:
+    """One branch in a panel. A branch that diverged or failed has no score."""
 
     lr: float
     score: float | None
@@ -30,32 +30,33 @@ class Dot:
 
 @dataclass(frozen=True)
 class Panel:
-    """`untrained` is the loss at the initial weights, which probes have to beat."""
+    """One round. `untrained` is the loss at the initial weights, which probes have to beat."""
 
     round: int
     title: str
-    dots: list[Dot]
+    points: list[ScorePoint]
     untrained: float | None = None
 
     @property
-    def finishers(self) -> list[Dot]:
-        """The dots that can be joined. A pruned branch was scored earlier, on less data."""
-        return [dot for dot in self.dots if dot.state in ("won", "lost")]
+    def finished(self) -> list[ScorePoint]:
+        """Branches that ran the whole round. Pruned ones were scored earlier, on less data."""
+        return [p for p in self.points if p.state in ("won", "lost")]
 
 
 def compute(run: StoredRun, rounds: Iterable[int] | None = None) -> list[Panel]:
-    """Without `rounds`, the bracket and the forks, spread evenly if they are too many."""
-    if rounds is None:
-        chosen = _spread([*filter(None, [winners.bracket(run)]), *winners.forks(run)])
-    else:
-        chosen = [_numbered(run, number) for number in rounds]
+    """A panel for each of `rounds`. By default: the probes and forks, thinned out if many."""
+    if rounds is not None:
+        return [_panel(run, _numbered(run, number)) for number in rounds]
+    chosen = [*filter(None, [winners.bracket(run)]), *winners.forks(run)]
+    if (last := len(chosen) - 1) >= _MAX_PANELS:
+        chosen = [chosen[place * last // (_MAX_PANELS - 1)] for place in range(_MAX_PANELS)]
     return [_panel(run, round) for round in chosen]
 
 
 def draw(run: StoredRun, rounds: Iterable[int] | None = None) -> go.Figure:
     if not (panels := compute(run, rounds)):
         raise InputError(f"{run.folder} has no probes and no fork, so no rates were compared.")
-    across = min(_ACROSS, len(panels))
+    across = min(_MAX_COLUMNS, len(panels))
     down = math.ceil(len(panels) / across)
     figure = make_subplots(
         rows=down,
@@ -81,16 +82,16 @@ def draw(run: StoredRun, rounds: Iterable[int] | None = None) -> go.Figure:
 
 
 def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
-    rates = [dot.lr for dot in panel.dots if dot.score is not None] or [1.0]
-    scores = [dot.score for dot in panel.dots if dot.score is not None] or [1.0]
+    rates = [p.lr for p in panel.points if p.score is not None] or [1.0]
+    scores = [p.score for p in panel.points if p.score is not None] or [1.0]
     # A rate that diverged far beyond the others is drawn at the panel's edge.
-    near = [dot.lr for dot in panel.dots if min(rates) / 1e3 <= dot.lr <= max(rates) * 1e3] or rates
+    near = [p.lr for p in panel.points if min(rates) / 1e3 <= p.lr <= max(rates) * 1e3] or rates
     low, high = math.log10(min(near)), math.log10(max(near))
     room = max(0.1, (high - low) / 10)
     left, right = 10 ** (low - 0.9 * room), 10 ** (high + 0.9 * room)
-    finishers = panel.finishers
-    if len({dot.lr for dot in finishers}) == len(finishers):  # else other dimensions differ too
-        x, y = [dot.lr for dot in finishers], [dot.score for dot in finishers]
+    finished = panel.finished
+    if len({p.lr for p in finished}) == len(finished):  # join them only if the rates all differ
+        x, y = [p.lr for p in finished], [p.score for p in finished]
         figure.add_scatter(x=x, y=y, mode="lines", line_color=style.GREY, hoverinfo="skip", **cell)
     if panel.untrained is not None:
         figure.add_scatter(
@@ -102,18 +103,18 @@ def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
             hoverinfo="name+y",
             **cell,
         )
-    for state, look in LOOKS.items():
-        if dots := [dot for dot in panel.dots if dot.state == state]:
-            symbol, size = ("diamond", 12) if state == "won" else (look.symbol, 8)
+    for state, drawn in STYLES.items():
+        if points := [p for p in panel.points if p.state == state]:
+            symbol, size = ("diamond", 12) if state == "won" else (drawn.symbol, 8)
             figure.add_scatter(
-                x=[min(max(dot.lr, left), right) for dot in dots],
-                y=[max(scores) if dot.score is None else dot.score for dot in dots],
+                x=[min(max(p.lr, left), right) for p in points],
+                y=[max(scores) if p.score is None else p.score for p in points],
                 mode="markers",
-                marker={"color": look.colour, "symbol": symbol, "size": size},
+                marker={"color": drawn.colour, "symbol": symbol, "size": size},
                 name=state,
                 legendgroup=state,
                 legendrank=1 if state == "won" else 2,
-                hovertext=[dot.details for dot in dots],
+                hovertext=[p.details for p in points],
                 hoverinfo="text",
                 cliponaxis=False,
                 **cell,
@@ -126,22 +127,16 @@ def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
 
 def _panel(run: StoredRun, round: Round) -> Panel:
     outcomes = sorted(round.outcomes, key=lambda outcome: outcome.branch.lr)
-    dots = [
-        Dot(o.branch.lr, o.score, o.state, style.details(round, o))
+    points = [
+        ScorePoint(o.branch.lr, o.score, o.state, style.details(round, o))
         for o in outcomes
         if o.score is not None or o.state in ("diverged", "failed")
     ]
     if round.phase == "probe":
-        title = "start bracket (on the loss)"
-        return Panel(round.index, title, dots, winners.untrained(run, "valid_loss"))
+        title = "probes (scored by the loss)"
+        return Panel(round.index, title, points, winners.untrained(run, "valid_loss"))
     epoch = round.end / run.info.clock.steps_per_epoch
-    return Panel(round.index, f"round {round.index}, to epoch {epoch:.3g}", dots)
-
-
-def _spread(rounds: Sequence[Round]) -> Sequence[Round]:
-    if len(rounds) <= _PANELS:
-        return rounds
-    return [rounds[place * (len(rounds) - 1) // (_PANELS - 1)] for place in range(_PANELS)]
+    return Panel(round.index, f"round {round.index}, to epoch {epoch:.3g}", points)
 
 
 def _numbered(run: StoredRun, number: int) -> Round:

@@ -1,4 +1,4 @@
-"""What all figures share. No meaning rests on colour alone: each has a symbol or a dash too."""
+"""What all figures share. Each state has its own symbol or dash, not just a colour."""
 
 import html
 import math
@@ -21,23 +21,23 @@ WINNING = "winning lineage"
 
 
 @dataclass(frozen=True)
-class Look:
+class StateStyle:
     colour: str
     symbol: str
     dash: str = "solid"
 
 
-LOOKS = {
-    "lost": Look(GREY, "circle"),
-    "skipped": Look(GREY, "circle-open", "dot"),
-    "pruned": Look(ORANGE, "x"),
-    "diverged": Look(VERMILION, "triangle-up", "dash"),
-    "failed": Look(PURPLE, "square", "dash"),
-    "running": Look(SKY, "triangle-right", "dot"),
-    "won": Look(BLUE, "circle-open"),
-    WINNING: Look(BLUE, "circle"),
+STYLES = {
+    "lost": StateStyle(GREY, "circle"),
+    "skipped": StateStyle(GREY, "circle-open", "dot"),
+    "pruned": StateStyle(ORANGE, "x"),
+    "diverged": StateStyle(VERMILION, "triangle-up", "dash"),
+    "failed": StateStyle(PURPLE, "square", "dash"),
+    "running": StateStyle(SKY, "triangle-right", "dot"),
+    "won": StateStyle(BLUE, "circle-open"),
+    WINNING: StateStyle(BLUE, "circle"),
 }
-"""By state, in the order of drawing."""
+"""The style of each branch state, in drawing order."""
 
 _AXIS = {
     "gridcolor": FAINT,
@@ -66,7 +66,7 @@ def themed(figure: go.Figure, height: int) -> go.Figure:
 
 
 def log_axis(values: Iterable[float]) -> dict[str, Any]:
-    """Plotly's own log ticks are bare digits between the powers of ten, which read as values."""
+    """A log axis with full tick labels. Plotly's default labels 0.002 as a bare "2"."""
     known = list(values) or [1.0]
     span = max(known) / min(known)
     ticks = {} if span < 3 or span > 1e8 else {"dtick": "D2" if span < 300 else 1}
@@ -78,18 +78,18 @@ def tick_format(values: Sequence[float]) -> str:
 
 
 def score_axis(values: Sequence[float]) -> dict[str, Any]:
-    """A log scale where the first steps would otherwise flatten all that follows."""
+    """A log axis if the values span more than a factor of 5, otherwise a linear one."""
     is_steep = bool(values) and min(values) > 0 and max(values) > 5 * min(values)
     return log_axis(values) if is_steep else {"type": "linear"}
 
 
 def label(text: object) -> str:
-    """Text that Plotly shows as it is. It would read tags as markup, and dollars as LaTeX."""
+    """Escape text for Plotly, which would read tags as markup and dollar signs as LaTeX."""
     return html.escape(printable(text), quote=False).replace("$", "&#36;")
 
 
 def details(round: Round, outcome: Outcome) -> str:
-    """What hovering over a branch tells."""
+    """The hover text of a branch."""
     branch = outcome.branch
     parent = "the initial weights" if branch.parent is None else f"branch {branch.parent}"
     lines = [

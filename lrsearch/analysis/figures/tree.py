@@ -11,21 +11,21 @@ import plotly.graph_objects as go
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
-from lrsearch.analysis.figures.style import LOOKS, WINNING
+from lrsearch.analysis.figures.style import STYLES, WINNING
 from lrsearch.store.reader import StoredRun
 
 _CROWDED = 150
 """With more branches than this, lines are thin and straight and markers small."""
-_IN_VIEW = 1e3
-"""Rates this many times off the lineage's are drawn at that distance, or they would flatten it."""
+_MAX_RATIO = 1e3
+"""A rate further than this from the winners' is drawn at this ratio, to keep the axis readable."""
 
 
 @dataclass(frozen=True)
-class Twig:
-    """A branch from epoch `start` to `end`. It leaves its parent's rate for its own at `bend`."""
+class Edge:
+    """A branch from epoch `start` to `end`. Its line has curved to its own rate by epoch `bend`."""
 
     branch: int
-    look: str
+    state: str
     start: float
     bend: float
     end: float
@@ -34,7 +34,7 @@ class Twig:
     details: str
 
     def height_at(self, epoch: float) -> float:
-        """Where it is drawn: an S on the log axis from the parent's rate to its own."""
+        """The rate at which the line is drawn: an S-curve from the parent's rate to its own."""
         share = (epoch - self.start) / (self.bend - self.start) if epoch < self.bend else 1.0
         eased = share * share * (3 - 2 * share)
         return self.parent_lr ** (1 - eased) * self.lr**eased
@@ -42,19 +42,19 @@ class Twig:
 
 @dataclass(frozen=True)
 class Tree:
-    """`best` is the branch and the epoch of the best weights, unless a probe has them."""
+    """`best` is the branch and the epoch of the best weights, or None if those are a probe's."""
 
-    probes: list[Twig]
-    twigs: list[Twig]
+    probes: list[Edge]
+    edges: list[Edge]
     best: tuple[int, float] | None
     epochs: int
 
 
 def compute(run: StoredRun) -> Tree:
     per_epoch, bracket = run.info.clock.steps_per_epoch, winners.bracket(run)
-    lineage = {outcome.branch.id for _, outcome in winners.lineage(run)}
+    lineage = set(winners.lineage_ids(run))
     rates: dict[int | None, float] = {}
-    tree: dict[str, list[Twig]] = {"probe": [], "train": []}
+    tree: dict[str, list[Edge]] = {"probe": [], "train": []}
     for round in run.rounds:
         start, bend = round.start, round.start + 0.3 * (round.end - round.start)
         for outcome in round.outcomes:
@@ -62,9 +62,9 @@ def compute(run: StoredRun) -> Tree:
             rates[branch.id] = branch.lr
             end = start + outcome.steps if outcome.steps else bend
             leads = branch.id in lineage or (round is bracket and outcome.state == "won")
-            twig = Twig(
+            edge = Edge(
                 branch=branch.id,
-                look=WINNING if leads else outcome.state,
+                state=WINNING if leads else outcome.state,
                 start=start / per_epoch,
                 bend=min(bend, end) / per_epoch,
                 end=end / per_epoch,
@@ -72,102 +72,100 @@ def compute(run: StoredRun) -> Tree:
                 lr=branch.lr,
                 details=style.details(round, outcome),
             )
-            tree[round.phase].append(twig)
-    mark = run.marks.get("best")
-    is_drawn = mark and run.rounds[mark.round - 1].phase == "train"
-    best = (mark.branch, mark.step / per_epoch) if mark and is_drawn else None
+            tree[round.phase].append(edge)
+    ref = run.marks.get("best")
+    is_drawn = ref and run.rounds[ref.round - 1].phase == "train"
+    best = (ref.branch, ref.step / per_epoch) if ref and is_drawn else None
     return Tree(tree["probe"], tree["train"], best, run.info.clock.epochs)
 
 
 def draw(run: StoredRun) -> go.Figure:
-    tree, figure = _within_view(compute(run)), go.Figure()
-    is_crowded = len(tree.twigs) > _CROWDED
-    for look in LOOKS:
-        if twigs := [twig for twig in tree.twigs if twig.look == look]:
-            figure.add_trace(_lines(twigs, look, is_crowded))
-            figure.add_trace(_tips(twigs, look, tree.twigs, is_crowded))
-        if probes := [probe for probe in tree.probes if probe.look == look]:
-            tips = _tips(probes, look, tree.probes, is_crowded=False)
-            figure.add_trace(tips.update(x=[0] * len(probes), xaxis="x2", showlegend=not twigs))
+    tree, figure = _clamp_rates(compute(run)), go.Figure()
+    is_crowded = len(tree.edges) > _CROWDED
+    for state in STYLES:
+        if edges := [edge for edge in tree.edges if edge.state == state]:
+            figure.add_trace(_lines(edges, state, is_crowded))
+            figure.add_trace(_end_markers(edges, state, tree.edges, is_crowded))
+        if probes := [probe for probe in tree.probes if probe.state == state]:
+            ends = _end_markers(probes, state, tree.probes, is_crowded=False)
+            figure.add_trace(ends.update(x=[0] * len(probes), xaxis="x2", showlegend=not edges))
     if tree.best:
         branch, epoch = tree.best
-        star = {"symbol": "star", "size": 17, "color": "white", "line": {"width": 1.6}}
         figure.add_scatter(
             x=[epoch],
-            y=[twig.height_at(epoch) for twig in tree.twigs if twig.branch == branch],
+            y=[edge.height_at(epoch) for edge in tree.edges if edge.branch == branch],
             mode="markers",
-            marker=star,
-            marker_line_color=style.INK,
+            marker={"symbol": "star", "size": 17, "color": "white"},
+            marker_line={"width": 1.6, "color": style.INK},
             name="best weights",
-            hoverinfo="skip",  # or it would hide the details of the branch beneath it
+            hoverinfo="skip",  # keep the hover text of the branch under the star
             cliponaxis=False,
         )
-    figure.update_layout(_axes(tree), showlegend=True)
-    return style.themed(figure, 460)
+    return style.themed(figure.update_layout(_axes(tree), showlegend=True), 460)
 
 
-def _within_view(tree: Tree) -> Tree:
-    twigs = [*tree.probes, *tree.twigs]
-    leading = [twig.lr for twig in twigs if twig.look == WINNING] or [twig.lr for twig in twigs]
-    low, high = min(leading) / _IN_VIEW, max(leading) * _IN_VIEW
+def _clamp_rates(tree: Tree) -> Tree:
+    edges = [*tree.probes, *tree.edges]
+    leading = [edge.lr for edge in edges if edge.state == WINNING] or [edge.lr for edge in edges]
+    low, high = min(leading) / _MAX_RATIO, max(leading) * _MAX_RATIO
 
-    def moved(twig: Twig) -> Twig:
-        if low <= twig.lr <= high:
-            return twig
-        details = f"{twig.details}<br>(its rate is further out than it is drawn)"
-        return replace(twig, lr=min(max(twig.lr, low), high), details=details)
+    def clamped(edge: Edge) -> Edge:
+        if low <= edge.lr <= high:
+            return edge
+        details = f"{edge.details}<br>(its true rate is off the scale)"
+        return replace(edge, lr=min(max(edge.lr, low), high), details=details)
 
-    return replace(tree, probes=[*map(moved, tree.probes)], twigs=[*map(moved, tree.twigs)])
+    return replace(tree, probes=[*map(clamped, tree.probes)], edges=[*map(clamped, tree.edges)])
 
 
-def _lines(twigs: Sequence[Twig], look: str, is_crowded: bool) -> go.Scatter:
-    width = 4.0 if look == WINNING else 1.6
+def _lines(edges: Sequence[Edge], state: str, is_crowded: bool) -> go.Scatter:
+    width = 4.0 if state == WINNING else 1.6
     return go.Scatter(
-        **style.joined(_path(twig, 1 if is_crowded else 12) for twig in twigs),
+        **style.joined(_path(edge, 1 if is_crowded else 12) for edge in edges),
         mode="lines",
-        line={"color": LOOKS[look].colour, "dash": LOOKS[look].dash},
+        line={"color": STYLES[state].colour, "dash": STYLES[state].dash},
         line_width=width * (0.55 if is_crowded else 1),
-        opacity=0.4 if is_crowded and look != WINNING else 1,
-        legendgroup=look,
+        opacity=0.4 if is_crowded and state != WINNING else 1,
+        legendgroup=state,
         showlegend=False,
         hoverinfo="skip",
     )
 
 
-def _path(twig: Twig, pieces: int) -> list[tuple[float, float]]:
-    epochs = (twig.start + (twig.bend - twig.start) * piece / pieces for piece in range(pieces + 1))
-    return [(round(epoch, 4), twig.height_at(epoch)) for epoch in (*epochs, twig.end)]
+def _path(edge: Edge, pieces: int) -> list[tuple[float, float]]:
+    epochs = (edge.start + (edge.bend - edge.start) * piece / pieces for piece in range(pieces + 1))
+    return [(round(epoch, 4), edge.height_at(epoch)) for epoch in (*epochs, edge.end)]
 
 
-def _tips(twigs: Sequence[Twig], look: str, among: Sequence[Twig], is_crowded: bool) -> go.Scatter:
-    # Siblings that differ in another dimension end at the same spot, and share its label.
+def _end_markers(edges: list[Edge], state: str, among: list[Edge], is_crowded: bool) -> go.Scatter:
+    # Siblings with the same rate end at the same spot, so its hover text lists them all.
     at: dict[tuple[float, float], list[str]] = defaultdict(list)
-    for twig in among:
-        at[twig.end, twig.lr].append(twig.details)
-    is_faded = is_crowded and look in ("lost", "pruned", "skipped")
+    for edge in among:
+        at[edge.end, edge.lr].append(edge.details)
+    is_faded = is_crowded and state in ("lost", "pruned", "skipped")
     return go.Scatter(
-        x=np.array([twig.end for twig in twigs]),
-        y=np.array([twig.lr for twig in twigs]),
+        x=np.array([edge.end for edge in edges]),
+        y=np.array([edge.lr for edge in edges]),
         mode="markers",
-        marker={"color": LOOKS[look].colour, "symbol": LOOKS[look].symbol},
+        marker={"color": STYLES[state].colour, "symbol": STYLES[state].symbol},
         marker_size=(3 if len(among) > 10 * _CROWDED else 4.5) if is_crowded else 10,
         opacity=0.7 if is_faded else 1,
-        name=look,
-        legendgroup=look,
-        legendrank=1 if look == WINNING else 2,
-        hovertext=["<br><br>".join(_first(twig.details, at[twig.end, twig.lr])) for twig in twigs],
+        name=state,
+        legendgroup=state,
+        legendrank=1 if state == WINNING else 2,
+        hovertext=[_hover_text(edge.details, at[edge.end, edge.lr]) for edge in edges],
         hoverinfo="text",
     )
 
 
-def _first(own: str, sharing: Sequence[str]) -> list[str]:
+def _hover_text(own: str, sharing: Sequence[str]) -> str:
     more = [f"and {len(sharing) - 4} more"] if len(sharing) > 4 else []
-    return [own, *[other for other in sharing[:4] if other != own][:3], *more]
+    return "<br><br>".join([own, *[other for other in sharing[:4] if other != own][:3], *more])
 
 
 def _axes(tree: Tree) -> dict[str, Any]:
-    twigs = [*tree.probes, *tree.twigs]
-    rates = [rate for twig in twigs for rate in (twig.lr, twig.parent_lr)]
+    edges = [*tree.probes, *tree.edges]
+    rates = [rate for edge in edges for rate in (edge.lr, edge.parent_lr)]
     bottom, top = math.log10(min(rates)), math.log10(max(rates))
     room = max(0.15, 0.05 * (top - bottom))
     axes: dict[str, Any] = {
@@ -176,7 +174,7 @@ def _axes(tree: Tree) -> dict[str, Any]:
         "yaxis": {"title": "searched rate", "range": [bottom - room, top + room]},
     }
     axes["yaxis"] |= style.log_axis(rates)
-    if tree.probes:  # nothing is forked from a probe, so they stand apart from the epochs
+    if tree.probes:  # probes have no children, so they get their own strip left of the epochs
         axes["xaxis"]["domain"] = [0.075, 1]
         axes["yaxis"]["anchor"] = "x2"
         axes["xaxis2"] = {"domain": [0, 0.06], "range": [-1, 1], "fixedrange": True}

@@ -1,4 +1,4 @@
-"""What each page says."""
+"""The contents of the report, the comparison page and their notebook versions."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Summary = Mapping[str, Any]
 
-_MOST_CURVES = 12
+_MAX_CURVES = 12
 _ROUND_COLUMNS = (
     *("round", "phase", "end_epoch", "branches", "winner", "lr", "score", "margin", "noise"),
     "reason",
@@ -30,7 +30,7 @@ _ROUND_COLUMNS = (
 
 @dataclass(frozen=True)
 class Section:
-    """A figure with its words. Of several `figures`, the reader picks one by its name."""
+    """A titled figure. If `figures` has several, the page offers them in a drop-down by name."""
 
     title: str
     caption: str
@@ -80,12 +80,12 @@ def _opening(summary: Summary, runs: Sequence[StoredRun]) -> dict[str, Any]:
         "summary": summary,
         "tiles": list(_tiles(summary)),
         "verdict": {} if folds else verdict(runs[0]),
-        "folds": [{"fold": n} | rows.score_row(fold) for n, fold in enumerate(folds, start=1)],
+        "folds": rows.fold_rows(folds),
     }
 
 
 def _tiles(summary: Summary) -> Iterator[tuple[str, str, str]]:
-    """The headline figures: what each is, its value, and a remark."""
+    """The headline numbers, each as (label, value, remark)."""
     monitor, folds = summary["monitor"], summary.get("folds")
     if summary["best_value"] is not None:
         where = f"at epoch {summary['best_epoch']} of {summary['epochs']}"
@@ -101,10 +101,14 @@ def _tiles(summary: Summary) -> Iterator[tuple[str, str, str]]:
     if last := summary.get("last_values"):
         yield "last rate", brief(last["lr"], 3), f"from {brief(summary['start_values']['lr'], 3)}"
     branches = counted(summary["branches"], "branch")
-    yield "cost", f"{summary['cost_runs']:.2f} runs", f"{branches} in {_clock(summary['seconds'])}"
+    yield (
+        "cost",
+        f"{summary['cost_runs']:.2f} runs",
+        f"{branches} in {_duration(summary['seconds'])}",
+    )
 
 
-def _clock(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
@@ -117,8 +121,8 @@ def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Sectio
     trained = {name: run for name, run in runs.items() if winners.lineage(run)}
     yield _section(
         "The search tree",
-        "Each branch leaves its parent at a new rate, and the winner is the parent of the next "
-        "round. Hover over a branch's end for its details; drag to zoom.",
+        "Each branch continues from its parent with a new rate, and the next round forks from the "
+        "winner. Hover over a branch's end for its details; drag to zoom.",
         {name: tree.draw(run) for name, run in runs.items()},
     )
     yield _section(
@@ -128,7 +132,7 @@ def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Sectio
         {
             ", ".join(filter(None, [name, column])): curves.draw(run, column)
             for name, run in trained.items()
-            for column in curves.columns(run)[:_MOST_CURVES]
+            for column in curves.columns(run)[:_MAX_CURVES]
         },
     )
     yield _section(
@@ -140,7 +144,7 @@ def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Sectio
         "Sensitivity to the rate",
         "A flat line means that the rate mattered little. Pruned branches were scored earlier and "
         "on less data, so they are not joined to the rest; those that diverged have no score, and "
-        "sit at the top. Of a long run, twelve rounds are shown.",
+        "sit at the top. At most twelve rounds are shown.",
         {name: sensitivity.draw(run) for name, run in runs.items() if sensitivity.compute(run)},
     )
     yield _section(
@@ -159,7 +163,7 @@ def _comparison(title: str, figure: Figure) -> Section:
 
 
 def _section(title: str, caption: str, figures: Mapping[str, Figure]) -> Section:
-    # Plotly's own encoder turns what JSON cannot hold, such as NaN, into null.
+    # Go through Plotly's encoder, which turns NaN into null and arrays into JSON.
     return Section(title, caption, {name: json.loads(f.to_json()) for name, f in figures.items()})
 
 

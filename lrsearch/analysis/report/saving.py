@@ -1,4 +1,4 @@
-"""Putting a page on disk without harm to what is there."""
+"""Writing a page to disk."""
 
 from pathlib import Path
 
@@ -10,9 +10,9 @@ _SIGNATURE = b'<meta name="generator" content="lrsearch">'
 
 
 def default_path(folder: Path) -> Path:
-    """The folder's own report, unless something that lrsearch did not write has that name."""
+    """`report.html` in the run folder. A user's own file of that name is never overwritten."""
     path = folder / REPORT
-    if path.is_symlink() or (path.exists() and not _is_ours(path)):
+    if path.is_symlink() or (path.exists() and not (path.is_file() and _is_ours(path))):
         raise InputError(
             f"{path} was not written by lrsearch, so it is left alone. "
             "Name the file to write with --output."
@@ -35,8 +35,6 @@ def save(page: str, path: Path) -> Path:
 
 def _is_ours(path: Path) -> bool:
     try:
-        if not path.is_file():
-            return False
         with path.open("rb") as file:
             return _SIGNATURE in file.read(256)
     except OSError:

@@ -7,12 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from lrsearch.cli.options import AsJson, Device, RunFolder, Weights
+from lrsearch.cli.options import AsJson, Device, RunFolder, Weights, output_option
+from lrsearch.core.words import printable
 
-commands = typer.Typer()
 
-
-@commands.command()
 def test(
     folder: RunFolder,
     split: Annotated[str, typer.Option(help="train, valid or test.")] = "test",
@@ -25,23 +23,19 @@ def test(
 
     chosen: Any = split
     scores = testing.test(folder, split=chosen, weights=weights, device=device)
-    lines = [f"{name}: {value:.5g}" for name, value in scores.items()]
+    lines = [f"{printable(name)}: {value:.5g}" for name, value in scores.items()]
     print(json.dumps(scores, indent=2) if as_json else "\n".join(lines))
 
 
-@commands.command()
 def predict(
     folder: RunFolder,
     inputs: Annotated[list[Path], typer.Argument(help="Images, folders of them, or a table.")],
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE.csv", help="Else standard output."),
-    ] = None,
+    output: Annotated[Path | None, output_option("FILE.csv", "By default, print it.")] = None,
     weights: Weights = "best",
     device: Device = "auto",
     trust: Annotated[bool, typer.Option("--trust", help="Run code that the study names.")] = False,
 ) -> None:
-    """Predict for new files or rows, with the training's preprocessing."""
+    """Predict for new files or rows, preprocessed as in training."""
     from lrsearch.api import predicting
 
     table = predicting.predict(
@@ -53,19 +47,16 @@ def predict(
         print(predicting.as_csv(table), end="")
 
 
-@commands.command()
 def profile(
     folder: RunFolder,
-    batch_size: Annotated[list[int] | None, typer.Option(help="May be repeated.")] = None,
+    batch_size: Annotated[list[int] | None, typer.Option(help="Repeat for several.")] = None,
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Measure the model's latency and throughput by batch size."""
     from lrsearch.api import profiling
+    from lrsearch.cli.text import frame_text
 
     sizes: dict[str, Any] = {"batch_sizes": batch_size} if batch_size else {}
     table = profiling.profile(folder, device=device, **sizes)
-    if as_json:
-        print(table.to_json(orient="records", indent=2))
-    else:
-        print(table.to_string(index=False, float_format="{:,.3f}".format, na_rep="-"))
+    print(table.to_json(orient="records", indent=2) if as_json else frame_text(table, ",.3f"))
