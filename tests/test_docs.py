@@ -3,8 +3,12 @@
 import re
 import shlex
 import shutil
+from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
 
 import lrsearch
 from lrsearch.config import yaml
@@ -18,6 +22,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def run_commands(script):
+    lines = script.splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("lrsearch")]
+    assert commands
+    for words in commands:
+        printed = command(*words[1:])
+        assert printed.code == 0, printed.err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -38,12 +51,38 @@ def test_studies_are_valid_and_links_lead_somewhere(page, tmp_path):
 @pytest.mark.parametrize("name", ["README.md", "docs/commands.md"])
 def test_commands_run(name):
     shutil.copytree(ROOT / "studies", "studies", ignore=shutil.ignore_patterns("runs"))
-    lines = "".join(blocks(ROOT / name, "bash")).splitlines()
-    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("lrsearch")]
-    assert commands
-    for words in commands:
-        printed = command(*words[1:])
-        assert printed.code == 0, printed.err
+    run_commands("".join(blocks(ROOT / name, "bash")))
+
+
+def test_the_recipes_run_from_top_to_bottom():
+    """A block whose first line is a comment with a file's name is saved as that file."""
+    random = np.random.default_rng(0)
+    houses = pd.DataFrame({"area": random.uniform(30, 200, 300), "town": ["a", "b", "c"] * 100})
+    houses.assign(price=houses.area * 3).to_csv("houses.csv", index=False)
+    houses[:5].to_csv("new_houses.csv", index=False)
+    for number in range(40):
+        folder = Path("photos", ("beagle", "collie")[number % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 255, (16, 16, 3), "u1")).save(folder / f"{number}.png")
+
+    names = {}
+    page = (ROOT / "docs/recipes.md").read_text("utf-8")
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S):
+        if saved := re.match(r"# (\w+\.\w+)\n", block):
+            Path(saved[1]).write_text(block, "utf-8")
+        elif language == "bash":
+            run_commands(block)
+        else:
+            exec(block, names)
+    assert names["wider"].summary["status"] == "finished"
+    assert (len(pd.read_csv("prices.csv")), len(pd.read_csv("breeds.csv"))) == (5, 20)
+    assert lrsearch.compare("runs/long", "runs/plain").summary["best"] == "long"
+
+
+def test_the_architecture_examples_run():
+    names = {}
+    for block in blocks(ROOT / "docs/architecture.md", "python"):
+        exec(block, names)
 
 
 def test_python_examples_run():
@@ -53,9 +92,9 @@ def test_python_examples_run():
         exec(block, names)
     assert names["result"].summary["status"] == "finished"
     names |= {"train_loader": names["train"], "valid_loader": names["valid"]}
-    for block in (
-        blocks(ROOT / "README.md", "python") + blocks(ROOT / "docs/analysis.md", "python")[:1]
-    ):
+    for label in "ab":
+        shutil.copytree("runs/quickstart", f"runs/{label}")
+    for block in blocks(ROOT / "README.md", "python") + blocks(ROOT / "docs/analysis.md", "python"):
         exec(block.replace(".show()", ""), names)
     assert names["result"].summary["name"] == "quickstart"
 

@@ -33,30 +33,30 @@ def run(
     from lrsearch.config.source import StudySource
 
     source = StudySource.read(study).with_assignments(assignments or ())
-    _conclude(lambda: start(source, output, resume=not fresh, quiet=quiet))
+    _train_and_print(lambda: start(source, output, resume=not fresh, quiet=quiet))
 
 
 def replay(
     folder: RunFolder,
     to: Annotated[ReplayTarget, typer.Option(help="The weights to reach.")] = ReplayTarget.latest,
     seed: Annotated[int | None, typer.Option(help="Train with this seed.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Stretch it to this many epochs.")] = None,
-    study: Annotated[Path | None, typer.Option(help="Apply it to this study instead.")] = None,
+    epochs: Annotated[int | None, typer.Option(help="Stretch to this many epochs.")] = None,
+    study: Annotated[Path | None, typer.Option(help="Train this study instead.")] = None,
     output: Annotated[Path | None, output_option("DIR", "By default DIR-replay.")] = None,
     quiet: Quiet = False,
 ) -> None:
     """Train a run's schedule again, without searching."""
     from lrsearch.api import replaying
 
-    given = {key: value for key, value in (("seed", seed), ("epochs", epochs)) if value is not None}
-    options: dict[str, Any] = {"to": to.value, "study": study, "output": output, "quiet": quiet}
-    _conclude(lambda: replaying.replay(folder, **options, **given))
+    options: dict[str, Any] = {"seed": seed, "epochs": epochs, "study": study, "output": output}
+    given = {key: value for key, value in options.items() if value is not None}
+    _train_and_print(lambda: replaying.replay(folder, to=to.value, quiet=quiet, **given))
 
 
 def find_lr(
     study: StudyFile, assignments: Assignments = None, as_json: AsJson = False, quiet: Quiet = False
 ) -> None:
-    """Find a good starting rate with short probes, without training further."""
+    """Find a good starting rate with a few short probes."""
     from lrsearch.api.replaying import bracket
     from lrsearch.cli.text import frame_text
     from lrsearch.config.source import StudySource
@@ -75,7 +75,7 @@ def find_lr(
         print(f"\nlr: {found.lr:.3g}  # {found.reason}; cost {found.cost_epochs:.2g} epochs")
 
 
-def _conclude(train: Callable[[], "Result"]) -> None:
+def _train_and_print(train: Callable[[], "Result"]) -> None:
     from lrsearch.cli.text import closing_text
     from lrsearch.engine.ranks import follow_silently, is_follower
     from lrsearch.engine.stopping import Interrupted

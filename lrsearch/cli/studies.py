@@ -26,7 +26,7 @@ def init(path: Annotated[Path, typer.Argument(metavar="[STUDY]")] = Path("study.
 
 
 def check(study: StudyFile, assignments: Assignments = None) -> None:
-    """Validate a study, try a few batches, and estimate time and memory."""
+    """Try a study on a few batches; estimate its time and memory."""
     from lrsearch.cli.text import estimate_text
     from lrsearch.config.source import StudySource
 

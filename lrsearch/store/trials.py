@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
@@ -21,7 +21,7 @@ _STATES = {
 }
 
 
-def direction_of(info: RunInfo) -> str:
+def direction_of(info: RunInfo) -> Literal["minimize", "maximize"]:
     return "minimize" if info.objective.direction == "min" else "maximize"
 
 
@@ -78,14 +78,14 @@ def trials_of(
             curve.setdefault(round.start + outcome.steps, outcome.score)
         params, distributions, others = _parameters(outcome, study)
         facts = {"round": round.index, "phase": round.phase, "state": outcome.state}
-        facts |= {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
+        origin = {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
         trial = create_trial(
             state=state,
             value=curve[max(curve)] if state == TrialState.COMPLETE else None,
             params=params,
             distributions=distributions,
             intermediate_values=curve,
-            user_attrs=facts | others,
+            user_attrs={**facts, **origin, **others},
         )
         started = datetime.fromisoformat(info.created).replace(tzinfo=None)
         trial.datetime_start = started + timedelta(seconds=before)
