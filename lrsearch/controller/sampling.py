@@ -107,7 +107,8 @@ def _ranked_trials(round: Round, objective: Objective) -> list[optuna.trial.Froz
 def _reseeded(sampler: BaseSampler, seed: int) -> BaseSampler:
     """A copy whose draws depend on the round alone, so a resumed run neither repeats nor differs.
 
-    Optuna can only reseed a sampler at random, so this reaches for its generators.
+    Optuna can only reseed a sampler at random, so this reaches for its private generators. The
+    test of a resumed sampler fails if they move.
     """
 
     def reseed(part: BaseSampler, seed: int) -> None:

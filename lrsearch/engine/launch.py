@@ -56,11 +56,12 @@ class Launched:
     is_interrupted: bool = False
 
 
-def _as_the_study_says(run: PreparedRun) -> Executor:
+def executor_for(run: PreparedRun) -> Executor:
+    """In this process, in workers or on a cluster, as the study says."""
     return choice.open_executor(run.job, run.batch_source)
 
 
-def launch(order: Launch, open_executor: OpenExecutor = _as_the_study_says) -> Launched:
+def launch(order: Launch, open_executor: OpenExecutor = executor_for) -> Launched:
     study, folder = order.source.validate(), order.folder
     if folder.is_file():
         raise InputError(f"The output {folder} is a file, not a folder.")
