@@ -36,7 +36,7 @@ class OpenedRun:
         """The run's study, to be run again: on this machine, without its search and trackers."""
         if self.source:
             data, base = dict(self.source.data), self.source.base
-            dimensions = self.source.validate().search.dimensions
+            dimensions: dict[str, Any] = self.source.validate().search.dimensions
         else:
             data, base = dict(self.stored.study), self._study_dir()
             space = self.stored.study["search"]["space"]

@@ -67,7 +67,7 @@ class Controller:
     def next_round(self) -> RoundState | None:
         """The next round, ready to be played, or None when the run is over."""
         plan = self._next_plan()
-        return plan and RoundState(plan, self.history.branches)
+        return RoundState(plan, self.history.branches) if plan else None
 
     def preview(self) -> Sequence[Candidate]:
         """The first root's candidates, so that what they set can be checked before training."""
