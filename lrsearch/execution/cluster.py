@@ -4,25 +4,24 @@ import threading
 import warnings
 from typing import Any
 
+from lrsearch.child_process import WorkerLostError
 from lrsearch.core.errors import RunError, StudyError, import_extra
-from lrsearch.execution.workers import WorkerLostError
 
 _TRANSFER_SECONDS = 600
 """How long a reply that is ready may take to arrive. It can be a snapshot of many gigabytes."""
 
 
 class DaskWorker:
-    """Its host is a Dask actor, which is never spilled or moved, and is freed with the client.
+    """Its server is a Dask actor, which is never spilled or moved, and is freed with the client.
 
     Requests are plain tasks, which go through the scheduler: an actor's own methods would need a
     route from this machine to every worker.
     """
 
     def __init__(self, client: Any, address: str, device: str) -> None:
-        self.name, self.device = f"Dask worker at {address}", device
-        self.is_dismissed = False
+        self.name, self.is_closed = f"Dask worker at {address}", False
         self._client, self._address = client, address
-        self._host = self._submit(_new_host, self.name, actor=True)
+        self._server = self._submit(_new_server, self.name, device, actor=True)
         self._reply: Any = None
         self._is_done = threading.Event()
 
@@ -31,7 +30,7 @@ class DaskWorker:
         return self._reply is not None and not self._reply.done()
 
     def send(self, request: bytes) -> None:
-        self._reply = self._submit(_answer, self._host, request)
+        self._reply = self._submit(_answer, self._server, request)
         self._is_done = is_done = threading.Event()
         self._reply.add_done_callback(lambda _: is_done.set())
 
@@ -48,14 +47,14 @@ class DaskWorker:
             raise WorkerLostError("left the cluster") from None
         except ImportError as error:
             raise RunError(f"The {self.name} needs lrsearch installed: {error}") from error
-        except Exception as error:  # a host raises none, so this is Dask's word for a loss
+        except Exception as error:  # a server never raises, so Dask itself reports a loss
             raise WorkerLostError(f"was lost ({type(error).__name__}: {error})") from error
         self._reply = None
         return reply
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         """The cluster is the user's, so a hung worker is left alone rather than restarted."""
-        self.is_dismissed, self._host = True, None
+        self.is_closed, self._server = True, None
 
     def _submit(self, function: Any, *arguments: Any, **options: Any) -> Any:
         with warnings.catch_warnings():
@@ -88,10 +87,10 @@ class DaskBackend:
         known, self._workers = self._workers, {}
         for address in _addresses(self._client):
             worker = known.get(address)
-            if worker is None or (worker.is_dismissed and not worker.is_stuck):
+            if worker is None or (worker.is_closed and not worker.is_stuck):
                 worker = DaskWorker(self._client, address, self._device)
             self._workers[address] = worker
-        return [worker for worker in self._workers.values() if not worker.is_dismissed]
+        return [worker for worker in self._workers.values() if not worker.is_closed]
 
     def close(self) -> None:
         self._workers.clear()
@@ -106,14 +105,14 @@ def _addresses(client: Any) -> list[str]:
         raise RunError(f"The Dask scheduler cannot be reached: {error}") from error
 
 
-def _new_host(name: str) -> Any:
-    from lrsearch.execution.host import Host
+def _new_server(name: str, device: str) -> Any:
+    from lrsearch.execution.server import WorkerServer
 
-    return Host(name)
+    return WorkerServer(name, device)
 
 
-def _answer(host: Any, request: bytes) -> bytes:
+def _answer(server: Any, request: bytes) -> bytes:
     from distributed import get_worker
 
     actors: dict[Any, Any] = get_worker().state.actors
-    return actors[host.key].answer(request)
+    return actors[server.key].answer(request)

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
-from lrsearch.execution.replay_log import ReplayLog, retrace
+from lrsearch.execution.replay_log import ReplayLog
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
@@ -21,63 +22,61 @@ T = TypeVar("T")
 
 
 class LocalExecutor:
-    """A runner that answers a lack of memory with smaller waves, and goes on."""
+    """A runner that, when memory runs out, goes on with fewer branches at a time."""
 
     def __init__(self, job: Job, batch_source: BatchSource) -> None:
         self._runner = Runner(job, batch_source)
-        self._trails: dict[int, ReplayLog] = {}
+        self._histories: dict[int, ReplayLog] = {}
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         self._runner.place(branches, snapshot)
-        self._trails |= {branch.id: ReplayLog(branch, snapshot) for branch in branches}
+        self._histories |= {branch.id: ReplayLog(branch, snapshot) for branch in branches}
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
-        positions = self._fitting(lambda: self._runner.train(request, limit))
+        positions = self._retry_on_oom(lambda: self._runner.train(request, limit))
         for id, position in positions.items():
-            self._trails[id].trained(request, position)
+            self._histories[id].record_training(request, position)
         return positions
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
-        readings = self._fitting(lambda: self._runner.score(request))
+        results = self._retry_on_oom(lambda: self._runner.score(request))
         for id in request.branches:
-            self._trails[id].was_scored(request)
-        return readings
+            self._histories[id].record_scoring(request)
+        return results
 
     def snapshot(self, branch: int) -> Snapshot:
-        snapshot = self._runner.snapshot(branch)
-        self._trails[branch].restart_from(snapshot)
-        return snapshot
+        return self._histories[branch].restart_from(self._runner.snapshot(branch))
 
     def finalize(self, branch: int) -> Snapshot:
-        snapshot = self._fitting(lambda: self._runner.finalize(branch))
-        self._trails[branch].restart_from(snapshot)
-        return snapshot
+        snapshot = self._retry_on_oom(lambda: self._runner.finalize(branch))
+        return self._histories[branch].restart_from(snapshot)
 
     def export(self, branch: int, kind: Kind) -> Export:
-        return self._fitting(lambda: self._runner.export(branch, kind))
+        return self._retry_on_oom(lambda: self._runner.export(branch, kind))
 
     def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
-        return self._fitting(lambda: self._runner.evaluate(values, weights, split))
+        return self._retry_on_oom(lambda: self._runner.evaluate(values, weights, split))
 
     def drop(self, branches: Sequence[int]) -> None:
         self._runner.drop(branches)
         for id in branches:
-            self._trails.pop(id, None)
+            self._histories.pop(id, None)
 
     def close(self) -> None:
         self._runner.close()
 
-    def _fitting(self, action: Callable[[], T]) -> T:
+    def _retry_on_oom(self, action: Callable[[], T]) -> T:
         is_lost = False
         while True:
             try:
-                if is_lost:
-                    retrace(self._runner, list(self._trails.values()))
+                for history in self._histories.values() if is_lost else ():
+                    self._runner.place([history.branch], history.snapshot)
+                    history.replay(lambda method, *args: getattr(self._runner, method)(*args))
                 return action()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                live = int(min(self._runner.max_live, len(self._trails)))
+                live = int(min(self._runner.max_live, len(self._histories)))
                 if live <= 1:
                     raise RunError(
                         "Even one branch does not fit in memory. Use smaller batches, and "
@@ -88,6 +87,10 @@ class LocalExecutor:
             self._runner.close()
             gc.collect()
             torch.cuda.empty_cache()
-            log.warning(
-                "Out of memory: going on with %d branches at a time.", self._runner.max_live
-            )
+            log.warning("Out of memory: going on with %d branches at a time.", (live + 1) // 2)
+
+
+def evaluate_once(job: Job, batch_source: BatchSource, *arguments: Any) -> Scores:
+    """`Executor.evaluate` on a temporary runner in this process."""
+    with closing(Runner(job, batch_source)) as runner:
+        return runner.evaluate(*arguments)

@@ -20,8 +20,8 @@ from lrsearch.config.study import Study
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.training.copying import own_attributes
 
-_MAKE_THE_TASK = ("task", "callbacks", *BuiltinSettings.model_fields)
-_PRIVATE = ("cluster", *TrackingSettings.model_fields)
+_TASK_KEYS = ("task", "callbacks", *BuiltinSettings.model_fields)
+_SECRET_KEYS = ("cluster", *TrackingSettings.model_fields)
 """These may hold passwords and tokens, which a worker has no use for."""
 
 
@@ -45,7 +45,7 @@ def unpack(packed: bytes, device: str = "cpu") -> Any:
 
 def slimmed(study: Study, keep: Collection[str] = ()) -> Study:
     """The study without the objects that only the controller needs, such as a pruner."""
-    values = {name: v for name, v in _scalars(study).items() if name not in _PRIVATE}
+    values = {name: v for name, v in _scalars(study).items() if name not in _SECRET_KEYS}
     values["search"] = type(study.search).model_construct(**_scalars(study.search))
     return Study.model_construct(**values | {name: getattr(study, name) for name in keep})
 
@@ -60,10 +60,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Optimizer):
             state = value.__getstate__(), own_attributes(value)
             return *blank, state, None, None, _restore_optimizer
+        # Persistent workers stay behind. DataLoader has no public name for their iterator.
         if isinstance(value, DataLoader) and getattr(value, "_iterator", None) is not None:
             return *blank, vars(value) | {"_iterator": None}
         if isinstance(value, Study):
-            return *blank, slimmed(value, _MAKE_THE_TASK).__getstate__()
+            return *blank, slimmed(value, _TASK_KEYS).__getstate__()
         return super().reducer_override(value)
 
 

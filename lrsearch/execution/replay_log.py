@@ -1,60 +1,45 @@
 """How to bring a branch back after its state was lost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any
 
 from lrsearch.core.protocols import Position, Snapshot
-from lrsearch.core.records import Branch, EvalResult, TrainRequest
+from lrsearch.core.records import Branch, TrainRequest
 
 
 @dataclass
 class ReplayLog:
-    """A branch's last snapshot, the legs it was scored on since, and the leg that it is in.
+    """A branch's last snapshot, and the requests that it has been trained and scored on since.
 
-    Training is a function of the snapshot and the step, so going over them again ends in the same
-    bits.
+    Training depends only on the snapshot and the step, so repeating them gives the same bits.
     """
 
     branch: Branch
-    origin: Snapshot | None
+    snapshot: Snapshot | None
     scored: list[TrainRequest] = field(default_factory=list)
     unscored: TrainRequest | None = None
 
-    def restart_from(self, snapshot: Snapshot) -> None:
-        self.origin, self.scored, self.unscored = snapshot, [], None
+    def restart_from(self, snapshot: Snapshot) -> Snapshot:
+        self.snapshot, self.scored, self.unscored = snapshot, [], None
+        return snapshot
 
-    def trained(self, request: TrainRequest, position: Position) -> None:
-        # A branch that diverged has to be let past its last step, to be found out again.
+    def record_training(self, request: TrainRequest, position: Position) -> None:
+        # A diverged branch is `done` early. Its replay must run on until it diverges again.
         until = request.until if position.done else position.step
         self.unscored = replace(request, branches=(self.branch.id,), until=until)
 
-    def was_scored(self, request: TrainRequest) -> None:
+    def record_scoring(self, request: TrainRequest) -> None:
         self.scored.append(replace(request, branches=(self.branch.id,)))
         self.unscored = None
 
+    def replay(self, call: Callable[..., Any], limit: int = 64) -> None:
+        """Repeat the requests through `call(method, *arguments)`, `limit` steps at a time.
 
-class Ground(Protocol):
-    """The part of an executor that a trail is retraced on."""
-
-    def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None: ...
-
-    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]: ...
-
-    def score(self, request: TrainRequest) -> list[EvalResult]: ...
-
-
-def retrace(ground: Ground, trails: Sequence[ReplayLog], limit: int = 64) -> None:
-    """Put branches on an executor, and take each to where it was, `limit` steps to a call."""
-    for trail in trails:
-        ground.place([trail.branch], trail.origin)
-        for request in trail.scored:
-            _finish(ground, request, limit)
-            ground.score(request)
-        if trail.unscored:
-            _finish(ground, trail.unscored, limit)
-
-
-def _finish(ground: Ground, request: TrainRequest, limit: int) -> None:
-    while not all(position.done for position in ground.train(request, limit).values()):
-        pass
+        The branch must have been placed from `snapshot` first.
+        """
+        for request in filter(None, (*self.scored, self.unscored)):
+            while not call("train", request, limit)[self.branch.id].done:
+                pass
+            if request is not self.unscored:
+                call("score", request)

@@ -1,18 +1,24 @@
-"""What the pool needs from a place that has workers: bytes in, bytes out, and a way to give up."""
+"""The main process's side of a worker: what a backend provides, and method calls on top of that."""
 
+import math
+import pickle
+import time
 from collections.abc import Sequence
-from typing import Protocol
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol
 
+from lrsearch.child_process import WorkerLostError
+from lrsearch.execution.packing import Failure
 
-class WorkerLostError(Exception):
-    """A worker died or fell silent, and its branches are gone. The message says which it was."""
+_START_SECONDS = 300
+"""Importing torch and loading the data may take this long, however short `worker_timeout` is."""
 
 
 class Worker(Protocol):
-    """A process that runs a `Host`. It has one request at a time."""
+    """A process that runs a `WorkerServer`. It has one request at a time."""
 
     name: str
-    device: str
 
     def send(self, request: bytes) -> None:
         """Hand over a request without waiting, whatever state the worker is in."""
@@ -20,13 +26,68 @@ class Worker(Protocol):
     def receive(self, timeout: float) -> bytes:
         """The reply. Raises TimeoutError if it is late, and WorkerLostError if none can come."""
 
-    def dismiss(self) -> None:
-        """Give up on this worker. Its fleet never lists it again."""
+    def close(self) -> None:
+        """Give up on this worker. Its backend never lists it again."""
 
 
 class WorkerBackend(Protocol):
     def workers(self) -> Sequence[Worker]:
-        """The workers that there are now, with new ones for the dismissed where that can be."""
+        """The current workers, with new ones in place of closed ones where that is possible."""
 
     def close(self) -> None:
-        """End whatever the fleet started."""
+        """End whatever the backend started."""
+
+
+@dataclass
+class Traffic:
+    """The bytes that have passed between the main process and its workers, and the requests."""
+
+    jobs: int = 0
+    sent: int = 0
+    received: int = 0
+    requests: int = 0
+
+
+class WorkerClient:
+    """Calls a worker's methods, allowing each `timeout` seconds (0 sets no limit).
+
+    `start` and `finish` are separate so that many workers can be busy at once.
+    """
+
+    def __init__(self, worker: Worker, timeout: float, traffic: Traffic) -> None:
+        self.worker, self._timeout, self._traffic = worker, timeout or math.inf, traffic
+        self._began = self._allowed = 0.0
+        self.is_busy = False
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        self.start(method, *arguments)
+        return self.finish()
+
+    def start(self, method: str, *arguments: Any) -> None:
+        request = pickle.dumps((method, arguments))
+        if method == "open":
+            self._traffic.jobs += len(request)
+        else:
+            self._traffic.sent += len(request)
+        self._traffic.requests += 1
+        self.is_busy = True
+        self.worker.send(request)
+        self._began = time.monotonic()
+        self._allowed = max(self._timeout, _START_SECONDS if method == "open" else 0)
+
+    def finish(self) -> Any:
+        """The result. Raises what the worker raised, or WorkerLostError."""
+        reply = self._await_reply()
+        self.is_busy = False
+        self._traffic.received += len(reply)
+        if isinstance(result := pickle.loads(reply), Failure):
+            raise result.rebuilt(self.worker.name)
+        return result
+
+    def _await_reply(self) -> bytes:
+        # Look before checking the deadline: the time may have been spent on another worker.
+        while True:
+            with suppress(TimeoutError):
+                return self.worker.receive(1.0)  # briefly, since on Windows Ctrl-C ends no wait
+            if time.monotonic() - self._began >= self._allowed:
+                raise WorkerLostError(f"was silent for {self._allowed:g} s")

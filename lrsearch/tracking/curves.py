@@ -12,7 +12,7 @@ WINNER = "winner"
 
 
 @dataclass(frozen=True)
-class Point:
+class CurvePoint:
     curve: str
     step: int
     scalars: Scores
@@ -22,26 +22,26 @@ def curve_of(branch: int) -> str:
     return f"branch-{branch}"
 
 
-class Cursor:
-    """A place in a story's points, whose order is the same however the story was told.
+class CurveCursor:
+    """Remembers which points have been sent. Points always come in the same order.
 
-    A point is passed only once the next is asked for, so one that failed to send comes again.
+    A point counts as sent only once the next is asked for, so one that failed comes again.
     """
 
     def __init__(self) -> None:
         self._rounds = 0
-        self._passed: set[tuple[int, str]] = set()
+        self._sent: set[tuple[int, str]] = set()
 
-    def advance(self, story: RunState) -> Iterator[Point | Round]:
-        """The new points, and after the last of a decided round, that round."""
-        for round in filter(None, (*story.rounds[self._rounds :], story.open_round)):
-            for place, point in _points(round, story.opening):
-                if (place, point.curve) not in self._passed:
+    def advance(self, state: RunState) -> Iterator[CurvePoint | Round]:
+        """Yield the new points, and each decided round after its last point."""
+        for round in filter(None, (*state.rounds[self._rounds :], state.open_round)):
+            for index, point in _points(round, state.opening):
+                if (index, point.curve) not in self._sent:
                     yield point
-                    self._passed.add((place, point.curve))
+                    self._sent.add((index, point.curve))
             if round.survivors:
                 yield round
-                self._rounds, self._passed = self._rounds + 1, set()
+                self._rounds, self._sent = self._rounds + 1, set()
 
 
 def final_scores(summary: Mapping[str, Any]) -> Scores:
@@ -51,8 +51,8 @@ def final_scores(summary: Mapping[str, Any]) -> Scores:
     return {k: summary[k] for k in keys if summary[k] is not None} | best | (summary["test"] or {})
 
 
-def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, Point]]:
-    """Each with the place of its reading. A branch with no rival is the winner from the start."""
+def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, CurvePoint]]:
+    """Each point with its result's index. A round's only branch is the winner from the start."""
     objective, more_may_join = opening.info.objective, opening.study["search"]["skip_after"]
     is_alone = len(round.outcomes) == 1 and not more_may_join
     leader = round.outcomes[0] if is_alone else round.winner if round.survivors else None
@@ -60,15 +60,16 @@ def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, Point]]:
     numbers = {f"values/{k}": v for k, v in values.items() if isinstance(v, int | float)}
     seen: dict[tuple[int, int], Scores] = {}
     held_back = []
-    for place, reading in enumerate(round.readings):
-        # A branch can be read twice at one step: on part of the validation data, then on all.
-        known = seen.setdefault((reading.branch, reading.step), {})
-        is_leading = round.phase == "train" and leader and leader.branch.id == reading.branch
-        new = {k: v for k, v in _scalars(reading, objective).items() if k not in known}
+    for index, result in enumerate(round.readings):
+        # A branch can be scored twice at one step: on part of the validation data, then on all.
+        known = seen.setdefault((result.branch, result.step), {})
+        is_leading = round.phase == "train" and leader and leader.branch.id == result.branch
+        new = {k: v for k, v in _scalars(result, objective).items() if k not in known}
         if new:
-            yield place, Point(curve_of(reading.branch), reading.step, new)
-        if new and is_leading and reading.step > round.start:
-            held_back.append((place, Point(WINNER, reading.step, new if known else new | numbers)))
+            yield index, CurvePoint(curve_of(result.branch), result.step, new)
+        if new and is_leading and result.step > round.start:
+            scalars = new if known else new | numbers
+            held_back.append((index, CurvePoint(WINNER, result.step, scalars)))
         known |= new
         if is_alone:
             yield from held_back
@@ -76,15 +77,15 @@ def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, Point]]:
     yield from held_back
 
 
-def _scalars(reading: EvalResult, objective: Objective) -> Scores:
+def _scalars(result: EvalResult, objective: Objective) -> Scores:
     """Named as in the history, which shows the best kind of weights."""
-    best, _ = objective.best_of(reading) or ("raw", None)
-    scalars = {f"train_{name}": value for name, value in reading.train.items()}
-    scalars |= {f"lr/group-{group}": rate for group, rate in enumerate(reading.rates)}
-    prefix = "rung" if reading.partial else "valid"
-    for kind, scores in reading.valid.items():
+    best, _ = objective.best_of(result) or ("raw", None)
+    scalars = {f"train_{name}": value for name, value in result.train.items()}
+    scalars |= {f"lr/group-{group}": rate for group, rate in enumerate(result.rates)}
+    prefix = "rung" if result.partial else "valid"
+    for kind, scores in result.valid.items():
         if kind == best:
             scalars |= {f"{prefix}_{name}": value for name, value in scores.items()}
-        if len(reading.valid) > 1 or kind != best:
+        if len(result.valid) > 1 or kind != best:
             scalars |= {f"{prefix}_{name}/{kind}": value for name, value in scores.items()}
     return scalars

@@ -63,7 +63,7 @@ class Display(Observer):
         self._info = opening.info
         self._spent = sum(round.steps for round in opening.rounds)
         budget = opening.study["search"]["budget"]
-        self._ceiling = budget * self._info.clock.total if isinstance(budget, float) else None
+        self._budget_steps = budget * self._info.clock.total if isinstance(budget, float) else None
         if self._console.is_interactive and not self._console.is_jupyter:
             # The user's own prints go above the table, unless they are meant for a file or pipe.
             self._live = Live(
@@ -133,7 +133,7 @@ class Display(Observer):
         table = Table(box=None, pad_edge=False)
         for heading in ("branch", "values", "train_loss", score, "state", "progress"):
             table.add_column(Text(heading), no_wrap=heading != "values")
-        losses = {reading.branch: reading.train.get("loss") for reading in round.readings}
+        losses = {result.branch: result.train.get("loss") for result in round.readings}
         losses |= {id: at.loss for id, at in positions.items() if at.loss is not None}
         bar_width = min(20, self._console.width // 8)
         for outcome in shown:
@@ -157,7 +157,7 @@ class Display(Observer):
         began, spent_then = self._since = self._since or (now, spent)
         where = "probing" if round.phase == "probe" else wording.epoch(reached, clock)
         status = f"round {round.index}, {where}, cost {spent / clock.total:.2f} runs"
-        whole = self._ceiling or (spent * clock.total / reached if reached else None)
+        whole = self._budget_steps or (spent * clock.total / reached if reached else None)
         if whole is None or spent <= spent_then:
             return status
         left = max(0, whole - spent) * (now - began) / (spent - spent_then)

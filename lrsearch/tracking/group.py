@@ -1,4 +1,4 @@
-"""Telling several observers, none of whom may end the run."""
+"""Passing events to several observers, so that an error in one cannot end the run."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,27 +20,27 @@ class Observers(Observer):
         self._warned: set[int] = set()
 
     def run_started(self, opening: RunStart) -> None:
-        self._tell("run_started", opening)
+        self._notify_all("run_started", opening)
 
     def round_moved(self, so_far: Round, positions: Mapping[int, Position]) -> None:
-        self._tell("round_moved", so_far, positions)
+        self._notify_all("round_moved", so_far, positions)
 
     def round_ended(self, round: Round) -> None:
-        self._tell("round_ended", round)
+        self._notify_all("round_ended", round)
 
     def folder_changed(self) -> None:
-        self._tell("folder_changed")
+        self._notify_all("folder_changed")
 
     def run_ended(self, summary: Mapping[str, Any]) -> None:
         with ExitStack() as each:  # a second Ctrl-C cuts one short, and the rest still close
             for member in reversed(self._members):
-                each.callback(self._tell_one, member, "run_ended", summary)
+                each.callback(self._notify, member, "run_ended", summary)
 
-    def _tell(self, event: str, *arguments: Any) -> None:
+    def _notify_all(self, event: str, *arguments: Any) -> None:
         for member in self._members:
-            self._tell_one(member, event, *arguments)
+            self._notify(member, event, *arguments)
 
-    def _tell_one(self, member: Observer, event: str, *arguments: Any) -> None:
+    def _notify(self, member: Observer, event: str, *arguments: Any) -> None:
         try:
             getattr(member, event)(*arguments)
         except Exception as error:

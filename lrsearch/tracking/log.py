@@ -11,9 +11,9 @@ from lrsearch.store import files, layout
 from lrsearch.tracking import wording
 
 
-class _Handler(logging.FileHandler):
+class _SilentFileHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """On a full disk it is the failed commit that says so."""
+        """Stay silent on a full disk: the commit that fails next reports it."""
 
 
 class RunLog(Observer):
@@ -24,7 +24,8 @@ class RunLog(Observer):
 
     def run_started(self, opening: RunStart) -> None:
         self._info = opening.info
-        self._handler = _Handler(files.inside(opening.folder, layout.LOG), encoding="utf-8")
+        path = files.inside(opening.folder, layout.LOG)
+        self._handler = _SilentFileHandler(path, encoding="utf-8")
         self._handler.setFormatter(
             logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
         )

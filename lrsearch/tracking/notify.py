@@ -36,9 +36,9 @@ class Notifier:
         self._services: dict[str, Any] = {}
         self._sent = dict.fromkeys(settings.urls, 0)
 
-    def __call__(self, story: RunState, alive: Alive) -> None:
-        lines = [line for event, line in _news(story) if event in self._settings.events]
-        has_failed = story.summary is not None and story.summary["status"] == "failed"
+    def __call__(self, state: RunState, alive: Alive) -> None:
+        lines = [line for event, line in _events(state) if event in self._settings.events]
+        has_failed = state.summary is not None and state.summary["status"] == "failed"
         refused = []
         for url, sent in self._sent.items():
             if not lines[sent:]:
@@ -47,7 +47,7 @@ class Notifier:
                 self._services[url] = service_at(url)
             # Declared as text, users' names are escaped for services that speak HTML or Markdown.
             if self._services[url].notify(
-                title=f"lrsearch: {story.title}",
+                title=f"lrsearch: {state.title}",
                 body=scrub(_digest(lines[sent:]), self._settings.urls),
                 body_format="text",
                 notify_type="failure" if has_failed else "info",
@@ -59,10 +59,10 @@ class Notifier:
             raise RuntimeError(f"{', '.join(refused)} did not take the message")
 
 
-def _news(story: RunState) -> Iterator[tuple[Event, str]]:
-    """What happened in this process. Rounds from before a resume were told then."""
-    info = story.opening.info
-    for round in story.rounds[len(story.opening.rounds) :]:
+def _events(state: RunState) -> Iterator[tuple[Event, str]]:
+    """The events of this process. Rounds from before a resume have been sent already."""
+    info = state.opening.info
+    for round in state.rounds[len(state.opening.rounds) :]:
         yield "round", wording.round_line(round, info)
         if skipped := [o.branch for o in round.outcomes if o.state == "skipped"]:
             rates = ", ".join(f"{branch.lr:.3g}" for branch in skipped)
@@ -72,7 +72,7 @@ def _news(story: RunState) -> Iterator[tuple[Event, str]]:
                 "early_stop",
                 f"stopping early after round {round.index}: {_EARLY_STOPS[round.stop]}",
             )
-    if (summary := story.summary) is not None:
+    if (summary := state.summary) is not None:
         line = f"{summary['status']}: {summary['reason'][:500]}"
         if summary["best_value"] is not None:
             line += (

@@ -6,20 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lrsearch.child_process import Isolated
+from lrsearch.child_process import IsolatedFunction
 from lrsearch.config.secrets import expand
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError, import_extra
 from lrsearch.core.protocols import Observer, RunStart
 from lrsearch.core.trackers import Tracker
-from lrsearch.store.mirror.outbox import Packer, Sweeper
-from lrsearch.store.mirror.remote import Remote
+from lrsearch.store.mirror.outbox import OutboxCleaner, OutboxWriter
+from lrsearch.store.mirror.remote import Mirror
 from lrsearch.store.mirror.upload import Uploader
 from lrsearch.store.reader import StoredRun
-from lrsearch.tracking.following import Follower, Followers, Signal
 from lrsearch.tracking.group import Observers
 from lrsearch.tracking.notify import Notifier, service_at
-from lrsearch.tracking.trials import OptunaMirror, database_url
+from lrsearch.tracking.threads import Signal, TrackerThread, TrackerThreads
+from lrsearch.tracking.trials import OptunaTracker, database_url
 from lrsearch.tracking.wandb import WeightsAndBiases
 
 _HUNG_AFTER = 300.0
@@ -31,7 +31,7 @@ def build_trackers(
     fold: int | None = None,
     signal: Signal = lambda: None,
 ) -> list[Observer]:
-    """Refuses what cannot work. Nothing is written, started or sent until the run starts."""
+    """Check the trackers' settings. Nothing is written, started or sent until the run starts."""
     return _with_copies(_reporters(study), study, base, fold, signal)
 
 
@@ -44,53 +44,53 @@ def complete_copies(
     observers.run_ended(summary)
 
 
-def mirror_of(template: str, base: Path, fold: int | None) -> Remote:
-    with _about("mirror"):
-        return Remote.at(expand(template), base, fold)
+def mirror_of(template: str, base: Path, fold: int | None) -> Mirror:
+    with _blaming_key("mirror"):
+        return Mirror.at(expand(template), base, fold)
 
 
-def _reporters(study: Study) -> list[Follower]:
-    members = [Follower("The Optuna journal", OptunaMirror())]
+def _reporters(study: Study) -> list[TrackerThread]:
+    threads = [TrackerThread("The Optuna journal", OptunaTracker())]
     if study.tensorboard:
-        with _about("tensorboard"):
+        with _blaming_key("tensorboard"):
             import_extra("tensorboard", "tensorboard")
         from lrsearch.tracking.tensorboard import TensorBoard
 
-        members.append(Follower("TensorBoard", TensorBoard()))
+        threads.append(TrackerThread("TensorBoard", TensorBoard()))
     if study.wandb:
         if importlib.util.find_spec("wandb") is None:  # only its own process need import it
-            with _about("wandb"):
+            with _blaming_key("wandb"):
                 import_extra("wandb", "wandb")
-        members.append(_isolated("Weights & Biases", WeightsAndBiases(study.wandb)))
+        threads.append(_isolated("Weights & Biases", WeightsAndBiases(study.wandb)))
     if study.notify:
-        with _about("notify"):
+        with _blaming_key("notify"):
             for url in study.notify.urls:
                 service_at(url)
-        members.append(_isolated("Notification", Notifier(study.notify), study.notify.urls))
-    return members
+        threads.append(_isolated("Notification", Notifier(study.notify), study.notify.urls))
+    return threads
 
 
 def _with_copies(
-    members: list[Follower], study: Study, base: Path, fold: int | None, signal: Signal
+    threads: list[TrackerThread], study: Study, base: Path, fold: int | None, signal: Signal
 ) -> list[Observer]:
     if study.storage:
-        with _about("storage"):
-            trials = OptunaMirror(database_url(expand(study.storage), base))
-        members.append(_isolated("The Optuna storage", trials, [study.storage]))
+        with _blaming_key("storage"):
+            trials = OptunaTracker(database_url(expand(study.storage), base))
+        threads.append(_isolated("The Optuna storage", trials, [study.storage]))
     if not study.mirror:
-        return [Followers(members, signal)]
+        return [TrackerThreads(threads, signal)]
     remote = mirror_of(study.mirror, base, fold)
-    follower = _isolated if remote.needs_network else Follower
-    members.append(follower("The mirror", Uploader(remote), [study.mirror]))
-    return [Packer(), Followers(members, signal), Sweeper()]
+    make_thread = _isolated if remote.needs_network else TrackerThread
+    threads.append(make_thread("The mirror", Uploader(remote), [study.mirror]))
+    return [OutboxWriter(), TrackerThreads(threads, signal), OutboxCleaner()]
 
 
-def _isolated(name: str, tracker: Tracker, urls: Sequence[str] = ()) -> Follower:
-    return Follower(name, Isolated(tracker, _HUNG_AFTER), urls)
+def _isolated(name: str, tracker: Tracker, urls: Sequence[str] = ()) -> TrackerThread:
+    return TrackerThread(name, IsolatedFunction(tracker, _HUNG_AFTER), urls)
 
 
 @contextmanager
-def _about(key: str) -> Iterator[None]:
+def _blaming_key(key: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -1,8 +1,11 @@
-"""Mirroring branches to an Optuna storage, as trials."""
+"""Writing branches to an Optuna storage, as trials."""
 
 import logging
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import optuna
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
@@ -13,7 +16,6 @@ from lrsearch.core.protocols import RunStart
 from lrsearch.core.trackers import Alive, RunState
 from lrsearch.store import files, layout
 from lrsearch.store.trials import direction_of, trials_of
-from lrsearch.tracking.following import THREAD
 
 
 def database_url(given: str, base: Path) -> str:
@@ -39,8 +41,8 @@ def database_url(given: str, base: Path) -> str:
     return url.render_as_string(hide_password=False)
 
 
-class OptunaMirror:
-    """Only decided branches are mirrored, so a kill leaves no trial running.
+class OptunaTracker:
+    """Only decided branches are written, so a kill leaves no trial running.
 
     Without a `url` the storage is a journal file in the run folder.
     """
@@ -50,11 +52,11 @@ class OptunaMirror:
         self._storage: BaseStorage | None = None
         self._rounds, self._seconds = 0, 0.0
 
-    def __call__(self, story: RunState, alive: Alive) -> None:
-        opening = story.opening
+    def __call__(self, state: RunState, alive: Alive) -> None:
+        opening = state.opening
         # After a failure nobody knows what arrived, so the storage is asked again.
         storage, self._storage = self._storage or self._connect(opening), None
-        for round in story.rounds[self._rounds :]:
+        for round in state.rounds[self._rounds :]:
             for trial in trials_of(round, opening.info, dict(opening.study), self._seconds):
                 if trial.user_attrs["branch"] not in self._known:
                     storage.create_new_trial(self._study, trial)
@@ -63,12 +65,11 @@ class OptunaMirror:
         self._storage = storage
 
     def _connect(self, opening: RunStart) -> BaseStorage:
-        for handler in logging.getLogger("optuna").handlers:
-            handler.addFilter(_not_from_a_tracker)
         info = opening.info
-        storage = _database(self._url) if self._url else _journal(opening.folder)
+        ping = {"pool_pre_ping": True}  # between rounds, a server may drop the idle connection
+        storage = RDBStorage(self._url, ping) if self._url else _journal(opening.folder)
         name = f"{info.name}-{info.uid}" if self._url else info.name
-        with suppress(optuna.exceptions.DuplicatedStudyError):
+        with suppress(optuna.exceptions.DuplicatedStudyError), _optuna_silenced():
             direction = optuna.study.StudyDirection[direction_of(info).upper()]
             storage.create_new_study([direction], name)
         self._study: int = storage.get_study_id_from_name(name)
@@ -78,26 +79,19 @@ class OptunaMirror:
         return storage
 
 
-def _database(url: str) -> BaseStorage:
-    # Hours can pass between rounds, and servers drop idle connections.
-    return RDBStorage(url, engine_kwargs={"pool_pre_ping": True})
-
-
 def _journal(folder: Path) -> BaseStorage:
     path = files.inside(folder, layout.JOURNAL)
     path.unlink(missing_ok=True)  # a kill may have torn it, and the records hold it all
-    return JournalStorage(JournalFileBackend(str(path), lock_obj=_NoLock()))  # type: ignore[arg-type]
+    lock: Any = threading.Lock()  # Optuna's own lock is a file, which would outlive a kill
+    return JournalStorage(JournalFileBackend(str(path), lock_obj=lock))
 
 
-class _NoLock:
-    """The folder has one writer already, and Optuna's lock file would outlive a kill."""
-
-    def acquire(self) -> bool:
-        return True
-
-    def release(self) -> None:
-        pass
-
-
-def _not_from_a_tracker(record: logging.LogRecord) -> bool:
-    return record.threadName != THREAD
+@contextmanager
+def _optuna_silenced() -> Iterator[None]:
+    """Optuna announces each new study. Only this thread is silenced, not the user's own studies."""
+    thread = threading.get_ident()
+    with ExitStack() as cleanup:
+        for handler in logging.getLogger("optuna").handlers:
+            handler.addFilter(others_only := lambda record: record.thread != thread)
+            cleanup.callback(handler.removeFilter, others_only)
+        yield

@@ -1,40 +1,40 @@
-"""Weights & Biases: one of its runs for one of ours, however often that resumes."""
+"""Weights & Biases: a search is one W&B run, however often it resumes."""
 
 import os
 from typing import Any
 
 from lrsearch.config.tracking import WandbSettings
 from lrsearch.core.trackers import Alive, RunState
-from lrsearch.tracking.curves import Cursor, Point, final_scores
+from lrsearch.tracking.curves import CurveCursor, CurvePoint, final_scores
 
 
 class WeightsAndBiases:
-    """Rows are numbered by their place in the story, so a resume skips those that W&B has."""
+    """Rows are numbered in a fixed order, so a resume skips those that W&B has."""
 
     def __init__(self, settings: WandbSettings) -> None:
         self._settings = settings
         self._run: Any = None
-        self._cursor = Cursor()
+        self._cursor = CurveCursor()
         self._row = self._rows_there = 0
 
-    def __call__(self, story: RunState, alive: Alive) -> None:
-        run = self._run = self._run or self._open(story)
-        for point in self._cursor.advance(story):
-            if isinstance(point, Point):
+    def __call__(self, state: RunState, alive: Alive) -> None:
+        run = self._run = self._run or self._open(state)
+        for point in self._cursor.advance(state):
+            if isinstance(point, CurvePoint):
                 if self._row >= self._rows_there:
                     row = {f"{point.curve}/{name}": value for name, value in point.scalars.items()}
                     run.log(row | {"step": point.step}, step=self._row, commit=True)
                 self._row += 1
             alive()
-        if (summary := story.summary) is not None:
+        if (summary := state.summary) is not None:
             import wandb
 
             run.summary.update(final_scores(summary) | {"status": summary["status"]})
             run.finish(exit_code=int(summary["status"] == "failed"))
             wandb.teardown()
 
-    def _open(self, story: RunState) -> Any:
-        opening, settings = story.opening, self._settings
+    def _open(self, state: RunState) -> Any:
+        opening, settings = state.opening, self._settings
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # this process is the tracker's own
         import wandb
 
@@ -46,7 +46,7 @@ class WeightsAndBiases:
             mode="offline" if settings.offline else None,
             id=opening.info.uid,
             resume="allow",
-            name=story.title,
+            name=state.title,
             group=None if opening.info.fold is None else opening.info.name,
             dir=opening.folder,
             config={**opening.study, **({"class_counts": counts} if counts else {})},

@@ -9,16 +9,16 @@ from tests.execution.stage import LastingBackend
 
 
 @pytest.fixture(scope="session")
-def fleet():
-    fleet = LastingBackend(["cpu", "cpu"], threads=1)
-    yield fleet
-    fleet.end()
+def backend():
+    backend = LastingBackend(["cpu", "cpu"], threads=1)
+    yield backend
+    backend.end()
 
 
 @pytest.fixture
-def lasting_workers(fleet, monkeypatch):
+def lasting_workers(backend, monkeypatch):
     """`workers=2` takes the two processes that are running already."""
-    monkeypatch.setattr(choice, "ProcessBackend", lambda devices, threads: fleet)
+    monkeypatch.setattr(choice, "ProcessBackend", lambda devices, threads: backend)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ They are plain functions so that they can also be run inside torchrun.
 import copy
 import itertools
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
@@ -16,7 +16,7 @@ import lrsearch
 from lrsearch.core.records import TrainRequest
 from lrsearch.training.nested import is_plain, tensors_in
 from tests.execution.stage import branches, finish, local
-from tests.tiny import make_task
+from tests.tiny import batches, make_task
 
 EPOCH = 12
 CLAUSES = {}
@@ -42,22 +42,22 @@ def epoch(number, *ids, **options):
     return TrainRequest(ids, number * EPOCH, **{"kinds": ("raw",)} | options)
 
 
-def numbers(readings):
-    return [(r.branch, r.step, r.train, r.valid, r.rates, r.batch_losses) for r in readings]
+def numbers(results):
+    return [(r.branch, r.step, r.train, r.valid, r.rates, r.batch_losses) for r in results]
 
 
 def two_rounds(executor):
     """A rung, a pruning, a fork and a window: every kind of call, with all that it returned."""
     executor.place(branches(0.01, 0.03, 0.1), None)
-    readings = finish(executor, TrainRequest((0, 1, 2), 5, ("raw",), partial=True, closes=False))
+    results = finish(executor, TrainRequest((0, 1, 2), 5, ("raw",), partial=True, closes=False))
     executor.drop([0])
-    readings += finish(executor, epoch(1, 1, 2))
+    results += finish(executor, epoch(1, 1, 2))
     parent = executor.finalize(2)
     executor.drop([1, 2])
     executor.place(branches(0.05, 0.02, first=3, parent=2), parent)
-    readings += finish(executor, epoch(2, 4, 3, kinds=("raw", "mean", "ema"), window=(18, 24)))
+    results += finish(executor, epoch(2, 4, 3, kinds=("raw", "mean", "ema"), window=(18, 24)))
     exports = [executor.export(3, kind) for kind in ("raw", "mean", "ema")]
-    return numbers(readings), [(e["model"], e["optimizer"]["state"]) for e in exports]
+    return numbers(results), [(e["model"], e["optimizer"]["state"]) for e in exports]
 
 
 @clause
@@ -108,10 +108,10 @@ def children_leave_their_parent_as_it_was(subject):
         finish(executor, epoch(1, 0))
         before = copy.deepcopy(parent := executor.finalize(0))
         executor.place(branches(0.02, 0.02, 0.02, first=1, parent=0), parent)
-        readings = finish(executor, epoch(2, 1, 2, 3))
+        results = finish(executor, epoch(2, 1, 2, 3))
     assert all(map(torch.equal, tensors_in(parent), tensors_in(before)))
     assert is_plain(parent) and all(tensor.is_cpu for tensor in tensors_in(parent))
-    assert readings[0].valid == readings[1].valid == readings[2].valid
+    assert results[0].valid == results[1].valid == results[2].valid
 
 
 @clause
@@ -128,9 +128,9 @@ def waves_change_nothing(subject):
 def divergence_is_a_result(subject):
     with subject.opened() as executor:
         executor.place(branches(1e30, 0.05, 1e25), None)
-        readings = finish(executor, epoch(1, 0, 1, 2))
-    assert [reading.fault for reading in readings] == ["diverged", None, "diverged"]
-    assert readings[1].step == EPOCH and readings[1].valid["raw"]["loss"] < 1.1
+        results = finish(executor, epoch(1, 0, 1, 2))
+    assert [result.fault for result in results] == ["diverged", None, "diverged"]
+    assert results[1].step == EPOCH and results[1].valid["raw"]["loss"] < 1.1
 
 
 @clause
@@ -140,9 +140,26 @@ def an_empty_fork_and_a_second_drop_are_harmless(subject):
         executor.place(branches(0.05, 0.1), None)
         for ids in ([], [1], [1]):
             executor.drop(ids)
-        assert [reading.step for reading in finish(executor, TrainRequest((0,), 0, ("raw",)))] == [
-            0
-        ]
+        assert [result.step for result in finish(executor, TrainRequest((0,), 0, ("raw",)))] == [0]
+
+
+@clause
+def any_weights_are_evaluated_and_no_live_branch_changes(subject):
+    task = replace(make_task(norm=True), test_loader=batches(40, 16, 2))
+    model = copy.deepcopy(task.model).eval()
+    for parameter in model.parameters():
+        parameter.detach().mul_(0.5)
+    outcomes = []
+    for splits in ([], ["test", "valid", "train"]):
+        with subject.opened(task) as executor:
+            executor.place(branches(0.01, 0.1), None)
+            executor.train(epoch(1, 0, 1), 3)
+            for split in splits:
+                scores = executor.evaluate({"lr": 0.1}, model.state_dict(), split)
+                x, y = map(torch.cat, zip(*getattr(task, f"{split}_loader"), strict=True))
+                assert scores["loss"] == pytest.approx(task.loss(model(x), y).item(), rel=1e-4)
+            outcomes.append(numbers(finish(executor, epoch(1, 0, 1))))
+    subject.assert_agrees(*outcomes)
 
 
 class Faulty(lrsearch.Callback):
@@ -160,7 +177,7 @@ def an_exception_comes_with_its_traceback(subject):
     assert "in on_batch_end" in "".join(traceback.format_exception(caught.value))
 
 
-class Diary(lrsearch.Callback):
+class EventLog(lrsearch.Callback):
     def __init__(self):
         self.events = []
 
@@ -176,9 +193,9 @@ class Diary(lrsearch.Callback):
 
 @clause
 def callbacks_follow_their_lineage(subject):
-    with subject.opened(callbacks=[Diary()]) as executor:
+    with subject.opened(callbacks=[EventLog()]) as executor:
         executor.place(branches(0.05, 0.1), None)
-        assert [reading.wants_stop for reading in finish(executor, epoch(1, 0, 1))] == [True] * 2
+        assert [result.wants_stop for result in finish(executor, epoch(1, 0, 1))] == [True] * 2
         executor.place(branches(0.1, first=2, parent=1), executor.finalize(1))
         finish(executor, epoch(2, 2))
         assert executor.finalize(2)["callbacks"] == [

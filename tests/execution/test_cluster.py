@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import lrsearch
-from tests.execution.mishaps import Mishap
+from tests.execution.faults import Fault
 from tests.execution.stage import free_port, wait_until
 from tests.tiny import assert_same_run, greedy
 
@@ -35,7 +35,7 @@ def from_file(output, cluster=None, **arguments):
     return lrsearch.run(study, output=output, quiet=True, cluster=cluster, **PLAIN)
 
 
-def hosts(client):
+def servers(client):
     return sum(client.run(lambda dask_worker: len(dask_worker.state.actors)).values())
 
 
@@ -44,7 +44,19 @@ def test_a_task_file_that_workers_lack_with_a_loaders_own_workers(client, tmp_pa
     file = str(tmp_path / "scale.txt")
     spread = from_file("spread", client.scheduler.address, file=file, workers=1)
     assert_same_run(spread, from_file("alone", file=file))
-    wait_until(lambda: not hosts(client), seconds=10)
+    wait_until(lambda: not servers(client), seconds=10)
+
+
+@pytest.mark.slow
+def test_the_workers_processes_are_left_as_they_were(client):
+    def look():
+        import multiprocessing.reduction
+
+        is_patched = hasattr(multiprocessing.reduction.ForkingPickler, "reducer_override")
+        return is_patched, multiprocessing.current_process().daemon
+
+    greedy(cluster=client, epochs=1)
+    assert set(client.run(look).values()) == {(False, True)}
 
 
 @pytest.mark.slow
@@ -58,7 +70,7 @@ def test_data_that_a_worker_cannot_read_is_refused_before_training(client):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["hang", "kill"])
 def test_a_lost_worker_costs_a_retry(how, client, tmp_path):
-    settings = PLAIN | {"callbacks": [Mishap("trace", how, branch=4, step=17)]}
+    settings = PLAIN | {"callbacks": [Fault("trace", how, branch=4, step=17)]}
     try:
         result = greedy(cluster=client, worker_timeout=5 if how == "hang" else 600, **settings)
         assert_same_run(result, greedy(**settings))

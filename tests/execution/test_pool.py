@@ -1,8 +1,9 @@
-"""Lost workers. Hosts in this process make the many cases quick; real deaths are tested beside."""
+"""Lost workers. These run in this process, for speed; test_processes.py kills real ones."""
 
 import pickle
 import signal
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -10,52 +11,45 @@ import pytest
 import torch
 
 import lrsearch
+from lrsearch.child_process import WorkerLostError
 from lrsearch.core.records import TrainRequest
 from lrsearch.execution import choice
-from lrsearch.execution.host import Host
 from lrsearch.execution.pool import PoolExecutor
-from lrsearch.execution.workers import WorkerLostError
+from lrsearch.execution.server import WorkerServer
 from lrsearch.store.reader import StoredRun
 from tests.execution.contract import epoch, two_rounds
-from tests.execution.mishaps import Mishap
+from tests.execution.faults import Fault
 from tests.execution.stage import branches, finish, local, prepared
-from tests.tiny import assert_same_run, greedy, make_task
+from tests.tiny import assert_same_run, batches, greedy, make_task
 
 
-@pytest.fixture(autouse=True)
-def _undo_what_hosts_do_to_their_process(monkeypatch):
-    monkeypatch.setattr(ForkingPickler, "reducer_override", lambda *_: NotImplemented, False)
-
-
-class Mortal:
-    """A real host that is lost, after doing the work, on the requests that `is_fatal` picks."""
-
-    device = "cpu"
+class FailingWorker:
+    """A real server that is lost, after doing the work, on the requests that `is_fatal` picks."""
 
     def __init__(self, name, is_fatal):
-        self.name, self._host, self._is_fatal = name, Host(name), is_fatal
-        self.requests, self.is_dismissed = [], False
+        self.name, self._server, self._is_fatal = name, WorkerServer(name, "cpu"), is_fatal
+        self.requests, self.is_closed = [], False
 
     def send(self, request):
         self.requests.append(pickle.loads(request))
-        self._reply = self._host.answer(request)
+        self.reply = self._server.answer(request)
 
     def receive(self, timeout):
         if self._is_fatal(*self.requests[-1]):
             raise WorkerLostError("died")
-        return self._reply
+        return self.reply
 
-    def dismiss(self):
-        self.is_dismissed = True
+    def close(self):
+        self.is_closed = True
 
 
-class Mortals:
+class FailingBackend:
     def __init__(self, count=2, is_fatal=lambda method, arguments: False):
         self.count, self._is_fatal, self.all = count, is_fatal, []
 
     def workers(self):
-        while len(alive := [each for each in self.all if not each.is_dismissed]) < self.count:
-            self.all.append(Mortal(f"worker {len(self.all)}", self._is_fatal))
+        while len(alive := [each for each in self.all if not each.is_closed]) < self.count:
+            self.all.append(FailingWorker(f"worker {len(self.all)}", self._is_fatal))
         return alive
 
     def close(self):
@@ -63,10 +57,10 @@ class Mortals:
 
 
 @contextmanager
-def pool(fleet, task=None, **settings):
+def pool(backend, task=None, **settings):
     with (
         prepared(task, **settings) as run,
-        closing(PoolExecutor(run.job, run.batch_source, fleet)) as it,
+        closing(PoolExecutor(run.job, run.batch_source, backend)) as it,
     ):
         yield it
 
@@ -91,47 +85,64 @@ def test_a_loss_at_any_request_changes_no_bit(method, number):
     task = make_task(dropout=0.2, norm=True)
     with local(task, ema=0.9, accumulate=5) as reference:
         expected = two_rounds(reference)
-    with pool(fleet := Mortals(2, nth(number, method)), task, ema=0.9, accumulate=5) as executor:
+    with pool(
+        backend := FailingBackend(2, nth(number, method)), task, ema=0.9, accumulate=5
+    ) as executor:
         torch.testing.assert_close(two_rounds(executor), expected, rtol=0, atol=0)
-    assert sum(worker.is_dismissed for worker in fleet.all) == 1
+    assert sum(worker.is_closed for worker in backend.all) == 1
 
 
 def test_a_branch_that_had_diverged_is_found_out_again():
-    with pool(Mortals(1, nth(1, "score"))) as executor:
+    with pool(FailingBackend(1, nth(1, "score"))) as executor:
         executor.place(branches(1e30, 0.1), None)
         assert [r.fault for r in finish(executor, epoch(1, 0, 1))] == ["diverged", None]
 
 
 @pytest.mark.parametrize("retries", [1, 2])
 def test_a_branch_that_kills_its_workers_fails_alone(retries):
-    with pool(fleet := Mortals(1, trains(1)), worker_retries=retries) as executor:
+    with pool(backend := FailingBackend(1, trains(1)), worker_retries=retries) as executor:
         executor.place(branches(0.01, 0.03, 0.1), None)
-        readings = finish(executor, epoch(1, 0, 1, 2))
+        results = finish(executor, epoch(1, 0, 1, 2))
         with pytest.raises(lrsearch.RunError, match="branch 1 are needed, but its retries"):
             executor.snapshot(1)
-    assert [(r.step, r.fault) for r in readings] == [(12, None), (0, "failed"), (12, None)]
-    assert sum(worker.is_dismissed for worker in fleet.all) == 1 + retries
+    assert [(r.step, r.fault) for r in results] == [(12, None), (0, "failed"), (12, None)]
+    assert sum(worker.is_closed for worker in backend.all) == 1 + retries
 
 
 def test_branches_are_dealt_evenly_and_no_tensor_travels_between_rungs():
-    with pool(fleet := Mortals(2), make_task(width=4096)) as executor:
+    with pool(backend := FailingBackend(2), make_task(width=4096)) as executor:
         executor.place(branches(0.01, 0.02, 0.03), None)
         executor.place(branches(0.04, first=3), None)
         before = executor.traffic.sent + executor.traffic.received
         finish(executor, TrainRequest((0, 1, 2, 3), 6, ("raw",)))
         assert executor.traffic.sent + executor.traffic.received - before < 8000
-        assert [worker.requests[-1][1][0].branches for worker in fleet.all] == [(0, 2), (1, 3)]
+        assert [worker.requests[-1][1][0].branches for worker in backend.all] == [(0, 2), (1, 3)]
 
 
 def test_a_worker_that_joins_is_used_from_the_next_fork():
-    with pool(fleet := Mortals(1)) as executor:
-        fleet.count = 2
+    with pool(backend := FailingBackend(1)) as executor:
+        backend.count = 2
         executor.place(branches(0.01, 0.02), None)
-        assert [method for method, _ in fleet.all[1].requests] == ["open", "place"]
+        assert [method for method, _ in backend.all[1].requests] == ["open", "place"]
+
+
+def test_a_worker_evaluates_and_its_loss_changes_no_score():
+    task = replace(make_task(), test_loader=batches(40, 16, 2))
+    arguments = {"lr": 0.1}, task.model.state_dict(), "test"
+    with pool(backend := FailingBackend(1, nth(2, "evaluate")), task) as executor:
+        scores = executor.evaluate(*arguments)
+        assert pickle.loads(backend.all[0].reply) == scores
+        assert executor.evaluate(*arguments) == scores and backend.all[0].is_closed
+
+
+def test_a_server_leaves_the_pickler_of_its_process_as_it_was():
+    with pool(FailingBackend(1)) as executor:
+        executor.place(branches(0.01), None)
+        assert not hasattr(ForkingPickler, "reducer_override")
 
 
 def test_an_exception_is_not_retried(tmp_path):
-    with pool(Mortals(), callbacks=[Mishap("trace", "raise", 0, 2, times=9)]) as executor:
+    with pool(FailingBackend(), callbacks=[Fault("trace", "raise", 0, 2, times=9)]) as executor:
         executor.place(branches(0.01, 0.02), None)
         with pytest.raises(KeyError):
             finish(executor, epoch(1, 0, 1))
@@ -139,12 +150,15 @@ def test_an_exception_is_not_retried(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fleet", "message"),
-    [(Mortals(0), "No worker became available"), (Mortals(1, lambda *_: True), "survived loading")],
+    ("backend", "message"),
+    [
+        (FailingBackend(0), "No worker became available"),
+        (FailingBackend(1, lambda *_: True), "survived loading"),
+    ],
     ids=["none", "doomed"],
 )
-def test_without_workers_the_run_ends(fleet, message):
-    with pytest.raises(lrsearch.RunError, match=message), pool(fleet, worker_timeout=0.1):
+def test_without_workers_the_run_ends(backend, message):
+    with pytest.raises(lrsearch.RunError, match=message), pool(backend, worker_timeout=0.1):
         pass
 
 
@@ -155,7 +169,7 @@ def test_a_checkpoint_leaves_out_a_branch_that_has_failed(monkeypatch):
         return is_fatal
 
     monkeypatch.setattr(
-        choice, "ProcessBackend", lambda *_: Mortals(2, signal_when_branch_1_trains)
+        choice, "ProcessBackend", lambda *_: FailingBackend(2, signal_when_branch_1_trains)
     )
     with pytest.raises(KeyboardInterrupt):
         greedy(output="run", workers=2, worker_retries=0)

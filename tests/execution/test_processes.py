@@ -5,15 +5,16 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 
 import psutil
 import pytest
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import lrsearch
-from tests.execution.mishaps import Mishap
+from tests.execution.faults import Fault
 from tests.execution.stage import is_gone, python, wait_until
 from tests.tiny import assert_same_run, greedy, make_task, points, search
 
@@ -36,6 +37,14 @@ def test_workers_train_at_the_same_time(lasting_workers, tmp_path):
     settings = {"gammas": [0.5, 1], "epochs": 1, "pruner": "none", "worker_retries": 0}
     result = greedy(workers=2, callbacks=[Meeting()], worker_timeout=30, **settings)
     assert sorted(result.history.state) == ["lost", "won"]
+
+
+def test_a_test_loader_that_cannot_be_sent_is_evaluated_here(lasting_workers):
+    locked = DataLoader(TensorDataset(*points(40, 2)), 16)
+    locked.dataset.lock = threading.Lock()
+    task = replace(make_task(), test_loader=locked)
+    scores = greedy(task, workers=2, **PLAIN).summary["test"]
+    assert scores and scores == greedy(task, **PLAIN).summary["test"]
 
 
 def test_local_classes_and_a_loaders_own_workers(lasting_workers):
@@ -85,7 +94,7 @@ def test_bad_devices_are_refused(settings, message):
 @pytest.mark.slow
 @pytest.mark.parametrize(("how", "loss"), [("kill", "died"), ("hang", "was silent for 5 s")])
 def test_a_lost_worker_costs_a_retry(how, loss, lasting_workers, tmp_path):
-    settings = PLAIN | {"callbacks": [Mishap("trace", how, branch=4, step=17)]}
+    settings = PLAIN | {"callbacks": [Fault("trace", how, branch=4, step=17)]}
     result = greedy(workers=2, worker_timeout=5 if how == "hang" else 600, **settings)
     assert not psutil.pid_exists(int((tmp_path / "trace").read_text()))
     assert any(loss in log.read_text() for log in result.folder.glob("*.log"))
@@ -94,7 +103,7 @@ def test_a_lost_worker_costs_a_retry(how, loss, lasting_workers, tmp_path):
 
 @pytest.mark.slow
 def test_without_retries_the_branch_fails_and_the_run_goes_on(lasting_workers):
-    result = greedy(workers=2, worker_retries=0, callbacks=[Mishap("trace", "kill", 1, 3)])
+    result = greedy(workers=2, worker_retries=0, callbacks=[Fault("trace", "kill", 1, 3)])
     assert list(result.history[result.history.state == "failed"].branch) == [1]
     assert result.summary["status"] == "finished"
 

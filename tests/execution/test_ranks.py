@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 
 import lrsearch
-from lrsearch.execution.ranks.shares import Seat
+from lrsearch.execution.ranks.meter import _reduced
+from lrsearch.execution.ranks.shares import Shard
 from tests.execution.loopback import torchrun
 from tests.execution.on_ranks import SCENARIOS, assert_agree
 
@@ -26,7 +28,7 @@ def test_the_shares_of_a_batch_make_it_up(count, size):
         "id": list(map(str, range(count))),
         "k": 3,
     }
-    shares = [Seat(rank, size).share(batch).batch for rank in range(size)]
+    shares = [Shard(rank, size).share(batch).batch for rank in range(size)]
     assert torch.equal(torch.cat([share["x"][0] for share in shares]), batch["x"][0])
     assert [name for share in shares for name in share["id"]] == batch["id"]
     assert all(len(s["x"][1]) == len(s["id"]) >= 2 and s["k"] == 3 for s in shares)
@@ -34,7 +36,7 @@ def test_the_shares_of_a_batch_make_it_up(count, size):
 
 def test_a_detectors_batch_is_divided_by_image():
     images, boxes = [torch.zeros(3, n, n) for n in range(1, 6)], [{"n": n} for n in range(1, 6)]
-    (own_images, own_boxes), is_whole = Seat(1, 2).share((images, boxes))
+    (own_images, own_boxes), is_whole = Shard(1, 2).share((images, boxes))
     assert not is_whole
     assert [image.shape[-1] for image in own_images] == [b["n"] for b in own_boxes] == [3, 4, 5]
 
@@ -45,7 +47,16 @@ def test_a_detectors_batch_is_divided_by_image():
     ids=["small", "graph", "opaque"],
 )
 def test_what_cannot_be_divided_stays_whole(batch):
-    assert Seat(1, 2).share(batch).is_whole
+    assert Shard(1, 2).share(batch).is_whole
+
+
+@pytest.mark.parametrize(
+    ("metric", "key", "expected"),
+    [(torchmetrics.SumMetric(), "sum_value", 7), (torchmetrics.MaxMetric(), "max_value", 5)],
+)
+def test_states_are_merged_as_their_metric_declares(metric, key, expected):
+    """This fails if torchmetrics renames its private `_reductions`."""
+    assert _reduced([torch.tensor(2), torch.tensor(5)], metric, key, is_final=True) == expected
 
 
 @pytest.mark.slow

@@ -46,20 +46,21 @@ def test_an_optimizer_keeps_its_own_attributes_and_its_parameters():
     assert all(p.grad is not None for p in optimizer.param_groups[0]["params"])
 
 
-def test_a_loader_leaves_its_live_iterator_behind():
-    loader = DataLoader(range(4), batch_size=2)
-    loader._iterator = iter(loader)
+def test_a_loader_leaves_its_persistent_workers_behind():
+    """This fails if torch renames DataLoader's private `_iterator`."""
+    loader = DataLoader(range(4), batch_size=2, num_workers=1, persistent_workers=True)
+    list(loader)
     assert [batch.tolist() for batch in unpack(pack(loader))] == [[0, 1], [2, 3]]
     assert loader._iterator is not None
 
 
 @pytest.mark.parametrize("space", [{}, {"task.width": [8, 16]}], ids=["plain", "varied"])
-def test_the_controllers_objects_and_secrets_stay_at_home(space):
+def test_the_controllers_objects_and_secrets_are_not_sent(space):
     pruner = optuna.pruners.MedianPruner()
     pruner.lock = threading.Lock()
-    parcel = sent(make_task, pruner=pruner, cluster="tls://secret", clip_norm=2, space=space)
-    job, _ = parcel.opened("cpu")
-    assert b"secret" not in parcel.job and b"optuna" not in parcel.job
+    serialized = sent(make_task, pruner=pruner, cluster="tls://secret", clip_norm=2, space=space)
+    job, _ = serialized.load("cpu")
+    assert b"secret" not in serialized.fields and b"optuna" not in serialized.fields
     assert job.study.clip_norm == 2
     assert not space or job.variant({"width": 8}).model[0].out_features == 8
 
@@ -72,13 +73,13 @@ def test_a_task_that_cannot_be_pickled_is_refused_by_its_part():
 def test_its_factory_makes_it_anew_in_the_runs_state():
     with prepared(locked_task) as run:
         nn.init.zeros_(run.job.task.model[0].weight)  # as a resume would
-        job, _ = SerializedJob.of(run.job, run.batch_source).opened("cpu")
+        job, _ = SerializedJob.of(run.job, run.batch_source).load("cpu")
     assert same_weights(job.task.model.state_dict(), run.job.task.model.state_dict())
 
 
 def test_another_version_is_refused():
     with pytest.raises(lrsearch.InputError, match=r"but the run has 0\.0\.0"):
-        replace(sent(), version="0.0.0").opened("cpu")
+        replace(sent(), version="0.0.0").load("cpu")
 
 
 def test_an_error_that_cannot_be_rebuilt_keeps_its_words():

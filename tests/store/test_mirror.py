@@ -8,13 +8,14 @@ import pytest
 import lrsearch
 from lrsearch.core.errors import InputError
 from lrsearch.store import files
-from lrsearch.store.mirror.outbox import Packer, take
-from lrsearch.store.mirror.remote import OccupiedError, Remote
+from lrsearch.store.mirror.outbox import OutboxWriter, take
+from lrsearch.store.mirror.remote import Mirror, OccupiedError
 from lrsearch.store.mirror.upload import Uploader
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.recovery import newest_intact
 from tests.tiny import assert_same_run, make_task, search
-from tests.tracking.helpers import SECRET, crash, files_with, nothing, run, story_of
+from tests.tracking.conftest import local_trackers  # noqa: F401 (an autouse fixture)
+from tests.tracking.helpers import SECRET, crash, files_with, final_state, nothing, run
 
 
 def contents(folder):
@@ -23,7 +24,7 @@ def contents(folder):
 
 
 def send(folder, mirror):
-    Uploader(Remote(str(Path(mirror).absolute()))).send(StoredRun.read(Path(folder)), nothing)
+    Uploader(Mirror(str(Path(mirror).absolute()))).send(StoredRun.read(Path(folder)), nothing)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_the_mirror_resumes_wherever_an_upload_is_cut(whole, monkeypatch):
     run("run")
     states = []
 
-    def photographed(operation):
+    def with_copy_after(operation):
         def wrapper(*arguments):
             operation(*arguments)
             states.append(shutil.copytree("copy", f"cut-{len(states)}"))
@@ -64,7 +65,7 @@ def test_the_mirror_resumes_wherever_an_upload_is_cut(whole, monkeypatch):
 
     with monkeypatch.context() as patch:
         for name in ("put", "remove"):
-            patch.setattr(Remote, name, photographed(getattr(Remote, name)))
+            patch.setattr(Mirror, name, with_copy_after(getattr(Mirror, name)))
         send("early", "copy")
         send("run", "copy")
 
@@ -91,13 +92,13 @@ def test_the_mirror_stays_small_and_keeps_what_others_put_there():
 
 def test_a_commit_in_the_outbox_outlives_its_files(whole):
     folder = shutil.copytree(whole.folder, Path("run"))
-    packer = Packer()
-    packer.run_started(story_of(folder).opening)
+    writer = OutboxWriter()
+    writer.run_started(final_state(folder).opening)
     expected = contents(folder / "checkpoints")
     sending = take(folder)
     for path in (folder / "checkpoints").iterdir():
         path.unlink()
-    packer.folder_changed()
+    writer.folder_changed()
     assert contents(sending / "checkpoints") == expected
 
 

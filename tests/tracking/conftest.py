@@ -1,14 +1,11 @@
 import pytest
 
-from lrsearch.tracking import following
+from lrsearch.tracking import threads
 
 
 @pytest.fixture(autouse=True)
-def _trackers_hardly_rest(monkeypatch):
-    monkeypatch.setattr(following, "REST", 0.01)
-    monkeypatch.setattr(following, "LONGEST_REST", 0.2)
-
-
-@pytest.fixture(autouse=True)
-def _loopback_needs_no_proxy(monkeypatch):
+def local_trackers(monkeypatch):
+    """Trackers are called often, and reach loopback servers without a proxy."""
+    monkeypatch.setattr(threads, "INTERVAL", 0.01)
+    monkeypatch.setattr(threads, "MAX_INTERVAL", 0.2)
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -22,8 +22,8 @@ def nothing():
     pass
 
 
-def story_of(folder, sample=None):
-    """A run's last story, as if one process had played all of it."""
+def final_state(folder, sample=None):
+    """A run's last state, as if one process had played all of it."""
     run = StoredRun.read(folder)
     rounds = tuple(commit.round for commit in run.commits)
     return RunState(RunStart(folder, run.info, run.study, (), sample), rounds, None, summarize(run))

@@ -9,16 +9,16 @@ from lrsearch.core.protocols import Position
 from lrsearch.tracking import display
 from lrsearch.tracking.display import Display
 from tests.tiny import ROOT
-from tests.tracking.helpers import run, story_of
+from tests.tracking.helpers import final_state, run
 
 ERASE_LINE, SHOW_CURSOR = "\x1b[2K", "\x1b[?25h"
 
 
 @pytest.fixture(scope="module")
-def story(tmp_path_factory):
+def state(tmp_path_factory):
     folder = tmp_path_factory.mktemp("display") / "run"
     run(folder)
-    return story_of(folder)
+    return final_state(folder)
 
 
 def opened(round, copies=1, **values):
@@ -32,24 +32,24 @@ def opened(round, copies=1, **values):
 
 
 class Terminal:
-    def __init__(self, story, width=80, height=24):
+    def __init__(self, state, width=80, height=24):
         self.file = io.StringIO()
         size = {"width": width, "height": height}
         self.display = Display(Console(file=self.file, force_terminal=True, _environ={}, **size))
-        self.display.run_started(story.opening)
+        self.display.run_started(state.opening)
 
     def last_frame(self):
         frame = self.file.getvalue().rpartition(ERASE_LINE)[2]
         return [line.rstrip() for line in Text.from_ansi(frame).plain.splitlines()]
 
 
-def test_a_terminal_shows_rate_loss_state_progress_and_time_left(story):
-    terminal, round = Terminal(story), opened(story.rounds[0])
+def test_a_terminal_shows_rate_loss_state_progress_and_time_left(state):
+    terminal, round = Terminal(state), opened(state.rounds[0])
     for step in (3, 6):
         positions = {id: Position(step, 0.75 + id, False) for id in (0, 1)}
         terminal.display.round_moved(round, positions)
     heading, first, second, status = terminal.last_frame()
-    terminal.display.run_ended(story.summary)
+    terminal.display.run_ended(state.summary)
     assert heading.split() == ["branch", "values", "train_loss", "valid_loss", "state", "progress"]
     assert first.split()[:5] == ["0", "lr", "0.025", "0.75", "running"]
     assert second.split()[3] == "1.75" and "━" in second
@@ -57,32 +57,32 @@ def test_a_terminal_shows_rate_loss_state_progress_and_time_left(story):
     assert SHOW_CURSOR in terminal.file.getvalue()
 
 
-def test_the_table_fits_a_small_terminal_and_shows_values_as_text(story):
-    terminal = Terminal(story, width=80, height=10)
-    round = opened(story.rounds[0], copies=20, kind="[red]a", long="x" * 90)
+def test_the_table_fits_a_small_terminal_and_shows_values_as_text(state):
+    terminal = Terminal(state, width=80, height=10)
+    round = opened(state.rounds[0], copies=20, kind="[red]a", long="x" * 90)
     for _ in range(2):
         terminal.display.round_moved(round, {})
     frame = terminal.last_frame()
-    terminal.display.run_ended(story.summary)
+    terminal.display.run_ended(state.summary)
     assert len(frame) < 10 and max(map(len, frame)) <= 80
     assert "[red]a" in frame[1] and "running" in frame[1]
     assert frame[-1].endswith("34 more not shown")
 
 
-def test_a_rounds_line_breaks_between_words(story):
-    terminal = Terminal(story, width=40)
-    terminal.display.round_ended(story.rounds[0])
+def test_a_rounds_line_breaks_between_words(state):
+    terminal = Terminal(state, width=40)
+    terminal.display.round_ended(state.rounds[0])
     lines = terminal.last_frame()
-    terminal.display.run_ended(story.summary)
+    terminal.display.run_ended(state.summary)
     assert len(lines) > 1 and max(map(len, lines)) <= 40
-    whole = display.wording.round_line(story.rounds[0], story.opening.info)
+    whole = display.wording.round_line(state.rounds[0], state.opening.info)
     assert " ".join(lines).split() == whole.split()
 
 
-def test_prints_that_are_piped_stay_on_standard_output(story, capsys):
-    terminal = Terminal(story)
+def test_prints_that_are_piped_stay_on_standard_output(state, capsys):
+    terminal = Terminal(state)
     print("mine")
-    terminal.display.run_ended(story.summary)
+    terminal.display.run_ended(state.summary)
     assert capsys.readouterr().out == "mine\n"
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from lrsearch.config.tracking import NotifySettings
 from lrsearch.tracking.notify import Notifier
-from tests.tracking.helpers import SECRET, crash, files_with, inbox, nothing, run, story_of
+from tests.tracking.helpers import SECRET, crash, files_with, final_state, inbox, nothing, run
 
 
 @pytest.fixture
@@ -17,12 +17,12 @@ def server(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def story(tmp_path_factory):
+def state(tmp_path_factory):
     """A run that skips branches and runs out of patience."""
     folder = tmp_path_factory.mktemp("notify") / "run"
     early = {"patience": 1, "min_delta": 10, "skip_after": 1, "gammas": [1, 100, 200, 300]}
     run(folder, name="<b>R&D</b>", epochs=5, pruner="none", **early)
-    return story_of(folder)
+    return final_state(folder)
 
 
 def notifier(**settings):
@@ -42,35 +42,35 @@ def lines(server):
         ("end", "finished: patience ran out; best valid_loss"),
     ],
 )
-def test_each_event_can_be_chosen(server, story, event, words):
-    notifier(events=[event, "failure"])(story, nothing)
+def test_each_event_can_be_chosen(server, state, event, words):
+    notifier(events=[event, "failure"])(state, nothing)
     assert lines(server)[0].startswith(words)
     assert len(lines(server)) == (2 if event in ("round", "skip") else 1)
 
 
-def test_what_an_outage_held_back_is_sent_once(server, story):
+def test_what_an_outage_held_back_is_sent_once(server, state):
     tracker = notifier(events="round")
     server.status = 500
     with pytest.raises(RuntimeError, match=r"\$\{HOOK\} did not take"):
-        tracker(replace(story, rounds=story.rounds[:1], summary=None), nothing)
+        tracker(replace(state, rounds=state.rounds[:1], summary=None), nothing)
     server.status = 200
-    tracker(story, nothing)
-    tracker(story, nothing)
+    tracker(state, nothing)
+    tracker(state, nothing)
     assert [line[:7] for line in lines(server)] == ["round 1", "round 2"]
 
 
-def test_a_resume_does_not_repeat_earlier_rounds(server, story):
-    resumed = replace(story, opening=replace(story.opening, rounds=story.rounds[:1]))
+def test_a_resume_does_not_repeat_earlier_rounds(server, state):
+    resumed = replace(state, opening=replace(state.opening, rounds=state.rounds[:1]))
     notifier(events="round")(resumed, nothing)
     assert [line[:7] for line in lines(server)] == ["round 2"]
 
 
-def test_telegram_gets_names_as_text(server, story, monkeypatch):
+def test_telegram_gets_names_as_text(server, state, monkeypatch):
     telegram = "apprise.plugins.telegram.NotifyTelegram.notify_url"
     monkeypatch.setattr(telegram, f"http://{server.address}/bot")
     monkeypatch.setenv("BOT", "123456789:abcdefg_hijklmnop")
     monkeypatch.setenv("CHAT", "987654")
-    notifier(urls="tgram://${BOT}/${CHAT}", events="end")(story, nothing)
+    notifier(urls="tgram://${BOT}/${CHAT}", events="end")(state, nothing)
     [(path, body)] = server.posts
     assert path == "/bot123456789:abcdefg_hijklmnop/sendMessage"
     assert (str(body["chat_id"]), body["parse_mode"]) == ("987654", "HTML")

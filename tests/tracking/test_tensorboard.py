@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 import lrsearch
-from lrsearch.tracking.pictures import pictures_in
+from lrsearch.tracking.tensorboard import pictures_in
 from tests.tiny import make_task, search
 from tests.tracking.helpers import crash, run, wait_until, watched
 

@@ -15,7 +15,6 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     DistributedSampler,
-    IterableDataset,
     Subset,
     TensorDataset,
     get_worker_info,
@@ -24,9 +23,10 @@ from torch.utils.data import (
 from lrsearch.core.protocols import SeekableLoader
 from lrsearch.core.seeds import derive_seed
 from lrsearch.execution.ranks.group import ProcessGroup
-from lrsearch.execution.ranks.shares import Seat, Share
+from lrsearch.execution.ranks.shares import Shard, Share
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
+from lrsearch.training.loaders import is_indexed
 from lrsearch.training.nested import sample_count, to_device, to_host
 from lrsearch.training.randomness import seed_globals
 
@@ -34,17 +34,17 @@ log = logging.getLogger(__name__)
 
 
 class RankBatchSource(BatchSource):
-    """`whole` is this process's feed of undivided batches."""
+    """`whole` is this process's source of undivided batches."""
 
-    def __init__(self, job: Job, whole: BatchSource, team: ProcessGroup) -> None:
-        task, self._seat = job.task, Seat(team.rank, team.size)
-        train = _training_loader(task.train_loader, self._seat)
-        valid = _validation_loader(task.valid_loader, self._seat)
+    def __init__(self, job: Job, whole: BatchSource, group: ProcessGroup) -> None:
+        task, self._shard = job.task, Shard(group.rank, group.size)
+        train = _training_loader(task.train_loader, self._shard)
+        valid = _validation_loader(task.valid_loader, self._shard)
         task = replace(task, train_loader=train, valid_loader=valid)
         super().__init__(task, job.study.seed, job.runtime.device, job.study.valid_steps)
         self.train_length = whole.train_length
-        self._whole, self._team, self._is_sharded = whole, team, is_sharded(train)
-        self._is_warned = not team.leads
+        self._whole, self._group, self._is_sharded = whole, group, is_sharded(train)
+        self._is_warned = not group.leads
         self.validated: list[int] = []
         self.after_validation: Callable[[], None] = lambda: None
 
@@ -52,8 +52,8 @@ class RankBatchSource(BatchSource):
         batch = super().training(step)
         if isinstance(batch, Share):
             return batch
-        share = Share(batch) if self._is_sharded else self._seat.share(batch)
-        if share.is_whole and not self._is_warned and self._seat.part(sample_count(batch)):
+        share = Share(batch) if self._is_sharded else self._shard.share(batch)
+        if share.is_whole and not self._is_warned and self._shard.part(sample_count(batch)):
             self._is_warned = True
             log.warning(
                 "These batches cannot be divided by their first dimension, so every rank runs all "
@@ -65,13 +65,13 @@ class RankBatchSource(BatchSource):
         batches = self._whole.opening(count)
         if not self._is_sharded:
             return batches
-        self._team.check()
-        return to_device(self._team.broadcast(to_host(batches)), self._device)
+        self._group.check()
+        return to_device(self._group.broadcast(to_host(batches)), self._device)
 
     def validation(self, share: float = 1.0) -> Iterator[tuple[int, Any]]:
         self.validated = []
         for index, batch in super().validation(share):
-            if index % self._seat.size == self._seat.rank:
+            if index % self._shard.size == self._shard.rank:
                 self.validated.append(index)
                 yield index, batch
         self.after_validation()
@@ -87,54 +87,45 @@ def is_sharded(loader: Any) -> bool:
     )
 
 
-def _training_loader(loader: Any, seat: Seat) -> Iterable[Any]:
-    """One that loads only this rank's share, where that is possible and saves work."""
-    if _is_indexed(loader) and not is_sharded(loader) and not _is_tensors(loader.dataset):
-        shares = _Shares(loader, seat)
+def _training_loader(loader: Any, shard: Shard) -> Iterable[Any]:
+    """A loader that loads only this rank's share, where that is possible and saves work."""
+    if is_indexed(loader) and not is_sharded(loader) and not _is_tensors(loader.dataset):
+        shares = _ShareDataset(loader, shard)
         own = {"collate_fn": _unchanged, "worker_init_fn": shares.start_worker}
-        return _like(loader, shares, loader.batch_sampler, **own)
+        return _loader_like(loader, shares, loader.batch_sampler, **own)
     if _reads_files(loader):
-        return replace(loader, source=_SharedSource(loader.source, seat))
+        return replace(loader, source=_ShareSource(loader.source, shard))
     return loader
 
 
-def _validation_loader(loader: Any, seat: Seat) -> Iterable[Any]:
-    """One in which other ranks' batches are a single sample: cheap, and the numbering stays."""
-    if _is_indexed(loader):
+def _validation_loader(loader: Any, shard: Shard) -> Iterable[Any]:
+    """A loader that cuts other ranks' batches to one sample: cheap, and the numbering stays."""
+    if is_indexed(loader):
         batches = loader.batch_sampler
         if is_sharded(loader):  # its padding would count some samples twice
             size = len(next(iter(batches)))
             batches = BatchSampler(range(len(loader.dataset)), size, drop_last=False)
-        return _like(loader, loader.dataset, _Turns(batches, seat))
+        return _loader_like(loader, loader.dataset, _RoundRobinSampler(batches, shard))
     if _reads_files(loader) and not loader.shuffle:
-        firsts = loader.rows[:: loader.batch_size][seat.rank :: seat.size]
-        return replace(loader, source=_TurnsSource(loader.source, frozenset(firsts.tolist())))
+        firsts = loader.rows[:: loader.batch_size][shard.rank :: shard.size]
+        return replace(loader, source=_RoundRobinSource(loader.source, frozenset(firsts.tolist())))
     return loader
 
 
-def _is_indexed(loader: Any) -> bool:
-    return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and not isinstance(loader.dataset, IterableDataset)
-        and loader.batch_sampler is not None
-    )
-
-
 def _is_tensors(dataset: Any) -> bool:
-    return (
-        _is_tensors(dataset.dataset) if type(dataset) is Subset else type(dataset) is TensorDataset
-    )
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return type(dataset) is TensorDataset
 
 
 def _reads_files(loader: Any) -> bool:
-    """Whether this is a built-in loader with enough to do that it has threads for it."""
+    """Whether this is a built-in loader that reads files in background threads."""
     return isinstance(loader, SeekableLoader) and all(
         getattr(loader, name, None) for name in ("source", "workers", "batch_size")
     )
 
 
-def _like(loader: Any, dataset: Any, batch_sampler: Any, **changes: Any) -> DataLoader[Any]:
+def _loader_like(loader: Any, dataset: Any, batch_sampler: Any, **changes: Any) -> DataLoader[Any]:
     names = ("num_workers", "collate_fn", "timeout", "worker_init_fn", "multiprocessing_context")
     settings = {name: getattr(loader, name) for name in (*names, "generator", "prefetch_factor")}
     return DataLoader(dataset, batch_sampler=batch_sampler, **settings | changes)
@@ -144,18 +135,18 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class _Shares(Dataset[Any]):
+class _ShareDataset(Dataset[Any]):
     """Given the indices of a whole batch, loads and collates this rank's share."""
 
-    def __init__(self, loader: DataLoader[Any], seat: Seat) -> None:
+    def __init__(self, loader: DataLoader[Any], shard: Shard) -> None:
         self.dataset: Any = loader.dataset
         self._collate, self._worker_init = loader.collate_fn, loader.worker_init_fn
-        self._seat = seat
+        self._shard = shard
 
     def __getitems__(self, indices: list[Any]) -> Share:
-        if part := self._seat.part(len(indices)):
+        if part := self._shard.part(len(indices)):
             indices = indices[part]
-            seed_globals(derive_seed(torch.initial_seed(), self._seat.rank))  # other augmentations
+            seed_globals(derive_seed(torch.initial_seed(), self._shard.rank))  # other augmentations
         if getattr(self.dataset, "__getitems__", None):
             return Share(self._collate(self.dataset.__getitems__(indices)), part is None)
         return Share(self._collate([self.dataset[index] for index in indices]), part is None)
@@ -170,26 +161,26 @@ class _Shares(Dataset[Any]):
 
 
 @dataclass
-class _Turns:
+class _RoundRobinSampler:
     batch_sampler: Any
-    seat: Seat
+    shard: Shard
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
     def __iter__(self) -> Iterator[Any]:
         for number, indices in enumerate(self.batch_sampler):
-            yield indices if number % self.seat.size == self.seat.rank else indices[:1]
+            yield indices if number % self.shard.size == self.shard.rank else indices[:1]
 
 
 @dataclass(frozen=True)
-class _SharedSource:
+class _ShareSource:
     source: Any
-    seat: Seat
+    shard: Shard
 
     def fetch(self, rows: Any, seed: int) -> tuple[Any, int, bool]:
-        if part := self.seat.part(len(rows)):
-            rows, seed = rows[part], derive_seed(seed, self.seat.rank)
+        if part := self.shard.part(len(rows)):
+            rows, seed = rows[part], derive_seed(seed, self.shard.rank)
         return self.source.fetch(rows, seed), seed, part is None
 
     def finish(self, fetched: tuple[Any, int, bool], _: int, device: torch.device) -> Share:
@@ -198,7 +189,7 @@ class _SharedSource:
 
 
 @dataclass(frozen=True)
-class _TurnsSource:
+class _RoundRobinSource:
     source: Any
     first_rows: frozenset[int]
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from lrsearch.config.resolved import differences
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
+from lrsearch.execution.local import evaluate_once
 from lrsearch.execution.ranks.batches import RankBatchSource, is_sharded
 from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.replica import RankReplica
@@ -28,109 +28,107 @@ from lrsearch.training.updater import load_optimizer
 class RankRunner(Runner):
     """One rank's runner. All ranks make the same calls on theirs, in the same order."""
 
-    longest_call = math.inf  # their clocks differ
+    longest_call = math.inf  # a time limit would stop the ranks at different steps
 
-    def __init__(self, job: Job, batch_source: RankBatchSource, team: ProcessGroup) -> None:
+    def __init__(self, job: Job, batch_source: RankBatchSource, group: ProcessGroup) -> None:
         super().__init__(job, batch_source, self._new_replica)
-        self._team, self._own_feed = team, batch_source
+        self._group, self._rank_batches = group, batch_source
         self._replicas: list[Replica] = []
         batch_source.after_validation = self._agree_on_divergence
 
     def _new_replica(self, task: Task, job: Job, setter: HyperparameterSetter) -> Replica:
-        self._replicas.append(RankReplica(task, job, setter, self._team))
+        self._replicas.append(RankReplica(task, job, setter, self._group))
         return self._replicas[-1]
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
-        readings = super().score(request)
-        own = self._own_feed.validated, [reading.batch_losses for reading in readings]
-        ranks = self._team.gather(own)
+        results = super().score(request)
+        own = self._rank_batches.validated, [result.batch_losses for result in results]
+        ranks = self._group.gather(own)
 
         def in_order(place: int, kind: Kind) -> tuple[float, ...]:
             numbered = (zip(indices, of[place][kind], strict=False) for indices, of in ranks)
             return tuple(loss for _, loss in sorted(pair for rank in numbered for pair in rank))
 
         return [
-            replace(reading, batch_losses={k: in_order(place, k) for k in reading.batch_losses})
-            for place, reading in enumerate(readings)
+            replace(result, batch_losses={k: in_order(place, k) for k in result.batch_losses})
+            for place, result in enumerate(results)
         ]
 
     def close(self) -> None:
         super().close()
         self._replicas.clear()
-        self._own_feed.close()
+        self._rank_batches.close()
 
     def _agree_on_divergence(self) -> None:
-        """A batch that only one rank validated may have shown it."""
-        ranks = self._team.gather([replica.diverged for replica in self._replicas])
-        for replica, *verdicts in zip(self._replicas, *ranks, strict=True):
-            replica.diverged = any(verdicts)
+        """A branch may have diverged on a batch that only one rank validated."""
+        ranks = self._group.gather([replica.diverged for replica in self._replicas])
+        for replica, *flags in zip(self._replicas, *ranks, strict=True):
+            replica.diverged = any(flags)
 
 
 class RankExecutor:
     """Every rank makes one, at the same time. The leader calls its methods; the others `serve`."""
 
-    def __init__(self, job: Job, batch_source: BatchSource, team: ProcessGroup) -> None:
-        self._team, self._job, self._batch_source = team, job, batch_source
+    def __init__(self, job: Job, batch_source: BatchSource, group: ProcessGroup) -> None:
+        self._group, self._job, self._batch_source = group, job, batch_source
         job = replace(job, runtime=replace(job.runtime, stack=False))
-        team.group(job.runtime.device)
-        with team.together():
-            _check_same_task(job, batch_source, team)
-            _take_leaders_state(job.task, team)
-            self._runner = RankRunner(job, RankBatchSource(job, batch_source, team), team)
+        group.for_device(job.runtime.device)
+        with group.together():
+            _check_same_task(job, batch_source, group)
+            _take_leaders_state(job.task, group)
+            self._runner = RankRunner(job, RankBatchSource(job, batch_source, group), group)
 
     def serve(self) -> None:
         """Follow the leader until it closes. An error is the leader's to report."""
-        while True:
-            method, arguments = self._team.broadcast()
-            if method == "close":
-                return self._runner.close()
+        while call := self._group.broadcast():
             try:
-                self._carry_out(method, arguments)
+                self._call_here(*call)
             except Exception:
-                if self._team.is_broken:
+                if self._group.is_broken:
                     raise
-
-    def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
-        self._order("place", branches, snapshot)
-
-    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
-        return self._order("train", request, limit)
-
-    def score(self, request: TrainRequest) -> list[EvalResult]:
-        return self._order("score", request)
-
-    def snapshot(self, branch: int) -> Snapshot:
-        return self._order("snapshot", branch)
-
-    def finalize(self, branch: int) -> Snapshot:
-        return self._order("finalize", branch)
-
-    def export(self, branch: int, kind: Kind) -> Export:
-        return self._order("export", branch, kind)
-
-    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
-        with closing(Runner(self._job, self._batch_source)) as runner:
-            return runner.evaluate(values, weights, split)
-
-    def drop(self, branches: Sequence[int]) -> None:
-        self._order("drop", branches)
-
-    def close(self) -> None:
-        if not self._team.is_broken:
-            self._team.broadcast(("close", ()))
         self._runner.close()
 
-    def _order(self, method: str, *arguments: Any) -> Any:
-        self._team.broadcast((method, arguments))
-        return self._carry_out(method, arguments)
+    def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
+        self._call_on_all("place", branches, snapshot)
 
-    def _carry_out(self, method: str, arguments: Sequence[Any]) -> Any:
-        with self._team.together():
+    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
+        return self._call_on_all("train", request, limit)
+
+    def score(self, request: TrainRequest) -> list[EvalResult]:
+        return self._call_on_all("score", request)
+
+    def snapshot(self, branch: int) -> Snapshot:
+        return self._call_on_all("snapshot", branch)
+
+    def finalize(self, branch: int) -> Snapshot:
+        return self._call_on_all("finalize", branch)
+
+    def export(self, branch: int, kind: Kind) -> Export:
+        return self._call_on_all("export", branch, kind)
+
+    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+        """On the leader alone, so any loader or metric works. The others wait in `serve`."""
+        return evaluate_once(self._job, self._batch_source, values, weights, split)
+
+    def drop(self, branches: Sequence[int]) -> None:
+        self._call_on_all("drop", branches)
+
+    def close(self) -> None:
+        if not self._group.is_broken:
+            self._group.broadcast(None)
+        self._runner.close()
+
+    def _call_on_all(self, method: str, *arguments: Any) -> Any:
+        self._group.broadcast((method, arguments))
+        return self._call_here(method, arguments)
+
+    def _call_here(self, method: str, arguments: Sequence[Any]) -> Any:
+        with self._group.together():
             return getattr(self._runner, method)(*arguments)
 
 
-def _check_same_task(job: Job, batch_source: BatchSource, team: ProcessGroup) -> None:
-    """Ranks divide each batch among them, which makes sense only if they hold the same one."""
+def _check_same_task(job: Job, batch_source: BatchSource, group: ProcessGroup) -> None:
+    """The ranks divide each batch among them, so they must all load the same batches."""
     task = job.task
     if is_sharded(task.test_loader) or (job.study.average_best and is_sharded(task.valid_loader)):
         raise InputError(
@@ -144,7 +142,7 @@ def _check_same_task(job: Job, batch_source: BatchSource, team: ProcessGroup) ->
         "training batches": batch_source.train_length,
         "validation batches": batch_source.valid_length,
     }
-    leaders, *others = team.gather(fingerprint(task, lengths, batches))
+    leaders, *others = group.gather(fingerprint(task, lengths, batches))
     for rank, own in enumerate(others, start=1):
         if found := list(differences(leaders, own, tolerance=1e-5)):
             raise InputError(
@@ -153,14 +151,14 @@ def _check_same_task(job: Job, batch_source: BatchSource, team: ProcessGroup) ->
             )
 
 
-def _take_leaders_state(task: Task, team: ProcessGroup) -> None:
+def _take_leaders_state(task: Task, group: ProcessGroup) -> None:
     """A script may have drawn other initial weights on each rank, or the leader resumed its own."""
     modules = [part for part in (task.model, task.loss) if isinstance(part, nn.Module)]
-    team.check()
-    states, optimizer = team.broadcast(
+    group.check()
+    states, optimizer = group.broadcast(
         ([m.state_dict() for m in modules], task.optimizer.state_dict())
     )
-    if not team.leads:
+    if not group.leads:
         for module, state in zip(modules, states, strict=True):
             module.load_state_dict(state)
         load_optimizer(task.optimizer, optimizer)

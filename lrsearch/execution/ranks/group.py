@@ -1,7 +1,7 @@
-"""The ranks, and the ways in which they talk.
+"""The processes of a torchrun (ranks), and the collective operations between them.
 
 A rank that raises skips its next collective, and would leave the others waiting in theirs. So each
-collective is preceded by a `check`, and a rank that has raised goes to that check with its error.
+collective begins with a `check`, which a rank that has raised joins to report its error.
 """
 
 import atexit
@@ -18,8 +18,8 @@ from torch import Tensor
 from lrsearch.core.errors import RunError
 from lrsearch.execution.packing import Failure, pack, unpack
 
-_PATIENCE = timedelta(days=30)
-"""For a rank that waits while another prepares or tests. A peer's death ends the wait at once."""
+_LONG_TIMEOUT = timedelta(days=30)
+"""How long a rank waits while another prepares or tests. A peer's death ends the wait at once."""
 
 
 class ProcessGroup:
@@ -29,15 +29,15 @@ class ProcessGroup:
         if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=_PATIENCE)
-            atexit.register(_leave)
+            dist.init_process_group("gloo", timeout=_LONG_TIMEOUT)
+            atexit.register(_destroy_default_group)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.is_broken = False
-        self._timeout = timedelta(seconds=timeout) if timeout else _PATIENCE
-        self._orders: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._checks: Any = dist.new_group(backend="gloo", timeout=self._timeout)
-        self._tensors: dict[str, Any] = {}
-        self._shared: BaseException | None = None
+        self._timeout = timedelta(seconds=timeout) if timeout else _LONG_TIMEOUT
+        self._untimed: Any = dist.new_group(backend="gloo", timeout=_LONG_TIMEOUT)
+        self._timed: Any = dist.new_group(backend="gloo", timeout=self._timeout)
+        self._by_device: dict[str, Any] = {}
+        self._shared_error: BaseException | None = None
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -46,18 +46,18 @@ class ProcessGroup:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def group(self, device: torch.device) -> Any:
+    def for_device(self, device: torch.device) -> Any:
         """The group for tensors on a kind of device. All ranks must first ask for it together."""
-        if device.type not in self._tensors:
+        if device.type not in self._by_device:
             backend = "nccl" if device.type == "cuda" else "gloo"
-            self._tensors[device.type] = dist.new_group(backend=backend, timeout=self._timeout)
-        return self._tensors[device.type]
+            self._by_device[device.type] = dist.new_group(backend=backend, timeout=self._timeout)
+        return self._by_device[device.type]
 
     def broadcast(self, value: Any = None) -> Any:
         """The leader's value, on every rank."""
         box = [pack(value) if self.leads else b""]
-        with self._talking():
-            dist.broadcast_object_list(box, src=0, group=self._orders)
+        with self._detecting_loss():
+            dist.broadcast_object_list(box, src=0, group=self._untimed)
         return value if self.leads else unpack(box[0])
 
     def gather(self, value: Any) -> list[Any]:
@@ -65,30 +65,33 @@ class ProcessGroup:
         self.check()
         return self._gather(value)
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, in place. On a GPU the host does not wait for it."""
         self.check()
-        dist.all_reduce(tensor, group=self.group(tensor.device))
+        dist.all_reduce(tensor, group=self.for_device(tensor.device))
         return tensor
 
-    def equalize(self, tensors: Sequence[Tensor]) -> None:
+    def copy_from_leader(self, tensors: Sequence[Tensor]) -> None:
         """Overwrite tensors with the leader's."""
         self.check()
         for tensor in tensors:
-            dist.broadcast(dense := tensor.contiguous(), src=0, group=self.group(tensor.device))
+            dense = tensor.contiguous()
+            dist.broadcast(dense, src=0, group=self.for_device(tensor.device))
             tensor.copy_(dense)
 
     def check(self, error: Exception | None = None, is_patient: bool = False) -> None:
         """If any rank has an error, raise it on all of them."""
         flag = torch.tensor(int(error is not None))
-        with self._talking(error):
-            dist.all_reduce(flag, group=self._orders if is_patient else self._checks)
+        with self._detecting_loss(error):
+            dist.all_reduce(flag, group=self._untimed if is_patient else self._timed)
         if flag:
             failures = self._gather(None if error is None else Failure.of(error))
             rank = next(rank for rank, failure in enumerate(failures) if failure)
-            self._shared = failures[rank].rebuilt(f"rank {rank}") if rank != self.rank else error
-            assert self._shared is not None
-            raise self._shared
+            if error is None or rank != self.rank:
+                self._shared_error = failures[rank].rebuilt(f"rank {rank}")
+            else:
+                self._shared_error = error
+            raise self._shared_error
 
     @contextmanager
     def together(self, is_patient: bool = False) -> Iterator[None]:
@@ -96,7 +99,7 @@ class ProcessGroup:
         try:
             yield
         except Exception as error:
-            if error is not self._shared and not self.is_broken:
+            if error is not self._shared_error and not self.is_broken:
                 self.check(error, is_patient)
             raise
         except BaseException:  # a second Ctrl-C: there is no time to tell anyone
@@ -105,19 +108,19 @@ class ProcessGroup:
         self.check(is_patient=is_patient)
 
     def close(self) -> None:
-        for group in (self._orders, self._checks, *self._tensors.values()):
+        for group in (self._untimed, self._timed, *self._by_device.values()):
             dist.destroy_process_group(group)
-        # Their threads last as long as any reference, and can abort a process that is exiting.
-        self._orders, self._checks, self._tensors = None, None, {}
+        # A group's threads live while it is referenced, and can abort an exiting process.
+        self._untimed, self._timed, self._by_device = None, None, {}
 
     def _gather(self, value: Any) -> list[Any]:
         packed: list[Any] = [None] * self.size
-        with self._talking():
-            dist.all_gather_object(packed, pack(value), group=self._checks)
+        with self._detecting_loss():
+            dist.all_gather_object(packed, pack(value), group=self._timed)
         return [unpack(each) for each in packed]
 
     @contextmanager
-    def _talking(self, own: Exception | None = None) -> Iterator[None]:
+    def _detecting_loss(self, own: Exception | None = None) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -130,6 +133,6 @@ class ProcessGroup:
             ) from error
 
 
-def _leave() -> None:
+def _destroy_default_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -14,17 +14,20 @@ State = dict[str, Any]
 
 
 class RankMeter(Meter):
-    """`read` and `state_dict` are collective. `own` stands in for the next output that is added."""
+    """All ranks must call `read` and `state_dict` together.
+
+    `own` is this rank's share of a training step. If set, the next `add` counts it instead.
+    """
 
     def __init__(
         self,
         metrics: Mapping[str, Any],
         postprocess: Postprocess | None,
         device: torch.device,
-        team: ProcessGroup,
+        group: ProcessGroup,
     ) -> None:
         super().__init__(metrics, postprocess, device)
-        self._team = team
+        self._group = group
         self.own: Mapping[str, Any] | None = None
 
     def add(self, output: Mapping[str, Any], is_sum: bool = False) -> None:
@@ -36,17 +39,17 @@ class RankMeter(Meter):
 
     def read(self) -> Scores:
         own = to_host(super().state_dict())
-        super().load_state_dict(self._merged(self._team.gather(own), is_final=True))
+        super().load_state_dict(self._merged(self._group.gather(own), is_final=True))
         try:
             return super().read()
         finally:
             super().load_state_dict(own)
 
     def state_dict(self) -> State:
-        return self._merged(self._team.gather(to_host(super().state_dict())), is_final=False)
+        return self._merged(self._group.gather(to_host(super().state_dict())), is_final=False)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._team.leads:
+        if self._group.leads:
             super().load_state_dict(state)
         else:
             self.reset()
@@ -61,19 +64,21 @@ class RankMeter(Meter):
             entries = [state["metrics"][name] for state in states]
             used = [values for count, values in entries if count] or [entries[0][1]]
             values = {
-                key: _reduced([each[key] for each in used], metric._reductions[key], is_final)
+                key: _reduced([each[key] for each in used], metric, key, is_final)
                 for key in used[0]
             }
             merged["metrics"][name] = (sum(count for count, _ in entries), values)
         return merged
 
 
-def _reduced(values: list[Any], reduction: Any, is_final: bool) -> Any:
+def _reduced(values: list[Any], metric: Any, key: str, is_final: bool) -> Any:
     """One state of a torchmetrics metric, combined in the way that the metric declares."""
     if len(values) == 1:
         return values[0]
     if isinstance(values[0], list):
         return [item for value in values for item in value]
+    # No public way serves: torchmetrics' own `merge_state` refuses many metrics.
+    reduction = metric._reductions[key]
     if reduction is None:  # `compute` combines the stack, but `update` could not go on from it
         return torch.stack(values) if is_final else values[0]
     return reduction(values if reduction.__name__ == "dim_zero_cat" else torch.stack(values))

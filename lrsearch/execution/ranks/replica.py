@@ -1,4 +1,4 @@
-"""A replica that takes each step together with its twins on the other ranks."""
+"""A replica that takes each step together with its counterparts on the other ranks."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -30,8 +30,8 @@ _BUFFER_SWITCH = next(
 
 
 class _Step(nn.Module):
-    """What DDP wraps is the whole step, so the user's code sees the bare model, may call any of
-    its methods, and may have parameters in its loss."""
+    """DDP wraps the whole step, so the user's code sees the bare model, may call any of its
+    methods, and may have parameters in its loss."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
@@ -47,15 +47,15 @@ class RankReplica(Replica):
     meter: RankMeter
 
     def __init__(
-        self, task: Task, job: Job, setter: HyperparameterSetter, team: ProcessGroup
+        self, task: Task, job: Job, setter: HyperparameterSetter, group: ProcessGroup
     ) -> None:
         device = job.runtime.device
         if job.study.sync_batchnorm:
-            synchronize_norms(task.model, team, device)
+            synchronize_norms(task.model, group, device)
         super().__init__(task, job, setter)
-        self.meter = RankMeter(job.train_metrics, task.postprocess, device, team)
-        self.valid_meter = RankMeter(job.valid_metrics, task.postprocess, device, team)
-        self._team, self._step = team, _Step(task)
+        self.meter = RankMeter(job.train_metrics, task.postprocess, device, group)
+        self.valid_meter = RankMeter(job.valid_metrics, task.postprocess, device, group)
+        self._group, self._step = group, _Step(task)
         self._parameters = list(self._step.parameters())
         self._wrapped: tuple[list[bool], DistributedDataParallel] | None = None
         self._is_whole = False
@@ -65,7 +65,7 @@ class RankReplica(Replica):
     def train_step(self, batch: Share, window: tuple[int, int] | None) -> None:
         self._is_whole, self.meter.own = batch.is_whole, None
         try:
-            with self._team.together():
+            with self._group.together():
                 super().train_step(batch.batch, window)
         except Exception as error:
             self._wrapped = None  # it may be waiting for a backward pass that will never come
@@ -81,37 +81,37 @@ class RankReplica(Replica):
         own: dict[str, Any] = {}
 
         def compute() -> Tensor:
-            self._seed(None if self._is_whole else self._team.rank)  # dropout differs by share
+            self._seed(None if self._is_whole else self._group.rank)  # dropout differs by share
             own.update(Replica.run_forward(self, model))
-            self._seed(None)  # whatever callbacks draw for the weights must not
+            self._seed(None)  # but callbacks must draw the same numbers on every rank
             if "loss" not in own:
                 raise InputError(f"The step gave no 'loss' in training, only {list(own)}.")
             return own["loss"]
 
-        self._team.check()
+        self._group.check()
         loss = self._parallel()(compute)
-        counts = self._team.leads or not self._is_whole
-        if self.meter.own is None:  # LBFGS comes here again
+        counts = self._group.leads or not self._is_whole
+        if self.meter.own is None:  # LBFGS runs several forward passes a step; the first counts
             self.meter.own = own if counts else {}
-        return own | self._of_the_batch(loss, own["weight"], counts)
+        return own | self._whole_batch_output(loss, own["weight"], counts)
 
-    def _of_the_batch(self, loss: Tensor, weight: Any, counts: bool) -> dict[str, Tensor]:
-        """The batch's weight, and its loss with the gradient that DDP's plain mean needs."""
+    def _whole_batch_output(self, loss: Tensor, weight: Any, counts: bool) -> dict[str, Tensor]:
+        """The whole batch's weight and loss, scaled so that DDP's mean gives its gradient."""
         if isinstance(weight, Tensor) or not weight:
             self._guard_gradients()
         weight = torch.zeros((), device=loss.device).add_(weight * counts)
         self._has_weight.copy_(weight > 0)
         part = loss.float().reshape(()) * (counts if self.forward.sums else weight)
         part = torch.where(weight > 0, part, 0)
-        total, whole = self._team.total(torch.stack([part.detach(), weight]))
+        total, whole = self._group.all_reduce(torch.stack([part.detach(), weight]))
         divisor = 1 if self.forward.sums else torch.where(whole > 0, whole, 1)
         return {
-            "loss": (total + (part - part.detach()) * self._team.size) / divisor,
+            "loss": (total + (part - part.detach()) * self._group.size) / divisor,
             "weight": whole,
         }
 
     def _guard_gradients(self) -> None:
-        """A share may have no weight, and the mean over no tokens has NaN for its gradient."""
+        """Zero the NaN gradients of a share with no weight, such as one that is all padding."""
         has_weight = self._has_weight
         for parameter in self._parameters:
             if parameter.requires_grad and parameter not in self._guarded:
@@ -124,7 +124,7 @@ class RankReplica(Replica):
         if self._wrapped is None or self._wrapped[0] != flags:
             self._wrapped = None
             options: dict[str, Any] = {
-                "process_group": self._team.group(self._job.runtime.device),
+                "process_group": self._group.for_device(self._job.runtime.device),
                 "find_unused_parameters": self._job.study.find_unused_parameters,
                 "init_sync": False,  # the snapshot has made the ranks equal
                 _BUFFER_SWITCH: False,  # they matter only to validation: see `eval_weights`
@@ -138,7 +138,7 @@ class RankReplica(Replica):
 
     def check_loss(self) -> None:
         super().check_loss()
-        self.diverged = any(self._team.gather(self.diverged))
+        self.diverged = any(self._group.gather(self.diverged))
 
     @contextmanager
     def eval_weights(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
@@ -146,5 +146,5 @@ class RankReplica(Replica):
         with super().eval_weights(kind, changes_buffers):
             model = self.state.model
             kept = model.state_dict(keep_vars=True).keys()
-            self._team.equalize([b for name, b in model.named_buffers() if name in kept])
+            self._group.copy_from_leader([b for name, b in model.named_buffers() if name in kept])
             yield

@@ -42,9 +42,6 @@ class Shard:
         return Share(batch, is_whole=True)
 
 
-Seat = Shard
-
-
 def _cut(batch: Any, part: slice, count: int) -> Any:
     def rows(leaf: Any) -> Any:
         if getattr(leaf, "ndim", None) == 0:

@@ -1,7 +1,7 @@
-"""Holding a commit still for as long as its upload takes, while the run moves on.
+"""The outbox: a copy of a commit that stays unchanged during its upload, while the run goes on.
 
 Only the newest commit waits, so a slow link skips commits and the outbox holds two at most. The
-two sides may be in different processes, and hand over by renaming a folder.
+writer and the uploader may be different processes, so they hand over by renaming a folder.
 """
 
 import os
@@ -27,7 +27,7 @@ def discard(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
 
 
-class Packer(Observer):
+class OutboxWriter(Observer):
     """Puts each commit into the outbox."""
 
     def run_started(self, opening: RunStart) -> None:
@@ -43,14 +43,14 @@ class Packer(Observer):
         names = [f"{layout.CHECKPOINTS}/{p.name}" for p in checkpoints if is_checkpoint(p.name)]
         for name in (*RECORDS, *EXTRAS, *names):
             if (source := files.inside(self._folder, name)).is_file():
-                _freeze(source, packing / name)
+                _link_or_copy(source, packing / name)
         with suppress(FileNotFoundError):
             waiting.rename(stale)
         packing.rename(waiting)
         discard(stale)
 
 
-class Sweeper(Observer):
+class OutboxCleaner(Observer):
     """Removes the outbox, so it comes after the observer that waits for the last upload."""
 
     def run_started(self, opening: RunStart) -> None:
@@ -70,11 +70,11 @@ def take(folder: Path) -> Path | None:
     return sending if sending.exists() else None
 
 
-def _freeze(source: Path, target: Path) -> None:
+def _link_or_copy(source: Path, target: Path) -> None:
     # Tensors are replaced and never rewritten, so a hard link is a free copy. But on Windows an
     # open link would keep the writer from replacing the original.
     if source.suffix == ".pt" and os.name != "nt":
         with suppress(OSError):
-            return target.hardlink_to(source)
+            target.hardlink_to(source)
+            return
     shutil.copyfile(source, target)
-    return None

@@ -1,4 +1,4 @@
-"""The place that holds the copy. Its files are whole or absent."""
+"""Reading and writing the mirror. A file there is either complete or absent."""
 
 import importlib.util
 import posixpath
@@ -24,7 +24,7 @@ class OccupiedError(InputError):
 
 
 @dataclass(frozen=True)
-class Remote:
+class Mirror:
     """The copy of one run: at `url`, or for one of several folds, in its folder beneath that."""
 
     url: str
@@ -32,7 +32,7 @@ class Remote:
 
     @classmethod
     def at(cls, url: str, base: Path, fold: int | None) -> Self:
-        """Refuses what cannot work, without connecting."""
+        """Check the URL and the packages that it needs, without connecting."""
         fsspec = import_extra("fsspec", "mirror")
         if "://" not in url:
             return cls(str((base / Path(url).expanduser()).absolute()), fold)
@@ -58,29 +58,30 @@ class Remote:
         return self.protocol not in ("file", "local", "memory")
 
     @property
-    def top(self) -> Self:
+    def root(self) -> Self:
         return replace(self, fold=None)
 
     @cached_property
-    def _place(self) -> tuple[Any, str]:
+    def _fs(self) -> tuple[Any, str]:
+        """The fsspec file system, and this run's path in it."""
         import fsspec
 
         system, root = fsspec.url_to_fs(self.url, use_listings_cache=False)
         return system, root if self.fold is None else f"{root}/{layout.fold_name(self.fold)}"
 
     def path(self, name: str = "") -> str:
-        return posixpath.join(self._place[1], name).rstrip("/")
+        return posixpath.join(self._fs[1], name).rstrip("/")
 
     def names(self, folder: str = "") -> set[str]:
         try:
-            found = self._place[0].ls(self.path(folder), detail=False)
+            found = self._fs[0].ls(self.path(folder), detail=False)
         except FileNotFoundError:
             return set()
         return {posixpath.basename(path.rstrip("/")) for path in found}
 
-    def look(self, alive: Alive) -> StoredRun | None:
+    def read_run(self, alive: Alive) -> StoredRun | None:
         """The records of the run that is here, or None if the place is free for one."""
-        if self.fold is not None and layout.MANIFEST in self.top.names():
+        if self.fold is not None and layout.MANIFEST in self.root.names():
             raise OccupiedError("it holds a run without folds")
         if layout.MANIFEST not in (names := self.names()):
             checkpoints = filter(is_checkpoint, self.names(layout.CHECKPOINTS))
@@ -96,11 +97,14 @@ class Remote:
                 raise OccupiedError(str(error).replace(scratch, "mirror")) from None
 
     def get(self, name: str, target: Path, alive: Alive) -> None:
-        with self._place[0].open(self.path(name), "rb") as source, target.open("wb") as file:
+        with (
+            self._fs[0].open(self.path(name), "rb") as source,
+            target.open("wb") as file,
+        ):
             _copy(source, file, alive)
 
     def put(self, source: Path, name: str, alive: Alive) -> None:
-        system, target = self._place[0], self.path(name)
+        system, target = self._fs[0], self.path(name)
         if self.protocol in _OBJECT_STORES:  # there an object appears only once it is whole
             from fsspec.callbacks import Callback
 
@@ -114,7 +118,7 @@ class Remote:
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._place[0].rm_file(self.path(name))
+            self._fs[0].rm_file(self.path(name))
 
 
 def is_checkpoint(name: str) -> bool:
@@ -130,7 +134,7 @@ def checkpoints_of(run: StoredRun, commits: int) -> dict[str, int]:
     return {name: checksum for name, checksum in found.items() if is_checkpoint(name)}
 
 
-def headway(run: StoredRun) -> tuple[int, int]:
+def progress_of(run: StoredRun) -> tuple[int, int]:
     """How far a run has come, to compare two copies of it."""
     return len(run.commits), run.open_round.round.steps if run.open_round else 0
 

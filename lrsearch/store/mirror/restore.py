@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from lrsearch.child_process import Isolated
+from lrsearch.child_process import IsolatedFunction
 from lrsearch.config.resolved import differences, redact, resolved
 from lrsearch.config.secrets import describe
 from lrsearch.config.study import Study
@@ -16,7 +16,7 @@ from lrsearch.core.trackers import Alive
 from lrsearch.store import files, layout
 from lrsearch.store.lock import lock
 from lrsearch.store.mirror.outbox import EXTRAS, discard, outbox_of
-from lrsearch.store.mirror.remote import RECORDS, OccupiedError, Remote, checkpoints_of, headway
+from lrsearch.store.mirror.remote import RECORDS, Mirror, OccupiedError, checkpoints_of, progress_of
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.recovery import newest_intact
 from lrsearch.store.writer import check_is_free, writing
@@ -24,21 +24,21 @@ from lrsearch.store.writer import check_is_free, writing
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PATIENCE = 30.0
+_TIMEOUT = 30.0
 
 
-def restore(remote: Remote, study: Study, folder: Path, resume: bool) -> bool:
+def restore(mirror: Mirror, study: Study, folder: Path, resume: bool) -> bool:
     """Fetch the run if the mirror is ahead of the folder, and say whether it was.
 
     Raises `OccupiedError` if the mirror is another run's.
     """
     urls = [study.mirror or ""]
     shown = redact(urls[0])
-    if not remote.needs_network and Path(remote.path()).resolve() == folder.resolve():
+    if not mirror.needs_network and Path(mirror.path()).resolve() == folder.resolve():
         raise InputError(f"The mirror {shown} is the run folder itself.")
     here = StoredRun.read(folder) if is_run(folder) else None
     try:
-        there = _call(Remote.look, remote)
+        there = _call(Mirror.read_run, mirror)
         if there is None or not _is_ahead(there, here, study, resume):
             return False
     except OccupiedError as error:
@@ -58,9 +58,9 @@ def restore(remote: Remote, study: Study, folder: Path, resume: bool) -> bool:
         folder.mkdir(parents=True, exist_ok=True)
         held, inbox = lock(folder), outbox_of(folder)
     try:
-        _call(partial(_fetch, inbox), remote)
+        _call(partial(_fetch, inbox), mirror)
         _move_in(inbox, folder)
-    except Exception as error:  # starting over would be worse than not starting
+    except Exception as error:  # stop, rather than train again what the mirror holds
         problem = describe(error, urls)
         raise InputError(f"The run in {shown} cannot be restored: {problem}") from None
     finally:
@@ -69,40 +69,37 @@ def restore(remote: Remote, study: Study, folder: Path, resume: bool) -> bool:
     return True
 
 
-def _call(function: Callable[[Remote, Alive], T], remote: Remote) -> T:
-    if not remote.needs_network:
-        return function(remote, lambda: None)
-    with closing(Isolated(function, PATIENCE)) as isolated:
-        return isolated(remote)
+def _call(function: Callable[[Mirror, Alive], T], mirror: Mirror) -> T:
+    if not mirror.needs_network:
+        return function(mirror, lambda: None)
+    with closing(IsolatedFunction(function, _TIMEOUT)) as isolated:
+        return isolated(mirror)
 
 
 def _is_ahead(there: StoredRun, here: StoredRun | None, study: Study, resume: bool) -> bool:
     if not resume or (here and here.info.uid != there.info.uid):
         raise OccupiedError("it holds a different run")
     if here:
-        return _standing(there) > _standing(here)
+        theirs, ours = ((progress_of(r), r.progress.status == "finished") for r in (there, here))
+        return theirs > ours
     wanted = resolved(study) | {"epochs": there.study.get("epochs")}
     if difference := next(differences(there.study, wanted), None):
         raise OccupiedError(f"it holds a different run ({difference})")
     return True
 
 
-def _standing(run: StoredRun) -> tuple[int | bool, ...]:
-    return *headway(run), run.progress.status == "finished"
-
-
-def _fetch(inbox: Path, remote: Remote, alive: Alive) -> None:
+def _fetch(inbox: Path, mirror: Mirror, alive: Alive) -> None:
     discard(inbox)
     (inbox / layout.CHECKPOINTS).mkdir(parents=True)
-    for name in remote.names().intersection((*RECORDS, *EXTRAS)):
-        remote.get(name, inbox / name, alive)
+    for name in mirror.names().intersection((*RECORDS, *EXTRAS)):
+        mirror.get(name, inbox / name, alive)
     run = StoredRun.read(inbox)
-    for name in remote.names(layout.CHECKPOINTS).intersection(checkpoints_of(run, commits=2)):
-        remote.get(f"{layout.CHECKPOINTS}/{name}", inbox / layout.CHECKPOINTS / name, alive)
+    for name in mirror.names(layout.CHECKPOINTS).intersection(checkpoints_of(run, commits=2)):
+        mirror.get(f"{layout.CHECKPOINTS}/{name}", inbox / layout.CHECKPOINTS / name, alive)
 
 
 def _move_in(inbox: Path, folder: Path) -> None:
-    """Cut short, this leaves a copy of the run that is behind its mirror, and so restored again."""
+    """If this is interrupted, the folder is still behind its mirror, and is restored again."""
     run = StoredRun.read(inbox)
     if run.manifest.initial is not None:
         files.verify(inbox / layout.CHECKPOINTS / layout.INITIAL, run.manifest.initial)

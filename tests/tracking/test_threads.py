@@ -1,19 +1,16 @@
 """No tracker ends, stalls or changes a run."""
 
+import logging
 import os
-import random
 import signal
 import threading
 import time
 
-import psutil
 import pytest
 
-from lrsearch.child_process import Isolated
-from lrsearch.tracking import following
-from lrsearch.tracking.following import Follower, Followers
+from lrsearch.tracking import threads
+from lrsearch.tracking.threads import TrackerThread, TrackerThreads
 from tests.tiny import assert_same_run
-from tests.tracking import errands
 from tests.tracking.helpers import SECRET, run, wait_until
 
 
@@ -23,7 +20,7 @@ def track(monkeypatch):
 
     def install(tracker, urls=()):
         def build(study, base, fold, signal):
-            return [Followers([Follower("Mine", tracker, urls)], signal)]
+            return [TrackerThreads([TrackerThread("Mine", tracker, urls)], signal)]
 
         monkeypatch.setattr("lrsearch.tracking.trackers.build_trackers", build)
 
@@ -33,7 +30,7 @@ def track(monkeypatch):
 @pytest.fixture
 def hung():
     release = threading.Event()
-    yield lambda story, alive: release.wait()
+    yield lambda state, alive: release.wait()
     release.set()
 
 
@@ -41,8 +38,8 @@ def test_an_outage_warns_once_without_its_secret_and_is_made_up_for(track, monke
     monkeypatch.setenv("KEY", SECRET)
     calls = []
 
-    def flaky(story, alive):
-        calls.append(story)
+    def flaky(state, alive):
+        calls.append(state)
         if len(calls) <= 3:
             raise OSError(f"{SECRET} was refused")
 
@@ -56,21 +53,21 @@ def test_an_outage_warns_once_without_its_secret_and_is_made_up_for(track, monke
 
 
 def test_a_hung_tracker_is_left_behind(track, hung, monkeypatch, capfd):
-    monkeypatch.setattr(following, "PATIENCE", 0.1)
+    monkeypatch.setattr(threads, "END_TIMEOUT", 0.1)
     track(hung)
     assert run("run").summary["status"] == "finished"
     assert "Mine is incomplete" in capfd.readouterr().err
 
 
 def test_a_slow_tracker_is_waited_for_while_it_advances(track, monkeypatch):
-    monkeypatch.setattr(following, "PATIENCE", 0.4)
+    monkeypatch.setattr(threads, "END_TIMEOUT", 0.4)
     done = []
 
-    def slow(story, alive):
-        for _ in range(40 if story.summary else 0):
+    def slow(state, alive):
+        for _ in range(40 if state.summary else 0):
             time.sleep(0.02)
             alive()
-        done.append(story.summary)
+        done.append(state.summary)
 
     track(slow)
     run("run", epochs=1)
@@ -78,29 +75,29 @@ def test_a_slow_tracker_is_waited_for_while_it_advances(track, monkeypatch):
 
 
 def test_ctrl_c_does_not_wait_for_a_hung_tracker(track, hung, monkeypatch):
-    monkeypatch.setattr(following, "PATIENCE_AFTER_SIGNAL", 0.1)
+    monkeypatch.setattr(threads, "END_TIMEOUT_AFTER_SIGNAL", 0.1)
     track(hung)
     began = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
         run("run", lambda count: count == 30 and signal.raise_signal(signal.SIGINT))
-    assert time.monotonic() - began < following.PATIENCE / 2
+    assert time.monotonic() - began < threads.END_TIMEOUT / 2
 
 
 def test_trackers_change_no_bit():
     assert_same_run(run("plain"), run("tracked", tensorboard=True, mirror="copy"))
 
 
-def test_an_isolated_function_has_its_own_generators_and_dies_when_it_hangs():
-    state, isolated = random.getstate(), Isolated(errands.obey, patience=30)
-    child = isolated("draw")
-    assert child != os.getpid() and random.getstate() == state
-    with pytest.raises(RuntimeError, match="KeyError: 'fail'"):
-        isolated("fail")
-    assert isolated("draw") == child
-    isolated._patience = 0.1
-    with pytest.raises(TimeoutError):
-        isolated("hang")
-    assert not psutil.pid_exists(child)
-    isolated._patience = 30
-    with pytest.raises(RuntimeError, match="its process ended"):
-        isolated("die")
+def test_a_tracked_run_leaves_loggers_and_the_environment_as_they_were():
+    def look():
+        loggers = map(logging.getLogger, ("", "lrsearch", "optuna", "apprise"))
+        return dict(os.environ), [
+            (log.level, log.disabled, [(each, list(each.filters)) for each in log.handlers])
+            for log in loggers
+        ]
+
+    settings = {"tensorboard": True, "mirror": "copy", "epochs": 1}
+    run("first", epochs=1, tensorboard=True)  # what libraries do when imported is theirs
+    before = look()
+    run("second", **settings)
+    assert look() == before
+    assert not any(handler.filters for handler in logging.getLogger("optuna").handlers)

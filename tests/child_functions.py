@@ -5,7 +5,7 @@ import random
 import time
 
 
-def obey(order, alive):
+def perform(action, alive):
     print("a library may print", flush=True)
-    {"draw": random.random, "hang": lambda: time.sleep(60), "die": lambda: os._exit(1)}[order]()
+    {"draw": random.random, "hang": lambda: time.sleep(60), "die": lambda: os._exit(1)}[action]()
     return os.getpid()

@@ -9,7 +9,7 @@ import psutil
 import lrsearch
 
 
-class Mishap(lrsearch.Callback):
+class Fault(lrsearch.Callback):
     """Kills or hangs the process that trains `branch` at `step`, once or every time.
 
     `trace` is a file that gets a line for each time.
@@ -22,15 +22,15 @@ class Mishap(lrsearch.Callback):
         return {}
 
     def on_batch_end(self, state):
-        self._strike("batch", state)
+        self._trigger("batch", state)
 
     def on_eval_batch_end(self, state):
-        self._strike("validation", state)
+        self._trigger("validation", state)
 
     def on_round_end(self, state):
-        self._strike("finalize", state)
+        self._trigger("finalize", state)
 
-    def _strike(self, event, state):
+    def _trigger(self, event, state):
         trace, how, when, times = self.plan
         if (event, state.branch, state.step) != when:
             return
