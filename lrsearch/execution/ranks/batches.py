@@ -101,11 +101,12 @@ def _training_loader(loader: Any, shard: Shard) -> Iterable[Any]:
 def _validation_loader(loader: Any, shard: Shard) -> Iterable[Any]:
     """A loader that cuts other ranks' batches to one sample: cheap, and the numbering stays."""
     if is_indexed(loader):
-        batches = loader.batch_sampler
+        batches: Any = loader.batch_sampler
+        dataset: Any = loader.dataset
         if is_sharded(loader):  # its padding would count some samples twice
             size = len(next(iter(batches)))
-            batches = BatchSampler(range(len(loader.dataset)), size, drop_last=False)
-        return _loader_like(loader, loader.dataset, _RoundRobinSampler(batches, shard))
+            batches = BatchSampler(range(len(dataset)), size, drop_last=False)
+        return _loader_like(loader, dataset, _RoundRobinSampler(batches, shard))
     if _reads_files(loader) and not loader.shuffle:
         firsts = loader.rows[:: loader.batch_size][shard.rank :: shard.size]
         return replace(loader, source=_RoundRobinSource(loader.source, frozenset(firsts.tolist())))
