@@ -121,7 +121,7 @@ class HyperparameterSetter:
         ]
 
         def write(state: BranchState, values: list[Any]) -> None:
-            groups = state.optimizer.param_groups
+            groups = state.optimizer.param_groups[: len(own)]  # a callback may have added more
             for group, value, skip in zip(groups, values, exempt, strict=True):
                 if part is not None:
                     value = tuple(value if i == part else b for i, b in enumerate(group[key]))
