@@ -3,40 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lrsearch.core.version import __version__
+from lrsearch.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from lrsearch.api.comparing import compare
-    from lrsearch.api.predicting import predict
-    from lrsearch.api.profiling import profile
-    from lrsearch.api.replaying import find_lr, replay
-    from lrsearch.api.result import Result, load
-    from lrsearch.api.searching import run, search
-    from lrsearch.api.testing import test
-    from lrsearch.core.errors import InputError, RunError
-    from lrsearch.core.schedule import Schedule
-    from lrsearch.engine.stopping import Interrupted
-    from lrsearch.task import Callback, Task
-
-__all__ = [
-    "Callback",
-    "InputError",
-    "Interrupted",
-    "Result",
-    "RunError",
-    "Schedule",
-    "Task",
-    "__version__",
-    "compare",
-    "find_lr",
-    "load",
-    "predict",
-    "profile",
-    "replay",
-    "run",
-    "search",
-    "test",
-]
+    from lrsearch.api.comparing import compare as compare
+    from lrsearch.api.predicting import predict as predict
+    from lrsearch.api.profiling import profile as profile
+    from lrsearch.api.replaying import find_lr as find_lr
+    from lrsearch.api.replaying import replay as replay
+    from lrsearch.api.result import Result as Result
+    from lrsearch.api.result import load as load
+    from lrsearch.api.searching import run as run
+    from lrsearch.api.searching import search as search
+    from lrsearch.api.testing import test as test
+    from lrsearch.core.errors import InputError as InputError
+    from lrsearch.core.errors import RunError as RunError
+    from lrsearch.core.schedule import Schedule as Schedule
+    from lrsearch.engine.stopping import Interrupted as Interrupted
+    from lrsearch.task import Callback as Callback
+    from lrsearch.task import Task as Task
 
 # Names are imported when first used, since torch alone takes seconds.
 _HOMES = {
@@ -52,6 +37,9 @@ _HOMES = {
     "core.errors": ("InputError", "RunError"),
     "task": ("Callback", "Task"),
 }
+if not TYPE_CHECKING:  # type checkers cannot read a computed list, and go by the imports above
+    __all__ = sorted(["__version__", *(name for names in _HOMES.values() for name in names)])
+    __dir__ = __all__.copy
 
 
 def __getattr__(name: str) -> Any:
@@ -59,7 +47,3 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return list(__all__)

@@ -19,6 +19,7 @@ from typing import Any, Generic, TypeVar
 
 import psutil
 from joblib.externals.loky.backend import get_context
+from joblib.externals.loky.backend.utils import kill_process_tree
 
 from lrsearch.core.errors import InputError
 from lrsearch.core.trackers import Alive
@@ -78,7 +79,7 @@ class ChildProcess:
         self.is_closed = True
         atexit.unregister(self.close)
         if self._process.is_alive():
-            _kill_tree(self._process.pid)
+            kill_process_tree(self._process)
         self._process.join()
         self._requests.put(None)
 
@@ -174,12 +175,4 @@ def _die_with(parent: int) -> None:
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
-    _kill_tree(os.getpid())
-
-
-def _kill_tree(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        for each in (*process.children(recursive=True), process):
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
+    kill_process_tree(multiprocessing.current_process())

@@ -29,7 +29,15 @@ class DashboardServer(ThreadingMixIn, WSGIServer):
             raise InputError(
                 f"Cannot listen on port {port}: {error.strerror}. Choose another with --port."
             ) from error
-        self.set_app(_for_loopback_only(app))
+        self._app = app
+        self.set_app(self._answer)
+
+    def _answer(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        """Refuse other host names, by which a web page could reach the run (DNS rebinding)."""
+        if environ.get("HTTP_HOST", "").partition(":")[0] in (_LOOPBACK, "localhost"):
+            return self._app(environ, start_response)
+        start_response("403 Forbidden", [("Content-Type", "text/plain")])
+        return [b"This server answers only at 127.0.0.1 and localhost.\n"]
 
     def server_bind(self) -> None:
         TCPServer.server_bind(self)  # HTTPServer's own also looks the address up in the DNS
@@ -55,9 +63,8 @@ def optuna_dashboard(folder: Path, runs: Sequence[StoredRun]) -> WSGIApplication
     require_a_round(runs[0])
     dashboard, storage = import_extra("optuna_dashboard", "dashboard"), InMemoryStorage()
     for run in runs:
-        as_study(
-            run, storage, None if run.folder == folder else f"{run.info.name} {run.folder.name}"
-        )
+        name = None if run.folder == folder else f"{run.info.name} {run.folder.name}"
+        as_study(run, storage, name)
     return dashboard.wsgi(storage)
 
 
@@ -91,15 +98,3 @@ def tensorboard(folder: Path, runs: Sequence[StoredRun]) -> WSGIApplication:
         board.assets_zip_provider,
         ingester.deprecated_multiplexer,
     )
-
-
-def _for_loopback_only(app: WSGIApplication) -> WSGIApplication:
-    """Refuse other host names, by which a web page could reach the run (DNS rebinding)."""
-
-    def guarded(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if environ.get("HTTP_HOST", "").partition(":")[0] in (_LOOPBACK, "localhost"):
-            return app(environ, start_response)
-        start_response("403 Forbidden", [("Content-Type", "text/plain")])
-        return [b"This server answers only at 127.0.0.1 and localhost.\n"]
-
-    return guarded

@@ -72,7 +72,11 @@ def predict(
         masks=path and path.with_name(f"{path.stem}_masks"),
     )
     if path:
-        _write(path, as_csv(table))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(as_csv(table).encode())
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     return table
 
 
@@ -84,11 +88,3 @@ def _trained(run: Result, study: Study, weights: str, base: Path | None) -> pred
     except RuntimeError as error:
         raise InputError(f"The model no longer fits the weights in {run.folder}. {error}") from None
     return predictions.Trained(model, about)
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(text.encode())
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

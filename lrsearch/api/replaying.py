@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -51,11 +51,12 @@ def replay(
     )
     if not recipe.segments:
         raise InputError(f"{stored.folder} has no finished round of training to replay.")
-    source = (
-        opened(result).source_to_rerun(task)
-        if study is None
-        else _unsearched(source_from_study(study))
-    )
+    if study is None:
+        source = opened(result).source_to_rerun(task)
+    else:
+        source = source_from_study(study)
+        search = without_search(source.validate().search.dimensions)
+        source = replace(source, data={**source.data, "search": search})
     # The same runtime options give the same bits. A replay has no siblings to stack.
     runtime = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
     given = {"schedule": Schedule(recipe).to_dict(), **settings}
@@ -70,11 +71,6 @@ def replay(
     folder = Path(output) if output else unused_beside(beside)
     like, fold = stored if is_same_start else None, stored.info.fold if checked.folds else None
     return start(source, folder, quiet=quiet, like=like, fold=fold)
-
-
-def _unsearched(source: StudySource) -> StudySource:
-    search = without_search(source.validate().search.dimensions)
-    return StudySource({**source.data, "search": search}, source.base, source.places)
 
 
 @dataclass(frozen=True)
@@ -112,19 +108,15 @@ def bracket(source: StudySource, quiet: bool) -> FoundRate:
     kept = {key: getattr(study.search, key) for key in ("min_lr", "max_lr")}
     probing = study.search.bracket or Bracket()
     search = kept | {"bracket": dict(probing), "budget": 1000}
-    data = {
-        k: v
-        for k, v in source.data.items()
-        if k not in {*TrackingSettings.model_fields, "max_time"}
-    }
-    source = StudySource({**data, "search": search}, source.base, source.places)
+    left_out = {*TrackingSettings.model_fields, "max_time"}
+    data = {key: value for key, value in source.data.items() if key not in left_out}
+    source = replace(source, data=data | {"search": search})
     with tempfile.TemporaryDirectory(prefix="lrsearch-") as folder:
         fold = 0 if study.folds else None
         result = start(source, Path(folder), quiet=quiet, probes_only=True, fold=fold)
-    round = opened(result).stored.rounds[0]
+    round, info = opened(result).stored.rounds[0], opened(result).stored.info
     last = result.history.groupby("branch").tail(1).sort_values("lr")
     probes = last[["lr", "score", "state"]].reset_index(drop=True)
-    info = opened(result).stored.info
     has_loss = any("loss" in scores for each in round.readings for scores in each.valid.values())
     [found] = starts(round, [info.start], probing, Objective() if has_loss else info.objective)
     return FoundRate(found["lr"], round.reason, probes, result.summary["cost_epochs"])

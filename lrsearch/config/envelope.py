@@ -4,15 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lrsearch.config.base import (
-    Code,
-    Count,
-    Positive,
-    Settings,
-    Share,
-    invalid,
-    is_import_path,
-)
+from lrsearch.config.base import Code, Count, Positive, Settings, Share, invalid, is_import_path
 from lrsearch.core.errors import Fault
 
 _KEYS = {

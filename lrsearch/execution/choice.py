@@ -11,7 +11,7 @@ from lrsearch.core.protocols import Executor
 from lrsearch.execution.cluster import DaskBackend
 from lrsearch.execution.local import LocalExecutor
 from lrsearch.execution.pool import PoolExecutor
-from lrsearch.execution.processes import ProcessBackend
+from lrsearch.execution.workers import ProcessBackend
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.runtime import choose_device

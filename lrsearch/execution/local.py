@@ -1,9 +1,10 @@
-"""Branches on one device in this process."""
+"""Branches on one device in this process, and how to bring one back after its state was lost."""
 
 import gc
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,6 @@ import torch
 from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
-from lrsearch.execution.replay_log import ReplayLog
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
@@ -19,6 +19,43 @@ from lrsearch.training.runner import Runner
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+
+@dataclass
+class ReplayLog:
+    """A branch's last snapshot, and the requests that it has been trained and scored on since.
+
+    Training depends only on the snapshot and the step, so repeating them gives the same bits.
+    """
+
+    branch: Branch
+    snapshot: Snapshot | None
+    scored: list[TrainRequest] = field(default_factory=list)
+    unscored: TrainRequest | None = None
+
+    def restart_from(self, snapshot: Snapshot) -> Snapshot:
+        self.snapshot, self.scored, self.unscored = snapshot, [], None
+        return snapshot
+
+    def record_training(self, request: TrainRequest, position: Position) -> None:
+        # A diverged branch is `done` early. Its replay must run on until it diverges again.
+        until = request.until if position.done else position.step
+        self.unscored = replace(request, branches=(self.branch.id,), until=until)
+
+    def record_scoring(self, request: TrainRequest) -> None:
+        self.scored.append(replace(request, branches=(self.branch.id,)))
+        self.unscored = None
+
+    def replay(self, call: Callable[..., Any], limit: int = 64) -> None:
+        """Repeat the requests through `call(method, *arguments)`, `limit` steps at a time.
+
+        The branch must have been placed from `snapshot` first.
+        """
+        for request in filter(None, (*self.scored, self.unscored)):
+            while not call("train", request, limit)[self.branch.id].done:
+                pass
+            if request is not self.unscored:
+                call("score", request)
 
 
 class LocalExecutor:

@@ -1,11 +1,11 @@
-"""Objects as bytes for another process, which may not have the code that defines them."""
+"""Jobs, errors and other objects as bytes for another process, which may not have their code."""
 
 import copyreg
 import io
 import pickle
 import traceback
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -18,7 +18,13 @@ from lrsearch.config.base import Settings
 from lrsearch.config.builtin import BuiltinSettings
 from lrsearch.config.study import Study
 from lrsearch.config.tracking import TrackingSettings
+from lrsearch.core.errors import InputError
+from lrsearch.core.records import ROOT_PREFIX
+from lrsearch.core.version import __version__
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.copying import own_attributes
+from lrsearch.training.job import Job
+from lrsearch.training.updater import load_optimizer
 
 _TASK_KEYS = ("task", "callbacks", *BuiltinSettings.model_fields)
 _SECRET_KEYS = ("cluster", *TrackingSettings.model_fields)
@@ -43,7 +49,7 @@ def unpack(packed: bytes, device: str = "cpu") -> Any:
     return torch.load(io.BytesIO(packed), map_location=restored, weights_only=False)
 
 
-def slimmed(study: Study, keep: Collection[str] = ()) -> Study:
+def _slimmed(study: Study, keep: Collection[str] = ()) -> Study:
     """The study without the objects that only the controller needs, such as a pruner."""
     values = {name: v for name, v in _scalars(study).items() if name not in _SECRET_KEYS}
     values["search"] = type(study.search).model_construct(**_scalars(study.search))
@@ -64,7 +70,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, DataLoader) and getattr(value, "_iterator", None) is not None:
             return *blank, vars(value) | {"_iterator": None}
         if isinstance(value, Study):
-            return *blank, slimmed(value, _TASK_KEYS).__getstate__()
+            return *blank, _slimmed(value, _TASK_KEYS).__getstate__()
         return super().reducer_override(value)
 
 
@@ -96,3 +102,70 @@ class Failure:
         error = unpack(self.error)
         error.__cause__ = RemoteTracebackError(f"on {where}:\n{self.trace.rstrip()}")
         return error
+
+
+@dataclass(frozen=True)
+class SerializedJob:
+    """A job on its way to workers. Its `fields` are packed once, and sent to each worker once.
+
+    A task that cannot be pickled is left out of them. The worker then calls the task's factory, and
+    loads `state` into the new model and optimizer.
+    """
+
+    fields: bytes
+    state: bytes | None
+    train_length: int | None
+    version: str = __version__
+
+    @classmethod
+    def of(cls, job: Job, batch_source: BatchSource) -> Self:
+        is_varied = any(name.startswith(ROOT_PREFIX) for name in job.study.search.dimensions)
+        # The metrics have been built into the job by now.
+        task = replace(job.task, test_loader=None, metrics=(), train_metrics=None)
+        fields = vars(job) | {"study": _slimmed(job.study), "task": task}
+        packed = _try_to_pack(fields if is_varied else fields | {"variant": None})
+        if isinstance(packed, bytes):
+            return cls(packed, None, batch_source.train_length)
+        if job.variant and not is_varied:
+            del fields["task"]
+            if isinstance(packed := _try_to_pack(fields), bytes):
+                state = task.model.state_dict(), task.optimizer.state_dict()
+                return cls(packed, pack(state), batch_source.train_length)
+        part = _unpicklable_part(replace(job, task=task))
+        raise InputError(
+            f"The task's {part} cannot be sent to workers: {packed}. Open files, locks and "
+            "connections when they are first used, or make them inside a function that returns "
+            "the task, and give that function as `task`."
+        )
+
+    def load(self, device: str) -> tuple[Job, BatchSource]:
+        if self.version != __version__:
+            raise InputError(f"it has lrsearch {__version__}, but the run has {self.version}")
+        fields = unpack(self.fields, device)
+        fields["runtime"] = replace(fields["runtime"], device=torch.device(device))
+        if self.state:
+            fields["task"] = task = fields["variant"]({})
+            model, optimizer = unpack(self.state)
+            task.model.load_state_dict(model)
+            load_optimizer(task.optimizer, optimizer)
+        batch_source = batches_for(job := Job(**fields))
+        batch_source.train_length = self.train_length
+        return job, batch_source
+
+
+def batches_for(job: Job) -> BatchSource:
+    return BatchSource(job.task, job.study.seed, job.runtime.device, job.study.valid_steps)
+
+
+def _try_to_pack(value: Any) -> bytes | Exception:
+    try:
+        return pack(value)
+    except Exception as error:  # an object's own __getstate__ may raise anything
+        return error
+
+
+def _unpicklable_part(job: Job) -> str:
+    metrics = job.train_metrics, job.valid_metrics
+    parts = vars(job.task) | {"metrics": metrics, "apply function": job.applies}
+    refused = (name for name, part in parts.items() if not isinstance(_try_to_pack(part), bytes))
+    return next(refused, "factory")

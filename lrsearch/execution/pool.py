@@ -12,10 +12,8 @@ from lrsearch.child_process import WorkerLostError
 from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
-from lrsearch.execution.local import evaluate_once
-from lrsearch.execution.packing import pack, unpack
-from lrsearch.execution.replay_log import ReplayLog
-from lrsearch.execution.serialized_job import SerializedJob
+from lrsearch.execution.local import ReplayLog, evaluate_once
+from lrsearch.execution.packing import SerializedJob, pack, unpack
 from lrsearch.execution.workers import Traffic, WorkerBackend, WorkerClient
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job

@@ -18,8 +18,7 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Scores
 from lrsearch.core.trackers import Alive
 from lrsearch.execution.local import LocalExecutor, evaluate_once
-from lrsearch.execution.packing import Failure, pack, unpack
-from lrsearch.execution.serialized_job import SerializedJob, batches_for
+from lrsearch.execution.packing import Failure, SerializedJob, batches_for, pack, unpack
 from lrsearch.training import runtime
 
 _REQUEST_LOCK = threading.Lock()

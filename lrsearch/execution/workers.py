@@ -1,4 +1,4 @@
-"""The main process's side of a worker: what a backend provides, and method calls on top of that."""
+"""The main process's side of workers: what a backend provides, calls on it, and the local one."""
 
 import math
 import pickle
@@ -8,9 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from lrsearch.child_process import WorkerLostError
+from lrsearch.child_process import ChildProcess, WorkerLostError
 from lrsearch.execution.packing import Failure
+from lrsearch.execution.server import WorkerServer
 
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _START_SECONDS = 300
 """Importing torch and loading the data may take this long, however short `worker_timeout` is."""
 
@@ -77,17 +79,40 @@ class WorkerClient:
 
     def finish(self) -> Any:
         """The result. Raises what the worker raised, or WorkerLostError."""
-        reply = self._await_reply()
+        # Look before checking the deadline: the time may have been spent on another worker.
+        while True:
+            with suppress(TimeoutError):
+                reply = self.worker.receive(1.0)  # briefly, since on Windows Ctrl-C ends no wait
+                break
+            if time.monotonic() - self._began >= self._allowed:
+                raise WorkerLostError(f"was silent for {self._allowed:g} s")
         self.is_busy = False
         self._traffic.received += len(reply)
         if isinstance(result := pickle.loads(reply), Failure):
             raise result.rebuilt(self.worker.name)
         return result
 
-    def _await_reply(self) -> bytes:
-        # Look before checking the deadline: the time may have been spent on another worker.
-        while True:
-            with suppress(TimeoutError):
-                return self.worker.receive(1.0)  # briefly, since on Windows Ctrl-C ends no wait
-            if time.monotonic() - self._began >= self._allowed:
-                raise WorkerLostError(f"was silent for {self._allowed:g} s")
+
+class ProcessWorker(ChildProcess):
+    def __init__(self, number: int, device: str, threads: int | None) -> None:
+        self.name = f"worker {number} on {device}"
+        env = dict.fromkeys(_THREAD_VARIABLES, str(threads)) if threads else None
+        super().__init__(WorkerServer(self.name, device).answer, env)
+
+
+class ProcessBackend:
+    """One process for each of `devices`. A lost one is replaced."""
+
+    def __init__(self, devices: Sequence[str], threads: int | None) -> None:
+        self._devices, self._threads = devices, threads
+        self._workers: dict[int, ProcessWorker] = {}
+
+    def workers(self) -> list[ProcessWorker]:
+        for number, device in enumerate(self._devices, start=1):
+            if number not in self._workers or self._workers[number].is_closed:
+                self._workers[number] = ProcessWorker(number, device, self._threads)
+        return list(self._workers.values())
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.close()

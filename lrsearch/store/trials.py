@@ -1,18 +1,30 @@
 """Branches as Optuna trials. They are derived from the round records, and never read back."""
 
 import json
-from collections.abc import Iterator
+import logging
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
-from optuna.storages import BaseStorage
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
+from lrsearch.core.errors import InputError, import_extra
+from lrsearch.core.protocols import RunStart
 from lrsearch.core.records import Outcome, Round, RunInfo
+from lrsearch.core.trackers import Alive, RunState
+from lrsearch.store import files, layout
 from lrsearch.store.reader import StoredRun
 
+_DIRECTIONS = {"min": StudyDirection.MINIMIZE, "max": StudyDirection.MAXIMIZE}
 _STATES = {
     "won": TrialState.COMPLETE,
     "lost": TrialState.COMPLETE,
@@ -21,27 +33,25 @@ _STATES = {
 }
 
 
-def direction_of(info: RunInfo) -> Literal["minimize", "maximize"]:
-    return "minimize" if info.objective.direction == "min" else "maximize"
+def _open_study(info: RunInfo, storage: BaseStorage | None, name: str) -> optuna.Study:
+    """Create or load a study, which Optuna would announce. Other threads' studies still log."""
+    thread, direction = threading.get_ident(), _DIRECTIONS[info.objective.direction]
+    with ExitStack() as cleanup:
+        for handler in logging.getLogger("optuna").handlers:
+            handler.addFilter(others_only := lambda record: record.thread != thread)
+            cleanup.callback(handler.removeFilter, others_only)
+        return optuna.create_study(
+            storage=storage, study_name=name, direction=direction, load_if_exists=True
+        )
 
 
 def as_study(
     run: StoredRun, storage: BaseStorage | None = None, name: str | None = None
 ) -> optuna.Study:
     """A new Optuna study of the finished rounds, in memory unless a `storage` is given."""
-    name, direction = name or run.info.name, direction_of(run.info)
-    trials: list[FrozenTrial] = []
-    seconds = 0.0
-    for commit in run.commits:
-        trials += trials_of(commit.round, run.info, run.study, seconds)
-        seconds += commit.round.seconds
+    trials = list(_trials([commit.round for commit in run.commits], run.info, run.study))
     _fit_ranges(trials)
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)  # Optuna logs each new study
-    try:
-        study = optuna.create_study(storage=storage, study_name=name, direction=direction)
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+    study = _open_study(run.info, storage, name or run.info.name)
     study.add_trials(trials)
     return study
 
@@ -61,40 +71,43 @@ def _fit_ranges(trials: list[FrozenTrial]) -> None:
         }
 
 
-def trials_of(
-    round: Round, info: RunInfo, study: dict[str, Any], before: float
+def _trials(
+    rounds: Sequence[Round], info: RunInfo, study: Mapping[str, Any], skip: int = 0
 ) -> Iterator[FrozenTrial]:
-    """One trial per branch, in order. The round began `before` seconds into the run."""
-    curves: dict[int, dict[int, float]] = {outcome.branch.id: {} for outcome in round.outcomes}
-    for result in round.readings:
-        if found := info.objective.best_of(result):
-            curves[result.branch][result.step] = found[1]
-    for outcome in round.outcomes:
-        branch, curve = outcome.branch, curves[outcome.branch.id]
-        state = _STATES.get(outcome.state, TrialState.FAIL)
-        if state == TrialState.COMPLETE and not curve:
-            state = TrialState.FAIL
-        if state == TrialState.PRUNED and outcome.score is not None and round.phase == "train":
-            curve.setdefault(round.start + outcome.steps, outcome.score)
-        params, distributions, others = _parameters(outcome, study)
-        facts = {"round": round.index, "phase": round.phase, "state": outcome.state}
-        origin = {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
-        trial = create_trial(
-            state=state,
-            value=curve[max(curve)] if state == TrialState.COMPLETE else None,
-            params=params,
-            distributions=distributions,
-            intermediate_values=curve,
-            user_attrs={**facts, **origin, **others},
-        )
-        started = datetime.fromisoformat(info.created).replace(tzinfo=None)
-        trial.datetime_start = started + timedelta(seconds=before)
-        trial.datetime_complete = trial.datetime_start + timedelta(seconds=round.seconds)
-        yield trial
+    """One trial per branch, in order, but for the first `skip` rounds."""
+    started = datetime.fromisoformat(info.created).replace(tzinfo=None)
+    starts = accumulate((round.seconds for round in rounds), initial=0.0)
+    for round, before in islice(zip(rounds, starts, strict=False), skip, None):
+        for outcome in round.outcomes:
+            trial = _trial(round, outcome, info, study)
+            trial.datetime_start = started + timedelta(seconds=before)
+            trial.datetime_complete = trial.datetime_start + timedelta(seconds=round.seconds)
+            yield trial
+
+
+def _trial(round: Round, outcome: Outcome, info: RunInfo, study: Mapping[str, Any]) -> FrozenTrial:
+    branch, state = outcome.branch, _STATES.get(outcome.state, TrialState.FAIL)
+    own = (result for result in round.readings if result.branch == branch.id)
+    curve = {result.step: best[1] for result in own if (best := info.objective.best_of(result))}
+    if state == TrialState.COMPLETE and not curve:
+        state = TrialState.FAIL
+    if state == TrialState.PRUNED and outcome.score is not None and round.phase == "train":
+        curve.setdefault(round.start + outcome.steps, outcome.score)
+    params, distributions, others = _parameters(outcome, study)
+    facts = {"round": round.index, "phase": round.phase, "state": outcome.state}
+    origin = {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
+    return create_trial(
+        state=state,
+        value=curve[max(curve)] if state == TrialState.COMPLETE else None,
+        params=params,
+        distributions=distributions,
+        intermediate_values=curve,
+        user_attrs={**facts, **origin, **others},
+    )
 
 
 def _parameters(
-    outcome: Outcome, study: dict[str, Any]
+    outcome: Outcome, study: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, BaseDistribution], dict[str, Any]]:
     """Optuna's params and distributions for a branch, and the values that fit no distribution."""
     search = study["search"]
@@ -117,3 +130,63 @@ def _parameters(
 
 def _scalar(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, list) else value
+
+
+def database_url(given: str, base: Path) -> str:
+    """The URL as SQLAlchemy needs it, once its driver is known to be installed."""
+    import sqlalchemy
+
+    try:
+        url = sqlalchemy.make_url(given)
+        if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+            import_extra("psycopg", "postgres")
+            timeout = {"connect_timeout": "10", **url.query}
+            url = url.set(drivername="postgresql+psycopg", query=timeout)
+        elif url.get_backend_name() == "sqlite" and url.database:
+            url = url.set(database=str((base / url.database).absolute()))
+        url.get_dialect().import_dbapi()
+    except ImportError as error:
+        raise InputError(f"its database driver, {error.name}, is not installed") from None
+    except InputError:
+        raise
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        example = "sqlite:///trials.db or postgresql://user:${PASSWORD}@host/database"
+        raise InputError(f"should be a database URL, such as {example}") from None
+    return url.render_as_string(hide_password=False)
+
+
+class OptunaTracker:
+    """Only decided branches are written, so a kill leaves no trial running.
+
+    Without a `url` the storage is a journal file in the run folder.
+    """
+
+    def __init__(self, url: str | None = None) -> None:
+        self._url = url
+        self._study: optuna.Study | None = None
+        self._rounds = 0
+
+    def __call__(self, state: RunState, alive: Alive) -> None:
+        opening = state.opening
+        # After a failure nobody knows what arrived, so the storage is asked again.
+        study, self._study = self._study or self._connect(opening), None
+        for trial in _trials(state.rounds, opening.info, opening.study, skip=self._rounds):
+            if trial.user_attrs["branch"] not in self._known:
+                study.add_trial(trial)
+                alive()
+        self._study, self._rounds = study, len(state.rounds)
+
+    def _connect(self, opening: RunStart) -> optuna.Study:
+        info = opening.info
+        if self._url:  # between rounds, a server may drop the idle connection
+            database = RDBStorage(self._url, {"pool_pre_ping": True})
+            study = _open_study(info, database, f"{info.name}-{info.uid}")
+        else:
+            path = files.inside(opening.folder, layout.JOURNAL)
+            path.unlink(missing_ok=True)  # a kill may have torn it, and the records hold it all
+            lock: Any = threading.Lock()  # Optuna's own lock is a file, which would outlive a kill
+            journal = JournalStorage(JournalFileBackend(str(path), lock_obj=lock))
+            study = _open_study(info, journal, info.name)
+        self._known = {trial.user_attrs.get("branch") for trial in study.get_trials(deepcopy=False)}
+        self._rounds = 0
+        return study

@@ -12,7 +12,7 @@ WINNER = "winner"
 
 
 @dataclass(frozen=True)
-class CurvePoint:
+class ScalarsAtStep:
     curve: str
     step: int
     scalars: Scores
@@ -32,7 +32,7 @@ class CurveCursor:
         self._rounds = 0
         self._sent: set[tuple[int, str]] = set()
 
-    def advance(self, state: RunState) -> Iterator[CurvePoint | Round]:
+    def advance(self, state: RunState) -> Iterator[ScalarsAtStep | Round]:
         """Yield the new points, and each decided round after its last point."""
         for round in filter(None, (*state.rounds[self._rounds :], state.open_round)):
             for index, point in _points(round, state.opening):
@@ -51,7 +51,7 @@ def final_scores(summary: Mapping[str, Any]) -> Scores:
     return {k: summary[k] for k in keys if summary[k] is not None} | best | (summary["test"] or {})
 
 
-def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, CurvePoint]]:
+def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, ScalarsAtStep]]:
     """Each point with its result's index. A round's only branch is the winner from the start."""
     objective, more_may_join = opening.info.objective, opening.study["search"]["skip_after"]
     is_alone = len(round.outcomes) == 1 and not more_may_join
@@ -66,10 +66,10 @@ def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, CurvePoint]]
         is_leading = round.phase == "train" and leader and leader.branch.id == result.branch
         new = {k: v for k, v in _scalars(result, objective).items() if k not in known}
         if new:
-            yield index, CurvePoint(curve_of(result.branch), result.step, new)
+            yield index, ScalarsAtStep(curve_of(result.branch), result.step, new)
         if new and is_leading and result.step > round.start:
             scalars = new if known else new | numbers
-            held_back.append((index, CurvePoint(WINNER, result.step, scalars)))
+            held_back.append((index, ScalarsAtStep(WINNER, result.step, scalars)))
         known |= new
         if is_alone:
             yield from held_back

@@ -4,7 +4,7 @@ import logging
 import sys
 import textwrap
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lrsearch.core.protocols import Observer, Position, RunStart
-from lrsearch.core.records import Outcome, Round
+from lrsearch.core.records import Round
 from lrsearch.core.words import listed
 from lrsearch.tracking import wording
 
@@ -120,15 +120,6 @@ class Display(Observer):
         # What is taller than the terminal cannot be erased again.
         room = max(1, min(_MOST_ROWS, self._console.height - 4))
         shown = sorted(round.outcomes, key=lambda outcome: outcome.state != "running")[:room]
-        hidden = len(round.outcomes) - len(shown)
-        view = Table.grid()
-        view.add_row(self._table(round, positions, sorted(shown, key=lambda o: o.branch.id)))
-        view.add_row(Text(f"{status}; {hidden} more not shown" if hidden else status))
-        return view
-
-    def _table(
-        self, round: Round, positions: Mapping[int, Position], shown: Sequence[Outcome]
-    ) -> Table:
         score = "score" if round.phase == "probe" else self._info.objective.monitor
         table = Table(box=None, pad_edge=False)
         for heading in ("branch", "values", "train_loss", score, "state", "progress"):
@@ -136,7 +127,7 @@ class Display(Observer):
         losses = {result.branch: result.train.get("loss") for result in round.readings}
         losses |= {id: at.loss for id, at in positions.items() if at.loss is not None}
         bar_width = min(20, self._console.width // 8)
-        for outcome in shown:
+        for outcome in sorted(shown, key=lambda outcome: outcome.branch.id):
             id = outcome.branch.id
             steps = positions[id].step - round.start if id in positions else outcome.steps
             numbers = ["" if n is None else f"{n:.4g}" for n in (losses.get(id), outcome.score)]
@@ -146,7 +137,10 @@ class Display(Observer):
                 ProgressBar(round.end - round.start, steps, width=bar_width),
                 style=_STYLES.get(outcome.state),
             )
-        return table
+        view, hidden = Table.grid(), len(round.outcomes) - len(shown)
+        view.add_row(table)
+        view.add_row(Text(f"{status}; {hidden} more not shown" if hidden else status))
+        return view
 
     def _status(self, round: Round, positions: Mapping[int, Position]) -> str:
         clock, now = self._info.clock, time.monotonic()

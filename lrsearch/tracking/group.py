@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partialmethod
 from typing import Any
 
 from lrsearch.config.secrets import describe
-from lrsearch.core.protocols import Observer, Position, RunStart
-from lrsearch.core.records import Round
+from lrsearch.core.protocols import Observer
 
 log = logging.getLogger(__name__)
 
@@ -18,18 +18,6 @@ class Observers(Observer):
     def __init__(self, members: Sequence[Observer]) -> None:
         self._members = members
         self._warned: set[int] = set()
-
-    def run_started(self, opening: RunStart) -> None:
-        self._notify_all("run_started", opening)
-
-    def round_moved(self, so_far: Round, positions: Mapping[int, Position]) -> None:
-        self._notify_all("round_moved", so_far, positions)
-
-    def round_ended(self, round: Round) -> None:
-        self._notify_all("round_ended", round)
-
-    def folder_changed(self) -> None:
-        self._notify_all("folder_changed")
 
     def run_ended(self, summary: Mapping[str, Any]) -> None:
         with ExitStack() as each:  # a second Ctrl-C cuts one short, and the rest still close
@@ -49,3 +37,8 @@ class Observers(Observer):
                 log.warning(
                     "%s failed; the run goes on. %s", type(member).__name__, describe(error)
                 )
+
+    run_started = partialmethod(_notify_all, "run_started")
+    round_moved = partialmethod(_notify_all, "round_moved")
+    round_ended = partialmethod(_notify_all, "round_ended")
+    folder_changed = partialmethod(_notify_all, "folder_changed")

@@ -1,7 +1,8 @@
 """Notifications, through Apprise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 from lrsearch.config.secrets import expand, scrub
 from lrsearch.config.tracking import Event, NotifySettings
@@ -17,12 +18,8 @@ def service_at(template: str) -> Any:
     """Apprise's client for a URL. Making it sends nothing."""
     apprise = import_extra("apprise", "notify")
     service = apprise.Apprise()
-    logger = apprise.logger
-    was_disabled, logger.disabled = logger.disabled, True  # it would log the URL that it refuses
-    try:
+    with patch.object(apprise.logger, "disabled", True):  # it would log the URL that it refuses
         is_known = service.add(expand(template))
-    finally:
-        logger.disabled = was_disabled
     if not is_known:
         raise InputError(f"{template} is not a URL that Apprise understands")
     return service
@@ -41,14 +38,16 @@ class Notifier:
         has_failed = state.summary is not None and state.summary["status"] == "failed"
         refused = []
         for url, sent in self._sent.items():
-            if not lines[sent:]:
+            if not (new := lines[sent:]):
                 continue
+            if (left_out := len(new) - _MOST_LINES) > 0:
+                new = [f"({left_out} earlier lines are left out)", *new[left_out:]]
             if url not in self._services:
                 self._services[url] = service_at(url)
             # Declared as text, users' names are escaped for services that speak HTML or Markdown.
             if self._services[url].notify(
                 title=f"lrsearch: {state.title}",
-                body=scrub(_digest(lines[sent:]), self._settings.urls),
+                body=scrub("\n".join(new), self._settings.urls),
                 body_format="text",
                 notify_type="failure" if has_failed else "info",
             ):
@@ -68,10 +67,8 @@ def _events(state: RunState) -> Iterator[tuple[Event, str]]:
             rates = ", ".join(f"{branch.lr:.3g}" for branch in skipped)
             yield "skip", f"round {round.index}: skipped lr {rates}"
         if round.stop:
-            yield (
-                "early_stop",
-                f"stopping early after round {round.index}: {_EARLY_STOPS[round.stop]}",
-            )
+            why = _EARLY_STOPS[round.stop]
+            yield "early_stop", f"stopping early after round {round.index}: {why}"
     if (summary := state.summary) is not None:
         line = f"{summary['status']}: {summary['reason'][:500]}"
         if summary["best_value"] is not None:
@@ -80,9 +77,3 @@ def _events(state: RunState) -> Iterator[tuple[Event, str]]:
                 f"{summary['best_epoch']}; {wording.duration(summary['seconds'])}"
             )
         yield "failure" if summary["status"] == "failed" else "end", line
-
-
-def _digest(lines: Sequence[str]) -> str:
-    left_out = len(lines) - _MOST_LINES
-    note = [f"({left_out} earlier lines are left out)"] if left_out > 0 else []
-    return "\n".join([*note, *lines[-_MOST_LINES:]])

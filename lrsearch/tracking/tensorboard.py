@@ -13,7 +13,7 @@ from lrsearch.core.protocols import RunStart
 from lrsearch.core.records import Round
 from lrsearch.core.trackers import Alive, RunState
 from lrsearch.store import files, layout
-from lrsearch.tracking.curves import WINNER, CurveCursor, CurvePoint, curve_of, final_scores
+from lrsearch.tracking.curves import WINNER, CurveCursor, ScalarsAtStep, curve_of, final_scores
 from lrsearch.training.nested import tensors_in
 
 _SUFFIX = ".lrsearch"
@@ -36,7 +36,7 @@ class TensorBoard:
             self._write_overview(state.opening)
             self._has_begun = True
         for item in self._cursor.advance(state):
-            if isinstance(item, CurvePoint):
+            if isinstance(item, ScalarsAtStep):
                 for tag, value in item.scalars.items():
                     self._writer(item.curve).add_scalar(tag, value, item.step)
             else:

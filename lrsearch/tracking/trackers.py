@@ -12,44 +12,22 @@ from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError, import_extra
 from lrsearch.core.protocols import Observer, RunStart
 from lrsearch.core.trackers import Tracker
-from lrsearch.store.mirror.outbox import OutboxCleaner, OutboxWriter
 from lrsearch.store.mirror.remote import Mirror
-from lrsearch.store.mirror.upload import Uploader
+from lrsearch.store.mirror.upload import OutboxCleaner, OutboxWriter, Uploader
 from lrsearch.store.reader import StoredRun
+from lrsearch.store.trials import OptunaTracker, database_url
 from lrsearch.tracking.group import Observers
 from lrsearch.tracking.notify import Notifier, service_at
 from lrsearch.tracking.threads import Signal, TrackerThread, TrackerThreads
-from lrsearch.tracking.trials import OptunaTracker, database_url
 from lrsearch.tracking.wandb import WeightsAndBiases
 
 _HUNG_AFTER = 300.0
 
 
 def build_trackers(
-    study: Study,
-    base: Path,
-    fold: int | None = None,
-    signal: Signal = lambda: None,
+    study: Study, base: Path, fold: int | None = None, signal: Signal = lambda: None
 ) -> list[Observer]:
     """Check the trackers' settings. Nothing is written, started or sent until the run starts."""
-    return _with_copies(_reporters(study), study, base, fold, signal)
-
-
-def complete_copies(
-    study: Study, base: Path, fold: int | None, run: StoredRun, summary: Mapping[str, Any]
-) -> None:
-    """Give the mirror and the storage of a finished run whatever they missed."""
-    observers = Observers(_with_copies([], study, base, fold, lambda: None))
-    observers.run_started(RunStart(run.folder, run.info, run.study, run.rounds))
-    observers.run_ended(summary)
-
-
-def mirror_of(template: str, base: Path, fold: int | None) -> Mirror:
-    with _blaming_key("mirror"):
-        return Mirror.at(expand(template), base, fold)
-
-
-def _reporters(study: Study) -> list[TrackerThread]:
     threads = [TrackerThread("The Optuna journal", OptunaTracker())]
     if study.tensorboard:
         with _blaming_key("tensorboard"):
@@ -67,7 +45,21 @@ def _reporters(study: Study) -> list[TrackerThread]:
             for url in study.notify.urls:
                 service_at(url)
         threads.append(_isolated("Notification", Notifier(study.notify), study.notify.urls))
-    return threads
+    return _with_copies(threads, study, base, fold, signal)
+
+
+def complete_copies(
+    study: Study, base: Path, fold: int | None, run: StoredRun, summary: Mapping[str, Any]
+) -> None:
+    """Give the mirror and the storage of a finished run whatever they missed."""
+    observers = Observers(_with_copies([], study, base, fold, lambda: None))
+    observers.run_started(RunStart(run.folder, run.info, run.study, run.rounds))
+    observers.run_ended(summary)
+
+
+def mirror_of(template: str, base: Path, fold: int | None) -> Mirror:
+    with _blaming_key("mirror"):
+        return Mirror.at(expand(template), base, fold)
 
 
 def _with_copies(

@@ -5,7 +5,7 @@ from typing import Any
 
 from lrsearch.config.tracking import WandbSettings
 from lrsearch.core.trackers import Alive, RunState
-from lrsearch.tracking.curves import CurveCursor, CurvePoint, final_scores
+from lrsearch.tracking.curves import CurveCursor, ScalarsAtStep, final_scores
 
 
 class WeightsAndBiases:
@@ -20,7 +20,7 @@ class WeightsAndBiases:
     def __call__(self, state: RunState, alive: Alive) -> None:
         run = self._run = self._run or self._open(state)
         for point in self._cursor.advance(state):
-            if isinstance(point, CurvePoint):
+            if isinstance(point, ScalarsAtStep):
                 if self._row >= self._rows_there:
                     row = {f"{point.curve}/{name}": value for name, value in point.scalars.items()}
                     run.log(row | {"step": point.step}, step=self._row, commit=True)

@@ -91,17 +91,17 @@ def test_every_dimension_has_a_panel_that_suits_its_values():
 def test_sensitivity_has_the_bracket_and_each_fork(result):
     bracket, *forks = sensitivity.compute(result._stored)
     assert bracket.untrained == pytest.approx(2.3, abs=0.01)
-    assert [panel.round for panel in forks] == [3, 4, 5]
+    assert [panel.round.index for panel in forks] == [3, 4, 5]
     for panel in forks:
-        rows = result.branches.query(f"round == {panel.round} and state in ['won', 'lost']")
-        assert [(d.lr, d.score) for d in panel.finished] == sorted(
+        rows = result.branches.query(f"round == {panel.round.index} and state in ['won', 'lost']")
+        assert [(d.branch.lr, d.score) for d in panel.finished] == sorted(
             zip(rows.lr, rows.score, strict=True)
         )
 
 
 def test_of_many_rounds_the_first_and_last_are_shown_and_any_can_be_asked_for():
     result = simulate(strategy="greedy", epochs=40)
-    shown = [panel.round for panel in sensitivity.compute(result._stored)]
+    shown = [panel.round.index for panel in sensitivity.compute(result._stored)]
     assert (len(shown), shown[0], shown[-1]) == (12, 1, 40)
     assert result.plot.sensitivity([17]).layout.annotations[0].text == "round 17, to epoch 17"
     with pytest.raises(lrsearch.InputError, match="rounds 1 to 40"):

@@ -14,7 +14,7 @@ from lrsearch.config.source import StudySource
 from lrsearch.core.records import Branch
 from lrsearch.engine.preparation import prepare
 from lrsearch.execution.local import LocalExecutor
-from lrsearch.execution.processes import ProcessBackend
+from lrsearch.execution.workers import ProcessBackend
 from tests.tiny import ROOT, make_task
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}

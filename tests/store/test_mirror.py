@@ -8,9 +8,8 @@ import pytest
 import lrsearch
 from lrsearch.core.errors import InputError
 from lrsearch.store import files
-from lrsearch.store.mirror.outbox import OutboxWriter, take
 from lrsearch.store.mirror.remote import Mirror, OccupiedError
-from lrsearch.store.mirror.upload import Uploader
+from lrsearch.store.mirror.upload import OutboxWriter, Uploader, take
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.recovery import newest_intact
 from tests.tiny import assert_same_run, make_task, search

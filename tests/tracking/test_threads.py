@@ -22,7 +22,7 @@ def track(monkeypatch):
         def build(study, base, fold, signal):
             return [TrackerThreads([TrackerThread("Mine", tracker, urls)], signal)]
 
-        monkeypatch.setattr("lrsearch.tracking.trackers.build_trackers", build)
+        monkeypatch.setattr("lrsearch.engine.launch.build_trackers", build)
 
     return install
 

@@ -35,7 +35,10 @@ def columns(run: StoredRun) -> list[str]:
 
 
 def compute(run: StoredRun, metric: str | None = None) -> Curves:
-    column = _column(run, metric)
+    known = columns(run)
+    wanted = known[:1] if metric is None else (metric, f"valid_{metric}")
+    if not (column := next((name for name in wanted if name in known), None)):
+        raise InputError(printable(f"The run has no {metric!r}{did_you_mean(metric, known)}"))
     own: dict[int | None, Line] = defaultdict(list)
     trained = [round for round in run.rounds if round.phase == "train"]
     for result in (result for round in trained for result in round.readings):
@@ -94,12 +97,3 @@ def _y_axis(curves: Curves) -> dict[str, Any]:
     reach = (high - low) / 2
     shown = [*values, *(value for value in others if low - reach <= value <= high + reach)]
     return axis | {"range": [min(shown) - reach / 10, max(shown) + reach / 10]}
-
-
-def _column(run: StoredRun, metric: str | None) -> str:
-    if metric is None:
-        return run.info.objective.monitor
-    known = columns(run)
-    if found := next((name for name in (metric, f"valid_{metric}") if name in known), None):
-        return found
-    raise InputError(printable(f"The run has no {metric!r}{did_you_mean(metric, known)}"))

@@ -11,7 +11,7 @@ from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
 from lrsearch.analysis.figures.style import STYLES
 from lrsearch.core.errors import InputError
-from lrsearch.core.records import Round
+from lrsearch.core.records import Outcome, Round
 from lrsearch.store.reader import StoredRun
 
 _MAX_PANELS = 12
@@ -19,26 +19,16 @@ _MAX_COLUMNS = 4
 
 
 @dataclass(frozen=True)
-class ScorePoint:
-    """One branch in a panel. A branch that diverged or failed has no score."""
-
-    lr: float
-    score: float | None
-    state: str
-    details: str
-
-
-@dataclass(frozen=True)
 class Panel:
     """One round. `untrained` is the loss at the initial weights, which probes have to beat."""
 
-    round: int
+    round: Round
     title: str
-    points: list[ScorePoint]
+    points: list[Outcome]
     untrained: float | None = None
 
     @property
-    def finished(self) -> list[ScorePoint]:
+    def finished(self) -> list[Outcome]:
         """Branches that ran the whole round. Pruned ones were scored earlier, on less data."""
         return [p for p in self.points if p.state in ("won", "lost")]
 
@@ -46,11 +36,11 @@ class Panel:
 def compute(run: StoredRun, rounds: Iterable[int] | None = None) -> list[Panel]:
     """A panel for each of `rounds`. By default: the probes and forks, thinned out if many."""
     if rounds is not None:
-        return [_panel(run, _numbered(run, number)) for number in rounds]
+        return [_panel(run, number) for number in rounds]
     chosen = [*filter(None, [winners.bracket(run)]), *winners.forks(run)]
     if (last := len(chosen) - 1) >= _MAX_PANELS:
         chosen = [chosen[place * last // (_MAX_PANELS - 1)] for place in range(_MAX_PANELS)]
-    return [_panel(run, round) for round in chosen]
+    return [_panel(run, round.index) for round in chosen]
 
 
 def draw(run: StoredRun, rounds: Iterable[int] | None = None) -> go.Figure:
@@ -82,16 +72,16 @@ def draw(run: StoredRun, rounds: Iterable[int] | None = None) -> go.Figure:
 
 
 def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
-    rates = [p.lr for p in panel.points if p.score is not None] or [1.0]
+    rates = [p.branch.lr for p in panel.points if p.score is not None] or [1.0]
     scores = [p.score for p in panel.points if p.score is not None] or [1.0]
     # A rate that diverged far beyond the others is drawn at the panel's edge.
-    near = [p.lr for p in panel.points if min(rates) / 1e3 <= p.lr <= max(rates) * 1e3] or rates
+    tried = [p.branch.lr for p in panel.points]
+    near = [lr for lr in tried if min(rates) / 1e3 <= lr <= max(rates) * 1e3] or rates
     low, high = math.log10(min(near)), math.log10(max(near))
     room = max(0.1, (high - low) / 10)
     left, right = 10 ** (low - 0.9 * room), 10 ** (high + 0.9 * room)
-    finished = panel.finished
-    if len({p.lr for p in finished}) == len(finished):  # join them only if the rates all differ
-        x, y = [p.lr for p in finished], [p.score for p in finished]
+    x, y = [p.branch.lr for p in panel.finished], [p.score for p in panel.finished]
+    if len(set(x)) == len(x):  # join them only if the rates all differ
         figure.add_scatter(x=x, y=y, mode="lines", line_color=style.GREY, hoverinfo="skip", **cell)
     if panel.untrained is not None:
         figure.add_scatter(
@@ -107,14 +97,14 @@ def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
         if points := [p for p in panel.points if p.state == state]:
             symbol, size = ("diamond", 12) if state == "won" else (drawn.symbol, 8)
             figure.add_scatter(
-                x=[min(max(p.lr, left), right) for p in points],
+                x=[min(max(p.branch.lr, left), right) for p in points],
                 y=[max(scores) if p.score is None else p.score for p in points],
                 mode="markers",
                 marker={"color": drawn.colour, "symbol": symbol, "size": size},
                 name=state,
                 legendgroup=state,
                 legendrank=1 if state == "won" else 2,
-                hovertext=[p.details for p in points],
+                hovertext=[style.details(panel.round, p) for p in points],
                 hoverinfo="text",
                 cliponaxis=False,
                 **cell,
@@ -125,21 +115,14 @@ def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
     figure.update_yaxes(**style.score_axis(scores), **cell)
 
 
-def _panel(run: StoredRun, round: Round) -> Panel:
-    outcomes = sorted(round.outcomes, key=lambda outcome: outcome.branch.lr)
-    points = [
-        ScorePoint(o.branch.lr, o.score, o.state, style.details(round, o))
-        for o in outcomes
-        if o.score is not None or o.state in ("diverged", "failed")
-    ]
-    if round.phase == "probe":
-        title = "probes (scored by the loss)"
-        return Panel(round.index, title, points, winners.untrained(run, "valid_loss"))
-    epoch = round.end / run.info.clock.steps_per_epoch
-    return Panel(round.index, f"round {round.index}, to epoch {epoch:.3g}", points)
-
-
-def _numbered(run: StoredRun, number: int) -> Round:
+def _panel(run: StoredRun, number: int) -> Panel:
     if number not in range(1, len(run.rounds) + 1):
         raise InputError(f"The run has rounds 1 to {len(run.rounds)}, and no round {number!r}.")
-    return run.rounds[number - 1]
+    round = run.rounds[number - 1]
+    shown = (o for o in round.outcomes if o.score is not None or o.state in ("diverged", "failed"))
+    points = sorted(shown, key=lambda outcome: outcome.branch.lr)
+    if round.phase == "probe":
+        title = "probes (scored by the loss)"
+        return Panel(round, title, points, winners.untrained(run, "valid_loss"))
+    epoch = round.end / run.info.clock.steps_per_epoch
+    return Panel(round, f"round {round.index}, to epoch {epoch:.3g}", points)

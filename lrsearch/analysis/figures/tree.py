@@ -47,7 +47,6 @@ class Tree:
     probes: list[Edge]
     edges: list[Edge]
     best: tuple[int, float] | None
-    epochs: int
 
 
 def compute(run: StoredRun) -> Tree:
@@ -76,7 +75,7 @@ def compute(run: StoredRun) -> Tree:
     ref = run.marks.get("best")
     is_drawn = ref and run.rounds[ref.round - 1].phase == "train"
     best = (ref.branch, ref.step / per_epoch) if ref and is_drawn else None
-    return Tree(tree["probe"], tree["train"], best, run.info.clock.epochs)
+    return Tree(tree["probe"], tree["train"], best)
 
 
 def draw(run: StoredRun) -> go.Figure:
@@ -101,7 +100,9 @@ def draw(run: StoredRun) -> go.Figure:
             hoverinfo="skip",  # keep the hover text of the branch under the star
             cliponaxis=False,
         )
-    return style.themed(figure.update_layout(_axes(tree), showlegend=True), 460)
+    return style.themed(
+        figure.update_layout(_axes(tree, run.info.clock.epochs), showlegend=True), 460
+    )
 
 
 def _clamp_rates(tree: Tree) -> Tree:
@@ -163,14 +164,13 @@ def _hover_text(own: str, sharing: Sequence[str]) -> str:
     return "<br><br>".join([own, *[other for other in sharing[:4] if other != own][:3], *more])
 
 
-def _axes(tree: Tree) -> dict[str, Any]:
-    edges = [*tree.probes, *tree.edges]
-    rates = [rate for edge in edges for rate in (edge.lr, edge.parent_lr)]
+def _axes(tree: Tree, epochs: int) -> dict[str, Any]:
+    rates = [rate for edge in (*tree.probes, *tree.edges) for rate in (edge.lr, edge.parent_lr)]
     bottom, top = math.log10(min(rates)), math.log10(max(rates))
     room = max(0.15, 0.05 * (top - bottom))
     axes: dict[str, Any] = {
         "legend": {"itemsizing": "constant", "traceorder": "normal"},
-        "xaxis": {"title": "epoch", "range": [0, tree.epochs * 1.015], "showgrid": False},
+        "xaxis": {"title": "epoch", "range": [0, epochs * 1.015], "showgrid": False},
         "yaxis": {"title": "searched rate", "range": [bottom - room, top + room]},
     }
     axes["yaxis"] |= style.log_axis(rates)

@@ -1,18 +1,20 @@
-"""The contents of the report, the comparison page and their notebook versions."""
+"""The report, the comparison page and their notebook versions. A run's text is always escaped."""
 
 from __future__ import annotations
 
 import base64
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import jinja2
+
 from lrsearch.analysis import rows, tables, winners
-from lrsearch.analysis.report import rendering
 from lrsearch.analysis.verdict import verdict
 from lrsearch.config import yaml
+from lrsearch.core.version import __version__
 from lrsearch.core.words import brief, counted, printable
 from lrsearch.store.reader import StoredRun
 
@@ -20,21 +22,22 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
 Summary = Mapping[str, Any]
+Section = dict[str, Any]
 
 _MAX_CURVES = 12
 _ROUND_COLUMNS = (
     *("round", "phase", "end_epoch", "branches", "winner", "lr", "score", "margin", "noise"),
     "reason",
 )
-
-
-@dataclass(frozen=True)
-class Section:
-    """A titled figure. If `figures` has several, the page offers them in a drop-down by name."""
-
-    title: str
-    caption: str
-    figures: dict[str, dict[str, Any]]
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"brief": brief, "printable": printable}
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 def report_page(summary: Summary, runs: Sequence[StoredRun]) -> str:
@@ -48,7 +51,7 @@ def report_page(summary: Summary, runs: Sequence[StoredRun]) -> str:
         table.__name__: tables.stacked(map(table, runs)) if is_folded else table(runs[0])
         for table in (tables.rounds, tables.lineage, tables.branches, tables.history)
     }
-    return rendering.page(
+    return _page(
         "report.html",
         **_opening(summary, runs),
         sections=list(_sections(drawn, is_folded)),
@@ -63,15 +66,15 @@ def report_page(summary: Summary, runs: Sequence[StoredRun]) -> str:
 
 
 def result_card(summary: Summary, runs: Sequence[StoredRun]) -> str:
-    return rendering.fragment("card.html", **_opening(summary, runs))
+    return _fragment("card.html", **_opening(summary, runs))
 
 
 def comparison_page(summary: Summary, figure: Figure) -> str:
-    return rendering.page("comparison.html", summary=summary, section=_comparison("Runs", figure))
+    return _page("comparison.html", summary=summary, section=_comparison("Runs", figure))
 
 
 def comparison_card(summary: Summary) -> str:
-    return rendering.fragment("comparison-card.html", summary=summary)
+    return _fragment("comparison-card.html", summary=summary)
 
 
 def _opening(summary: Summary, runs: Sequence[StoredRun]) -> dict[str, Any]:
@@ -100,16 +103,9 @@ def _tiles(summary: Summary) -> Iterator[tuple[str, str, str]]:
         yield f"test_{name}", brief(value), "of the same weights"
     if last := summary.get("last_values"):
         yield "last rate", brief(last["lr"], 3), f"from {brief(summary['start_values']['lr'], 3)}"
-    branches = counted(summary["branches"], "branch")
-    yield (
-        "cost",
-        f"{summary['cost_runs']:.2f} runs",
-        f"{branches} in {_duration(summary['seconds'])}",
-    )
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+    branches, seconds = counted(summary["branches"], "branch"), summary["seconds"]
+    duration = f"{seconds:.1f} s" if seconds < 60 else timedelta(seconds=round(seconds))
+    yield "cost", f"{summary['cost_runs']:.2f} runs", f"{branches} in {duration}"
 
 
 def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Section]:
@@ -163,8 +159,10 @@ def _comparison(title: str, figure: Figure) -> Section:
 
 
 def _section(title: str, caption: str, figures: Mapping[str, Figure]) -> Section:
+    """A titled figure. If there are several, the page offers them in a drop-down by name."""
     # Go through Plotly's encoder, which turns NaN into null and arrays into JSON.
-    return Section(title, caption, {name: json.loads(f.to_json()) for name, f in figures.items()})
+    encoded = {name: json.loads(figure.to_json()) for name, figure in figures.items()}
+    return {"title": title, "caption": caption, "figures": encoded}
 
 
 def _task_first(study: dict[str, Any]) -> dict[str, Any]:
@@ -182,3 +180,20 @@ def _environment(run: StoredRun) -> dict[str, Any]:
 
 def _base64(text: str) -> str:
     return base64.b64encode(text.encode(errors="backslashreplace")).decode()
+
+
+def _fragment(template: str, **context: Any) -> str:
+    return _TEMPLATES.get_template(template).render(context)
+
+
+def _page(template: str, **context: Any) -> str:
+    """A whole document. Its content security policy allows only our scripts, and no request."""
+    from plotly.offline import get_plotlyjs
+
+    scripts = [get_plotlyjs(), _fragment("figures.js")]
+    digests = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
+    policy = (
+        "default-src 'none'; base-uri 'none'; form-action 'none'; style-src 'unsafe-inline'; "
+        "img-src data: blob:; script-src " + " ".join(f"'sha256-{each}'" for each in digests)
+    )
+    return _fragment(template, scripts=scripts, policy=policy, version=__version__, **context)

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partialmethod
 from typing import Any
 
 from torch import nn
 
 from lrsearch.config.resolved import differences
 from lrsearch.core.errors import InputError
-from lrsearch.core.protocols import Export, Position, Snapshot
-from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
+from lrsearch.core.records import EvalResult, Kind, Scores, TrainRequest, Values
 from lrsearch.execution.local import evaluate_once
 from lrsearch.execution.ranks.batches import RankBatchSource, is_sharded
 from lrsearch.execution.ranks.group import ProcessGroup
@@ -88,30 +88,9 @@ class RankExecutor:
                     raise
         self._runner.close()
 
-    def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
-        self._call_on_all("place", branches, snapshot)
-
-    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
-        return self._call_on_all("train", request, limit)
-
-    def score(self, request: TrainRequest) -> list[EvalResult]:
-        return self._call_on_all("score", request)
-
-    def snapshot(self, branch: int) -> Snapshot:
-        return self._call_on_all("snapshot", branch)
-
-    def finalize(self, branch: int) -> Snapshot:
-        return self._call_on_all("finalize", branch)
-
-    def export(self, branch: int, kind: Kind) -> Export:
-        return self._call_on_all("export", branch, kind)
-
     def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
         """On the leader alone, so any loader or metric works. The others wait in `serve`."""
         return evaluate_once(self._job, self._batch_source, values, weights, split)
-
-    def drop(self, branches: Sequence[int]) -> None:
-        self._call_on_all("drop", branches)
 
     def close(self) -> None:
         if not self._group.is_broken:
@@ -119,12 +98,19 @@ class RankExecutor:
         self._runner.close()
 
     def _call_on_all(self, method: str, *arguments: Any) -> Any:
-        self._group.broadcast((method, arguments))
-        return self._call_here(method, arguments)
+        return self._call_here(*self._group.broadcast((method, arguments)))
 
     def _call_here(self, method: str, arguments: Sequence[Any]) -> Any:
         with self._group.together():
             return getattr(self._runner, method)(*arguments)
+
+    place = partialmethod(_call_on_all, "place")
+    train = partialmethod(_call_on_all, "train")
+    score = partialmethod(_call_on_all, "score")
+    snapshot = partialmethod(_call_on_all, "snapshot")
+    finalize = partialmethod(_call_on_all, "finalize")
+    export = partialmethod(_call_on_all, "export")
+    drop = partialmethod(_call_on_all, "drop")
 
 
 def _check_same_task(job: Job, batch_source: BatchSource, group: ProcessGroup) -> None:

@@ -97,10 +97,7 @@ class Mirror:
                 raise OccupiedError(str(error).replace(scratch, "mirror")) from None
 
     def get(self, name: str, target: Path, alive: Alive) -> None:
-        with (
-            self._fs[0].open(self.path(name), "rb") as source,
-            target.open("wb") as file,
-        ):
+        with self._fs[0].open(self.path(name), "rb") as source, target.open("wb") as file:
             _copy(source, file, alive)
 
     def put(self, source: Path, name: str, alive: Alive) -> None:

@@ -15,8 +15,8 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.trackers import Alive
 from lrsearch.store import files, layout
 from lrsearch.store.lock import lock
-from lrsearch.store.mirror.outbox import EXTRAS, discard, outbox_of
 from lrsearch.store.mirror.remote import RECORDS, Mirror, OccupiedError, checkpoints_of, progress_of
+from lrsearch.store.mirror.upload import EXTRAS, discard, outbox_of
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.recovery import newest_intact
 from lrsearch.store.writer import check_is_free, writing

@@ -4,21 +4,23 @@ import gzip
 import pickle
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lrsearch.config.data import Bundled
 from lrsearch.core.errors import InputError, StudyError
+from lrsearch.zoo.data.loader import DataSource, Rows
 from lrsearch.zoo.data.memory import TensorSource
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.data.targets import Targets
-from lrsearch.zoo.images.pipeline import ExpectedInput, Preprocessing
-from lrsearch.zoo.images.sources import ImageTensorSource
+from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
 from lrsearch.zoo.images.steps import ImageBatch
 
 _TORCHVISION = {
@@ -35,6 +37,19 @@ Part = tuple[NDArray[np.uint8], Sequence[int]]
 """Images as (n, channels, height, width), and their labels."""
 Contents = tuple[dict[str, Part], Sequence[str]]
 """The parts by split, and the names of the classes."""
+
+
+@dataclass(frozen=True)
+class ImageTensorSource(DataSource):
+    """Images in memory, augmented on the device that holds them."""
+
+    tensors: TensorSource
+    pipeline: Pipeline
+
+    def finish(self, fetched: Rows, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        images, targets = self.tensors.finish(fetched, seed, device)
+        images = self.pipeline.apply([ImageBatch(images)], seed).images
+        return self.pipeline.normalized(images), targets
 
 
 def prepare(

@@ -76,9 +76,7 @@ class MaskClasses:
         return indices.masked_fill_(values[indices] != masks, IGNORE)
 
     def count(self, masks: Mapping[Path, Pixels]) -> dict[str, int]:
-        total: Counter[int] = Counter()
-        for pixels in masks.values():
-            total.update(pixels)
+        total = sum(map(Counter, masks.values()), Counter[int]())
         return {name: total[value] for name, value in zip(self.names, self.values, strict=True)}
 
 

@@ -1,6 +1,7 @@
 """A model's head, which is replaced, and its backbone, which is everything else."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import nn
 
@@ -47,20 +48,13 @@ def freeze_backbone(model: nn.Module, head: Sequence[str]) -> None:
         parameter.requires_grad_(within(name, head))
     for name, module in model.named_modules():
         if getattr(module, "track_running_stats", False) and not within(name, head):
-            vars(module)["train"] = _StayInEvalMode(module)
+            # A partial and not a closure, so that copies and pickles of the layer get their own.
+            vars(module)["train"] = partial(_stay_in_eval_mode, module)
             module.train()
 
 
-class _StayInEvalMode:
-    """A `train` method under which a normalization layer's statistics stay frozen too.
-
-    It is an object, and not a closure, so that copies and pickles of the layer get their own.
-    """
-
-    def __init__(self, layer: nn.Module) -> None:
-        self.layer = layer
-
-    def __call__(self, mode: bool = True) -> nn.Module:
-        type(self.layer).train(self.layer, mode)  # timm's layers hold an activation and dropout
-        self.layer.training = False
-        return self.layer
+def _stay_in_eval_mode(layer: nn.Module, mode: bool = True) -> nn.Module:
+    """A `train` method under which a normalization layer's statistics stay frozen too."""
+    type(layer).train(layer, mode)  # timm's layers hold an activation and dropout
+    layer.training = False
+    return layer

@@ -10,8 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lrsearch
-from lrsearch.execution.packing import Failure, pack, unpack
-from lrsearch.execution.serialized_job import SerializedJob
+from lrsearch.execution.packing import Failure, SerializedJob, pack, unpack
 from tests.execution.stage import prepared
 from tests.tiny import batches, make_task, same_weights
 
