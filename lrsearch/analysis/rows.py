@@ -89,10 +89,9 @@ def round_rows(run: StoredRun) -> Iterator[Row]:
 def score_row(summary: Row) -> Row:
     """The row of a run or fold in a comparison."""
     keys = ("strategy", "status", "best_value", "best_epoch", "epochs_run", "cost_runs", "seconds")
-    test = {f"test_{name}": value for name, value in (summary["test"] or {}).items()}
     valid = {k: v for k, v in summary["best_scores"].items() if k.startswith("valid_")}
     rate = (summary["last_values"] or {}).get("lr")
-    return {key: summary[key] for key in keys} | {"last_lr": rate} | valid | test
+    return {key: summary[key] for key in keys} | {"last_lr": rate} | valid | (summary["test"] or {})
 
 
 def fold_rows(summaries: Sequence[Row]) -> list[Row]:

@@ -14,7 +14,7 @@ from lrsearch.core.lineage import recipe_of
 from lrsearch.core.schedule import Schedule
 from lrsearch.core.words import printable
 from lrsearch.store import files, layout
-from lrsearch.store.consistency import check_consistent
+from lrsearch.store.consistency import read_checked
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun, fold_count, is_run
 
@@ -209,7 +209,7 @@ def load(
     path = Path(folder)
 
     def read(own: Path) -> Result:
-        return Result(check_consistent(StoredRun.read(own)), model=model, task=task, trust=trust)
+        return Result(read_checked(own), model=model, task=task, trust=trust)
 
     if not (planned := fold_count(path)):
         return read(path)

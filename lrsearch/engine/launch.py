@@ -11,6 +11,7 @@ from lrsearch.analysis.summary import summarize
 from lrsearch.config import imports
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
+from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor, Observer
 from lrsearch.engine.loop import Engine, OpenExecutor
@@ -108,7 +109,7 @@ def _run(
     with prepare(order.source, fold=order.fold, earlier=earlier and earlier.info.choices) as run:
         if stored:
             check_same_run(run, stored)
-        if stored and stored.progress.status == "finished" and stored.info.clock == run.info.clock:
+        if stored and _is_complete(stored, run.info.clock):
             log.info("%s is already finished; this is its result. Use --fresh to run anew.", folder)
             complete_copies(study, base, fold, stored, summarize(stored))
         else:
@@ -117,6 +118,12 @@ def _run(
             engine = Engine(run, folder, open_executor, observers, stopper)
             engine.run(order.like and order.like.export("initial"), order.probes_only)
         return run.job.task
+
+
+def _is_complete(stored: StoredRun, clock: Clock) -> bool:
+    """A finished run with a damaged best.pt is not: resuming it writes that file again."""
+    is_finished = stored.progress.status == "finished" and stored.info.clock == clock
+    return is_finished and not stored.damaged_weights()
 
 
 def _mark_as_folded(folder: Path, study: Study) -> None:

@@ -1,16 +1,29 @@
-"""Checks that a run's records agree with each other. The reader checks only their types."""
+"""Checks that a run's records agree with each other and with its files."""
 
+import logging
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 from lrsearch.core.records import Round
+from lrsearch.store import layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun
+from lrsearch.store.recovery import check_no_records_lost
+
+log = logging.getLogger(__name__)
 
 
-def check_consistent(run: StoredRun) -> StoredRun:
+def read_checked(folder: Path) -> StoredRun:
+    """Read a run for a user: refuse lost or contradictory records, and warn of damaged weights."""
+    run = StoredRun.read(folder)
     if fault := next(_faults(run), None):
-        raise DamagedError(f"{run.folder} is damaged, or was not written by lrsearch: {fault}.")
+        raise DamagedError(f"{folder} is damaged, or was not written by lrsearch: {fault}.")
+    if run.progress.status != "running":  # a live run's files are ahead of what was just read
+        check_no_records_lost(run)
+        for name, error in run.damaged_weights().items():
+            copy = " lrsearch uses its copy in checkpoints/." if name == layout.BEST else ""
+            log.warning("%s%s To write it again, repeat the run's command or call.", error, copy)
     return run
 
 
@@ -27,8 +40,8 @@ def _faults(run: StoredRun) -> Iterator[str]:
     earlier: set[int | None] = {None}
     for number, round in enumerate(run.rounds, start=1):
         is_open = number > len(run.commits)
-        if round.index != number or bool(round.survivors) == is_open:
-            yield f"round {number} is out of order, or has no winner"
+        if bool(round.survivors) == is_open:
+            yield f"round {number} has {'a winner too early' if is_open else 'no winner'}"
         yield from (f"round {number} {fault}" for fault in _round_faults(round, earlier))
         earlier.update(outcome.branch.id for outcome in round.outcomes)
     for label, ref in run.marks.items():

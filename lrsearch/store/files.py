@@ -19,6 +19,7 @@ from lrsearch.store.layout import TEMPORARY
 
 T = TypeVar("T")
 _REPLACE_RETRIES = 100
+_FOLDER_FLAG = 0x10
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
@@ -107,19 +108,29 @@ def verify(path: Path, checksum: int | None) -> None:
         with path.open("rb") as file:
             while chunk := file.read(2**20):
                 found = zlib.crc32(chunk, found)
+    except FileNotFoundError:
+        raise DamagedError(f"{path} is missing.") from None
     except OSError as error:
         raise DamagedError(f"{path} cannot be read: {error.strerror}.") from None
     if found != checksum:
         raise DamagedError(f"{path} is damaged: it does not match its checksum.")
 
 
-def is_whole_archive(path: Path) -> bool:
-    """Torch's files are zip archives with checksums, which `torch.load` does not look at."""
+def verify_archive(path: Path) -> None:
+    """Check a file of `torch.save` against the checksums inside it, which `torch.load` ignores."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (OSError, zipfile.BadZipFile):
-        return False
+            members = archive.infolist()
+            has_checksums = any(member.CRC for member in members)  # torch can be told to omit them
+            # Torch loads a member that is flagged as a folder as uninitialized memory.
+            is_intact = not any(m.file_size and m.external_attr & _FOLDER_FLAG for m in members)
+            is_intact &= not has_checksums or archive.testzip() is None
+    except FileNotFoundError:
+        raise DamagedError(f"{path} is missing.") from None
+    except Exception as error:  # a damaged header surfaces as nearly any exception
+        raise DamagedError(f"{path} is damaged: {error}.") from None
+    if not is_intact:
+        raise DamagedError(f"{path} is damaged: it does not match its checksum.")
 
 
 def read_tensors(path: Path) -> Any:

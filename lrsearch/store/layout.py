@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from lrsearch.core.records import (
@@ -34,6 +35,7 @@ INITIAL = "initial.pt"
 
 OWN_NAMES = (FOLDS, STUDY, ENVIRONMENT, STATUS, ROUNDS, OPEN_ROUND, LOG, JOURNAL, BEST, AVERAGE)
 TEMPORARY = ".lrsearch-tmp"
+DAMAGED = ".damaged"
 
 # The checkpoints that lrsearch may delete once no record needs them. No other file matches.
 DISPOSABLE = re.compile(
@@ -44,6 +46,17 @@ DISPOSABLE = re.compile(
 def snapshot_name(branch: int, step: int, serial: int | None = None) -> str:
     """The file of a survivor's snapshot. With `serial`: of a branch in the middle of a round."""
     return f"{'latest' if serial is None else f'live{serial}'}-branch{branch}-step{step}.pt"
+
+
+def snapshot_step(name: str) -> int:
+    """The step in the name of a survivor's snapshot, or 0 for any other file."""
+    match = re.fullmatch(r"latest-branch\d+-step(\d+)\.pt", name)
+    return int(match[1]) if match else 0
+
+
+def disposable_checkpoints(folder: Path) -> list[str]:
+    paths = (folder / CHECKPOINTS).glob("*")
+    return sorted(path.name for path in paths if DISPOSABLE.fullmatch(path.name))
 
 
 def weights_name(ref: CheckpointRef) -> str:
@@ -92,10 +105,15 @@ class OpenRound:
 
 @dataclass(frozen=True)
 class Progress:
-    """status.json. `results` are the evaluations made at its end, such as "test"."""
+    """status.json. `results` are the final evaluations, such as "test".
+
+    `checksums` are those of best.pt and average.pt. They are recorded when the run stops, so a
+    running or killed run has none, and neither has a folder of the first release.
+    """
 
     status: Status = "running"
     reason: str = ""
     seconds: float = 0.0
     rounds: int = 0
     results: dict[str, Scores] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)

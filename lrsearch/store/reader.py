@@ -33,6 +33,18 @@ def fold_count(folder: Path) -> int:
     return count
 
 
+def verify_weights(path: Path) -> None:
+    """Check a weights file from anywhere, as far as it or its run folder has checksums."""
+    status = _record(path.parent, layout.STATUS, Progress) if is_run(path.parent) else None
+    if status and path.name in status.checksums:
+        files.verify(path, status.checksums[path.name])
+        return
+    with path.open("rb") as file:
+        is_archive = file.read(4) == b"PK\x03\x04"  # safetensors and torch's oldest format are not
+    if is_archive:
+        files.verify_archive(path)
+
+
 def _read_versioned(folder: Path, name: str) -> dict[str, Any]:
     try:
         data = json.loads(files.inside(folder, name).read_bytes())
@@ -76,7 +88,8 @@ class StoredRun:
         if is_torn and not is_live:
             log.warning("Ignoring the torn (incomplete) last line of %s.", folder / layout.ROUNDS)
         if progress.status == "finished" and len(commits) < progress.rounds:
-            progress = Progress("interrupted", "its last record was lost", progress.seconds)
+            reason = "its last record was lost"
+            progress = replace(progress, status="interrupted", reason=reason, results={})
         if open_round and open_round.round.index != len(commits) + 1:
             open_round = None
         return cls(folder, manifest, commits, open_round, progress)
@@ -123,20 +136,13 @@ class StoredRun:
     def export(self, label: str) -> Export:
         """The full weights with this label, and the optimizer's state if it was kept with them."""
         if label == "average" and "average" in self.progress.results:
-            return {"model": files.read_tensors(files.inside(self.folder, layout.AVERAGE))}
+            return {"model": files.read_tensors(self._verified(layout.AVERAGE))}
         if label == "initial":
             return self.checkpoint(layout.INITIAL)
         if label == "latest":
             found = self.latest()
         elif label in self.marks:
-            name = layout.weights_name(self.marks[label])
-            try:
-                found = self.checkpoint(name)
-            except DamagedError as error:
-                if name != self.spare():
-                    raise
-                log.warning("%s Taking its weights from %s.", error, layout.BEST)
-                found = {"model": files.read_tensors(files.inside(self.folder, layout.BEST))}
+            found = self._kept(self.marks[label])
         elif label == "best":
             raise InputError(f"{self.folder} has no validated weights yet.")
         else:
@@ -144,15 +150,24 @@ class StoredRun:
             raise InputError(f"The run kept no weights named {label!r}{did_you_mean(label, known)}")
         return {"model": self.frozen() | found["model"], "optimizer": found.get("optimizer")}
 
-    def spare(self) -> str | None:
-        """The name of the checkpoint that `best.pt` can stand in for, if there is one."""
-        best = self.marks.get("best")
-        # A kill between a commit and the update of best.pt leaves the previous best in that file.
-        is_old = len(self._records) > 1 and self._records[-2].marks.get("best") == best
-        if not best or not (is_old or self.progress.status == "finished"):
-            return None
-        is_whole = files.is_whole_archive(files.inside(self.folder, layout.BEST))
-        return layout.weights_name(best) if is_whole else None
+    def damaged_weights(self) -> dict[str, DamagedError]:
+        """What is wrong with best.pt and average.pt, by name. This reads both files."""
+        expected = {
+            layout.BEST: self._is_best_exported or (self.folder / layout.BEST).exists(),
+            layout.AVERAGE: "average" in self.progress.results,
+        }
+        damaged = {}
+        for name in filter(expected.get, expected):
+            try:
+                self._verified(name)
+            except DamagedError as error:
+                damaged[name] = error
+        return damaged
+
+    def is_in_best_pt(self, checkpoint: str) -> bool:
+        """Whether best.pt is intact and holds the weights of this checkpoint."""
+        is_best = self._is_best_exported and checkpoint == layout.weights_name(self.marks["best"])
+        return is_best and layout.BEST not in self.damaged_weights()
 
     def values_of(self, label: str) -> Values:
         """The hyperparameters that the weights with this label were trained with."""
@@ -164,6 +179,36 @@ class StoredRun:
     def frozen(self) -> dict[str, Any]:
         initial = self.checkpoint(layout.INITIAL)["model"] if self.manifest.frozen else {}
         return {name: initial[name] for name in self.manifest.frozen}
+
+    @property
+    def _is_best_exported(self) -> bool:
+        """Whether best.pt must hold the weights that the records call the best."""
+        # It may be ahead of the records if one was lost, or behind them if a kill came between a
+        # commit and the update of best.pt.
+        if not (best := self.marks.get("best")) or self.progress.rounds > len(self.commits):
+            return False
+        is_old = len(self._records) > 1 and self._records[-2].marks.get("best") == best
+        return is_old or self.progress.status == "finished"
+
+    def _verified(self, name: str) -> Path:
+        path = files.inside(self.folder, name)
+        if name in self.progress.checksums:
+            files.verify(path, self.progress.checksums[name])
+        else:
+            files.verify_archive(path)
+        return path
+
+    def _kept(self, ref: CheckpointRef) -> Export:
+        name = layout.weights_name(ref)
+        try:
+            return self.checkpoint(name)
+        except DamagedError as error:
+            if self.is_in_best_pt(name):
+                log.warning("%s Using best.pt, which lacks the optimizer's state.", error)
+                return {"model": files.read_tensors(self.folder / layout.BEST)}
+            problems = " ".join(map(str, [error, *self.damaged_weights().values()]))
+            advice = "Restore the folder from a copy, or train its schedule again with replay."
+            raise DamagedError(f"{problems} {advice}") from None
 
 
 def _record(folder: Path, name: str, kind: type[T]) -> T | None:
@@ -192,4 +237,9 @@ def _commits(folder: Path) -> tuple[tuple[Commit, ...], bool]:
                 f"{path}:{number} is damaged. The rounds before it are intact; restore the file "
                 "from a copy, or start anew with --fresh."
             ) from None
+        if commits[-1].round.index != number:
+            raise DamagedError(
+                f"{path}:{number} holds round {commits[-1].round.index}: lines are missing or out "
+                "of order. Restore the file from a copy, or start anew with --fresh."
+            )
     return tuple(commits), False

@@ -13,6 +13,9 @@ log = logging.getLogger(__name__)
 
 def newest_intact(run: StoredRun) -> StoredRun:
     """The run without the records whose checkpoints are damaged. Nothing on disk is changed."""
+    check_no_records_lost(run)
+    if run.progress.rounds > len(run.commits):
+        log.warning("Round %d has no record, so it is trained again.", len(run.commits) + 1)
     if run.open_round and (damage := _damage(run, run.open_round)):
         log.warning("%s Going back to the start of round %d.", damage, run.open_round.round.index)
         run = replace(run, open_round=None)
@@ -24,8 +27,54 @@ def newest_intact(run: StoredRun) -> StoredRun:
                 "schedule again, and --fresh starts anew."
             )
         log.warning("%s Going back to the start of round %d.", damage, len(run.commits))
-        run = replace(run, commits=run.commits[:-1], open_round=None)
+        progress = replace(run.progress, rounds=len(run.commits) - 1)
+        run = replace(run, commits=run.commits[:-1], open_round=None, progress=progress)
     return run
+
+
+def check_no_records_lost(run: StoredRun) -> None:
+    """Refuse a folder that has come further than its records say.
+
+    Resuming it would train the lost rounds again, overwrite best.pt and delete their checkpoints.
+    """
+    if not _has_lost_records(run):
+        return
+    rounds, open_round = run.folder / layout.ROUNDS, run.folder / layout.OPEN_ROUND
+    if not rounds.exists():
+        problem = f"{rounds} is missing"
+    elif run.commits:
+        problem = f"{rounds} ends after round {len(run.commits)}"
+    else:
+        problem = f"{rounds} is {'damaged' if rounds.stat().st_size else 'empty'}"
+    if not run.commits and open_round.exists():
+        problem += f" and {open_round.name} cannot be used"
+    weights = run.folder / layout.BEST
+    rescue = f" A new study can start from `checkpoint: {weights}`." if weights.exists() else ""
+    raise DamagedError(
+        f"{problem}, but the folder's other files show that the run had come further. Nothing was "
+        f"changed. Restore the records from a copy, or start anew beside it with --fresh.{rescue}"
+    )
+
+
+def _has_lost_records(run: StoredRun) -> bool:
+    """One unrecorded round is no loss: a kill in the middle of a commit leaves just that."""
+    on_disk = layout.disposable_checkpoints(run.folder)
+    trained = [commit.round for commit in run.commits if commit.round.phase == "train"]
+    step = trained[-1].end if trained else 0
+    if trained and layout.snapshot_name(trained[-1].survivors[0], step) in on_disk:
+        return False  # the writer deletes that snapshot two rounds later
+    # A failed run may have counted rounds that it could not write.
+    counted = 0 if run.progress.status == "failed" else run.progress.rounds
+    later_ends = {end for name in on_disk if (end := layout.snapshot_step(name)) > step}
+    if len(later_ends) > 1 or counted > len(run.commits) + bool(trained):
+        return True
+    if run.rounds:
+        return False
+    # No record is left. A folder or mirror gets best.pt only after its first record, and never
+    # has both the study file and a checkpoint before it has rounds.jsonl.
+    names = {path.name for path in run.folder.iterdir()}
+    was_deleted = layout.STUDY in names and layout.ROUNDS not in names and bool(on_disk)
+    return was_deleted or layout.BEST in names or layout.OPEN_ROUND in names
 
 
 def _damage(run: StoredRun, record: Commit | OpenRound) -> DamagedError | None:
@@ -33,6 +82,6 @@ def _damage(run: StoredRun, record: Commit | OpenRound) -> DamagedError | None:
         try:
             files.verify(files.inside(run.folder, layout.CHECKPOINTS, name), checksum)
         except DamagedError as error:
-            if name != run.spare():
+            if not run.is_in_best_pt(name):
                 return error
     return None

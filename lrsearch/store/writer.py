@@ -5,6 +5,7 @@ then deletes the checkpoints that the last two records do not need. A kill at an
 folder that resumes. Commits run on a background thread, one at a time, while training goes on.
 """
 
+import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,6 +23,8 @@ from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import lock
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.recovery import newest_intact
+
+log = logging.getLogger(__name__)
 
 KeptWeights = Mapping[str, CheckpointRef]
 Exports = Mapping[CheckpointRef, Export]
@@ -41,11 +44,12 @@ def writing(folder: Path, kind: type[Exception] = RunError) -> Iterator[None]:
 
 def check_is_free(folder: Path) -> None:
     """Refuse to start a run in a folder where it would overwrite somebody's files."""
-    names = (*layout.OWN_NAMES, f"{layout.CHECKPOINTS}/{layout.INITIAL}")
+    checkpoints = (layout.INITIAL, *layout.disposable_checkpoints(folder)[:1])
+    names = (*layout.OWN_NAMES, *(f"{layout.CHECKPOINTS}/{name}" for name in checkpoints))
     if taken := [name for name in names if (folder / name).exists()]:
         raise InputError(
-            f"{folder} is not this study's run folder, and a run would overwrite its "
-            f"{', '.join(taken)}. Choose another output folder."
+            f"{folder} is not a run folder of this kind, or has lost its {layout.MANIFEST}. A run "
+            f"would overwrite its {', '.join(taken)}. Choose another output folder."
         )
 
 
@@ -65,6 +69,7 @@ class RunWriter:
         self._open: OpenRound | None = None
         self._frozen: dict[str, Any] = {}
         self._exported: CheckpointRef | None = None
+        self._checksums: dict[str, int] = {}
 
     def begin(self, manifest: Manifest, initial: Export) -> StoredRun:
         """Start a run, or resume the one in the folder from its newest intact state."""
@@ -72,6 +77,7 @@ class RunWriter:
             if not is_run(self.folder):
                 self._write(layout.MANIFEST, manifest)
             run = newest_intact(StoredRun.read(self.folder))
+            self._set_aside_damaged_weights(run)
             files.inside(self.folder, layout.CHECKPOINTS).mkdir(exist_ok=True)
             checksum = run.manifest.initial
             if checksum is None:
@@ -128,8 +134,8 @@ class RunWriter:
     def end(self, progress: Progress, average: Mapping[str, Any] | None = None) -> None:
         def write() -> None:
             if average:
-                files.write_tensors(self.folder / layout.AVERAGE, average)
-            self._write(layout.STATUS, progress)
+                self._write_weights(layout.AVERAGE, average)
+            self._write(layout.STATUS, replace(progress, checksums=self._checksums))
             self._changed()
 
         self._submit(write)
@@ -161,18 +167,28 @@ class RunWriter:
     def _finish_commit(self, marks: KeptWeights, exports: Exports) -> None:
         self._export_best(marks, exports)
         needed = self._referenced()
-        for path in (self.folder / layout.CHECKPOINTS).iterdir():
-            if layout.DISPOSABLE.fullmatch(path.name) and path.name not in needed:
+        for name in layout.disposable_checkpoints(self.folder):
+            if name not in needed:
                 with suppress(PermissionError):  # open in a reader on Windows: retry next commit
-                    path.unlink()
+                    self._checkpoint(name).unlink()
         self._changed()
 
     def _export_best(self, marks: KeptWeights, exports: Exports) -> None:
         if (best := marks.get("best")) and best != self._exported:
             path = self._checkpoint(layout.weights_name(best))
             weights = exports.get(best) or files.read_tensors(path)
-            files.write_tensors(self.folder / layout.BEST, self._frozen | weights["model"])
+            self._write_weights(layout.BEST, self._frozen | weights["model"])
             self._exported = best
+
+    def _write_weights(self, name: str, weights: Mapping[str, Any]) -> None:
+        self._checksums[name] = files.write_tensors(self.folder / name, weights)
+
+    def _set_aside_damaged_weights(self, run: StoredRun) -> None:
+        """They are renamed, not overwritten: a user may have saved other weights there."""
+        for name, error in run.damaged_weights().items():
+            log.warning("%s It will be written again.", error)
+            with suppress(FileNotFoundError):
+                (self.folder / name).replace(self.folder / (name + layout.DAMAGED))
 
     def _referenced(self) -> dict[str, int]:
         records: list[Commit | OpenRound] = [*self._commits, *([self._open] if self._open else [])]

@@ -3,6 +3,7 @@ import pytest
 import lrsearch
 from lrsearch.analysis.figures.comparison import best_so_far
 from tests.analysis.simulated import HOSTILE, cut_short, folded, simulate
+from tests.tiny import command
 
 
 @pytest.mark.parametrize("monitor", ["valid_loss", "valid_accuracy"])
@@ -54,3 +55,16 @@ def test_what_cannot_be_compared_is_refused():
         lrsearch.compare(simulate("a"), simulate("b", monitor="valid_accuracy"))
     with pytest.raises(lrsearch.InputError, match="at least one run"):
         lrsearch.compare()
+
+
+def test_the_test_scores_of_a_real_run_keep_their_names_everywhere():
+    study = {"epochs": 1, "data": {"name": "digits", "test": 0.1, "limit": 200}, "model": "mlp"}
+    result = lrsearch.run(study | {"folds": 2, "search": "fixed"}, output="real", quiet=True)
+    expected = [lrsearch.test(fold)["test_loss"] for fold in result.folds]
+    comparison = lrsearch.compare(result)
+    for table in (comparison.table, result.fold_scores):
+        assert table.test_loss.tolist() == pytest.approx(expected)
+    pages = [result.folds[0].report(), result.report(), comparison.report("both.html")]
+    texts = [page.read_text("utf-8") for page in pages]
+    for text in [*texts, command("compare", "real").out, command("show", "real").out]:
+        assert "test_loss" in text and "test_test" not in text

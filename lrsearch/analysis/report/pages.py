@@ -100,7 +100,7 @@ def _tiles(summary: Summary) -> Iterator[tuple[str, str, str]]:
     for name in others[:1]:
         yield name, brief(scores[name]), "of the same weights"
     for name, value in list((summary["test"] or {}).items())[:2]:
-        yield f"test_{name}", brief(value), "of the same weights"
+        yield name, brief(value), "of the same weights"
     if last := summary.get("last_values"):
         yield "last rate", brief(last["lr"], 3), f"from {brief(summary['start_values']['lr'], 3)}"
     branches, seconds = counted(summary["branches"], "branch"), summary["seconds"]
