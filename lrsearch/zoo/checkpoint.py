@@ -11,6 +11,8 @@ from torch import Tensor
 
 from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError, import_extra
+from lrsearch.store.files import DamagedError
+from lrsearch.store.reader import verify_weights
 from lrsearch.task import PreparedTask
 from lrsearch.zoo.data.prepared import existing_path, listed
 from lrsearch.zoo.models import heads
@@ -75,10 +77,14 @@ def start_from(task: PreparedTask, study: Study, base: Path) -> list[str]:
 def _read(path: Path) -> Mapping[str, Any]:
     key = ("checkpoint", "path")
     try:
+        verify_weights(path)
         if path.suffix == ".safetensors":
             content = import_extra("safetensors.torch", "timm").load_file(path)
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
+    except DamagedError as error:
+        fix = "Copy it again; or if a run wrote it, repeat that run's command to rewrite it"
+        raise StudyError.at(key, f"{error} {fix}") from error
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         problem = f"holds code ({named[1]}), which is never run" if named else "is no checkpoint"
