@@ -57,7 +57,7 @@ def _task(run: OpenedRun) -> Task | None:
     if not (run.source or run.trust):
         return None
     source = run.source_to_rerun()
-    return TaskMaker.of(source.validate(), source.base, stored.info.fold)(arguments)
+    return TaskMaker.of(source.validate(), source.base, stored.info.fold, stored.info)(arguments)
 
 
 def _built_in(run: OpenedRun) -> nn.Module:

@@ -50,5 +50,5 @@ def job_of(result: Result, weights: str, task: Any, settings: dict[str, Any]) ->
     source = run.source_to_rerun(task).with_keywords({"checkpoint": None} | settings)
     arguments, info = root_arguments(run.stored.values_of(weights)), run.stored.info
     study = source.validate()
-    with open_job(study, source.base, arguments, fold=info.fold, earlier=info.choices) as job:
+    with open_job(study, source.base, arguments, fold=info.fold, earlier=info) as job:
         yield job

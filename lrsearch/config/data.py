@@ -65,11 +65,21 @@ class Normalize(Settings):
 
 
 def _share_or_path(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"0?[.,]\d+|\d\d?([.,]\d+)? ?%", value.strip()):
+        value = float(value.replace(",", ".").strip(" %")) / (100 if "%" in value else 1)
     if isinstance(value, int | float):
         if not 0 < value < 1:
             raise ValueError(f"should be a share between 0 and 1, or a path, not {value!r}")
         return value
     return TypeAdapter(Text).validate_python(value)
+
+
+def _delimiter(text: str) -> str:
+    names = {"tab": "\t", "\\t": "\t", "space": " ", "whitespace": " ", "\\s+": " "}
+    names |= {"comma": ",", "semicolon": ";"}
+    if not re.fullmatch(r"[\t !#-/:-@\[-`{-~]", one := names.get(text.lower(), text)):
+        raise ValueError(f'should be tab, space or one sign such as ";", not {text!r}')
+    return one
 
 
 def _bytes(value: Any) -> Any:
@@ -154,7 +164,20 @@ class ImageFiles(FileData, ImageData):
     """The memory for decoded images, such as 8GB; false for none."""
 
 
-class Tabular(FileData):
+class TableOptions(Settings):
+    """How to read a table file, where its content leaves a doubt."""
+
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    """Between cells: one sign, tab, or space for any run of spaces and tabs."""
+    decimal: Literal[".", ","] | None = None
+    day_first: bool | None = None
+    """Whether 01/02/2024 is the first of February."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    sheet: Text | None = None
+    """The name of a workbook's sheet; by default the one with the target."""
+
+
+class Tabular(TableOptions, FileData):
     target: Annotated[Columns, Field(min_length=1)]
     """The column to predict, or several."""
     kind: Literal["classification", "regression"] | None = None
@@ -163,8 +186,6 @@ class Tabular(FileData):
     """A column: rows with the same value stay in the same split."""
     time: Text | None = None
     """A column: validation rows are later than training rows, and test rows later still."""
-    decimal: Literal[".", ","] | None = None
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
 
     @model_validator(mode="after")
     def _one_way_to_split(self) -> Self:
@@ -213,7 +234,7 @@ class ImageList(Tabular, ImageFiles):
 
 
 class Table(Tabular):
-    """A CSV, TSV or Parquet file."""
+    """A table: CSV and its relatives, Excel, Parquet or JSON, perhaps compressed."""
 
     name: Literal["table"]
     features: Annotated[Columns, Field(min_length=1)] | None = None

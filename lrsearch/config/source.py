@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from lrsearch.config import yaml
 from lrsearch.config.base import faults_of
+from lrsearch.config.data import DataSettings
 from lrsearch.config.study import Study, with_keywords
 from lrsearch.core.errors import Fault, InputError, Key, StudyError
 
@@ -53,9 +54,21 @@ class StudySource:
     def validate(self) -> Study:
         with self.locating():
             try:
-                return Study.model_validate(self.data)
+                study = Study.model_validate(self.data)
             except ValidationError as error:
                 raise StudyError(*faults_of(error)) from None
+            if study.data and not study.folds and self._asks_for_no_validation():
+                message = "is empty, but a search needs validation data; give a share such as 0.2"
+                raise StudyError.at(("data", "valid"), f"{message}, or remove the key")
+            return study
+
+    def _asks_for_no_validation(self) -> bool:
+        """`valid: null`, except in a resolved study, which lists all the keys that were not set."""
+        if ("data", "valid") not in self.places or not isinstance(
+            data := self.data["data"], Mapping
+        ):
+            return False
+        return data.get("valid", 0) is None and not data.keys() >= DataSettings.model_fields.keys()
 
     @contextmanager
     def locating(self) -> Iterator[None]:

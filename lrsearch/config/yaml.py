@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
-from lrsearch.config.text import decode
+from lrsearch.config.text import open_text
 from lrsearch.core.errors import Fault, Key, StudyError
 
 MAX_BYTES = 256 * 1024
@@ -26,7 +26,7 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             if len(raw := file.read(MAX_BYTES + 1)) <= MAX_BYTES:
-                return decode(raw)[0]
+                return open_text(io.BytesIO(raw)).read().removeprefix("\ufeff")
         problem = f"is over the limit of {MAX_BYTES // 1024} KiB"
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
@@ -51,6 +51,7 @@ class Document:
         self._yaml = YAML(typ="safe", pure=True)
         self._values = 0
         self.lines: dict[Key, int] = {}
+        text = re.sub(r"(?m)^```\w*$", "", text)  # pasted with its Markdown fence
         root = self._compose(_LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text))
         self.data = None if root is None else self._convert(root, ())
 

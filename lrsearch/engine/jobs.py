@@ -11,7 +11,7 @@ import torch
 from lrsearch.config import imports
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock, Envelope
-from lrsearch.core.records import Choice, Values
+from lrsearch.core.records import Choice, RunInfo, Values
 from lrsearch.engine.envelopes import build_envelope
 from lrsearch.engine.objectives import Columns, find_columns
 from lrsearch.engine.tasks import TaskMaker
@@ -43,7 +43,7 @@ def open_job(
     arguments: Values,
     *,
     fold: int | None = None,
-    earlier: Mapping[str, Choice] | None = None,
+    earlier: RunInfo | None = None,
     envelope: Envelope | None = None,
     width: int = 1,
 ) -> Iterator[OpenJob]:
@@ -51,13 +51,13 @@ def open_job(
 
     Args:
         arguments: For the task's factory, where a search varies them.
-        earlier: The choices of a run that this one continues.
+        earlier: The run that this one continues, whose runtime choices and table reading it keeps.
         envelope: In place of the study's own.
         width: About how many branches will train at once.
     """
     with imports.scope(), preserved_randomness(), ExitStack() as stack:
         choice = runtime.choose_device(study.devices[0] if study.devices else study.device)
-        device, maker = torch.device(choice.value), TaskMaker.of(study, base, fold)
+        device, maker = torch.device(choice.value), TaskMaker.of(study, base, fold, earlier)
         task = maker(arguments)
 
         source = stack.enter_context(
@@ -82,7 +82,7 @@ def open_job(
             variant,
             applies=_applies(study, base),
         )
-        job, choices = tuning.tune(job, source, choice, width, earlier or {})
+        job, choices = tuning.tune(job, source, choice, width, earlier.choices if earlier else {})
         stack.enter_context(runtime.configured(job.runtime, study.deterministic))
         output = inspection.first_output(task, job.runtime, batches["validation"])
         job = _with_metrics(job, for_metrics(output, task.postprocess), base)

@@ -105,8 +105,12 @@ def _run(
         study = _restore_from_mirror(order, study, fold)
         observers += build_trackers(study, base, fold, lambda: stopper.signal)
     stored = StoredRun.read(folder) if is_run(folder) else None
-    earlier = stored or order.like
-    with prepare(order.source, fold=order.fold, earlier=earlier and earlier.info.choices) as run:
+    earlier = (like := stored or order.like) and like.info
+    if (
+        not earlier and fold
+    ):  # all folds read a table as the first did, but choose their own options
+        earlier = replace(StoredRun.read(folder.parent / layout.fold_name(0)).info, choices={})
+    with prepare(order.source, fold=order.fold, earlier=earlier) as run:
         if stored:
             check_same_run(run, stored)
         if stored and _is_complete(stored, run.info.clock):

@@ -111,7 +111,8 @@ class Engine:
         )
         log.info("Training on %s in %s: %s.", device.value, precision.value, precision.reason)
         for note in info.about.get("notes", ()):
-            log.info("%s", note)
+            is_warning = note.startswith("Warning: ")
+            (log.warning if is_warning else log.info)("%s", note.removeprefix("Warning: "))
         if stored.rounds:
             log.info("Resuming in round %d.", len(rounds) + 1)
 

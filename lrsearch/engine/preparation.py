@@ -19,7 +19,7 @@ from lrsearch.controller.space import Space
 from lrsearch.controller.strategies import Strategy, strategy_for
 from lrsearch.core.errors import Fault, InputError, StudyError
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.records import ROOT_PREFIX, Choice, Objective, RunInfo, Values, root_arguments
+from lrsearch.core.records import ROOT_PREFIX, Objective, RunInfo, Values, root_arguments
 from lrsearch.core.schedule import Schedule, parse_recipe
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.objectives import objectives_for
@@ -63,9 +63,9 @@ class PreparedRun:
 
 @contextmanager
 def prepare(
-    source: StudySource, *, fold: int | None = None, earlier: Mapping[str, Choice] | None = None
+    source: StudySource, *, fold: int | None = None, earlier: RunInfo | None = None
 ) -> Iterator[PreparedRun]:
-    """Build the job and its controller. `earlier` are the choices of a run that this continues."""
+    """Build the job and its controller. `earlier` is the run that this one continues."""
     study, base = source.validate(), source.base
     with source.locating(), imports.scope():
         strategy = strategy_for(study.search)

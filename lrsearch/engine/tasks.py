@@ -8,7 +8,7 @@ from lrsearch.config import imports
 from lrsearch.config.base import Spec
 from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError
-from lrsearch.core.records import Values
+from lrsearch.core.records import RunInfo, Values
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.inspection import check_task
@@ -23,11 +23,14 @@ class TaskMaker:
     base: Path
     factory: Any
     fold: int | None = None
+    earlier: RunInfo | None = None
 
     @classmethod
-    def of(cls, study: Study, base: Path, fold: int | None = None) -> "TaskMaker":
+    def of(
+        cls, study: Study, base: Path, fold: int | None = None, earlier: RunInfo | None = None
+    ) -> "TaskMaker":
         named = study.task.name if isinstance(study.task, Spec) else study.task
-        return cls(study, base, imports.resolve(named, base, ("task",)), fold)
+        return cls(study, base, imports.resolve(named, base, ("task",)), fold, earlier)
 
     def __call__(self, arguments: Values) -> PreparedTask:
         study = self.study
@@ -58,7 +61,8 @@ class TaskMaker:
         if self.factory is None:
             from lrsearch.zoo.build import build_task
 
-            return build_task(self.study, self.base, self.fold)
+            recorded = self.earlier.about if self.earlier else None
+            return build_task(self.study, self.base, self.fold, recorded)
         if isinstance(self.factory, Task):
             return self.factory
         if not callable(self.factory):

@@ -68,7 +68,7 @@ def _follow(group: ProcessGroup, source: StudySource) -> Launched:
 def _serve(group: ProcessGroup, source: StudySource, info: RunInfo) -> Task:
     with ExitStack() as stack:
         with group.together(is_patient=True):
-            run = stack.enter_context(prepare(source, fold=info.fold, earlier=info.choices))
+            run = stack.enter_context(prepare(source, fold=info.fold, earlier=info))
         RankExecutor(run.job, run.batch_source, group).serve()
         return run.job.task
 

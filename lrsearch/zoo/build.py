@@ -26,13 +26,20 @@ from lrsearch.zoo.models.assemble import assemble
 from lrsearch.zoo.models.heads import WithHead
 from lrsearch.zoo.models.outputs import log_softmax_hook, main_and_auxiliary
 from lrsearch.zoo.optimizers import build_optimizer
-from lrsearch.zoo.tables import features
+from lrsearch.zoo.tables.format1 import MARKER, Format1Columns
+from lrsearch.zoo.tables.prepare import prepare_table
 
 
-def build_task(study: Study, base: Path, fold: int | None = None) -> PreparedTask:
-    """The study's built-in task, on the CPU. Its initial weights come from the global generator."""
+def build_task(
+    study: Study, base: Path, fold: int | None = None, recorded: Mapping[str, Any] | None = None
+) -> PreparedTask:
+    """The study's built-in task, on the CPU. Its initial weights come from the global generator.
+
+    `recorded` is the `about` of the stored run that the task is for, if there is one.
+    """
     assert study.model
-    data = _prepare(study, base, fold)
+    old = Format1Columns.of(recorded)
+    data = _prepare(study, base, fold, old)
     targets, notes = data.targets, (*_summary(data), *data.notes)
     about = {
         "kind": targets.kind,
@@ -42,6 +49,7 @@ def build_task(study: Study, base: Path, fold: int | None = None) -> PreparedTas
         "data_digest": data.digest,
         "notes": notes,
         **data.about,
+        **(MARKER if isinstance(study.data, sections.Tabular) and not old else {}),
     }
     model, head = _model(study, about, base, download=True)
     several_outputs = _check_model_fits(study, model, data)
@@ -77,7 +85,9 @@ def rebuild_model(study: Study, about: Mapping[str, Any], base: Path | None) -> 
         return _model(study, about, base, download=False)[0]
 
 
-def _prepare(study: Study, base: Path, fold: int | None) -> PreparedData:
+def _prepare(
+    study: Study, base: Path, fold: int | None, old: Format1Columns | None
+) -> PreparedData:
     assert study.data and study.model
     splitter = Splitter(study.data, study.seed, study.folds, fold)
     kind = study.loss.kind if study.loss else None
@@ -86,10 +96,10 @@ def _prepare(study: Study, base: Path, fold: int | None) -> PreparedData:
         case sections.Bundled() as data:
             return bundled.prepare(data, base, splitter, expected)
         case sections.ImageFiles() as data:
-            found = files.index_images(data, base, splitter, kind)
+            found = files.index_images(data, base, splitter, kind, old)
             return files.prepare(data, base, found, expected)
         case sections.Table() as data:
-            return features.prepare(data, base, splitter, kind)
+            return prepare_table(data, base, splitter, kind, old)
     assert isinstance(study.data, sections.ImportedData)
     return imported.prepare(study.data, base, splitter)
 

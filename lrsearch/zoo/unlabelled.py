@@ -3,14 +3,14 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lrsearch.config.data import Tabular
+from lrsearch.config.data import TableOptions
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.data.loader import prefetch
@@ -19,10 +19,10 @@ from lrsearch.zoo.images import listing
 from lrsearch.zoo.images.decode import read_image
 from lrsearch.zoo.images.pipeline import for_prediction
 from lrsearch.zoo.images.steps import ImageBatch
-from lrsearch.zoo.tables.cells import Cells
-from lrsearch.zoo.tables.features import Feature, encode
-from lrsearch.zoo.tables.sheet import SUFFIXES, read_sheet, sheet_of
-from lrsearch.zoo.tables.targets import Sheets
+from lrsearch.zoo.tables.features import Feature, OneHot, as_tensor
+from lrsearch.zoo.tables.formats import SUFFIXES, read_sheet
+from lrsearch.zoo.tables.joined import Sheets
+from lrsearch.zoo.tables.sheet import Sheet
 
 
 @dataclass(frozen=True)
@@ -60,10 +60,11 @@ class Unlabelled:
         names = [feature["name"] for feature in table["features"]]
         sheets = _read_tables(given, study, names)
         ids: list[Any] = []
-        for sheet in (part.sheet for part in sheets.parts.values()):
+        for sheet in sheets.parts.values():
             raise_all([sheet.lacks(name) for name in names if not sheet.find(name)])
             column = sheet.find(table["id"] or "id")
-            ids += sheet.cells(column) if column else range(len(ids), len(ids) + len(sheet.lines))
+            positions = range(len(ids), len(ids) + len(sheet.lines))
+            ids += Sheets({"": sheet}).texts(column) if column else positions
         unseen = [Feature(**feature).unseen(sheets) for feature in table["features"]]
         return cls(ids, sheets=sheets, notes=[*sheets.notes, *filter(None, unseen)], given=given)
 
@@ -91,7 +92,8 @@ class Unlabelled:
         """The model's inputs, as validation would have made them."""
         if self.sheets:
             features = [Feature(**feature) for feature in about["table"]["features"]]
-            yield from encode(features, self.sheets).split(size)
+            encoded = as_tensor([feature.encode(self.sheets) for feature in features])
+            yield from map(OneHot.of(features), encoded.split(size))
             return
         pipeline = for_prediction(about, base)
         at_least = None if about["kind"] == "segmentation" else pipeline.at_least
@@ -106,17 +108,15 @@ class Unlabelled:
 
 
 def _read_tables(given: Sequence[Any], study: Study, expected: Sequence[str]) -> Sheets:
-    settings = study.data if isinstance(study.data, Tabular) else None
-    parts = {}
-    for index, each in enumerate(given):
-        if hasattr(each, "columns"):
-            columns = each.astype(object).where(each.notna(), None).to_dict("list")
-            parts[str(index)] = Cells(sheet_of(columns, Path("DataFrame")), ".")
-        else:
-            encoding, decimal = (settings.encoding, settings.decimal) if settings else (None, None)
-            sheet = read_sheet(Path(each).expanduser(), expected, encoding)
-            parts[str(index)] = Cells(sheet, decimal)
-    return Sheets(parts)
+    options = study.data if isinstance(study.data, TableOptions) else TableOptions()
+
+    def read(each: Any) -> Sheet:
+        if not hasattr(each, "columns"):
+            return read_sheet(Path(each).expanduser(), expected, options)
+        sheet = Sheet.from_frame(each, Path("DataFrame"))
+        return replace(sheet, decimal=".", day_first=options.day_first)
+
+    return Sheets({str(index): read(each) for index, each in enumerate(given)})
 
 
 def _root(sheets: Sheets, column: str, study: Study) -> Path | None:

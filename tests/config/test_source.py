@@ -107,6 +107,27 @@ def test_quoted_numbers_and_pasted_spaces_mean_what_they_look_like():
     }
 
 
+TABLE = "epochs: 3\nmodel: mlp\ndata:\n  name: table\n  path: x.csv\n  target: y\n  valid: "
+
+
+@pytest.mark.parametrize(
+    ("text", "valid"), [('"0.25"', 0.25), ("25%", 0.25), ("0,25", 0.25), ('"2024"', "2024")]
+)
+def test_a_share_in_quotes_is_no_path(text, valid):
+    assert study_of(TABLE + text).data.valid == valid
+
+
+def test_asking_for_no_validation_is_refused_but_a_resolved_study_opens():
+    assert "s.yaml:7: data.valid: is empty, but a search needs" in faults_of(TABLE + "null")[0]
+    stored = resolved(study_of(TABLE.removesuffix("valid: ")))
+    assert stored["data"]["valid"] is None
+    assert resolved(study_of(yaml.dump(stored))) == stored
+
+
+def test_a_study_pasted_with_its_markdown_fence():
+    assert study_of(f"```yaml\n{HEAD}```\n").epochs == 3
+
+
 def test_anchors_and_merges_work():
     text = HEAD + "search:\n  space:\n    a: &r {low: 1, high: 2}\n    b: {<<: *r, high: 3}"
     merged = study_of(text).search.space["b"]

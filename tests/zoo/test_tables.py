@@ -1,17 +1,23 @@
+import bz2
+import csv
+import gzip
 import io
+import lzma
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lrsearch.core.errors import InputError
-from lrsearch.zoo.tables.cells import Cells
-from lrsearch.zoo.tables.sheet import Sheet
+from lrsearch.zoo.tables import delimited
+from tests.tiny import command
 from tests.zoo.samples import build, everything, fit, houses, same
 
 CLEAN = houses()
@@ -29,12 +35,28 @@ def table(tmp_path):
     return task
 
 
-def column(*cells, delimiter=",", decimal=None):
-    return Cells(Sheet(Path("x.csv"), {"a": cells}, range(2, 2 + len(cells)), delimiter), decimal)
+def frame():
+    return pd.read_csv(io.StringIO(CLEAN))
 
 
-def parquet():
-    return pd.read_csv(io.StringIO(CLEAN)).to_parquet()
+def workbook(startrow=0, **sheets):
+    with pd.ExcelWriter(content := io.BytesIO(), engine="openpyxl") as book:
+        for name, rows in sheets.items():
+            rows.to_excel(book, sheet_name=name, index=False, startrow=startrow)
+    return content.getvalue()
+
+
+def zipped(**files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("__MACOSX/._a.csv", "")
+        for name, text in files.items():
+            archive.writestr(f"{name}.csv", text)
+    return content.getvalue()
+
+
+def as_r_writes():
+    rows = frame().to_csv(sep=" ", quoting=csv.QUOTE_NONNUMERIC, na_rep="NA")
+    return rows.removeprefix('"" ')
 
 
 def test_a_regression_is_learnt_and_measured_in_its_own_units(table):
@@ -61,7 +83,25 @@ def test_a_regression_is_learnt_and_measured_in_its_own_units(table):
         pytest.param(lambda: CLEAN.replace(",,", ",N/A,"), id="N/A"),
         pytest.param(lambda: CLEAN.replace("price", "Price").replace("Ulm", "ULM", 2), id="case"),
         pytest.param(lambda: re.sub(r"(\d+)(\d{3}\.\d\d)", r'"$\1,\2"', CLEAN), id="money"),
-        pytest.param(parquet, id="Parquet"),
+        pytest.param(lambda: frame().to_parquet(), id="Parquet"),
+        pytest.param(lambda: frame().astype({"town": "category"}).to_parquet(), id="categorical"),
+        pytest.param(lambda: frame().to_json(orient="records"), id="JSON"),
+        pytest.param(lambda: frame().to_json(orient="records", lines=True), id="JSON lines"),
+        pytest.param(lambda: workbook(2, About=pd.DataFrame(["Hello"]), Sales=frame()), id="xlsx"),
+        pytest.param(lambda: gzip.compress(GERMAN.encode("cp1252")), id="gzip"),
+        pytest.param(lambda: bz2.compress(CLEAN.encode()), id="bzip2"),
+        pytest.param(lambda: lzma.compress(CLEAN.encode()), id="xz"),
+        pytest.param(lambda: pa.compress(CLEAN.encode(), "zstd", asbytes=True), id="zstd"),
+        pytest.param(lambda: zipped(a=CLEAN), id="zip"),
+        pytest.param(lambda: frame().to_string(index=False), id="aligned with spaces"),
+        pytest.param(lambda: "# " + frame().to_csv(sep=" ", index=False, na_rep="."), id="NumPy"),
+        pytest.param(as_r_writes, id="R"),
+        pytest.param(lambda: re.sub("(id|price)", r"'\1'", CLEAN), id="names in single quotes"),
+        pytest.param(lambda: CLEAN.replace(",Ulm", ', "Ulm"'), id="a space before a quote"),
+        pytest.param(lambda: CLEAN.replace(",,", ",unknown,"), id="unknown"),
+        pytest.param(lambda: re.sub(r"(h\d+,[\d.]+)", r"\1 m²", CLEAN), id="a unit"),
+        pytest.param(lambda: CLEAN.replace("\n", ",checked\n"), id="a constant column"),
+        pytest.param(lambda: f"```csv\n{CLEAN}```\n", id="Markdown"),
     ],
 )
 def test_files_as_people_have_them_give_the_result_of_a_clean_one(table, content):
@@ -114,7 +154,6 @@ def test_a_split_in_time_order(table):
         (CLEAN, {"target": "prize"}, "data.target: .* no column 'prize'; did you mean 'price'"),
         ("Title\n\n" + GERMAN, {"target": "cost"}, "choose from age, area, id, price, town"),
         (CLEAN, {"features": ["price"]}, "'price' is a target"),
-        (CLEAN + "h,1,2,Ulm,\n", {}, "x.csv:62: has no value in column 'price'"),
         (CLEAN + "h,big,2,Ulm,3\n", {}, "x.csv:62: 'big' in column 'area' is not a number"),
         (CLEAN + "h,inf,2,Ulm,3\n", {}, "x.csv:62: 'inf' in column 'area'"),
         (CLEAN + "Total,1,2,,3\n", {}, "x.csv:62: looks like a row of totals"),
@@ -125,7 +164,14 @@ def test_a_split_in_time_order(table):
         (CLEAN.replace("Ulm", "ulm", 1), {"target": "town"}, "x.csv:7: class 'Ulm' is spelt 'ulm'"),
         ("area,price\n", {}, "has a header but no rows"),
         ("", {}, "is empty"),
-        (b"PK\x03\x04", {}, "save the table as CSV"),
+        (b"PK\x03\x04", {}, "x.csv: cannot be read as a table: it is damaged"),
+        (gzip.compress(CLEAN.encode())[:200], {}, "damaged or incomplete"),
+        (zipped(a=CLEAN, b=CLEAN), {}, "holds a.csv, b.csv; unpack the one"),
+        (b'[{"price": 1},]', {}, "should be a JSON list of rows"),
+        (CLEAN.replace(",", ":"), {}, "set data.delimiter"),
+        ("area,price\n1,NA\n2,\n", {}, "no row has a value in column 'price'"),
+        (CLEAN + "h,1,2,Ulm,<5\n", {}, "x.csv:62: '<5' in column 'price' .* data.kind"),
+        ("x,price\n" + "1,Jan 5 2024\n2,Feb 7 2024\n" * 9, {}, "'price' holds dates"),
         (b"PAR1", {}, "damaged Parquet"),
         (b"a,price\n\x81\x8d,1\n", {}, "x.csv:2: is not UTF-8 text; set data.encoding"),
     ],
@@ -136,34 +182,122 @@ def test_what_is_broken_is_named_with_its_line(table, content, keys, message):
         table(content, **keys)
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(
-    st.lists(st.integers(-(10**9), 10**9), min_size=1, max_size=5),
-    st.sampled_from([".,", ",.", ", ", ".'"]),
-)
-def test_numbers_read_back_in_any_country(cents, marks):
-    cells = [f"{each / 100:,.2f}".translate(str.maketrans(".,", marks)) for each in cents]
-    assert column(*cells, delimiter=";").numbers("a").tolist() == [each / 100 for each in cents]
-
-
-def test_an_accountants_numbers():
-    cells = column("(1,200.50)", "3.5-", "\u22122", "12%", "€ 7", "\uff11\uff12")
-    assert cells.numbers("a").tolist() == [-1200.5, -3.5, -2, 0.12, 7, 12]
-
-
 def test_a_class_with_one_sample_is_pointed_out(table):
     notes = table(CLEAN.replace("Bonn", "Bon", 1), target="town").about["notes"]
     assert "At most one training sample, so perhaps misspelt: 'Bon'." in notes
 
 
-def test_an_ambiguous_number_is_refused_until_the_study_decides():
-    with pytest.raises(InputError, match=r"x.csv:3: '1,234' .* set data.decimal"):
-        column("12", "1,234").numbers("a")
-    assert column("1,234", decimal=",").numbers("a") == [1.234]
-    assert column("1,234", decimal=".").numbers("a") == [1234]
+@pytest.mark.parametrize("marker", ["", "NA", "NaN", "null", "?"])
+@pytest.mark.parametrize("target", ["price", "town"])
+@pytest.mark.parametrize("form", ["csv", "parquet", "xlsx"])
+def test_rows_without_a_target_are_left_out_and_counted(table, marker, target, form):
+    rows = frame().astype({target: str})
+    rows.loc[[3, 17], target] = marker
+    write = {
+        "csv": lambda: rows.to_csv(index=False),
+        "parquet": rows.to_parquet,
+        "xlsx": lambda: workbook(Sales=rows),
+    }
+    task = table(write[form](), target=target)
+    clean = table(frame().drop([3, 17]).to_csv(index=False), target=target)
+    assert same(everything(task.train_loader), everything(clean.train_loader))
+    assert task.class_to_index == clean.class_to_index
+    assert any(note.startswith("Left out 2 of 60 rows") for note in task.notes)
 
 
-def test_an_ambiguous_date_is_refused():
-    with pytest.raises(InputError, match=r"x.csv:3: '01/02/2024' .* day or month first"):
-        column("01/01/2024", "01/02/2024").dates("a")
-    assert np.diff(column("01/02/2024", "13/02/2024").dates("a")) == [12]
+def test_none_and_a_minus_can_be_classes(table):
+    content = CLEAN.replace("Ulm", "None").replace("Bonn", "-")
+    assert list(table(content, target="town").class_to_index) == ["-", "Köln", "None"]
+
+
+def test_the_notes_say_how_each_column_was_read(table):
+    rows = frame().assign(
+        house_id=range(100, 160),
+        weight=[f"{n}.5 kg" for n in range(60)],
+        sold=[f"{n % 28 + 1}/03/2024" for n in range(60)],
+        grade=["1", "2-", "2+", "3"] * 15,
+        agent="Ann",
+    )
+    notes = table(rows.to_csv(index=False), ignore="town").notes
+    assert "Numbers: area, age, house_id, weight (in kg)." in notes
+    assert "Dates: sold (day first)." in notes
+    assert "Categories: grade (4)." in notes
+    assert "Not learnt from: id (names the rows), town (data.ignore)." in notes
+    assert notes[-1].endswith("different in every row: agent.")
+    warned = [note.split()[1] for note in notes if note.startswith("Warning:")]
+    assert warned == ["house_id", "grade"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_identifier"),
+    [
+        ("PassengerId", [7 * n % 50 for n in range(60)], True),
+        ("order_no", [n * n for n in range(60)], True),
+        ("n", range(60, 0, -1), True),
+        ("year", range(1960, 2020), False),
+        ("humid", [7 * n % 50 for n in range(60)], False),
+        ("number_of_rooms", [n % 5 for n in range(60)], False),
+    ],
+)
+def test_an_identifier_draws_a_warning(table, name, values, is_identifier):
+    notes = table(frame().assign(**{name: values}).to_csv(index=False)).notes
+    assert any(f"{name} looks like an identifier" in note for note in notes) == is_identifier
+
+
+def test_check_shows_the_columns_and_a_quiet_run_still_warns():
+    frame().rename(columns={"age": "house_id"}).to_csv("x.csv", index=False)
+    Path("s.yaml").write_text(
+        "epochs: 1\nmodel: mlp\ndata: {name: table, path: x.csv, target: price}"
+    )
+    assert "Numbers: area, house_id.\nCategories: town (3)." in command("check", "s.yaml").out
+    assert "warning: house_id looks like an identifier" in command("run", "s.yaml", "--quiet").err
+
+
+def test_options_settle_what_the_file_leaves_open(table):
+    clean = everything(table().train_loader)
+    assert same(everything(table(CLEAN.replace(",", ":"), delimiter=":").train_loader), clean)
+    assert same(everything(table(CLEAN.replace(",", "\t"), delimiter="tab").train_loader), clean)
+    assert same(
+        everything(table(CLEAN.encode("mac_roman"), encoding="mac_roman").train_loader), clean
+    )
+    years = workbook(Old=frame()[:30], New=frame())
+    assert same(everything(table(years, sheet="New").train_loader), clean)
+    with pytest.raises(InputError, match=r"Old, New have the same columns; set data\.sheet"):
+        table(years)
+
+
+def test_batches_are_what_pandas_makes_of_the_table(table):
+    task = table()
+    rows = frame().iloc[task.valid_loader.rows]
+    trained = frame().iloc[task.train_loader.rows][["area", "age"]]
+    scaled = ((rows[["area", "age"]] - trained.mean()) / trained.std(ddof=0)).fillna(0)
+    expected = pd.concat([scaled, rows.age.isna(), pd.get_dummies(rows.town)], axis=1)
+    assert everything(task.valid_loader)[0].numpy() == pytest.approx(expected.to_numpy(float))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.lists(st.text('a1 ,;"\né'), min_size=2, max_size=2), min_size=1, max_size=12),
+    st.sampled_from(",;\t"),
+    st.integers(1, 60),
+)
+def test_what_csv_writes_is_read_back_wherever_blocks_end(rows, delimiter, block):
+    writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
+    writer.writerows([["n", "x", "y"], *([number, *row] for number, row in enumerate(rows))])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(delimited, "_BLOCK", block)
+        file = io.BytesIO(text.getvalue().encode())
+        sheet = delimited.read_delimited(file, Path("x.csv"), ["x", "y"], None, "utf-8")
+    read = zip(*(sheet.cells(name).to_pylist() for name in "xy"), strict=True)
+    assert list(map(list, read)) == [[cell.strip() for cell in row] for row in rows]
+    heights = [1 + "".join(row).count("\n") for row in rows]
+    assert sheet.lines.tolist() == (2 + np.cumsum([0, *heights[:-1]])).tolist()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_an_accent_after_a_megabyte_of_ascii(encoding):
+    text = "x,town\n" + "1.5,Bonn\n" * 150_000 + "2.5,Köln\n"
+    sheet = delimited.read_delimited(
+        io.BytesIO(text.encode(encoding)), Path("x"), ["x"], None, None
+    )
+    assert (sheet.cells("town")[-1].as_py(), sheet.lines[-1]) == ("Köln", 150_002)

@@ -30,7 +30,9 @@ from lrsearch.zoo.images.decode import read_image, read_mask, size_of
 from lrsearch.zoo.images.masks import MaskClasses, Pixels, count_pixels
 from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
 from lrsearch.zoo.images.steps import Draws, ImageBatch, Size
-from lrsearch.zoo.tables.targets import Sheets, read_targets
+from lrsearch.zoo.tables.format1 import Format1Columns
+from lrsearch.zoo.tables.joined import Sheets
+from lrsearch.zoo.tables.targets import read_targets
 
 _SAMPLE = 64
 """How many training images are used to find the usual size and the channels' statistics."""
@@ -122,14 +124,18 @@ class ImageIndex:
 
 
 def index_images(
-    settings: ImageFiles, base: Path, splitter: Splitter, kind: str | None
+    settings: ImageFiles,
+    base: Path,
+    splitter: Splitter,
+    kind: str | None,
+    old: Format1Columns | None,
 ) -> ImageIndex:
     if isinstance(settings, ImageList):
         sheets = Sheets.read(settings, base)
         column = settings.image or listing.image_column(sheets.main)
         root = existing_path(base, settings.root, ("data", "root")) if settings.root else None
-        images = listing.listed_images(sheets, column, root)
-        rows = read_targets(sheets, settings, splitter, kind)
+        rows = read_targets(sheets, settings, splitter, kind, old)
+        images = listing.listed_images(rows.sheets, column, root)
         return ImageIndex(images, rows.splits, rows.notes, rows.targets, rows.values, column=column)
 
     assert isinstance(settings, ImageTree)

@@ -10,8 +10,8 @@ from pathlib import Path
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.zoo.data.prepared import listed, raise_all
 from lrsearch.zoo.images.decode import SUFFIXES
+from lrsearch.zoo.tables.joined import Sheets
 from lrsearch.zoo.tables.sheet import Sheet
-from lrsearch.zoo.tables.targets import Sheets
 
 _SPLIT_FOLDERS = {
     "train": ("train", "training"),
@@ -153,7 +153,7 @@ def _stem(path: Path, root: Path) -> str:
 
 
 def image_column(sheet: Sheet) -> str:
-    named = (name for name, cells in sheet.columns.items() if cells[0].lower().endswith(SUFFIXES))
+    named = (k for k, cells in sheet.columns.items() if str(cells[0]).lower().endswith(SUFFIXES))
     if column := next(named, None) or next(filter(None, map(sheet.find, IMAGE_COLUMNS)), None):
         return column
     raise InputError(f"{sheet.path}: no column holds image files' names; set data.image")
@@ -172,11 +172,11 @@ def listed_images(sheets: Sheets, column: str, root: Path | None) -> list[Path]:
         return {name: paths[0] for name, paths in stems.items() if len(paths) == 1}
 
     cells = sheets.texts(column)
-    sheets.require(column, [not cell for cell in cells])
+    sheets.require(column, sheets.gaps(column, [""]))
     found: list[Path] = []
     problems: list[str] = []
     for row, cell in enumerate(cells):
-        folder = root or sheets.parts[sheets.given[row]].sheet.path.parent
+        folder = root or sheets.parts[sheets.given[row]].path.parent
         path = folder / cell.replace("\\", "/")
         if os.path.isfile(path):  # noqa: PTH113  (Path's raises on a name that is too long)
             found.append(path)

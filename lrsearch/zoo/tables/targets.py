@@ -1,88 +1,41 @@
-"""The rows of one to three table files, with their targets and their splits."""
+"""The targets of a table's rows, and their splits. Rows without a target are left out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import Self
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lrsearch.config.data import Tabular
-from lrsearch.core.errors import Fault, InputError, StudyError
-from lrsearch.zoo.data.prepared import given_paths, raise_all
+from lrsearch.core.errors import InputError, StudyError
+from lrsearch.zoo.data.loader import Rows
+from lrsearch.zoo.data.prepared import listed, raise_all
 from lrsearch.zoo.data.splits import Splits, Splitter, check_classes
 from lrsearch.zoo.data.targets import Targets, index_labels
-from lrsearch.zoo.tables.cells import Cells, Numbers, is_missing
-from lrsearch.zoo.tables.sheet import Sheet, canonical, read_sheet
+from lrsearch.zoo.tables.columns import (
+    CATEGORY,
+    NO_CLASS,
+    NO_NUMBER,
+    ColumnType,
+    infer_type,
+    numeric_example,
+)
+from lrsearch.zoo.tables.format1 import Format1Columns
+from lrsearch.zoo.tables.joined import Sheets
+from lrsearch.zoo.tables.numbers import Numbers
+from lrsearch.zoo.tables.sheet import canonical
 
 _MOST_NUMBERED_CLASSES = 20
 """A target with more distinct whole numbers than this is taken for a quantity."""
-_COLUMN_KEYS = ("target", "group", "time", "id", "image", "features", "ignore", "categorical")
-
-
-@dataclass(frozen=True)
-class Sheets:
-    """The rows of several files as one table. `parts` has each file under the name of its split."""
-
-    parts: Mapping[str, Cells]
-
-    @classmethod
-    def read(cls, settings: Tabular, base: Path) -> Self:
-        named = [
-            (key, name)
-            for key in _COLUMN_KEYS
-            if (value := getattr(settings, key, None))
-            for name in ([value] if isinstance(value, str) else value)
-        ]
-        parts = {
-            split: read_sheet(path, [name for _, name in named], settings.encoding)
-            for split, path in given_paths(settings, base).items()
-        }
-        main = parts["train"]
-        if faults := [Fault(("data", k), main.lacks(n)) for k, n in named if not main.find(n)]:
-            raise StudyError(*faults)
-        return cls({split: Cells(sheet, settings.decimal) for split, sheet in parts.items()})
-
-    @property
-    def main(self) -> Sheet:
-        return next(iter(self.parts.values())).sheet
-
-    @cached_property
-    def given(self) -> list[str]:
-        return [split for split, part in self.parts.items() for _ in part.sheet.lines]
-
-    @property
-    def notes(self) -> list[str]:
-        return [note for part in self.parts.values() for note in part.sheet.notes]
-
-    def where(self, row: int) -> str:
-        split = self.given[row]
-        return self.parts[split].sheet.where(row - self.given.index(split))
-
-    def type_of(self, name: str) -> str:
-        return next(iter(self.parts.values())).type_of(name)
-
-    def texts(self, name: str) -> list[str]:
-        return [cell for part in self.parts.values() for cell in part.sheet.cells(name)]
-
-    def values(self, name: str, type: str = "number") -> Numbers:
-        return np.concatenate([part.read(name, type) for part in self.parts.values()])
-
-    def require(self, name: str, missing: Sequence[bool]) -> None:
-        message = f"has no value in column {name!r}; fill it in or remove the row"
-        raise_all([f"{self.where(row)}: {message}" for row in np.flatnonzero(missing).tolist()])
-
-    def complete(self, name: str, type: str = "number") -> Numbers:
-        values = self.values(name, type)
-        self.require(name, np.isnan(values).tolist())
-        return values
+_AS_CLASSES = "set data.kind: classification if these are classes"
 
 
 @dataclass(frozen=True)
 class SplitTargets:
+    """`values` and `splits` refer to the rows of `sheets`, which all have a target."""
+
+    sheets: Sheets
     targets: Targets
     values: Tensor
     splits: Splits
@@ -90,41 +43,42 @@ class SplitTargets:
 
 
 def read_targets(
-    sheets: Sheets, settings: Tabular, splitter: Splitter, kind: str | None
+    sheets: Sheets,
+    settings: Tabular,
+    splitter: Splitter,
+    kind: str | None,
+    old: Format1Columns | None,
 ) -> SplitTargets:
     """Read the targets and split the rows. `kind` is what the loss suggests."""
-    columns, notes = settings.target, sheets.notes
-    is_text = len(columns) == 1 and sheets.type_of(columns[0]) != "number"
-    kind = settings.kind or ("classification" if is_text else kind)
-    if kind is None and (kind := _guess_kind(sheets, columns)) == "classification":
-        notes.append("The targets are taken as classes; data.kind: regression changes that.")
+    types = {name: infer_type(sheets.main, name) for name in settings.target}
+    notes = sheets.notes
+    if old:
+        types = {name: replace(held, unit=None) for name, held in types.items()}
+        kind = old.kind
+    else:
+        sheets, left_out = _with_targets(sheets, types)
+        kind, remarks = _choose_kind(sheets, types, settings.kind, kind)
+        notes += left_out + remarks
 
-    groups = times = None
-    if settings.group:
-        groups = [canonical(cell) for cell in sheets.texts(settings.group)]
-        sheets.require(settings.group, [not group for group in groups])
-    if settings.time:
-        times = sheets.complete(settings.time, sheets.type_of(settings.time))
-
-    if kind == "classification" and len(columns) == 1:
-        names, labels = index_labels(_labels(sheets, columns[0]))
+    groups, times = _groups(sheets, settings.group), _times(sheets, settings.time, old)
+    if kind == "classification" and len(types) == 1:
+        names, labels = _classes(sheets, *next(iter(types.items())), old.classes if old else ())
         splits = splitter.split(sheets.given, labels=labels, groups=groups, times=times)
         check_classes(splits, labels, names, sheets.where)
-        return SplitTargets(
-            Targets("classification", names), torch.from_numpy(labels), splits, notes
-        )
+        targets = Targets("classification", names)
+        return SplitTargets(sheets, targets, torch.from_numpy(labels), splits, notes)
 
-    values = np.stack([sheets.complete(column) for column in columns], axis=1)
+    values = _quantities(sheets, types)
     splits = splitter.split(sheets.given, groups=groups, times=times)
     if kind == "classification":
         outside = np.flatnonzero(((values < 0) | (values > 1)).any(axis=1)).tolist()
         raise_all([f"{sheets.where(row)}: class columns hold 0 to 1" for row in outside])
-        targets = Targets("classification", columns, multilabel=True)
+        targets = Targets("classification", settings.target, multilabel=True)
     else:
         mean, std = mean_and_std(values[splits["train"]])
         values = (values - mean) / std
-        targets = Targets("regression", columns, mean=mean.tolist(), std=std.tolist())
-    return SplitTargets(targets, torch.from_numpy(values).float(), splits, notes)
+        targets = Targets("regression", settings.target, mean=mean.tolist(), std=std.tolist())
+    return SplitTargets(sheets, targets, torch.from_numpy(values).float(), splits, notes)
 
 
 def mean_and_std(values: Numbers) -> tuple[Numbers, Numbers]:
@@ -133,27 +87,99 @@ def mean_and_std(values: Numbers) -> tuple[Numbers, Numbers]:
     return values.mean(axis=0), np.where(constant, 1.0, values.std(axis=0))
 
 
-def _guess_kind(sheets: Sheets, columns: Sequence[str]) -> str:
-    values = np.unique([sheets.complete(column) for column in columns])
-    if len(columns) > 1:
-        return "classification" if set(values) <= {0, 1} else "regression"
+def _with_targets(sheets: Sheets, types: Mapping[str, ColumnType]) -> tuple[Sheets, list[str]]:
+    gaps = [
+        sheets.gaps(name, NO_CLASS if held.type == "category" else NO_NUMBER)
+        for name, held in types.items()
+    ]
+    missing, names = np.any(gaps, axis=0), " or ".join(map(repr, types))
+    if not missing.any():
+        return sheets, []
+    kept, notes = sheets.keeping(~missing), []
+    for split, before in sheets.parts.items():
+        if not len(after := kept.parts[split].lines):
+            raise InputError(f"{before.path}: no row has a value in column {names}")
+        if lines := np.setdiff1d(before.lines, after).tolist():
+            notes.append(
+                f"Left out {len(lines):,} of {len(before.lines):,} rows of {before.path.name}, "
+                f"which have no value in {names}: line{'s' * (len(lines) > 1)} {listed(lines)}."
+            )
+    return kept, notes
+
+
+def _choose_kind(
+    sheets: Sheets, types: Mapping[str, ColumnType], stated: str | None, by_loss: str | None
+) -> tuple[str, list[str]]:
+    """Classification or regression, and notes on whatever the user may not expect."""
+    (name, held), single = next(iter(types.items())), len(types) == 1
+    if single and stated == "classification":
+        return stated, []
+    if single and held.type == "date" and by_loss != "classification":
+        message = f"{name!r} holds dates; predict a number of days, or {_AS_CLASSES}"
+        raise StudyError.at(("data", "target"), message)
+    if single and held.type != "number" and not stated:
+        example = numeric_example(sheets.main, name)
+        warning = (
+            f"Warning: {name} is taken as classes, because {example!r:.40} is no plain number."
+        )
+        return "classification", [warning] if example else []
+    notes = [
+        f"The target {name} is read in {each.unit}." for name, each in types.items() if each.unit
+    ]
+    if kind := stated or by_loss:
+        return kind, notes
+    values = np.unique(_quantities(sheets, types))
     few = len(values) <= min(_MOST_NUMBERED_CLASSES, len(sheets.given) // 2)
-    return "classification" if few and not (values % 1).any() else "regression"
+    if (few and not (values % 1).any()) if single else set(values) <= {0, 1}:
+        return "classification", [
+            "The targets are taken as classes; data.kind: regression changes that."
+        ]
+    return "regression", notes
 
 
-def _labels(sheets: Sheets, column: str) -> list[str]:
-    labels = sheets.texts(column)
-    # "None" and "NA" can be classes; in a column of numbers they are gaps.
-    numeric = sheets.type_of(column) == "number"
-    sheets.require(column, [is_missing(each) if numeric else not each for each in labels])
-    if numeric:  # one program's 1 is another's 1.0
-        labels = [each.removesuffix(".0").removesuffix(",0") for each in labels]
+def _quantities(sheets: Sheets, types: Mapping[str, ColumnType]) -> Numbers:
+    columns = []
+    for name, held in types.items():
+        columns.append(sheets.values(name, ColumnType("number", held.unit), _AS_CLASSES))
+        sheets.require(name, np.isnan(columns[-1]))
+    return np.stack(columns, axis=1)
+
+
+def _groups(sheets: Sheets, name: str | None) -> list[str] | None:
+    if not name:
+        return None
+    sheets.require(name, sheets.gaps(name, [""]))
+    return sheets.texts(name, canonical)
+
+
+def _times(sheets: Sheets, name: str | None, old: Format1Columns | None) -> Numbers | None:
+    if not name:
+        return None
+    held = infer_type(sheets.main, name)
+    held = ColumnType("number", "") if held == CATEGORY else held  # reading names the odd cell
+    times = sheets.values(name, replace(held, unit=None) if old else held, "use another data.time")
+    sheets.require(name, np.isnan(times))
+    return times
+
+
+def _classes(
+    sheets: Sheets, column: str, held: ColumnType, known: Sequence[str]
+) -> tuple[list[str], Rows]:
+    """The names of the classes, and each row's index. `known` names keep their spelling."""
+
+    def label(cell: str) -> str:
+        if held.type != "number" or cell in known:
+            return cell
+        return cell.removesuffix(".0").removesuffix(",0")  # one program's 1 is another's 1.0
+
+    labels, indices = sheets.distinct(column, label)
     spellings: dict[str, str] = {}
-    for row, each in enumerate(labels):
+    for index, each in enumerate(labels):
         # Single letters are classes of their own, as in handwriting.
         if len(each) > 1 and (first := spellings.setdefault(canonical(each), each)) != each:
             raise InputError(
-                f"{sheets.where(row)}: class {each!r} is spelt {first!r} further up; "
-                "use one spelling, or names that differ by more"
+                f"{sheets.where(int(np.argmax(indices == index)))}: class {each!r} is spelt "
+                f"{first!r} further up; use one spelling, or names that differ by more"
             )
-    return labels
+    names, positions = index_labels(labels)
+    return names, positions[indices]

@@ -1,0 +1,263 @@
+"""CSV and its relatives: finding the header among titles, and reading the rows below it."""
+
+import csv
+import difflib
+import io
+import itertools
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from lrsearch.config.text import open_text
+from lrsearch.core.errors import InputError
+from lrsearch.zoo.data.prepared import listed
+from lrsearch.zoo.tables.sheet import Sheet, canonical, heading
+
+_DELIMITERS = ",;\t| "
+_INVISIBLE = "\0\x1a\u200b\ufeff"
+_TOTALS = {"total", "totals", "grand total", "sum", "summe", "gesamt", "totaal", "totale"}
+_BLOCK = 2**21
+"""The characters that are parsed at a time."""
+HEADER_ROWS = 100
+"""The header is looked for in this many rows."""
+
+Record = tuple[int, list[str]]
+"""A row's line number and its cells."""
+
+
+def read_delimited(
+    file: IO[bytes],
+    path: Path,
+    expected: Collection[str],
+    delimiter: str | None,
+    encoding: str | None,
+) -> Sheet:
+    """The `expected` column names tell the header from any title above it."""
+    text = open_text(file, encoding, errors="surrogateescape")
+    blocks = _blocks(text, path)
+    first = next(blocks, (1, ""))[1]
+    heads = {
+        each: list(itertools.islice(_records(first, each), HEADER_ROWS))
+        for each in delimiter or _DELIMITERS
+    }
+    delimiter, (line, names) = find_header(heads, path, expected)
+    *above, rest = first.split("\n", line)
+    body = SheetBuilder(path, line, _aligned(names, above[-1], delimiter, heads[delimiter], line))
+    if text.encoding == "cp1252" and not encoding:
+        body.note("is not UTF-8 and was read as Windows-1252; data.encoding changes that.")
+    body.note_titles(heads[delimiter])
+    for start, block in itertools.chain([(line + 1, rest)], blocks):
+        if table := _parse_regular(block, delimiter, body.names):
+            body.add_table(table, np.arange(start, start + table.num_rows))
+        else:
+            body.add_records(_records(block, delimiter, start, path))
+    return body.finish(delimiter)
+
+
+def _blocks(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:
+    """Runs of whole rows, each with the number of its first line."""
+    line = 1
+    while True:
+        try:
+            if not (block := text.read(_BLOCK) + text.readline()):
+                return
+            block += _rest_of_quote(text) if '"' in block and block.count('"') % 2 else ""
+            if not block.isascii():
+                block.encode()  # fails on bytes that were not decoded
+                block = unicodedata.normalize("NFC", block)
+        except (UnicodeEncodeError, UnicodeDecodeError) as error:
+            line += error.object.count("\n", 0, error.start) if isinstance(error.object, str) else 0
+            name = text.encoding.upper().replace("_", "-").replace("ASCII", "UTF-8")
+            raise InputError(f"{path}:{line}: is not {name} text; set data.encoding") from None
+        for character in _INVISIBLE:
+            block = block.replace(character, "")
+        yield line, block if block.endswith("\n") else block + "\n"
+        line += block.count("\n")
+
+
+def _rest_of_quote(text: Iterable[str]) -> str:
+    """The lines up to a closing quote. There may be none, as after 5" for inches."""
+    lines = []
+    for line in itertools.islice(text, 10_000):
+        lines.append(line)
+        if line.count('"') % 2:
+            break
+    return "".join(lines)
+
+
+def _parse_regular(block: str, delimiter: str, names: Sequence[str]) -> Any:
+    """Arrow's fast parse, if each line is one ordinary row. Else None."""
+    if delimiter == " " and any(each in f"\n{block}" for each in ("  ", "\t", " \n", "\n ")):
+        return None
+    if ' "' in block and re.search(rf'(?m)(^|{re.escape(delimiter)}) +"', block):
+        return None  # Arrow would not take this quote for one
+    columns = [str(index) for index in range(len(names))]
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(raw := block.encode()),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(raw) + 1, column_names=columns
+            ),
+            pyarrow.csv.ParseOptions(delimiter=delimiter),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != raw.count(b"\n") or table.columns[-1][-1].as_py().endswith("\n"):
+        return None
+    if not block.isascii() or any(space in block for space in " \t" if space != delimiter):
+        table = pa.table(list(map(pc.utf8_trim_whitespace, table.columns)), columns)
+    return None if _has_row(table, names) or _has_row(table, [""] * len(names)) else table
+
+
+def _has_row(table: Any, cells: Sequence[str]) -> bool:
+    equal = np.ones(table.num_rows, dtype=bool)
+    for column, cell in zip(table.columns, cells, strict=True):
+        equal &= np.asarray(pc.equal(column, cell))
+        if not equal.any():
+            return False
+    return True
+
+
+def _records(
+    block: str, delimiter: str, start: int = 1, path: Path | None = None
+) -> Iterator[Record]:
+    """The rows that hold anything. With a `path`, a quote that is never closed is refused."""
+    lines = io.StringIO(block.replace("\t", " ") if delimiter == " " else block)
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), start
+    try:
+        for cells in reader:
+            if path and cells and cells[-1].endswith("\n") and block.count('"') % 2:
+                raise csv.Error
+            if any(cells := [cell.strip() for cell in cells]):
+                yield line, cells[:-1] if delimiter == " " and not cells[-1] else cells
+            line = start + reader.line_num
+    except csv.Error:  # also raised for a cell of over 128 KiB, which has the same cause
+        if path:
+            raise InputError(f"{path}:{line}: a quote is never closed") from None
+
+
+def find_header(
+    heads: Mapping[str, Sequence[Record]], path: Path, expected: Collection[str]
+) -> tuple[str, Record]:
+    """The header, and its key in `heads`: the first rows by each delimiter, or of each sheet."""
+    wanted = {heading(name) for name in expected}
+    candidates = [
+        (key, index, {heading(cell) for cell in cells if cell})
+        for key, rows in heads.items()
+        for index, (_, cells) in enumerate(rows)
+        if not (re.match("(?i)sep=", cells[0]) or _is_comment(cells, 2))
+        # Titles and names hold spaces too, so spaces count as delimiters only if rows agree.
+        and (key != " " or len(heads) == 1 or _fits(rows, index, slack=1))
+    ]
+    if not candidates:
+        raise InputError(f"{path}: is empty")
+    most = max(len(names & wanted) for *_, names in candidates)
+
+    def rank(candidate: tuple[str, int, set[str]]) -> tuple[int, ...]:
+        key, index, names = candidate
+        # A near miss still marks the header, where the message about it will point.
+        misses = sorted(wanted - names)[:10]
+        near = sum(bool(difflib.get_close_matches(miss, names, 1, 0.7)) for miss in misses)
+        words = sum(not re.fullmatch(r"[-+\d.,e]+", name) for name in names)
+        divides = key != " " and len(names) > 1
+        return near, divides, words, _fits(heads[key], index), -heads[key][index][0]
+
+    key, index, _ = max((each for each in candidates if len(each[2] & wanted) == most), key=rank)
+    return key, heads[key][index]
+
+
+def _fits(rows: Sequence[Record], index: int, slack: int = 0) -> bool:
+    """Whether the two rows below a row are as wide as it is."""
+    return all(
+        abs(len(row) - len(rows[index][1])) <= slack for _, row in rows[index + 1 : index + 3]
+    )
+
+
+def _is_comment(cells: Sequence[str], width: int) -> bool:
+    """A lone cell that starts with #, or the fence around a table pasted from Markdown."""
+    return cells[0].startswith(("#", "```")) and not any(cells[1:]) and len(cells) < width
+
+
+def _aligned(
+    names: list[str], text: str, delimiter: str, rows: Sequence[Record], line: int
+) -> list[str]:
+    """The names of a header that NumPy or R wrote with one cell more or less than the rows."""
+    widths = {len(cells) for number, cells in rows if number > line}
+    if delimiter == " " and names[0] == "#" and widths == {len(names) - 1}:
+        return names[1:]
+    if delimiter in " \t" and text.startswith('"') and widths == {len(names) + 1}:
+        return ["", *names] if any(cells[-1] for number, cells in rows if number > line) else names
+    return names
+
+
+@dataclass
+class SheetBuilder:
+    """Collects the rows below the header `names`, which is on `line`."""
+
+    path: Path
+    line: int
+    names: list[str]
+    notes: list[str] = field(default_factory=list)
+    _tables: list[Any] = field(default_factory=list)
+    _lines: list[Any] = field(default_factory=list)
+    _skipped: list[int] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        self.notes.append(f"{self.path.name} {text}")
+
+    def note_titles(self, rows: Sequence[Record]) -> None:
+        if above := sum(number < self.line for number, _ in rows):
+            self.note(f"has its header on line {self.line}; skipped {above} above it.")
+
+    def add_table(self, table: Any, lines: Any) -> None:
+        self._tables.append(table)
+        self._lines.append(lines)
+
+    def add_records(self, records: Iterable[Record]) -> None:
+        width = len(self.names)
+        named = max(index for index, name in enumerate(self.names) if name) + 1
+        lines, rows = [], []
+        for line, cells in records:
+            if cells == self.names or _is_comment(cells, width):
+                self._skipped.append(line)
+            # Programs that leave out a row's empty last cells do exist, but so do cut-off files.
+            elif len(cells) < named or any(cells[width:]):
+                raise InputError(
+                    f"{self.path}:{line}: has {len(cells)} cells, but the header on line "
+                    f"{self.line} has {named}: {', '.join(cells)!r:.80}"
+                )
+            else:
+                lines.append(line)
+                rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
+        if rows:
+            columns = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
+            self.add_table(pa.table(columns, [str(index) for index in range(width)]), lines)
+
+    def finish(self, delimiter: str = ",") -> Sheet:
+        if not self._tables:
+            raise InputError(f"{self.path}: has a header but no rows")
+        if self._skipped:
+            self.note(f"has comments or repeated headers; skipped lines {listed(self._skipped)}.")
+        columns, lines = {}, np.concatenate(self._lines)
+        for index, cells in enumerate(pa.concat_tables(self._tables).columns):
+            if (name := self.names[index]) in columns:
+                raise InputError(f"{self.path}:{self.line}: two columns are called {name!r}")
+            if name or pc.any(pc.not_equal(cells, "")).as_py():
+                columns[name or f"Unnamed: {index}"] = cells
+        first = next(iter(columns.values()))
+        last = first[-1].as_py()
+        if (
+            canonical(last).removesuffix(":") in _TOTALS
+            and first.index(last).as_py() == len(first) - 1
+        ):
+            raise InputError(f"{self.path}:{lines[-1]}: looks like a row of totals; remove it")
+        return Sheet(self.path, columns, lines, delimiter, self.notes)
