@@ -1,85 +1,200 @@
-"""The table and the plot."""
+"""The tables. A ratio is a test loss over that of a peer with the same task and seed."""
 
-from pathlib import Path
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.quality.methods import UNIT
+from benchmarks.quality.cells import Cache, Cell
+from benchmarks.quality.methods import METHODS
+from benchmarks.quality.outcomes import Outcome
 from benchmarks.quality.tasks import PROBLEMS
 
 _WORST = 10.0
-"""A run that diverged, or ended worse than this many times the oracle's loss, counts as this."""
+"""A run that gave no model, or one worse than this ratio, counts as this."""
+_FAILED = 1.3
+"""A run above this ratio to the oracle has failed. On every task, the untrained model is above."""
+
+_TARGETS: dict[str, dict[str, float]] = {
+    "default": {
+        "mean": 1.0,
+        "worst task": 1.02,
+        "worst quiet run": 1.1,
+        "worst run": 1.3,
+        "cost": 1.6,
+    },
+    "space-auto": {"mean": 0.97, "cost": 2},
+    "optimizer-auto": {"mean": 1.0, "cost": 2},
+    "space-4d": {"mean": 1.0, "cost": 4},
+}
+"""Upper limits. The ratios are to each method's rival."""
 
 
-def with_ratios(cells: pd.DataFrame) -> pd.DataFrame:
-    """Each test loss over that of the oracle with the same task and seed."""
-    oracle = cells[cells.method == "oracle"].set_index(["task", "seed"]).test_loss.rename("oracle")
-    cells = cells.join(oracle, on=["task", "seed"])
-    return cells.assign(ratio=(cells.test_loss / cells.oracle).clip(upper=_WORST))
+def _ratio(outcome: Outcome, peer: Outcome) -> float:
+    ratio = outcome.test_loss / peer.test_loss
+    return min(ratio, _WORST) if math.isfinite(ratio) else _WORST
 
 
-def _geometric(ratios: pd.Series) -> float:
-    return float(np.exp(np.log(ratios).mean()))
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(_brief, value if any(v != value[0] for v in value) else value[:1]))
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def overview(cells: pd.DataFrame, timed: pd.DataFrame) -> pd.DataFrame:
-    """A row per method. Its time is in units of one of the oracle's runs."""
-    by_task = cells.groupby(["method", "task"], sort=False).ratio.agg(_geometric).unstack()
-    held_out = [name for name in by_task if PROBLEMS[name].held_out]
-    unit = timed[timed.method == UNIT].set_index("task").seconds
-    time = (timed.seconds / timed.task.map(unit)).groupby(timed.method).agg(_geometric)
-    columns = {
-        "cost": cells.groupby(["method", "task"]).cost.mean().groupby("method").mean(),
-        "wall time": time,
-        "all": by_task.apply(_geometric, axis=1),
-        "chosen on": by_task.drop(columns=held_out).apply(_geometric, axis=1),
-        "held out": by_task[held_out].apply(_geometric, axis=1),
+def line(cell: Cell, outcome: Outcome, cache: Cache) -> str:
+    """A cell that has just ended."""
+    ratios = [
+        f"{_ratio(outcome, cache.outcome(cell.of(peer))):.3f} of {peer}"
+        for peer in dict.fromkeys(["oracle", METHODS[cell.method].rival])
+    ]
+    unit = cache.plain_run(cell)
+    time = outcome.cpu_seconds / unit.cpu_seconds
+    chosen = "; ".join(f"{name} {_brief(value)}" for name, value in outcome.chosen.items())
+    return (
+        f"{cell.label}  {cell.task:<13} seed {cell.seed}  {cell.start:>4g}x  {', '.join(ratios)}  "
+        f"cost {outcome.cost:.2f}  CPU {time:.1f}  (oracle lr {unit.chosen['lr']:.3g})  {chosen}"
+    )
+
+
+def results(
+    cache: Cache, tasks: Sequence[str], seeds: Sequence[int], starts: Sequence[float] | None
+) -> pd.DataFrame:
+    """A row for each finished cell, in the order of the methods and the tasks."""
+    finished, rows = cache.finished(), []
+    for cell in sorted(finished, key=lambda each: list(METHODS).index(each.method)):
+        outcome, method = finished[cell], METHODS[cell.method]
+        other_start = starts and method.starts and cell.start not in starts
+        if cell.task not in tasks or cell.seed not in seeds or other_start:
+            continue
+        unit, problem = cache.plain_run(cell), PROBLEMS[cell.task]
+        rows.append(
+            {
+                "method": cell.label,
+                "name": cell.method,
+                "task": cell.task,
+                "seed": cell.seed,
+                "start": cell.start,
+                "held_out": problem.held_out,
+                "noisy": problem.noisy,
+                "test_loss": outcome.test_loss,
+                "ratio": _ratio(outcome, finished[cell.of("oracle")]),
+                "to_rival": _ratio(outcome, finished[cell.of(method.rival)]),
+                "cost": outcome.cost,
+                "cpu": outcome.cpu_seconds / unit.cpu_seconds,
+                "wall": outcome.seconds / unit.seconds,
+                "oracle_lr": unit.chosen["lr"],
+                "unit_seconds": unit.cpu_seconds,
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def geometric(values: pd.Series) -> float:
+    return float(np.exp(np.log(values).mean()))
+
+
+def over_tasks(rows: pd.DataFrame, column: str) -> float:
+    """The geometric mean in which each task counts alike, however many runs it has."""
+    return geometric(rows.groupby("task")[column].agg(geometric).astype(float))
+
+
+def mean_cost(rows: pd.DataFrame) -> float:
+    return rows.groupby("task").cost.mean().mean()
+
+
+def _by_method(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    return iter(rows.groupby("method", sort=False))
+
+
+def _overview(results: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    for method, rows in _by_method(results):
+        yield {
+            "method": method,
+            "cost": f"{mean_cost(rows):.2f}",
+            "CPU time": f"{over_tasks(rows, 'cpu'):.1f}",
+            "wall time": f"{over_tasks(rows, 'wall'):.1f}",
+            "all": over_tasks(rows, "ratio"),
+            "development": over_tasks(rows[~rows.held_out], "ratio"),
+            "held out": over_tasks(rows[rows.held_out], "ratio"),
+            "worst quiet run": rows.ratio[~rows.noisy].max(),
+            "worst run": rows.ratio.max(),
+            "failed": f"{(rows.ratio > _FAILED).sum()} of {len(rows)}",
+        }
+
+
+def _figures(rows: pd.DataFrame) -> dict[str, float]:
+    return {
+        "mean": over_tasks(rows, "to_rival"),
+        "worst task": rows.groupby("task").to_rival.agg(geometric).max(),
+        "worst quiet run": rows.to_rival[~rows.noisy].max(),
+        "worst run": rows.to_rival.max(),
+        "cost": mean_cost(rows),
     }
-    return pd.DataFrame(columns).reindex(cells.method.unique())
 
 
-def tables(cells: pd.DataFrame, timed: pd.DataFrame) -> str:
-    def with_spread(ratios: pd.Series) -> str:
-        return f"{_geometric(ratios):.3f} ± {np.log(ratios).std():.3f}"
+def _targets(results: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    for method, rows in _by_method(results[results.name.isin(_TARGETS)]):
+        name = rows.name.iloc[0]
+        parts = {"all": rows, "development": rows[~rows.held_out], "held out": rows[rows.held_out]}
+        figures = {part: _figures(own) for part, own in parts.items()}
+        for figure, limit in _TARGETS[name].items():
+            value = figures["all"][figure]
+            yield {
+                "method": method,
+                "against": METHODS[name].rival,
+                "figure": figure,
+                "target": f"{limit:.2f}",
+                **{part: own[figure] for part, own in figures.items()},
+                "met": "" if math.isnan(value) else "yes" if round(value, 3) <= limit else "no",
+            }
 
-    def pivot(rows: pd.DataFrame, index: str) -> pd.DataFrame:
-        table = rows.groupby([index, "task"]).ratio.agg(with_spread).unstack()
-        return table.reindex(index=rows[index].unique(), columns=rows.task.unique())
 
-    digits = {"cost": "{:.2f}", "wall time": "{:.1f}"}
-    first = overview(cells, timed).apply(lambda c: c.map(digits.get(c.name, "{:.3f}").format))
-    by_method = pivot(cells[cells.method != "oracle"], "method")
-    losses = cells[cells.method == "oracle"].groupby("task").test_loss.mean()
-    by_method.loc["the oracle's test loss"] = losses.map("{:.4g}".format)
-    by_start = pivot(cells[cells.method == "lookahead"], "start").rename(index="{:g}x".format)
-    return "\n\n".join(map(_markdown, (first, by_method, by_start)))
+def _by_task(results: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Held-out tasks are starred, and noisy ones marked with a tilde."""
+    for task, problem in PROBLEMS.items():
+        if not (rows := results[results.task == task]).empty:
+            yield task + "*" * problem.held_out + " ~" * problem.noisy, rows
+
+
+def _ratios(results: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    others = results[results.name != "oracle"]
+    blank = dict.fromkeys(others.method, math.nan)
+    for task, rows in _by_task(others):
+        yield {"task": task} | blank | {m: geometric(own.ratio) for m, own in _by_method(rows)}
+
+
+def _starts(results: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    for method, rows in _by_method(results):
+        if rows.start.nunique() > 1:
+            by_start = {
+                f"from {s:g}x": over_tasks(own, "ratio") for s, own in rows.groupby("start")
+            }
+            yield {"method": method} | by_start
+
+
+def _oracles(results: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    for task, rows in _by_task(results[results.name == "oracle"]):
+        spread = np.log(rows.test_loss).std()
+        yield {
+            "task": task,
+            "the oracle's rates": ", ".join(map(_brief, rows.oracle_lr)),
+            "test loss": f"{geometric(rows.test_loss):.4g}",
+            "spread": "" if math.isnan(spread) else f"{spread:.1%}",
+            "CPU seconds a run": f"{rows.unit_seconds.median():.1f}",
+        }
+
+
+def tables(results: pd.DataFrame) -> str:
+    parts = (_oracles, _ratios, _starts, _overview, _targets)
+    frames = (pd.DataFrame(part(results)) for part in parts)
+    return "\n\n".join(_markdown(frame) for frame in frames if not frame.empty)
 
 
 def _markdown(table: pd.DataFrame) -> str:
-    rows = [[table.index.name or "method", *table.columns], ["---"] * (table.shape[1] + 1)]
-    rows += [[name, *values] for name, *values in table.itertuples()]
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows).replace("| nan |", "| |")
+    def text(value: Any) -> str:
+        return "" if pd.isna(value) else f"{value:.3f}" if isinstance(value, float) else str(value)
 
-
-def plot(cells: pd.DataFrame, timed: pd.DataFrame, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 4.4), layout="constrained")
-    axes = figure.subplots()
-    for marker, (name, row) in zip("o*sv^<>DPX", overview(cells, timed).iterrows(), strict=False):
-        by_task = cells[cells.method == name].groupby(["seed", "task"]).ratio.agg(_geometric)
-        seeds = by_task.unstack().dropna().apply(_geometric, axis=1)
-        colour = "#0072B2" if str(name).startswith("lookahead") else "#555555"
-        axes.vlines(row["cost"], seeds.min(), seeds.max(), color=colour, linewidth=1)
-        axes.plot(row["cost"], row["all"], marker, color=colour, markersize=8, label=name)
-    axes.axhline(1, color="#999999", linestyle="--", linewidth=1)
-    axes.set(xscale="log", yscale="log", xlabel="cost, in full runs")
-    axes.set_ylabel("test loss / oracle's (lower is better)")
-    axes.set_xticks([1, 2, 3, 4, 8, 13], labels=["1", "2", "3", "4", "8", "13"])
-    ticks = [tick for tick in (0.95, 1, 1.1, 1.25, 1.5, 2, 3) if tick < axes.get_ylim()[1]]
-    axes.set_yticks(ticks, labels=[f"{tick:g}" for tick in ticks])
-    axes.minorticks_off()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
-    figure.savefig(path, dpi=130)
+    rows = [table.columns, ["---"] * table.shape[1], *table.itertuples(index=False)]
+    return "\n".join(f"| {' | '.join(map(text, row))} |" for row in rows)

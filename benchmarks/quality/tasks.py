@@ -1,213 +1,164 @@
-"""Six small tasks. Defaults were chosen on the first four; the last two are held out."""
+"""Fourteen small tasks. Defaults are chosen on ten of them; the other four are held out."""
 
-import copy
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.utils.data import DataLoader, TensorDataset
 
-import lrsearch
-from benchmarks import data
+from benchmarks.quality import models, splits
 
-Loaders = tuple[Any, Any, Any]
+SEEDS = (0, 1, 2)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`centre` is a usual rate for such a task: the starts and the grid are multiples of it.
+    """A model with its data and optimizer, as a user would bring them.
 
-    A task whose results vary much from run to run gets `repeats` times the seeds.
+    Args:
+        centre: A usual rate for such a task. The starts and the oracle's grid are multiples of it.
+        step: `step(model, batch)`, which gives the loss in place of `loss(model(x), y)`.
+        noisy: Whether the oracle's test loss has a spread of more than 2% over the seeds.
+        has_space: Whether it is also searched in four dimensions. Its model has dropout layers.
     """
 
     model: Callable[[], nn.Module]
-    loaders: Callable[[], Loaders]
-    optimizer: type[torch.optim.Optimizer]
+    splits: Callable[[], splits.Splits]
+    optimizer: Callable[..., torch.optim.Optimizer]
     settings: dict[str, Any]
     centre: float
-    epochs: int = 16
-    loss: nn.Module = field(default_factory=nn.CrossEntropyLoss)
+    epochs: int
+    loss: nn.Module | None = field(default_factory=nn.CrossEntropyLoss)
+    step: Callable[[Any, splits.Batch], Tensor] | None = None
     held_out: bool = False
-    repeats: int = 1
+    noisy: bool = False
+    has_space: bool = False
 
-    def task(self, seed: int, make_optimizer: Callable[[Any], Any]) -> lrsearch.Task:
-        """The test data is left out: no method is ever given it."""
-        train, valid, _ = self.loaders()
+    @property
+    def steps(self) -> int:
+        return self.epochs * len(self.splits().train)
+
+    @property
+    def uses_sgd(self) -> bool:
+        return self.optimizer is torch.optim.SGD
+
+    @property
+    def space(self) -> dict[str, dict[str, Any]]:
+        """The three dimensions that a user might search beside the rate, by lrsearch's names."""
+        low, high = (1e-5, 1e-1) if self.uses_sgd else (1e-3, 10.0)
+        return {
+            "weight_decay": {"low": low, "high": high, "log": True},
+            "momentum" if self.uses_sgd else "beta1": {"low": 0.5, "high": 0.98},
+            "model.dropout": {"low": 0.0, "high": 0.5},
+        }
+
+    def new_model(self, seed: int) -> nn.Module:
+        """All methods begin from the same weights for a seed."""
         torch.manual_seed(seed)
-        model = self.model()
-        return lrsearch.Task(model, make_optimizer(model.parameters()), self.loss, train, valid)
+        return self.model()
 
-    def at_rate(self, seed: int, rate: float) -> lrsearch.Task:
-        return self.task(seed, lambda p: self.optimizer(p, lr=rate, **self.settings))  # type: ignore[call-arg]
+    def new_optimizer(self, model: nn.Module, rate: float) -> torch.optim.Optimizer:
+        return self.optimizer(model.parameters(), lr=rate, fused=True, **self.settings)
+
+    def batch_loss(self, model: nn.Module, batch: splits.Batch) -> Tensor:
+        return self.step(model, batch) if self.step else self.loss(model(batch[0]), batch[1])
 
     @torch.no_grad()
+    def mean_loss(self, model: nn.Module, batches: list[splits.Batch]) -> float:
+        """A loss that draws random numbers, as a VAE's does, draws the same ones each time."""
+        model.eval()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return sum(self.batch_loss(model, batch).item() for batch in batches) / len(batches)
+
     def test_loss(self, model: nn.Module) -> float:
-        model, batches = model.cpu().eval(), list(self.loaders()[2])
-        total = sum(self.loss(model(x), y).item() * len(y) for x, y in batches)
-        return total / sum(len(y) for _, y in batches)
+        return self.mean_loss(model, self.splits().test)
 
 
-def _split(x: Tensor, y: Tensor, sizes: list[int], batch: int, others: int = 250) -> Loaders:
-    used = sum(sizes)
-    parts = zip(x[:used].split(sizes), y[:used].split(sizes), strict=True)
-    train, valid, test = (TensorDataset(*part) for part in parts)
-    return DataLoader(train, batch, shuffle=True), DataLoader(valid, others), DataLoader(test, 1000)
-
-
-@functools.cache
-def _mnist1d() -> Loaders:
-    from mnist1d.data import get_dataset_args, make_dataset
-
-    arguments = get_dataset_args()
-    arguments.num_samples, arguments.train_split = 13_000, 1.0
-    made = make_dataset(arguments)
-    x, y = torch.tensor(made["x"], dtype=torch.float32), torch.tensor(made["y"])
-    return _split(x.unsqueeze(1), y, [6000, 2000, 5000], 100)
-
-
-def _conv1d() -> nn.Module:
-    layers: list[nn.Module] = []
-    for inputs, kernel in ((1, 5), (16, 3), (16, 3)):
-        layers += [nn.Conv1d(inputs, 16, kernel, 2, kernel // 2), nn.BatchNorm1d(16), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 5, 10))
-
-
-@functools.cache
-def _fashion(sizes: tuple[int, int, int], batch: int) -> Loaders:
-    images, labels = data.fashion_mnist()
-    return _split(functional.avg_pool2d(images, 2).flatten(1), labels, list(sizes), batch, 500)
-
-
-def _mlp(inputs: int, width: int, outputs: int) -> nn.Module:
-    hidden = [nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
-    return nn.Sequential(*hidden, nn.Linear(width, outputs))
-
-
-class _Passages:
-    """Random passages of a text, each with the characters that follow."""
-
-    def __init__(self, text: Tensor, batches: int, size: int) -> None:
-        self._text, self._batches, self._size = text, batches, size
-
-    def __len__(self) -> int:
-        return self._batches
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for _ in range(self._batches):
-            starts = torch.randint(len(self._text) - 33, (self._size, 1))
-            passages = self._text[starts + torch.arange(33)]
-            yield passages[:, :-1], passages[:, 1:]
-
-
-@functools.cache
-def _bible() -> Loaders:
-    text = data.bible()
-    pages = text[: len(text) // 2048 * 2048].view(-1, 2048)
-    pages = pages[torch.randperm(len(pages), generator=torch.Generator().manual_seed(0))]
-    valid, test, train = pages[:100].flatten(), pages[100:300].flatten(), pages[300:].flatten()
-    torch.manual_seed(0)
-    return _Passages(train, 80, 12), list(_Passages(valid, 8, 48)), list(_Passages(test, 16, 256))
-
-
-class _Transformer(nn.Module):
-    def __init__(self, width: int = 48) -> None:
-        super().__init__()
-        symbols = int(data.bible().max()) + 1
-        self.symbols, self.places = nn.Embedding(symbols, width), nn.Embedding(32, width)
-        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.merge = nn.Linear(width, width)
-        self.think = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
-        )
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, symbols))
-
-    def forward(self, text: Tensor) -> Tensor:
-        x = self.symbols(text) + self.places.weight
-        query, key, value = self.attend(x).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.merge(mixed.transpose(1, 2).flatten(2))
-        return self.head(x + self.think(x))
-
-
-class _NextCharacter(nn.Module):
-    def forward(self, scores: Tensor, following: Tensor) -> Tensor:
-        return functional.cross_entropy(scores.flatten(0, 1), following.flatten())
-
-
-@functools.cache
-def _friedman() -> Loaders:
-    from sklearn.datasets import make_friedman1
-
-    x, y = (torch.tensor(a).float() for a in make_friedman1(16_000, noise=0.5, random_state=0))
-    x, y = (x - x.mean(0)) / x.std(0), (y - y.mean()) / y.std()
-    return _split(x, y.unsqueeze(1), [6000, 2000, 8000], 100)
-
-
-@functools.cache
-def _few_pictures() -> Loaders:
-    images, labels = data.fashion_mnist()
-    return _split(images[:3000].expand(-1, 3, -1, -1), labels, [320, 160, 1000], 16, 40)
-
-
-@functools.cache
-def _pretrained() -> Any:
-    """ResNet-18 without its last stage, which at 28 pixels would see a single one."""
-    import timm
-
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    model.layer4 = nn.Identity()
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def _resnet() -> nn.Module:
-    head = nn.Linear(256, 10)
-    model = copy.deepcopy(_pretrained())
-    model.fc = head
-    return model
-
-
-_SGD, _ADAMW = torch.optim.SGD, torch.optim.AdamW
-_MOMENTUM = {"momentum": 0.9, "weight_decay": 5e-4}
+_sgd = partial(Problem, optimizer=torch.optim.SGD, settings={"momentum": 0.9, "weight_decay": 5e-4})
+_adamw = partial(Problem, optimizer=torch.optim.AdamW, settings={"weight_decay": 0.01})
 
 PROBLEMS = {
-    "mnist1d": Problem(_conv1d, _mnist1d, _SGD, _MOMENTUM, 0.1, repeats=4),
-    "fashion": Problem(
-        lambda: _mlp(196, 64, 10),
-        lambda: _fashion((40_000, 5000, 15_000), 256),
-        _ADAMW,
-        {"weight_decay": 0.1},
-        3e-3,
+    "transformer": _adamw(
+        models.Transformer,
+        splits.bible,
+        settings={"betas": (0.9, 0.98), "weight_decay": 0.05},
+        centre=1e-2,
+        epochs=8,
+        loss=models.NextCharacterLoss(),
+        has_space=True,
     ),
-    "bible": Problem(
-        _Transformer,
-        _bible,
-        _ADAMW,
-        {"betas": (0.9, 0.98), "weight_decay": 0.05},
-        1e-2,
-        loss=_NextCharacter(),
+    "resnet": _sgd(
+        models.resnet, partial(splits.fashion, 1920, 800, 8000, 32), centre=0.05, epochs=4
     ),
-    "overfit": Problem(
-        lambda: _mlp(196, 128, 10),
-        lambda: _fashion((1500, 2000, 15_000), 50),
-        _SGD,
-        _MOMENTUM,
-        0.05,
-        epochs=32,
+    "mnist1d": _sgd(models.conv1d, splits.mnist1d, centre=0.1, epochs=8),
+    "deep-mlp": _adamw(
+        partial(models.mlp, 196, [48] * 8, 10),
+        partial(splits.fashion, 6000, 2000, 16_000, 100),
+        centre=3e-3,
+        epochs=8,
     ),
-    "regression": Problem(
-        lambda: _mlp(10, 64, 1),
-        _friedman,
-        _ADAMW,
-        {"weight_decay": 0.01},
-        3e-3,
+    "regression": _adamw(
+        partial(models.mlp, 10, [64, 64], 1),
+        splits.friedman,
+        centre=3e-3,
+        epochs=12,
         loss=nn.MSELoss(),
+    ),
+    "factorisation": _adamw(
+        models.Factorisation, splits.ratings, centre=3e-3, epochs=10, loss=nn.MSELoss()
+    ),
+    "noisy-labels": _adamw(
+        partial(models.mlp, 196, [96, 96], 10, dropout=True),
+        splits.mislabelled,
+        centre=3e-3,
+        epochs=10,
+        has_space=True,
+    ),
+    "overfit": _sgd(
+        partial(models.mlp, 196, [128, 128], 10, dropout=True),
+        partial(splits.fashion, 1500, 1600, 16_000, 50),
+        centre=0.05,
+        epochs=24,
+        has_space=True,
+    ),
+    "text-encoder": _adamw(models.TextEncoder, splits.titles, centre=1e-4, epochs=3),
+    "image-encoder": _adamw(models.image_encoder, splits.few_pictures, centre=1e-3, epochs=3),
+    "vae": _adamw(
+        models.VAE,
+        splits.shades,
+        centre=3e-3,
+        epochs=8,
+        loss=None,
+        step=models.vae_step,
         held_out=True,
     ),
-    "fine-tune": Problem(
-        _resnet, _few_pictures, _ADAMW, {"weight_decay": 0.01}, 1e-3, epochs=3, held_out=True
+    "housing": _adamw(
+        partial(models.mlp, 8, [64, 64, 64], 1, dropout=True),
+        splits.housing,
+        centre=3e-3,
+        epochs=10,
+        loss=nn.MSELoss(),
+        held_out=True,
+        has_space=True,
     ),
+    "lstm": _adamw(
+        models.Recurrent,
+        splits.reviews,
+        centre=1e-2,
+        epochs=8,
+        loss=models.NextCharacterLoss(),
+        held_out=True,
+    ),
+    "denoiser": _adamw(
+        models.UNet, splits.grainy, centre=1e-2, epochs=8, loss=nn.MSELoss(), held_out=True
+    ),
+}
+
+TASK_GROUPS = {
+    "all": list(PROBLEMS),
+    "dev": [name for name, problem in PROBLEMS.items() if not problem.held_out],
+    "held-out": [name for name, problem in PROBLEMS.items() if problem.held_out],
 }
