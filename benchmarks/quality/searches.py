@@ -47,8 +47,7 @@ def _choices(result: lrsearch.Result) -> dict[str, Any]:
     """The lineage's values round by round, and where its best weights came from."""
     rounds, summary = list(result.schedule), result.summary
     names = dict.fromkeys(name for each in rounds for name in each)
-    values = {name: [each.get(name) for each in rounds] for name in names}
-    del values["start_step"], values["end_step"]
+    values = {n: [each.get(n) for each in rounds] for n in names if not n.endswith("_step")}
     best = f"{summary['best_weights']} at epoch {summary['best_epoch']}"
     return values | {"best": best, "optimizer": type(result.optimizer).__name__}
 
