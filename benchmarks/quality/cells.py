@@ -83,8 +83,11 @@ class Cache:
         return found
 
     def plain_run(self, cell: Cell) -> Outcome:
-        """The oracle's best run, whose time is the unit for all methods."""
-        return self._runs(cell).get(self.outcome(cell.of("oracle")).chosen["lr"])
+        """The unit of time. Each tag has its own, as the machine's load may have changed since."""
+        if isinstance(METHODS[cell.method], Peer):
+            return self._runs(cell).get(self.outcome(cell.of("oracle")).chosen["lr"])
+        torch.set_num_threads(1)
+        return peers.Runs(cell.task, 0, self._tagged / "runs").get(PROBLEMS[cell.task].centre)
 
     @property
     def _peers(self) -> Path:

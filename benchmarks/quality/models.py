@@ -155,8 +155,10 @@ def image_encoder() -> nn.Module:
 @functools.cache
 def _pretrained_bert() -> tuple[Any, Tensor]:
     """The first two layers, with embeddings for only the word pieces that occur, and those."""
-    from transformers import AutoModel
+    from transformers import AutoModel, logging
 
+    logging.set_verbosity_error()  # or it lists the pooler's weights, which we leave out
+    logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]):
         bert = AutoModel.from_pretrained(splits.ENCODER, add_pooling_layer=False)
         pieces = torch.cat([x for split in splits.titles() for x, _ in split]).unique()

@@ -49,12 +49,12 @@ def line(cell: Cell, outcome: Outcome, cache: Cache) -> str:
         f"{_ratio(outcome, cache.outcome(cell.of(peer))):.3f} of {peer}"
         for peer in dict.fromkeys(["oracle", METHODS[cell.method].rival])
     ]
-    unit = cache.plain_run(cell)
-    time = outcome.cpu_seconds / unit.cpu_seconds
+    time = outcome.cpu_seconds / cache.plain_run(cell).cpu_seconds
+    rate = cache.outcome(cell.of("oracle")).chosen["lr"]
     chosen = "; ".join(f"{name} {_brief(value)}" for name, value in outcome.chosen.items())
     return (
         f"{cell.label}  {cell.task:<13} seed {cell.seed}  {cell.start:>4g}x  {', '.join(ratios)}  "
-        f"cost {outcome.cost:.2f}  CPU {time:.1f}  (oracle lr {unit.chosen['lr']:.3g})  {chosen}"
+        f"cost {outcome.cost:.2f}  CPU {time:.1f}  (oracle lr {rate:.3g})  {chosen}"
     )
 
 
@@ -84,7 +84,7 @@ def results(
                 "cost": outcome.cost,
                 "cpu": outcome.cpu_seconds / unit.cpu_seconds,
                 "wall": outcome.seconds / unit.seconds,
-                "oracle_lr": unit.chosen["lr"],
+                "oracle_lr": finished[cell.of("oracle")].chosen["lr"],
                 "unit_seconds": unit.cpu_seconds,
             }
         )
