@@ -64,7 +64,7 @@ def test_the_sweep_finds_the_best_rate_even_from_where_all_diverge(optimum, marg
     best = sweep(run_at, 0.003, 0.003 * 2.0**first)
     assert best.chosen == {"power": optimum}
     assert best.cost == len(tried) == len(set(tried))
-    assert set(range(max(-6, optimum - 2), min(6, optimum + 2) + 1)) <= set(tried)
+    assert set(range(optimum - 2, optimum + 3)) <= set(tried)
 
 
 def test_the_report_compares_each_cell_with_its_own_oracle(tmp_path, monkeypatch):

@@ -17,9 +17,9 @@ from benchmarks.quality import plain
 from benchmarks.quality.outcomes import Outcome, Stopwatch, cached
 from benchmarks.quality.tasks import PROBLEMS, Problem
 
-_REACH = 6
-"""Rates lie within this many doublings of a task's centre."""
-_TRIALS = 32
+_REACH = 12
+"""A sweep gives up this many doublings from a task's centre."""
+_TRIALS, _TPE_RANGE = 32, 64
 
 
 def _own(problem: Problem, model: nn.Module, rate: float, **values: float) -> Optimizer:
@@ -150,11 +150,11 @@ def tuned_muon(runs: Runs) -> Outcome:
 
 
 def tpe(runs: Runs) -> Outcome:
-    """Full runs, without pruning, over the oracle's range of rates and the task's space."""
+    """Full runs, without pruning, over a wide range of rates and the task's space."""
     problem, tried = runs.problem, []
 
     def objective(trial: optuna.Trial) -> float:
-        low, high = problem.centre / 2**_REACH, problem.centre * 2**_REACH
+        low, high = problem.centre / _TPE_RANGE, problem.centre * _TPE_RANGE
         rate = trial.suggest_float("lr", low, high, log=True)
         values = {name: trial.suggest_float(name, **own) for name, own in problem.space.items()}
         tried.append(runs.get(rate, **values))
