@@ -69,7 +69,8 @@ def test_the_sweep_finds_the_best_rate_even_from_where_all_diverge(optimum, marg
 
 def test_the_report_compares_each_cell_with_its_own_oracle(tmp_path, monkeypatch):
     monkeypatch.setitem(PROBLEMS, "toy", problem := toy_problem())
-    monkeypatch.setitem(PROBLEMS, "other", replace(problem, held_out=True))
+    other = replace(problem, held_out=True, loss=None, step=problem.batch_loss)
+    monkeypatch.setitem(PROBLEMS, "other", other)
     cache = Cache(tmp_path, "now")
     cells = [Cell("default", "toy", 0), Cell("default", "other", 1, 20.0, ("gammas=[1, 2]",))]
     ratios = [cache.outcome(c).test_loss / cache.outcome(c.of("oracle")).test_loss for c in cells]

@@ -93,18 +93,20 @@ PROBLEMS = {
     "resnet": _sgd(
         models.resnet, partial(splits.fashion, 1920, 800, 8000, 32), centre=0.05, epochs=4
     ),
-    "mnist1d": _sgd(models.conv1d, splits.mnist1d, centre=0.1, epochs=8),
+    "mnist1d": _sgd(models.conv1d, splits.mnist1d, centre=0.1, epochs=8, noisy=True),
     "deep-mlp": _adamw(
         partial(models.mlp, 196, [48] * 8, 10),
         partial(splits.fashion, 6000, 2000, 16_000, 100),
         centre=3e-3,
         epochs=8,
+        noisy=True,
     ),
     "regression": _adamw(
         partial(models.mlp, 10, [64, 64], 1),
         splits.friedman,
         centre=3e-3,
         epochs=12,
+        noisy=True,
         loss=nn.MSELoss(),
     ),
     "factorisation": _adamw(
@@ -124,13 +126,16 @@ PROBLEMS = {
         epochs=24,
         has_space=True,
     ),
-    "text-encoder": _adamw(models.TextEncoder, splits.titles, centre=1e-4, epochs=3),
-    "image-encoder": _adamw(models.image_encoder, splits.few_pictures, centre=1e-3, epochs=3),
+    "text-encoder": _adamw(models.TextEncoder, splits.titles, centre=1e-4, epochs=3, noisy=True),
+    "image-encoder": _adamw(
+        models.image_encoder, splits.few_pictures, centre=1e-3, epochs=3, noisy=True
+    ),
     "vae": _adamw(
         models.VAE,
         splits.shades,
         centre=3e-3,
         epochs=8,
+        noisy=True,
         loss=None,
         step=models.vae_step,
         held_out=True,
