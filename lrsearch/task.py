@@ -22,6 +22,7 @@ class Task:
         test_loader: Evaluated once, with the best weights, when the search has finished.
         step: `step(model, batch)`, giving a loss, or a mapping with "loss" and optionally
             "predictions", "targets", "weight" and named components.
+        eval_step: Like `step`, for validation and test data. By default `step` serves there too.
         metrics: Names, torchmetrics metrics or functions; a list, or a mapping by name.
         train_metrics: The metrics of training, where they differ from those of validation.
         postprocess: `postprocess(predictions, targets)`, giving the pair that metrics see.
@@ -37,6 +38,7 @@ class Task:
     _: KW_ONLY
     test_loader: Iterable[Any] | None = None
     step: Callable[[Any, Any], Any] | None = None
+    eval_step: Callable[[Any, Any], Any] | None = None
     metrics: Any = ()
     train_metrics: Any = None
     postprocess: Callable[[Any, Any], tuple[Any, Any]] | None = None
@@ -103,7 +105,7 @@ class Callback:
     """Code that runs inside training. Each branch has its own copy, forked with its weights."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What forks and resumes carry over. Attributes that are not plain data are left out."""
+        """What forks and resumes carry over. Override it only if that is not the attributes."""
         return dict(vars(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -8,14 +8,15 @@ from typing import Any
 import pandas as pd
 import torch
 
-from lrsearch.api.result import Result, as_result
+from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike
 from lrsearch.api.testing import job_of
 from lrsearch.core.errors import InputError
-from lrsearch.training.forward import Forward, split
+from lrsearch.training.forward import Forward
 from lrsearch.training.memory import is_out_of_memory, wait_for
 from lrsearch.training.nested import resized, to_device
 from lrsearch.training.pool import on_device
+from lrsearch.training.state import ExtraState
 
 _WARM_UPS = 2
 _SECONDS_EACH = 1.0
@@ -37,14 +38,15 @@ def profile(
     with job_of(result, "best", task, settings) as ready, torch.no_grad():
         runtime = ready.job.runtime
         own = on_device(ready.job.task, runtime)
-        own.model.eval().load_state_dict(result.state_dict())
-        forward, sample = Forward(own), ready.batch_source.first_validation()
+        own.model.eval()
+        ExtraState(own, runtime.device).load_export(opened(result).stored.export("best"))
+        forward, sample = Forward(own, ready.job.findings), ready.batch_source.first_validation()
+        run_batch = own.eval_step or own.step or forward.predict
+        needs_gradients = ready.job.findings.validation_needs_gradients
 
         def once(batch: Any) -> None:
-            with runtime.autocast():
-                forward(own.model, batch) if own.step else forward.predict(
-                    own.model, split(batch)[0]
-                )
+            with runtime.autocast(), torch.set_grad_enabled(needs_gradients):
+                run_batch(own.model, batch)
             wait_for(runtime.device)
 
         for size in batch_sizes:

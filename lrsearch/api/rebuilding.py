@@ -2,8 +2,8 @@
 
 import copy
 
+import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from lrsearch.api.opened import OpenedRun
 from lrsearch.config import imports
@@ -14,27 +14,30 @@ from lrsearch.engine.tasks import TaskMaker
 from lrsearch.task import BranchState, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.hyperparameters import HyperparameterSetter
+from lrsearch.training.optimizer_state import load_optimizer, regroup
 from lrsearch.training.randomness import preserved_randomness
-from lrsearch.training.updater import load_optimizer
+from lrsearch.training.state import ExtraState, named_parameters, set_mode
 
 
 @imports.scope()
-def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Optimizer | None]:
-    """The model with these weights, and its optimizer if the task is at hand."""
+def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Task | None]:
+    """The model with these weights, and if the task is at hand, its optimizer and loss as well."""
     stored, values = run.stored, run.stored.values_of("best")
     with preserved_randomness():
         task = _task(run)
         own = task.model if task else copy.deepcopy(run.model)
         model = _built_in(run) if own is None else own
+    state = BranchState(model, task and task.optimizer, task and task.loss)  # type: ignore[arg-type]
+    device = next(model.parameters(), torch.empty(0)).device
     try:
-        model.load_state_dict(export["model"])
+        set_mode(state, training=False)  # first, since a LoRA layer merges its weights in `eval`
+        ExtraState(state, device).load_export(export)
     except RuntimeError as error:
         raise InputError(
             f"The model does not fit the weights in {stored.folder}. {error}"
         ) from None
     if task is None:
-        return model.eval(), None
-    state = BranchState(task.model, task.optimizer, task.loss)
+        return model, None
     attributes = {name: value for name, value in values.items() if name.startswith("model.")}
     space = stored.study["search"]["space"]
     applied = {
@@ -44,8 +47,10 @@ def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Optimizer | None
         state, {n: v for n, v in attributes.items() if n not in applied}
     )
     if export["optimizer"]:
+        if export.get("groups"):
+            regroup(task.optimizer, export["groups"], named_parameters(task))
         load_optimizer(task.optimizer, export["optimizer"])
-    return model.eval(), task.optimizer
+    return model, task
 
 
 def _task(run: OpenedRun) -> Task | None:

@@ -144,9 +144,17 @@ class Result:
     @property
     def optimizer(self) -> Optimizer:
         """The optimizer of `model`, in the state that it had at the best weights."""
-        if (optimizer := self._trained[1]) is None:
-            raise InputError("To rebuild the optimizer, pass load(..., task=task) or trust=True.")
-        return optimizer
+        return self._trained_task("optimizer").optimizer
+
+    @property
+    def loss(self) -> Any:
+        """The loss that goes with `model`. If it has parameters, they are the trained ones."""
+        return self._trained_task("loss").loss
+
+    def _trained_task(self, wanted: str) -> Task:
+        if (task := self._trained[1]) is None:
+            raise InputError(f"To rebuild the {wanted}, pass load(..., task=task) or trust=True.")
+        return task
 
     @property
     def _runs(self) -> list[StoredRun]:
@@ -159,7 +167,7 @@ class Result:
         return tables.stacked(frames) if self.folds else frames[0]
 
     @cached_property
-    def _trained(self) -> tuple[nn.Module, Optimizer | None]:
+    def _trained(self) -> tuple[nn.Module, Task | None]:
         from lrsearch.api.rebuilding import rebuild
 
         return rebuild(self._opened, self._export("best"))

@@ -32,7 +32,7 @@ def test(
     result = as_result(run)
     found = []
     for each in result.folds or [result]:
-        state = each.state_dict(weights)
+        state = opened(each).stored.export(weights)
         with job_of(each, weights, task, settings) as ready:
             runner = Runner(ready.job, ready.batch_source)
             with closing(runner):
@@ -50,5 +50,5 @@ def job_of(result: Result, weights: str, task: Any, settings: dict[str, Any]) ->
     source = run.source_to_rerun(task).with_keywords({"checkpoint": None} | settings)
     arguments, info = root_arguments(run.stored.values_of(weights)), run.stored.info
     study = source.validate()
-    with open_job(study, source.base, arguments, fold=info.fold, earlier=info) as job:
+    with open_job(study, source.base, arguments, fold=info.fold, earlier=info, trains=False) as job:
         yield job

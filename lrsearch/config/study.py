@@ -66,6 +66,10 @@ Device = Annotated[str, BeforeValidator(_device)]
 class TrainingSettings(Settings):
     """What happens around each step."""
 
+    step: Annotated[Any, spec_or_object()] = None
+    """A function `step(model, batch)` that gives the loss, as file.py:name."""
+    eval_step: Annotated[Any, spec_or_object()] = None
+    """The same for validation and test data, where the training step mixes its batch, say."""
     metrics: Metrics | None = None
     train_metrics: Metrics | None = None
     """The metrics of training, where they differ from those of validation."""

@@ -20,7 +20,11 @@ Snapshot = dict[str, Any]
 """All that training depends on, as host tensors and plain values. Never changed once taken."""
 
 Export = dict[str, Any]
-"""The `state_dict` of a "model" (without frozen parameters) and of its "optimizer", on the host."""
+"""The `state_dict` of a "model" (without frozen parameters) and of its "optimizer", on the host.
+
+It may also hold the optimizer's "groups", and what training changed of the "loss" and of the
+modules' other "state".
+"""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Executor(Protocol):
     def export(self, branch: int, kind: Kind) -> Export:
         """The weights that `score` validates as `kind`."""
 
-    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+    def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
         """Score any weights on the "train", "valid" or "test" data. No live branch is changed."""
 
     def drop(self, branches: Sequence[int]) -> None:

@@ -11,9 +11,9 @@ from lrsearch.controller.strategies import strategy_for
 from lrsearch.core.records import RunInfo
 from lrsearch.engine.preparation import prepare
 from lrsearch.tracking.trackers import build_trackers
-from lrsearch.training.inspection import dry_run
 from lrsearch.training.memory import wait_for
 from lrsearch.training.nested import cloned, size_in_bytes
+from lrsearch.training.trials import dry_run
 
 _TIMED_STEPS = 5
 _VALIDATION_SHARE = 0.4

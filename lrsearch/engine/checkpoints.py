@@ -31,7 +31,7 @@ class CheckpointSelector:
         for ref in set(self.marks.values()) - before:
             export = executor.export(ref.branch, ref.kind)
             is_best = _same_weights(ref, self.marks.get("best"))
-            self.unsaved[ref] = export if is_best else {"model": export["model"]}
+            self.unsaved[ref] = export if is_best else export | {"optimizer": None}
         self._forget_unwanted()
 
     def settle(self, rounds: Sequence[Round]) -> None:

@@ -1,16 +1,21 @@
 """What is evaluated once, when the search is over: the test data and the average of the best."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from typing import Any
 
 import torch
 
+from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor
 from lrsearch.core.records import Scores, Values, root_arguments
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.store.reader import StoredRun
+from lrsearch.training.averages import is_running_statistic
 from lrsearch.training.runner import Runner
+
+log = logging.getLogger(__name__)
 
 Weights = dict[str, Any]
 
@@ -24,12 +29,17 @@ def final_scores(
         values = stored.values_of("top-1")
         tops = [label for label in stored.marks if label.startswith("top-")]
         alike = [label for label in tops if _same_variant(stored.values_of(label), values)]
-        average = _mean([stored.export(label)["model"] for label in alike])
-        scores = executor.evaluate(values, average, "valid")
+        exports = [stored.export(label) for label in alike]
+        buffers = {name for name, _ in run.job.task.model.named_buffers(remove_duplicate=False)}
+        average = _mean([export["model"] for export in exports], buffers)
+        scores = executor.evaluate(values, exports[0] | {"model": average}, "valid")
         results["average"] = {f"valid_{name}": value for name, value in scores.items()}
     if run.job.task.test_loader is not None:
-        scores = executor.evaluate(stored.values_of("best"), stored.export("best")["model"], "test")
-        results["test"] = {f"test_{name}": value for name, value in scores.items()}
+        try:
+            scores = executor.evaluate(stored.values_of("best"), stored.export("best"), "test")
+            results["test"] = {f"test_{name}": value for name, value in scores.items()}
+        except InputError as error:  # the search itself is sound, and its result must not be lost
+            log.warning("There is no test score. %s", error)
     return results, average
 
 
@@ -46,11 +56,13 @@ def _same_variant(one: Values, other: Values) -> bool:
     return root_arguments(one) == root_arguments(other)
 
 
-def _mean(states: Sequence[Weights]) -> Weights:
-    """What is not floating point, such as a count of batches, comes from the first."""
+def _mean(states: Sequence[Weights], buffers: Collection[str]) -> Weights:
+    """What cannot be averaged, such as a count of batches or a mask, comes from the first."""
     return {
         name: torch.stack([state[name] for state in states]).mean(0)
-        if isinstance(value, torch.Tensor) and value.is_floating_point()
+        if isinstance(value, torch.Tensor)
+        and value.is_floating_point()
+        and (name not in buffers or is_running_statistic(name))
         else value
         for name, value in states[0].items()
     }

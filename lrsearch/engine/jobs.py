@@ -20,9 +20,10 @@ from lrsearch.training.batches import BatchSource
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.job import Job
 from lrsearch.training.meter import for_metrics
-from lrsearch.training.metrics import build_metrics
+from lrsearch.training.metrics import Sample, build_metrics
 from lrsearch.training.nested import cloned
 from lrsearch.training.randomness import preserved_randomness
+from lrsearch.training.self_check import check_callbacks, has_own_code, rollback_for, self_check
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def open_job(
     earlier: RunInfo | None = None,
     envelope: Envelope | None = None,
     width: int = 1,
+    trains: bool = True,
 ) -> Iterator[OpenJob]:
     """Build the task, and set torch's flags for it until the block ends.
 
@@ -54,11 +56,13 @@ def open_job(
         earlier: The run that this one continues, whose runtime choices and table reading it keeps.
         envelope: In place of the study's own.
         width: About how many branches will train at once.
+        trains: False skips the check before training, for a job that only evaluates.
     """
     with imports.scope(), preserved_randomness(), ExitStack() as stack:
         choice = runtime.choose_device(study.devices[0] if study.devices else study.device)
         device, maker = torch.device(choice.value), TaskMaker.of(study, base, fold, earlier)
-        task = maker(arguments)
+        original = maker.original(arguments)
+        task = maker.copy_of(original)
 
         source = stack.enter_context(
             closing(BatchSource(task, study.seed, device, study.valid_steps))
@@ -67,8 +71,9 @@ def open_job(
             "training": source.opening(1)[0],
             "validation": cloned(source.first_validation()),
         }
-        inspection.materialize(task, batches["validation"])
         steps = study.steps_per_epoch or source.count_training()
+        if earlier and not study.steps_per_epoch:
+            steps = source.keep_lengths(earlier.fingerprint.get("data", {}), steps)
         rate = next(rate for rate in own_rates(task.optimizer) if rate)
         own = build_envelope(study.search.envelope, study.epochs, steps, rate, base)
         clock = Clock(study.epochs, steps, envelope or own)
@@ -82,14 +87,26 @@ def open_job(
             variant,
             applies=_applies(study, base),
         )
-        job, choices = tuning.tune(job, source, choice, width, earlier.choices if earlier else {})
-        stack.enter_context(runtime.configured(job.runtime, study.deterministic))
-        output = inspection.first_output(task, job.runtime, batches["validation"])
-        job = _with_metrics(job, for_metrics(output, task.postprocess), base)
-        job = replace(
-            job, frozen=inspection.frozen_parameters(job, source, is_varied=bool(arguments))
-        )
-        yield OpenJob(job, source, choices, find_columns(job, output), batches)
+        inspection.materialize(job, batches["validation"])
+        with ExitStack() as trials:
+            rollback = rollback_for(original) if has_own_code(original) else None
+            if rollback:
+                trials.callback(rollback.restore)
+            job.findings.needs_closure = trains and inspection.needs_closure(
+                job, batches["training"]
+            )
+            job, choices = tuning.tune(
+                job, source, choice, width, earlier.choices if earlier else {}
+            )
+            stack.enter_context(runtime.configured(job.runtime, study.deterministic))
+            job, columns = _with_metrics(job, batches, base)
+            if trains:
+                check_callbacks(original, job)
+            if trains and rollback:
+                self_check(original, job, batches["training"], rollback)
+            frozen = inspection.frozen_parameters(job, source, is_varied=bool(arguments))
+        del original, rollback  # a factory's model would stay in memory for the whole run
+        yield OpenJob(replace(job, frozen=frozen), source, choices, columns, batches)
 
 
 def _applies(study: Study, base: Path) -> dict[str, Any]:
@@ -100,16 +117,25 @@ def _applies(study: Study, base: Path) -> dict[str, Any]:
     }
 
 
-def _with_metrics(job: Job, sample: tuple[Any, Any] | None, base: Path) -> Job:
+def _with_metrics(job: Job, batches: Mapping[str, Any], base: Path) -> tuple[Job, Columns]:
     study, task = job.study, job.task
+    output, call = inspection.first_output(job, batches["validation"])
+    outputs = {"train": output, "valid": output}
+    if task.eval_step:
+        outputs["train"] = inspection.first_training_output(job, batches["training"])
+    sample = None
+    if pair := for_metrics(output, task.postprocess):
+        ignored = task.ignore_index
+        # Leaving targets out makes a GPU wait, and the labels of built-in data are all there.
+        if ignored is None and (task.data_digest is None or getattr(pair[1], "ndim", 0) > 1):
+            ignored = getattr(task.loss, "ignore_index", call.ignore_index if call else None)
+        loss = call.function if call and not task.postprocess else None
+        sample = Sample(*pair, ignored, loss)
     valid = task.metrics if study.metrics is None else study.metrics
     train = next(m for m in (study.train_metrics, task.train_metrics, valid) if m is not None)
-    ignored = (
-        getattr(task.loss, "ignore_index", None) if task.ignore_index is None else task.ignore_index
-    )
-    ignored = ignored if sample and getattr(sample[1], "ndim", 0) > 1 else None
-    return replace(
+    job = replace(
         job,
-        valid_metrics=build_metrics(valid, sample, ignored, base, ("metrics",)),
-        train_metrics=build_metrics(train, sample, ignored, base, ("train_metrics",)),
+        valid_metrics=build_metrics(valid, sample, base, ("metrics",)),
+        train_metrics=build_metrics(train, sample, base, ("train_metrics",)),
     )
+    return job, find_columns(job, outputs)

@@ -23,8 +23,7 @@ from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.writer import RunWriter
 from lrsearch.tracking.group import Observers
 from lrsearch.tracking.log import RunLog
-from lrsearch.training.nested import to_host
-from lrsearch.training.updater import load_optimizer
+from lrsearch.training.state import initial_state, load_initial
 
 log = logging.getLogger(__name__)
 
@@ -90,10 +89,8 @@ class Engine:
             if stored.manifest.initial is not None and (stored.manifest.frozen or not has_parents):
                 initial = stored.export("initial")
         if initial:
-            task.model.load_state_dict(initial["model"])
-            load_optimizer(task.optimizer, initial["optimizer"])
-        state = {"model": dict(task.model.state_dict()), "optimizer": task.optimizer.state_dict()}
-        stored = writer.begin(manifest_for(run, self._folder, stored), to_host(state))
+            load_initial(task, initial)
+        stored = writer.begin(manifest_for(run, self._folder, stored), initial_state(task))
         for commit in stored.commits:
             run.controller.history.add(commit.round)
         self._began -= summarize(stored)["seconds"]

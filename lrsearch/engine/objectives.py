@@ -18,15 +18,18 @@ _RISING = ("accuracy", "acc", "f1", "precision", "recall", "auroc", "auc", "iou"
 _FALLING = ("loss", "error", "mae", "mse", "rmse", "perplexity", "nll")
 
 
-def find_columns(job: Job, output: Mapping[str, Any]) -> Columns:
-    """The history's score columns, going by the step's `output` for one batch."""
-    are_losses = job.task.step is None
-    parts = {name: "min" if are_losses else _guess(name) for name in components(output)}
-    columns: dict[str, Any] = {"train_loss": "min"}
+def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
+    """The history's score columns, going by the output for one "train" and one "valid" batch."""
+    task, columns = job.task, dict[str, Any](train_loss="min")
     for prefix, metrics in (("train", job.train_metrics), ("valid", job.valid_metrics)):
-        columns |= {f"{prefix}_{name}": direction for name, direction in parts.items()}
+        output, step = (
+            outputs[prefix],
+            task.step if prefix == "train" else task.eval_step or task.step,
+        )
+        columns |= {f"{prefix}_{n}": _guess(n) if step else "min" for n in components(output)}
         for name, metric in metrics.items():
-            meter = Meter({name: metric}, job.task.postprocess, job.runtime.device)
+            meter = Meter({name: metric}, task.postprocess, job, is_training=False)
+            meter.is_lenient = True
             with warnings.catch_warnings(action="ignore"):  # one batch may lack some classes
                 meter.add_predictions(output)
                 found = meter.read() or [name]

@@ -1,6 +1,7 @@
 """From a study to a task that lrsearch owns."""
 
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.inspection import check_task
 from lrsearch.training.randomness import seed_globals
+from lrsearch.training.state import LOSS_PREFIX, modules_in_eval
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class TaskMaker:
         return cls(study, base, imports.resolve(named, base, ("task",)), fold, earlier)
 
     def __call__(self, arguments: Values) -> PreparedTask:
+        return self.copy_of(self.original(arguments))
+
+    def original(self, arguments: Values) -> Task:
+        """The task with the study's steps and callbacks. These may be the caller's own objects."""
         study = self.study
         seed_globals(study.seed)
         task = self._made(arguments)
@@ -40,9 +46,20 @@ class TaskMaker:
             imports.instantiate(c, self.base, ("callbacks", i))
             for i, c in enumerate(study.callbacks)
         ]
-        check_task(task)
-        check_task(task := replace(task, callbacks=(*task.callbacks, *added)))
-        task = copy_task(_as_prepared(task))
+        if isinstance(task, Task):
+            steps = {key: self._step(key) for key in ("step", "eval_step") if getattr(study, key)}
+            task = replace(task, callbacks=(*task.callbacks, *added), **steps)
+        return check_task(task)
+
+    def _step(self, key: str) -> Any:
+        given = getattr(self.study, key)
+        if not isinstance(given, Spec):
+            return given
+        function = imports.resolve(given.name, self.base, (key,))
+        return partial(function, **given.arguments) if given.arguments else function
+
+    def copy_of(self, original: Task) -> PreparedTask:
+        study, task = self.study, copy_task(_as_prepared(original))
         notes = list(task.notes)
         if study.checkpoint:
             from lrsearch.zoo.checkpoint import start_from
@@ -52,6 +69,12 @@ class TaskMaker:
             notes.append(
                 "The scheduler on the optimizer is unused: the search owns the rate, and starts "
                 "from initial_lr. To keep its shape, give it as the envelope."
+            )
+        in_eval = [name for name in modules_in_eval(task) if not name.startswith(LOSS_PREFIX)]
+        if in_eval and self.factory is not None:
+            notes.append(
+                f"Submodules that are in eval mode stay so in training: {', '.join(in_eval[:3])}"
+                f"{', ...' * (len(in_eval) > 3)}. If they should not, call model.train() first."
             )
         classes = task.class_to_index or _classes_of(task.train_loader)
         about = {**task.about, "notes": notes}

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -91,7 +91,7 @@ class LocalExecutor:
     def export(self, branch: int, kind: Kind) -> Export:
         return self._retry_on_oom(lambda: self._runner.export(branch, kind))
 
-    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+    def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
         return self._retry_on_oom(lambda: self._runner.evaluate(values, weights, split))
 
     def drop(self, branches: Sequence[int]) -> None:

@@ -22,11 +22,12 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import ROOT_PREFIX
 from lrsearch.core.version import __version__
 from lrsearch.training.batches import BatchSource
-from lrsearch.training.copying import own_attributes
 from lrsearch.training.job import Job
-from lrsearch.training.updater import load_optimizer
+from lrsearch.training.optimizer_state import own_attributes
+from lrsearch.training.state import initial_state, load_initial
+from lrsearch.training.user_code import gradient_hooks, register_gradient_hooks
 
-_TASK_KEYS = ("task", "callbacks", *BuiltinSettings.model_fields)
+_TASK_KEYS = ("task", "step", "eval_step", "callbacks", *BuiltinSettings.model_fields)
 _SECRET_KEYS = ("cluster", *TrackingSettings.model_fields)
 """These may hold passwords and tokens, which a worker has no use for."""
 
@@ -64,8 +65,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         blank = copyreg.__newobj__, (type(value),)  # type: ignore[attr-defined]
         if isinstance(value, Optimizer):
-            state = value.__getstate__(), own_attributes(value)
-            return *blank, state, None, None, _restore_optimizer
+            return *blank, own_attributes(value), None, None, _set_attributes
+        if type(value) is torch.nn.Parameter and any(hooks := gradient_hooks(value)):
+            arguments = value.data, value.requires_grad
+            return torch.nn.Parameter, arguments, hooks, None, None, register_gradient_hooks
         # Persistent workers stay behind. DataLoader has no public name for their iterator.
         if isinstance(value, DataLoader) and getattr(value, "_iterator", None) is not None:
             return *blank, vars(value) | {"_iterator": None}
@@ -74,9 +77,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _restore_optimizer(optimizer: Optimizer, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
-    vars(optimizer).update(state[1])
-    optimizer.__setstate__(state[0])
+def _set_attributes(optimizer: Optimizer, attributes: dict[str, Any]) -> None:
+    vars(optimizer).update(attributes)
 
 
 class RemoteTracebackError(Exception):
@@ -114,23 +116,23 @@ class SerializedJob:
 
     fields: bytes
     state: bytes | None
-    train_length: int | None
+    passes: tuple[int | None, bool]
     version: str = __version__
 
     @classmethod
     def of(cls, job: Job, batch_source: BatchSource) -> Self:
+        passes = batch_source.train_length, batch_source.passes_are_even
         is_varied = any(name.startswith(ROOT_PREFIX) for name in job.study.search.dimensions)
         # The metrics have been built into the job by now.
         task = replace(job.task, test_loader=None, metrics=(), train_metrics=None)
         fields = vars(job) | {"study": _slimmed(job.study), "task": task}
         packed = _try_to_pack(fields if is_varied else fields | {"variant": None})
         if isinstance(packed, bytes):
-            return cls(packed, None, batch_source.train_length)
+            return cls(packed, None, passes)
         if job.variant and not is_varied:
             del fields["task"]
             if isinstance(packed := _try_to_pack(fields), bytes):
-                state = task.model.state_dict(), task.optimizer.state_dict()
-                return cls(packed, pack(state), batch_source.train_length)
+                return cls(packed, pack(initial_state(task)), passes)
         part = _unpicklable_part(replace(job, task=task))
         raise InputError(
             f"The task's {part} cannot be sent to workers: {packed}. Open files, locks and "
@@ -145,11 +147,9 @@ class SerializedJob:
         fields["runtime"] = replace(fields["runtime"], device=torch.device(device))
         if self.state:
             fields["task"] = task = fields["variant"]({})
-            model, optimizer = unpack(self.state)
-            task.model.load_state_dict(model)
-            load_optimizer(task.optimizer, optimizer)
+            load_initial(task, unpack(self.state))
         batch_source = batches_for(job := Job(**fields))
-        batch_source.train_length = self.train_length
+        batch_source.train_length, batch_source.passes_are_even = self.passes
         return job, batch_source
 
 

@@ -108,7 +108,7 @@ class PoolExecutor:
     def export(self, branch: int, kind: Kind) -> Export:
         return self._fetch("export", branch, kind)
 
-    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+    def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
         test_loader = self._job.task.test_loader if split == "test" else None
         try:
             call = "evaluate", pack((test_loader, values, weights, split))

@@ -148,7 +148,8 @@ class StoredRun:
         else:
             known = [name for name in (*self.marks, "latest", "initial") if "@" not in name]
             raise InputError(f"The run kept no weights named {label!r}{did_you_mean(label, known)}")
-        return {"model": self.frozen() | found["model"], "optimizer": found.get("optimizer")}
+        others = {key: found.get(key) for key in ("optimizer", "groups", "loss", "state")}
+        return {"model": self.frozen() | found["model"], **others}
 
     def damaged_weights(self) -> dict[str, DamagedError]:
         """What is wrong with best.pt and average.pt, by name. This reads both files."""

@@ -14,30 +14,49 @@ _SAMPLES_PER_WINDOW = 32
 class Average:
     """A running average of some tensors, by name. It takes no memory before its first update."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._names, self._sources = list(tensors), [t.detach() for t in tensors.values()]
-        self.values: list[Tensor] = []
+    def __init__(self, parameters: Mapping[str, Tensor], model: nn.Module | None = None) -> None:
+        """With a `model`, its running statistics are averaged too."""
+        self._parameters = dict(parameters)
+        paths = {
+            name: name.rpartition(".")
+            for name in (running_statistics(model) if model is not None else ())
+        }
+        self._buffers = {
+            n: (model.get_submodule(p[0]), p[2]) for n, p in paths.items() if model is not None
+        }
+        self._values: dict[str, Tensor] = {}
         self.count = 0
 
+    def _live(self) -> dict[str, Tensor]:
+        """A module may assign a new tensor to a buffer, so those are looked up each time."""
+        return self._parameters | {name: getattr(*place) for name, place in self._buffers.items()}
+
+    @torch.no_grad()
     def update(self, share: float) -> None:
+        live = self._live()
         if self.count:
-            torch._foreach_lerp_(self.values, self._sources, share)
+            torch._foreach_lerp_([*self._values.values()], [live[n] for n in self._values], share)
         else:
-            self.values = [source.clone() for source in self._sources]
+            self._values = {name: tensor.detach().clone() for name, tensor in live.items()}
         self.count += 1
 
+    @torch.no_grad()
     def write(self) -> None:
         """Overwrite the live tensors with their average."""
         if self.count:
-            torch._foreach_copy_(self._sources, self.values)
+            live = self._live()
+            torch._foreach_copy_([live[name] for name in self._values], [*self._values.values()])
 
     def named(self) -> dict[str, Tensor] | None:
-        return dict(zip(self._names, self.values, strict=True)) if self.count else None
+        return self._values if self.count else None
 
     def load(self, named: Mapping[str, Tensor] | None, count: int) -> None:
         self.count = count
-        pairs = zip(self._names, self._sources, strict=True)
-        self.values = [torch.empty_like(t).copy_(named[name]) for name, t in pairs] if named else []
+        self._values = {
+            name: torch.empty_like(tensor.detach()).copy_(named.get(name, tensor.detach()))
+            for name, tensor in self._live().items()
+            if named
+        }
 
 
 class WindowMean(Average):
@@ -63,6 +82,15 @@ class MovingAverage(Average):
 
     def observe(self, decay: float) -> None:
         self.update(1 - min(decay, (1 + self.count) / (10 + self.count)))
+
+
+def is_running_statistic(name: str) -> bool:
+    """These are the only buffers that can be averaged. A mask or a queue, say, cannot."""
+    return name.endswith(("running_mean", "running_var"))
+
+
+def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    return {name: buffer for name, buffer in model.named_buffers() if is_running_statistic(name)}
 
 
 def learning_norms(model: nn.Module) -> list[Any]:

@@ -1,8 +1,9 @@
 """A task's batches, addressed by step, and loaded once for all the branches that share them."""
 
 import itertools
+import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +11,26 @@ import torch
 from lrsearch.core.errors import InputError
 from lrsearch.core.seeds import derive_seed
 from lrsearch.task import Task
-from lrsearch.training.loaders import close_passes, length_of, passes_over
+from lrsearch.training.loaders import (
+    Passes,
+    close_passes,
+    has_exact_length,
+    is_indexed,
+    length_of,
+    passes_over,
+    skim,
+)
 from lrsearch.training.nested import cloned, size_in_bytes, to_device
+from lrsearch.training.randomness import generator_state, own_generators, set_generator_state
+
+log = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 * 2**20
 """How much validation data is kept in memory after its first pass."""
 _FEWEST_RUNG_BATCHES = 8
 _COUNT_LIMIT, _COUNT_SECONDS = 1_000_000, 120
+_LONGEST_RECOUNT = 2000
+"""A training loader that claims more batches is believed, rather than read once more to count."""
 
 
 class BatchSource:
@@ -34,19 +48,46 @@ class BatchSource:
         self._cached_bytes = 0
         self._opening: list[Any] = []
         self.train_length = length_of(task.train_loader)
-        self._valid_length = length_of(task.valid_loader)
+        self.passes_are_even = has_exact_length(task.train_loader)
+        self._pass_lengths: dict[int, int] = {}
+        self._valid_length: int | None = None
+        loaders = (task.train_loader, task.valid_loader, task.test_loader)
+        self._generators = [(g, generator_state(g)) for x in loaders for g in own_generators(x)]
+
+    @property
+    def undivided(self) -> "BatchSource":
+        """The source of whole batches. That of a rank gives only its share of each."""
+        return self
 
     def count_training(self) -> int:
-        """The batches in a pass over the training loader, counted if it does not say."""
-        if self.train_length is None:
-            self.train_length = _count(self._pass(0, 0), "train_loader", "steps_per_epoch")
+        """The batches in the first pass over the training loader, whatever its length says."""
+        claimed = length_of(self._task.train_loader)
+        if self.passes_are_even or (claimed or 0) > _LONGEST_RECOUNT:
+            return claimed or 0
+        self._cursor, seed = None, derive_seed(self._seed, "data", 0)
+        count = _count(self._train, seed, claimed, None, "train_loader")
+        self.passes_are_even = count is None  # each is cut off at the claimed length
+        self.train_length = self._pass_lengths[0] = count or claimed or 0
         return self.train_length
+
+    def keep_lengths(self, recorded: Mapping[str, Any], steps: int) -> int:
+        """The steps per epoch of a stored run. One that believed a wrong `len` goes on doing so."""
+        if (claimed := length_of(self._task.valid_loader)) == recorded.get("validation batches", 0):
+            self._valid_length = claimed
+        claimed = length_of(self._task.train_loader)
+        return claimed if claimed and claimed == recorded.get("steps per epoch") else steps
 
     @property
     def valid_length(self) -> int:
         if self._valid_length is None:
-            batches = itertools.islice(self._validation_pass(), self._valid_steps)
-            self._valid_length = _count(batches, "valid_loader", "valid_steps")
+            loader, count = self._task.valid_loader, None
+            if not has_exact_length(loader):
+                self._cursor = None if loader is self._task.train_loader else self._cursor
+                seed = derive_seed(self._seed, "valid")
+                count = _count(
+                    self._valid, seed, length_of(loader), self._valid_steps, "valid_loader"
+                )
+            self._valid_length = count or length_of(loader) or 0
         return min(self._valid_length, self._valid_steps or self._valid_length)
 
     def training(self, step: int) -> Any:
@@ -103,6 +144,8 @@ class BatchSource:
         self._cursor = None
         close_passes(self._train)
         close_passes(self._valid)
+        for generator, state in self._generators:
+            set_generator_state(generator, state)
 
     def _pass(self, number: int, start: int) -> Iterator[Any]:
         return self._train(derive_seed(self._seed, "data", number), number, start)
@@ -113,29 +156,46 @@ class BatchSource:
         return self._valid(derive_seed(self._seed, "valid"), 0, 0)
 
     def _stream(self, step: int) -> Iterator[Any]:
-        """Training batches without end. A loader of unknown length is read from its beginning."""
-        if self.train_length is None:
-            passes = (self._nonempty(number) for number in itertools.count())
-            yield from itertools.islice(itertools.chain.from_iterable(passes), step, None)
-        length = self.train_length or 0
+        """Training batches without end, from `step` on: one whole pass after another."""
+        if self.passes_are_even:
+            if not (length := self.train_length):
+                raise _empty("train_loader")
+            first, start = divmod(step, length)
+            for number in itertools.count(first):
+                yield from itertools.islice(self._pass(number, start), length - start)
+                start = 0
+        for number in itertools.count():
+            start = self._skippable(number, step)
+            if start == self._pass_lengths.get(number):
+                step -= start
+                continue
+            taken = start
+            for taken, batch in enumerate(self._pass(number, start), start + 1):
+                if taken > step:
+                    yield batch
+            self._note_length(number, taken)
+            step = max(0, step - taken)
+
+    def _skippable(self, number: int, count: int) -> int:
+        """How many of a pass's first `count` batches are known to exist without loading them."""
+        if count and number not in self._pass_lengths and is_indexed(self._task.train_loader):
+            seed = derive_seed(self._seed, "data", number)
+            found = sum(1 for _ in itertools.islice(skim(self._train, seed, number), count + 1))
+            if found > count:
+                return count
+            self._note_length(number, found)
+        return min(count, self._pass_lengths.get(number, 0))
+
+    def _note_length(self, number: int, length: int) -> None:
         if not length:
             raise _empty("train_loader")
-        first, start = divmod(step, length)
-        for number in itertools.count(first):
-            taken = start
-            for batch in itertools.islice(self._pass(number, start), length - start):
-                taken += 1
-                yield batch
-            if taken < length:  # as with a bucketing sampler: fill the epoch from its beginning
-                again = itertools.chain.from_iterable(map(self._nonempty, itertools.repeat(number)))
-                yield from itertools.islice(again, length - taken)
-            start = 0
-
-    def _nonempty(self, number: int) -> Iterator[Any]:
-        batches = self._pass(number, 0)
-        for first in batches:
-            return itertools.chain([first], batches)
-        raise _empty("train_loader")
+        if {*self._pass_lengths.values()} == {self.train_length} != {length}:
+            log.warning(
+                "train_loader gave %d batches in pass %d and %d in its first. All are used, so an "
+                "epoch, which stays as long, no longer ends where a pass does.",
+                *(length, number + 1, self.train_length),
+            )
+        self._pass_lengths[number] = length
 
     def _load_validation(self, wanted: set[int]) -> Iterator[tuple[int, Any]]:
         index = None
@@ -150,10 +210,21 @@ class BatchSource:
             raise _empty("valid_loader")
 
 
-def _count(batches: Iterator[Any], name: str, key: str) -> int:
+def _count(
+    passes: Passes, seed: int, claimed: int | None, most: int | None, name: str
+) -> int | None:
+    """The batches in a pass, up to `most`. None if it claims a length but seems to have no end."""
+    key = "steps_per_epoch" if name == "train_loader" else "valid_steps"
     deadline, count = time.monotonic() + _COUNT_SECONDS, 0
-    for count, _ in enumerate(batches, start=1):
-        if count > _COUNT_LIMIT or time.monotonic() > deadline:
+    for count, _ in enumerate(itertools.islice(skim(passes, seed, 0), most), start=1):
+        if claimed and count > max(20 * claimed, 200):
+            log.warning(
+                "%s has the length %d but no end after %d batches, so each pass stops at %d. To "
+                "use more, set %s.",
+                *(name, claimed, count, claimed, key),
+            )
+            return None
+        if not claimed and (count > _COUNT_LIMIT or time.monotonic() > deadline):
             raise InputError(f"{name} has no length and no end after {count:,} batches: set {key}.")
     if not count:
         raise _empty(name)

@@ -1,46 +1,90 @@
 """Copies of a task's objects that train exactly as the originals would."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lrsearch.task import Task
+from lrsearch.training.optimizer_state import optimizers_in, own_attributes, refill
+from lrsearch.training.rebinding import Rebinder
+from lrsearch.training.state import MODULE_FIELDS, named_modules, named_parameters
+from lrsearch.training.user_code import gradient_hooks, register_gradient_hooks
 
 T = TypeVar("T", bound=Task)
 
-_SET_BY_SCHEDULERS = ("step", "_opt_called")
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
 
+def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
+    """Copy the model, optimizer, loss and callbacks, and point their functions at the copies.
 
-def copy_task(task: T, shared: Collection[str] = ()) -> T:
-    """Copy the model, optimizer, loss and callbacks. The `shared` parameters are not copied."""
-    memo: dict[int, Any] = {id(p): p for name, p in task.model.named_parameters() if name in shared}
-    modules = [task.model, *([task.loss] if isinstance(task.loss, nn.Module) else [])]
-    for holder in [*(inner for module in modules for inner in module.modules()), *task.callbacks]:
+    The model's parameters that are named in `shared` are replaced by those, and not copied.
+    """
+    memo: dict[int, Any] = {id(task.model.get_parameter(n)): p for n, p in (shared or {}).items()}
+    parameters = [p for p in named_parameters(task).values() if id(p) not in memo]
+    modules, optimizers = named_modules(task).values(), optimizers_in(task.optimizer)
+    for parameter in parameters:
+        _copy_parameter(parameter, memo)
+    for optimizer in optimizers:
+        memo[id(optimizer)] = object.__new__(type(optimizer))
+    for holder in [*modules, *optimizers, *task.callbacks]:
         _allow_copying(holder, memo)
-    model, loss, optimizer = copy.deepcopy((task.model, task.loss, task.optimizer), memo)
-    vars(optimizer).update(copy.deepcopy(own_attributes(task.optimizer), memo))
-    callbacks = copy.deepcopy(task.callbacks, memo)
-    return replace(task, model=model, optimizer=optimizer, loss=loss, callbacks=callbacks)
+    model, loss, callbacks = copy.deepcopy((task.model, task.loss, task.callbacks), memo)
+    for optimizer in reversed(optimizers):
+        _fill_optimizer(optimizer, memo)
+
+    rebind = Rebinder(memo)
+    for holder in [*modules, *optimizers]:
+        if id(holder) in memo:
+            rebind.in_place(vars(memo[id(holder)]))
+    for parameter in parameters:
+        if (own := memo.get(id(parameter))) is not None and type(own) is nn.Parameter:
+            vars(own).update(rebind(vars(parameter)))
+            if own.requires_grad:
+                register_gradient_hooks(own, rebind(gradient_hooks(parameter)))
+    functions = {name: rebind(getattr(task, name)) for name in ("step", "eval_step", "postprocess")}
+    parts = {"optimizer": memo[id(task.optimizer)], "loss": rebind(loss), "callbacks": callbacks}
+    return replace(task, model=model, **parts | functions)
 
 
-def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """What an optimizer's pickle leaves out: a subclass's attributes, and hooks."""
-    left_out = vars(optimizer).keys() - optimizer.__getstate__().keys()
-    return {name: vars(optimizer)[name] for name in left_out if name not in _SET_BY_SCHEDULERS}
+def _copy_parameter(parameter: nn.Parameter, memo: dict[int, Any]) -> None:
+    """A parameter's own `deepcopy` would untie it from other tensors that share its memory."""
+    if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
+        data = copy.deepcopy(parameter.data, memo)
+        memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
+
+
+def _fill_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> None:
+    own = vars(memo[id(optimizer)])
+    own.update(copy.deepcopy(own_attributes(optimizer), memo))
+    for table in own.values():  # some keep their state by id(parameter)
+        if isinstance(table, dict) and any(type(key) is int and key in memo for key in table):
+            refill(table, {id(memo[k]) if k in memo else k: v for k, v in table.items()})
+    inner = optimizers_in(optimizer)[1:2]
+    if inner and not any(name.endswith("state_dict_pre_hooks") for name in own):
+        # A wrapper that skipped Optimizer.__init__ cannot run torch's versions of these.
+        for name in ("state_dict", "load_state_dict"):
+            own[name] = getattr(memo[id(inner[0])], name)
 
 
 def _allow_copying(holder: Any, memo: dict[int, Any]) -> None:
     """Tell `deepcopy`, through its memo, what to use for attributes that it cannot copy."""
     for name, value in getattr(holder, "__dict__", {}).items():
-        if isinstance(value, Tensor) and not value.is_leaf:  # as legacy weight_norm leaves behind
-            memo[id(value)] = value.detach().clone()
-        elif name not in _MODULE_FIELDS and not isinstance(value, Tensor | nn.Module | Optimizer):
-            try:
-                copy.deepcopy(value, {id(holder): holder})
-            except (TypeError, RuntimeError, copy.Error):  # a lock, a file, a connection
-                memo[id(value)] = value
+        is_torchs = name in MODULE_FIELDS or name in ("state", "param_groups")
+        for item in _items(value) if name == "_buffers" or not is_torchs else ():
+            if isinstance(item, Tensor) and not item.is_leaf:  # as legacy weight_norm leaves behind
+                memo[id(item)] = item.detach().clone()
+            elif not isinstance(item, Tensor | nn.Module | Optimizer | int | float | str | None):
+                try:
+                    copy.deepcopy(item, {id(holder): holder})
+                except (TypeError, RuntimeError, copy.Error):  # a lock, a file, a connection
+                    memo[id(item)] = item
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,5 +1,6 @@
 """Scoring several replicas in one pass over the data."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from lrsearch.core.records import Kind, Scores
 from lrsearch.core.seeds import derive_seed
 from lrsearch.training.averages import learning_norms, recomputing_statistics
+from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
@@ -26,8 +28,12 @@ def run_on_each(
     seed: int,
     job: Job,
     act: Callable[[Replica, Any], None],
+    place: tuple[str, int],
 ) -> None:
-    """Call `act` on each replica, with its own copy of the batch and the same random numbers."""
+    """Call `act` on each replica, with its own copy of the batch and the same random numbers.
+
+    `place` is the batch's split and index.
+    """
     for replica in replicas:
         if replica.diverged:
             continue
@@ -36,7 +42,10 @@ def run_on_each(
             act(replica, cloned(batch))
         except (RuntimeError, ValueError, AssertionError) as error:
             # Some losses and distributions raise on NaN rather than pass it on.
-            if is_out_of_memory(error) or not replica.has_exploded():
+            if is_out_of_memory(error):
+                raise
+            if not replica.has_exploded():
+                check_batch(job, batch, *place)
                 raise
             replica.diverged = True
 
@@ -51,20 +60,17 @@ def evaluation_mode(
         stack.enter_context(torch.no_grad())
         norms = {r: learning_norms(r.state.model) if batches else [] for r in replicas}
         for replica in replicas:
-            stack.enter_context(replica.eval_weights(kind, changes_buffers=bool(norms[replica])))
+            stack.enter_context(replica.eval_weights(kind))
         if outdated := [replica for replica in replicas if norms[replica]]:
             with recomputing_statistics(
                 [layer for replica in outdated for layer in norms[replica]]
             ):
                 for index, batch in enumerate(batch_source.opening(batches)):
                     seed = derive_seed(job.study.seed, "norms", index)
-                    run_on_each(outdated, batch, seed, job, _forward_only)
+                    run_on_each(
+                        outdated, batch, seed, job, Replica.statistics_forward, ("train", index)
+                    )
         yield
-
-
-def _forward_only(replica: Replica, batch: Any) -> None:
-    replica.state.batch = batch
-    replica.run_forward(replica.state.model)
 
 
 def evaluate(
@@ -77,19 +83,25 @@ def evaluate(
         state = replica.state
         state.batch, state.split = batch, split
         replica.call_hooks("on_eval_batch_start")
-        state.output = replica.run_forward(state.model)
+        state.output = replica.eval_forward(state.batch)
         replica.valid_meter.add(state.output, replica.forward.sums)
         if "loss" in state.output:
-            losses[replica].append(torch.as_tensor(state.output["loss"]).float().reshape(()))
+            losses[replica].append(
+                torch.as_tensor(state.output["loss"]).detach().float().reshape(())
+            )
         replica.call_hooks("on_eval_batch_end")
 
     for replica in replicas:
         replica.valid_meter.reset()
     for index, batch in batches:
-        run_on_each(replicas, batch, derive_seed(job.study.seed, split, index), job, score)
+        seed = derive_seed(job.study.seed, split, index)
+        run_on_each(replicas, batch, seed, job, score, (split, index))
     results = []
     for replica, own in losses.items():
         scores = {} if replica.diverged else replica.valid_meter.read()
-        by_batch = tuple(torch.stack(own).tolist()) if own else ()
+        # A batch without labels has NaN for its loss, and tells no branch from another.
+        by_batch = (
+            tuple(torch.stack(own).nan_to_num(0, math.inf, -math.inf).tolist()) if own else ()
+        )
         results.append((scores if "loss" in scores or not own else {}, by_batch))
     return results

@@ -1,54 +1,81 @@
 """From a batch to a loss: the user's step function, or the usual `loss(model(x), y)`."""
 
-import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
+from lrsearch.training.denominators import Reduction, ReductionWatcher
+from lrsearch.training.inputs import ModelCaller
+from lrsearch.training.job import Findings
 from lrsearch.training.nested import sample_count
 
-_INPUTS = ("x", "input", "inputs", "image", "images", "features", "data")
-_TARGETS = ("y", "target", "targets", "label", "labels")
-NOT_COMPONENTS = frozenset({"predictions", "targets", "weight"})
+ROWS = "(rows)"
+"""The key of the number of samples in a step's output."""
+NOT_COMPONENTS = frozenset({"predictions", "targets", "weight", ROWS})
 
 
 class Forward:
-    """Gives a mapping with "loss" and "weight", and perhaps "predictions", "targets" and more."""
+    """Gives a mapping with "loss" and "weight", and perhaps "predictions", "targets" and more.
 
-    def __init__(self, task: Task) -> None:
-        self._step, self._loss = task.step, task.loss
-        self._parameters = inspect.signature(task.model.forward).parameters
+    "weight" is what the loss is a mean over. A loss that is a sum is reported per row.
+    """
+
+    def __init__(self, task: Task, findings: Findings) -> None:
+        self._step, self._loss, self._findings = task.step, task.loss, findings
+        self._eval_step = task.eval_step or task.step
+        self.predict = ModelCaller(task.model, bool(task.callbacks), findings)
         self._takes_main_only: set[type] = set()
+        # These would leave their fast path, and its treatment of padding, if they were watched.
+        self._encoders = [m for m in task.model.modules() if isinstance(m, nn.TransformerEncoder)]
+        self._is_sum = isinstance(task.loss, nn.Module) and (
+            getattr(task.loss, "reduction", "") == "sum"
+        )
+        self.sums = self._is_sum
+        self.loss_call: Reduction | None = None
 
-    def __call__(self, model: Callable[..., Any], batch: Any) -> dict[str, Any]:
-        if self._step:
-            count = sample_count(batch)  # before the step has a chance to take the batch apart
-            output = _as_output(self._step(model, batch), "step")
-        else:
-            inputs, targets = split(batch)
-            count = sample_count(batch)
-            predictions = self.predict(model, inputs)
-            output = _as_output(self._apply_loss(predictions, targets), "loss")
-            output.setdefault("predictions", predictions)
-            output.setdefault("targets", targets)
-        output.setdefault("weight", count)
+    def train(
+        self, model: Callable[..., Any], batch: Any, is_exact: bool = False
+    ) -> dict[str, Any]:
+        """Watching a whole step slows it, so unless it must be `is_exact`, it counts by rows."""
+        findings = self._findings
+        output = self._run(self._step, model, batch, is_exact or findings.step_sums is None, [])
+        if findings.step_sums is None:
+            findings.step_sums = self.sums
+        self.sums = findings.step_sums if self._step else self.sums
+        if "loss" not in output:
+            raise InputError(f"The step gave no 'loss' in training, only {list(output)}.")
         return output
 
-    def predict(self, model: Callable[..., Any], inputs: Any) -> Any:
-        """Call the model. If `forward` takes several arguments, a tuple or dict is unpacked."""
-        if isinstance(inputs, Tensor):
-            return model(inputs)
-        parameters = self._parameters.values()
-        required = [p.name for p in parameters if p.default is p.empty and "*" not in str(p)]
-        if isinstance(inputs, Mapping) and inputs.keys() & self._parameters.keys():
-            if inputs.keys() >= set(required):
-                return model(**{k: v for k, v in inputs.items() if k in self._parameters})
-        elif isinstance(inputs, list | tuple) and 1 < len(required) <= len(inputs):
-            return model(*inputs)
-        return model(inputs)
+    def evaluate(self, model: Callable[..., Any], batch: Any) -> dict[str, Any]:
+        return self._run(self._eval_step, model, batch, True, self._encoders)
+
+    def _run(
+        self, step: Any, model: Any, batch: Any, watches: bool, unwatched: list[Any]
+    ) -> dict[str, Any]:
+        rows = sample_count(batch)  # before the step has a chance to take the batch apart
+        watcher = ReductionWatcher()
+        if step:
+            with watcher.outside_of(unwatched) if watches else nullcontext():
+                output = _as_output(step(model, batch), "step")
+        else:
+            predictions, targets = self.predict(model, batch)
+            if isinstance(targets, Tensor) and targets.dim() == 1:
+                rows = len(targets)
+            with watcher:
+                output = _as_output(self._apply_loss(predictions, targets), "loss")
+            output.setdefault("predictions", predictions)
+            output.setdefault("targets", targets)
+        self.loss_call = watcher.first_loss
+        found = None if "weight" in output else watcher.reduction_of(output.get("loss"))
+        is_mean = found is not None and found.count is not None
+        self.sums = not is_mean and bool((found and found.function) or self._is_sum)
+        output.setdefault("weight", found.count if found and is_mean else rows)
+        output[ROWS] = rows
+        return output
 
     def _apply_loss(self, predictions: Any, targets: Any) -> Any:
         """A loss that cannot take several outputs, such as Inception's, gets the main one."""
@@ -61,26 +88,6 @@ class Forward:
                     raise
                 self._takes_main_only.add(type(predictions))
         return self._loss(main_output(predictions), targets)
-
-    @property
-    def sums(self) -> bool:
-        """Whether the loss is a batch's sum rather than its mean."""
-        return isinstance(self._loss, nn.Module) and getattr(self._loss, "reduction", "") == "sum"
-
-
-def split(batch: Any) -> tuple[Any, Any]:
-    """A batch's inputs and targets."""
-    if isinstance(batch, list | tuple) and len(batch) >= 2:
-        return batch[0], batch[1]
-    if isinstance(batch, Mapping) and (target := next((k for k in _TARGETS if k in batch), None)):
-        rest = {key: value for key, value in batch.items() if key not in (target, "extras")}
-        source = next((key for key in (rest if len(rest) == 1 else _INPUTS) if key in rest), None)
-        return rest[source] if source else rest, batch[target]
-    found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else type(batch).__name__
-    raise InputError(
-        f"A batch should be (x, y), (x, y, extras) or a dict with one of {', '.join(_TARGETS)}; "
-        f"this one is {found}. For anything else, give a function: step=fn(model, batch)."
-    )
 
 
 def main_output(predictions: Any) -> Any:
@@ -100,6 +107,8 @@ def _as_output(result: Any, source: str) -> dict[str, Any]:
     output = dict(result)
     if "loss" not in output and (parts := list(components(output).values())):
         output["loss"] = sum(parts)  # torchvision's detectors return only the parts
+    elif isinstance(loss := output.get("loss"), Tensor) and loss.numel() != 1:
+        output["loss"] = loss.mean()
     return output
 
 

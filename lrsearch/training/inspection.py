@@ -1,5 +1,6 @@
 """Checking and describing a task before training, with a batch or two."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,16 +12,18 @@ from torch.optim import Optimizer
 
 from lrsearch.config.resolved import plain
 from lrsearch.core.errors import InputError
-from lrsearch.core.records import Branch
 from lrsearch.task import Callback, PreparedTask, Task
+from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.denominators import Reduction
 from lrsearch.training.forward import Forward
 from lrsearch.training.hyperparameters import optimizer_settings, own_rates
 from lrsearch.training.job import Job
-from lrsearch.training.nested import cloned, tensors_in, to_host
-from lrsearch.training.pool import ReplicaPool, on_device
-from lrsearch.training.replica import Replica
-from lrsearch.training.runtime import RuntimeOptions
+from lrsearch.training.nested import cloned, map_tensors, tensors_in, to_host
+from lrsearch.training.optimizer_state import is_stock
+from lrsearch.training.randomness import seed_globals
+from lrsearch.training.state import modules_in_eval, named_parameters, set_mode, start_training
+from lrsearch.training.trials import dry_run, scratch_replica, simplified
 
 _IMPLEMENTATION_FLAGS = ("fused", "foreach", "capturable", "differentiable")
 
@@ -35,6 +38,11 @@ def check_task(task: Any) -> Task:
         raise InputError(f"The optimizer should be a torch Optimizer, not {_kind(task.optimizer)}.")
     if not (callable(task.loss) or callable(task.step)):
         raise InputError("Give a loss, or a step function: step=fn(model, batch).")
+    for name in ("step", "eval_step"):
+        if not (getattr(task, name) is None or callable(getattr(task, name))):
+            raise InputError(
+                f"{name} should be a function fn(model, batch), not {_kind(getattr(task, name))}."
+            )
     for callback in task.callbacks:
         if not isinstance(callback, Callback):
             raise InputError(f"A callback should be a lrsearch.Callback, not {_kind(callback)}.")
@@ -43,7 +51,8 @@ def check_task(task: Any) -> Task:
     if any(id(p) not in known for group in task.optimizer.param_groups for p in group["params"]):
         raise InputError(
             "The optimizer has parameters that belong to neither the model nor the loss, so "
-            "branches could not have their own. Was it made for another model?"
+            "branches could not have their own. Was it made for another model? If they are "
+            "another module's, make that a part of the model, or give it as the loss."
         )
     own_rates(task.optimizer)
     return task
@@ -53,35 +62,73 @@ def _kind(value: Any) -> str:
     return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
 
 
-def materialize(task: Task, batch: Any) -> None:
+def materialize(job: Job, batch: Any) -> None:
     """Give lazy layers their shapes, so that all branches start from the same weights."""
-    if any(map(is_lazy, task.model.parameters())):
-        with torch.no_grad():
-            Forward(task)(task.model.eval(), to_host(batch))
+    task = job.task
+    if any(map(is_lazy, named_parameters(task).values())):
+        in_eval = modules_in_eval(task)
+        set_mode(task, training=False)
+        Forward(task, job.findings).evaluate(task.model, to_host(batch))
+        start_training(task, in_eval)
 
 
-def first_output(task: Task, runtime: RuntimeOptions, batch: Any) -> dict[str, Any]:
-    """The step's output for one validation batch."""
-    task = on_device(task, runtime)
-    with torch.no_grad(), runtime.autocast():
-        return Forward(task)(task.model.eval(), cloned(batch))
+def needs_closure(job: Job, batch: Any) -> bool:
+    """Whether the optimizer's `step` needs a closure. Some make it optional, and then insist."""
+    optimizer = job.task.optimizer
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is None or closure.default is closure.empty or is_stock(optimizer):
+        return closure is not None and closure.default is closure.empty
+    errors, recomputed = {}, 0
+    for is_given in (True, False):
+        findings = replace(job.findings, needs_closure=is_given)
+        try:
+            recomputed += dry_run(
+                replace(simplified(job), findings=findings), batch, 1
+            ).updater.recomputed
+        except Exception as error:
+            errors[is_given] = error
+    if all(isinstance(errors.get(is_given), NotImplementedError) for is_given in (True, False)):
+        raise InputError(
+            f"{type(optimizer).__name__} cannot step ({errors[True]}). Give it a step(closure) "
+            "that does all of one update, and calls the closure to compute the loss again."
+        )
+    return True not in errors and (False in errors or recomputed > 0)
 
 
-def scratch_replicas(job: Job, count: int) -> list[Replica]:
-    """Throwaway replicas in the initial state, without the user's callbacks."""
-    pool = ReplicaPool(replace(job.task, callbacks=()), job)
-    replicas = [pool.take() for _ in range(count)]
-    for replica in replicas:
-        replica.load_branch(Branch(0, None, {"lr": pool.setter.own_value("lr")}), pool.initial)
-    return replicas
+def first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None]:
+    """The output for one validation batch, and the first loss function of torch that it called."""
+    replica, findings = scratch_replica(job), job.findings
+
+    def output(seed: int) -> dict[str, Any]:
+        seed_globals(seed, job.runtime.device)
+        with replica.eval_weights("raw"):
+            return map_tensors(torch.Tensor.detach, replica.eval_forward(cloned(batch)))
+
+    try:
+        first = output(0)
+    except (RuntimeError, ValueError, AssertionError, TypeError, AttributeError) as error:
+        if "grad" not in str(error) and not job.task.step and not job.task.eval_step:
+            check_batch(job, batch, "valid", 0)
+            raise
+        findings.validation_needs_gradients = True  # as for a loss on the model's derivative
+        try:
+            first = output(0)
+        except Exception:
+            check_batch(job, batch, "valid", 0)
+            raise error from error.__cause__
+    if job.task.step and not job.task.eval_step and "loss" in first:
+        losses = [torch.as_tensor(each["loss"]).float() for each in (first, output(1), output(2))]
+        if not all(torch.allclose(losses[0], x, rtol=1e-3, equal_nan=True) for x in losses[1:]):
+            findings.warn(
+                "The step also validates, and its loss is random even in eval mode. If it mixes or "
+                "augments its batch, give a plain one for validation: eval_step=fn(model, batch)."
+            )
+    return first, replica.forward.loss_call
 
 
-def dry_run(job: Job, batch: Any, steps: int = 2) -> Replica:
-    """A throwaway replica, after a few training steps on one batch."""
-    [replica] = scratch_replicas(job, 1)
-    for _ in range(steps):
-        replica.train_step(cloned(batch), None)
-    return replica
+def first_training_output(job: Job, batch: Any) -> dict[str, Any]:
+    replica = scratch_replica(simplified(job))
+    return map_tensors(torch.Tensor.detach, replica.train_forward(cloned(batch)))
 
 
 def frozen_parameters(job: Job, batch_source: BatchSource, is_varied: bool) -> frozenset[str]:
@@ -94,7 +141,7 @@ def frozen_parameters(job: Job, batch_source: BatchSource, is_varied: bool) -> f
     fixed = {n: p for n, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
     if not fixed or job.task.callbacks or job.applies or is_varied:
         return frozenset()
-    after = dry_run(job, batch_source.opening(1)[0]).state.model
+    after = dry_run(job, batch_source.opening(1)[0]).state.model.eval()  # LoRA may merge here
     return frozenset(
         n for n, p in fixed.items() if torch.equal(p.cpu(), after.get_parameter(n).cpu())
     )

@@ -1,5 +1,6 @@
 """All that a runner needs, in one piece that can be sent to another process."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,31 @@ from lrsearch.core.records import Values
 from lrsearch.task import PreparedTask
 from lrsearch.training.hyperparameters import Apply
 from lrsearch.training.runtime import RuntimeOptions
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Findings:
+    """What trying the task has shown. All replicas share it, so that they all act alike.
+
+    Attributes:
+        needs_closure: The optimizer's `step` takes a function that computes the loss again.
+        step_sums: The training step's loss is a sum over its batch. None until it has run.
+        calls: How the model takes each shape of batch.
+    """
+
+    needs_closure: bool = False
+    validation_needs_gradients: bool = False
+    step_sums: bool | None = None
+    calls: dict[Any, Any] = field(default_factory=dict)
+    warnings: set[str] = field(default_factory=set)
+
+    def warn(self, message: str) -> None:
+        """Say something once."""
+        if message not in self.warnings:
+            self.warnings.add(message)
+            log.warning("%s", message)
 
 
 @dataclass(frozen=True)
@@ -30,3 +56,4 @@ class Job:
     applies: Mapping[str, Apply] = field(default_factory=dict)
     train_metrics: Mapping[str, Any] = field(default_factory=dict)
     valid_metrics: Mapping[str, Any] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)

@@ -73,6 +73,26 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
+def has_exact_length(loader: Any) -> bool:
+    """Whether `len` can be believed. That of a stream or of a custom sampler is often a guess."""
+    if isinstance(loader, list | tuple | SeekableLoader):
+        return True
+    if not is_indexed(loader) or type(loader).__len__ is not DataLoader.__len__:
+        return False
+    samplers = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", ())
+    return all(
+        isinstance(each, list | tuple | range) or type(each).__module__.startswith("torch.")
+        for each in samplers
+    )
+
+
+def skim(passes: Passes, seed: int, number: int) -> Iterator[Any]:
+    """An item for each batch of a pass, without loading the batches where that can be avoided."""
+    if isinstance(passes, _IndexedPasses):
+        return passes.requests(seed, number)
+    return passes(seed, number, 0)
+
+
 def _begin_pass(loader: Any, seed: int, number: int) -> None:
     seed_globals(seed)
     seed_generators(own_generators(loader), seed)
@@ -181,14 +201,16 @@ class _IndexedPasses:
     def __iter__(self) -> Iterator[_BatchRequest]:
         return self._requests
 
-    def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
+    def requests(self, seed: int, number: int) -> Iterator[_BatchRequest]:
         _begin_pass(self._loader, seed, number)
         assert self._loader.batch_sampler is not None
-        requests = (
+        return (
             _BatchRequest(derive_seed(seed, "load", index), number, indices)
             for index, indices in enumerate(_seeded(self._loader.batch_sampler, seed))
         )
-        self._requests = itertools.islice(requests, start, None)
+
+    def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
+        self._requests = itertools.islice(self.requests(seed, number), start, None)
         if self._workers is None:
             return map(self._fetcher.__getitem__, self._requests)
         self.iterator = iter(self._workers)

@@ -1,19 +1,29 @@
-"""Running sums of a loss, its components and metrics. They stay on the device until read."""
+"""Running means of a loss, its components and metrics. Adding to them makes no device wait."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lrsearch.core.records import Scores
-from lrsearch.training.forward import components, main_output
+from lrsearch.training import collected
+from lrsearch.training.encoding import Decoder, Encoder
+from lrsearch.training.forward import ROWS, components, main_output
+from lrsearch.training.job import Job
+from lrsearch.training.memory import wait_for
 from lrsearch.training.metrics import arranged, flattened, is_stateful
-from lrsearch.training.nested import cloned, map_tensors
+from lrsearch.training.nested import is_plain, map_tensors
 
 Postprocess = Callable[[Any, Any], tuple[Any, Any]]
+
+_HOST = torch.device("cpu")
+_BAD_STEPS_KEPT = 8
 
 
 def for_metrics(output: Mapping[str, Any], post: Postprocess | None) -> tuple[Any, Any] | None:
@@ -31,24 +41,52 @@ def _in_full_precision(tensor: Tensor) -> Tensor:
 
 
 class Meter:
-    """Weighted means over batches, so that a short last batch counts only for its samples."""
+    """Weighted means over batches, so that each batch counts for what its loss is a mean over.
+
+    Attributes:
+        undefined: The names that were NaN for some batch. They have no mean until this is cleared.
+        bad_steps: The latest steps at which the loss turned NaN or infinite.
+        is_lenient: Whether a function metric may raise ValueError, for want of enough data.
+    """
 
     def __init__(
-        self, metrics: Mapping[str, Any], postprocess: Postprocess | None, device: torch.device
+        self,
+        metrics: Mapping[str, Any],
+        postprocess: Postprocess | None,
+        job: Job,
+        is_training: bool,
     ) -> None:
-        self.metrics = {n: deepcopy(m).to(device) for n, m in metrics.items() if is_stateful(m)}
+        self._device, self._findings = job.runtime.device, job.findings
+        self.metrics = {
+            n: deepcopy(m).to(self._device) for n, m in metrics.items() if is_stateful(m)
+        }
         self._updates = dict.fromkeys(self.metrics, 0)
         self._functions = {name: m for name, m in metrics.items() if not is_stateful(m)}
-        self.has_metrics = bool(metrics)
-        self._postprocess, self._device = postprocess, device
-        self._dtype = torch.float32 if device.type == "mps" else torch.float64
-        self.sums: dict[str, Tensor] = {}
-        self.weights: dict[str, Any] = {}
+        self.has_metrics, self._postprocess = bool(metrics), postprocess
+        self.is_lenient = self._is_training = is_training
+        self._limit = collected.TRAINING_BYTES if is_training else collected.VALIDATION_BYTES
+        self.bad_steps: list[int] = []
+        self._was_finite = True
+        self.reset()
 
-    def add(self, output: Mapping[str, Any], is_sum: bool = False) -> None:
+    def reset(self) -> None:
+        self.sums: dict[str, float] = {}
+        self.weights: dict[str, float] = {}
+        self.undefined: set[str] = set()
+        self._unread: list[tuple[str, Any, Any, int]] = []
+        self._batches: list[collected.Batch] = []
+        self._bytes = 0
+        for name, metric in self.metrics.items():
+            if self._updates[name]:
+                metric.reset()
+                self._updates[name] = 0
+
+    def add(self, output: Mapping[str, Any], is_sum: bool = False, step: int = 0) -> None:
         weight = output["weight"]
         for name, value in components(output).items():
-            self.add_value(name, value / weight if is_sum else value, weight)
+            if isinstance(value, Tensor):  # a component may be a parameter, which will change
+                value = value.detach() if name == "loss" else value.detach().clone()
+            self._unread.append((name, value / weight if is_sum else value, weight, step))
         if self.has_metrics:
             self.add_predictions(output)
 
@@ -58,55 +96,126 @@ class Meter:
         for name, metric in self.metrics.items():
             metric.update(*arranged(metric, *pair))
             self._updates[name] += 1
-        for name, function in self._functions.items():
-            for column, value in flattened(name, function(*pair)).items():
-                self.add_value(column, value, output["weight"])
-
-    def add_value(self, name: str, value: Any, weight: Any) -> None:
-        if name not in self.sums:
-            self.sums[name] = torch.zeros((), dtype=self._dtype, device=self._device)
-        if isinstance(value, Tensor):
-            value = value.detach().reshape(()) if value.dim() else value.detach()
-        if isinstance(weight, Tensor):
-            self.sums[name].add_(torch.where(weight > 0, value * weight.to(self._dtype), 0))
-        elif weight:
-            self.sums[name].add_(value, alpha=weight)
-        self.weights[name] = self.weights.get(name, 0) + weight
+        if self._functions:
+            self._batches.append(batch := (collected.on_host(pair), output[ROWS]))
+            self._bytes += collected.size_of(batch)
+            if self._is_training and not _can_be_saved(pair):
+                self._apply_functions("a checkpoint cannot hold their inputs")
+            elif self._bytes > self._limit:
+                self._apply_functions(f"their inputs take more than {self._limit >> 20} MiB")
 
     def mean(self, name: str) -> float | None:
         """The weighted mean, or None if nothing was added. This waits for the device."""
-        if name not in self.sums:
-            return None
-        return float(self.sums[name]) / weight if (weight := float(self.weights[name])) else None
+        self._catch_up()
+        if name in self.undefined:
+            return math.nan
+        return self.sums[name] / self.weights[name] if self.weights.get(name) else None
 
     def read(self) -> Scores:
+        self._catch_up()
+        before = (
+            dict(self.sums),
+            dict(self.weights),
+            set(self.undefined),
+            self._batches,
+            self._bytes,
+        )
+        self._apply_functions()
         values: dict[str, Any] = {name: self.mean(name) for name in self.sums}
+        self.sums, self.weights, self.undefined, self._batches, self._bytes = before
         for name, metric in self.metrics.items():
             if self._updates[name]:
                 values |= flattened(name, _computed(metric))
         numbers = {k: float(v) for k, v in components(values).items()}
         return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
-    def reset(self) -> None:
-        self.sums, self.weights = {}, {}
-        for name, metric in self.metrics.items():
-            if self._updates[name]:
-                metric.reset()
-                self._updates[name] = 0
+    def _catch_up(self) -> None:
+        """Bring the batches' values from the device, all at once, and add them up in order."""
+        unread, self._unread = self._unread, []
+        numbers = _as_floats((x for entry in unread for x in entry[1:3]), self._device)
+        for (name, _, _, step), value, weight in zip(
+            unread, numbers[::2], numbers[1::2], strict=True
+        ):
+            self._count(name, value, weight)
+            if name == "loss":
+                if self._was_finite and not math.isfinite(value):
+                    self.bad_steps = [*self.bad_steps, step][-_BAD_STEPS_KEPT:]
+                self._was_finite = math.isfinite(value)
+
+    def _count(self, name: str, value: float, weight: float) -> None:
+        self.sums.setdefault(name, 0.0)
+        if math.isnan(value) and weight != 0:
+            self.undefined.add(name)
+        elif weight > 0:
+            self.sums[name] += value * weight
+            self.weights[name] = self.weights.get(name, 0.0) + weight
+
+    def _apply_functions(self, why_in_parts: str = "") -> None:
+        batches, self._batches, self._bytes = self._batches, [], 0
+        for name, function in self._functions.items() if batches else ():
+            metric = collected.FunctionMetric(name, function, self._device, self.is_lenient)
+            parts = metric.over(batches)
+            for values, rows in parts:
+                for column, value in values.items():
+                    self._count(column, value, rows)
+            if len(parts) > 1:
+                why_in_parts = why_in_parts or "their batches differ in shape"
+        if why_in_parts:
+            self._findings.warn(
+                f"In {'training' if self._is_training else 'validation'}, function metrics are "
+                f"averaged over parts of the data, because {why_in_parts}. That is right for a "
+                "mean, but not for F1 or AUC: use postprocess to shrink or pad what they get, or "
+                "give a torchmetrics metric."
+            )
 
     def state_dict(self) -> dict[str, Any]:
-        metrics = {n: (self._updates[n], m.metric_state) for n, m in self.metrics.items()}
-        return {"sums": self.sums, "weights": self.weights, "metrics": metrics}
+        self._catch_up()
+        batches = self._batches
+        if batches:
+            wait_for(self._device)
+        return {
+            "sums": self.sums,
+            "weights": self.weights,
+            "undefined": sorted(self.undefined),
+            "metrics": {n: (self._updates[n], m.metric_state) for n, m in self.metrics.items()},
+            "batches": list(map(Encoder({}, _HOST), batches)) if self._is_training else batches,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()
-        sums, self.weights, metrics = cloned((state["sums"], state["weights"], state["metrics"]))
-        self.sums = {name: total.to(self._device, self._dtype) for name, total in sums.items()}
-        self.weights, metrics = map_tensors(lambda t: t.to(self._device), (self.weights, metrics))
+        self.sums = {name: float(total) for name, total in state["sums"].items()}
+        self.weights = {name: float(weight) for name, weight in state["weights"].items()}
+        self.undefined, batches = set(state.get("undefined", ())), state.get("batches", ())
+        self._batches = list(map(Decoder({}, _HOST), batches) if self._is_training else batches)
+        self._bytes = sum(map(collected.size_of, self._batches))
+        metrics = map_tensors(lambda t: t.to(self._device, copy=True), state["metrics"])
         for name, (count, values) in metrics.items():
             self._updates[name] = count
             for attribute, value in values.items():
                 setattr(self.metrics[name], attribute, value)
+
+
+def _can_be_saved(pair: Any) -> bool:
+    def without_arrays(leaf: Any) -> Any:
+        return None if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" else leaf
+
+    return is_plain(
+        map_tensors(lambda t: None if type(t) is Tensor else object(), pair, without_arrays)
+    )
+
+
+def _as_floats(values: Iterable[Any], device: torch.device) -> list[float]:
+    """Numbers and single-valued tensors as floats, with one read from the device."""
+    numbers, alike = list(values), defaultdict[Any, list[int]](list)
+    for place, value in enumerate(numbers):
+        if isinstance(value, Tensor):
+            alike[value.dtype, value.device, value.shape].append(place)
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    stacks = [torch.stack([numbers[place] for place in places]) for places in alike.values()]
+    read = torch.cat([s.flatten().to(device, dtype) for s in stacks]).tolist() if stacks else []
+    for place, number in zip(itertools.chain(*alike.values()), read, strict=True):
+        numbers[place] = number
+    return [float(number) for number in numbers]
 
 
 def _computed(metric: Any) -> Any:

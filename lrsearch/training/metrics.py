@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +25,26 @@ _CLASSIFICATION = {
 }
 
 
-def build_metrics(
-    wanted: Any, sample: tuple[Any, Any] | None, ignore_index: int | None, base: Path, key: Key
-) -> dict[str, Any]:
-    """Metrics by name. Built-in ones follow the shapes in `sample`, (predictions, targets)."""
+@dataclass(frozen=True)
+class Sample:
+    """One batch as metrics see it. `loss` names the function of torch that made its loss."""
+
+    predictions: Any
+    targets: Any
+    ignore_index: int | None = None
+    loss: str | None = None
+
+
+def build_metrics(wanted: Any, sample: Sample | None, base: Path, key: Key) -> dict[str, Any]:
+    """Metrics by name. Built-in ones are set up to suit the `sample`."""
     metrics = {}
     for place, (name, item) in enumerate(_entries(wanted)):
         item = Spec(name=item) if isinstance(item, str) else item
+        item = _spec(item, (*key, place)) if isinstance(item, Mapping) else item
         if sample is None:
             raise StudyError.at(key, "need the step to return predictions and targets")
         if isinstance(item, Spec) and item.name in METRICS:
-            name, metric = name or item.name, _named(item, *sample, ignore_index, (*key, place))
+            name, metric = name or item.name, _named(item, sample, (*key, place))
         elif isinstance(item, Spec) and not re.search("[.:]", item.name):
             message = f"{item.name!r} is not known{did_you_mean(item.name, METRICS)}"
             raise StudyError.at((*key, place), message)
@@ -59,13 +69,23 @@ def _entries(wanted: Any) -> list[tuple[str | None, Any]]:
     """(name, metric) pairs from a list, a mapping or a MetricCollection, or a list of those."""
     if hasattr(wanted, "items") and "name" not in wanted:
         return list(wanted.items())
-    if isinstance(wanted, dict):
-        return [(None, Spec.model_validate(wanted))]
+    if isinstance(wanted, Mapping):
+        return [(None, wanted)]
     entries: list[tuple[str | None, Any]] = []
     for item in as_list(wanted):
-        pair = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+        pair = (
+            (item[0], item[1])
+            if isinstance(item, tuple | list) and len(item) == 2
+            else (None, item)
+        )
         entries += _entries(item) if hasattr(item, "items") else [pair]
     return entries
+
+
+def _spec(given: Mapping[str, Any], key: Key) -> Spec:
+    if not isinstance(given.get("name"), str):
+        raise StudyError.at(key, "should have a name, as in {name: f1, average: micro}")
+    return Spec.model_validate(dict(given))
 
 
 def _name_of(metric: Any) -> str:
@@ -75,10 +95,10 @@ def _name_of(metric: Any) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
-def _named(spec: Spec, predictions: Any, targets: Any, ignore_index: int | None, key: Key) -> Any:
+def _named(spec: Spec, sample: Sample, key: Key) -> Any:
     import torchmetrics  # slow to import, and many runs have no metric
 
-    if not (isinstance(predictions, Tensor) and isinstance(targets, Tensor)):
+    if not (isinstance(sample.predictions, Tensor) and isinstance(sample.targets, Tensor)):
         raise StudyError.at(key, f"{spec.name} needs a tensor each of predictions and targets")
     arguments: dict[str, Any]
     if spec.name in _REGRESSION or spec.name == "r2":
@@ -87,9 +107,9 @@ def _named(spec: Spec, predictions: Any, targets: Any, ignore_index: int | None,
         layout = "values"
     else:
         kind = _CLASSIFICATION.get(spec.name, "Accuracy")
-        layout, arguments = _classification(spec.name, predictions, targets)
+        layout, arguments = _classification(spec.name, sample)
         # Checking each batch's values would make a GPU wait at every step.
-        arguments |= {"ignore_index": ignore_index, "validate_args": False}
+        arguments |= {"ignore_index": sample.ignore_index, "validate_args": False}
     try:
         metric = getattr(torchmetrics, kind)(**arguments | spec.arguments)
     except (TypeError, ValueError) as error:
@@ -98,20 +118,38 @@ def _named(spec: Spec, predictions: Any, targets: Any, ignore_index: int | None,
     return metric
 
 
-def _classification(name: str, predictions: Tensor, targets: Tensor) -> tuple[str, dict[str, Any]]:
-    if predictions.numel() == targets.numel() and predictions.is_floating_point():
-        if predictions.dim() == 2 and (labels := predictions.shape[1]) > 1:
-            return "flags", {"task": "multilabel", "num_labels": labels, "average": "macro"}
-        return "flags", {"task": "binary"}
+def _classification(name: str, sample: Sample) -> tuple[str, dict[str, Any]]:
+    predictions, targets = sample.predictions, sample.targets
     if not predictions.is_floating_point():
         raise StudyError.at(("metrics",), f"{name} needs a score for each class, not class numbers")
     is_last = predictions.dim() > 2 and predictions.shape[:-1] == targets.shape
+    if (axis := _axis_of_probabilities(sample)) is not None:
+        is_last = axis == -1
+    elif predictions.numel() == targets.numel():
+        layout = "logits" if sample.loss == "binary_cross_entropy_with_logits" else "flags"
+        if predictions.dim() == 2 and (labels := predictions.shape[1]) > 1:
+            return layout, {"task": "multilabel", "num_labels": labels, "average": "macro"}
+        return layout, {"task": "binary"}
     classes = predictions.shape[-1 if is_last else 1]
     arguments = {"task": "multiclass", "num_classes": classes}
     arguments["average"] = "micro" if name.endswith("accuracy") else "macro"
     if top := re.match(r"top(\d+)", name):
         arguments["top_k"] = min(classes, int(top[1]))
     return "classes_last" if is_last else "classes", arguments
+
+
+def _axis_of_probabilities(sample: Sample) -> int | None:
+    """Where the classes are, if targets are soft or one-hot rather than a flag for each label."""
+    targets, loss = sample.targets, sample.loss or ""
+    if targets.shape != sample.predictions.shape or targets.dim() < 2:
+        return None
+    if loss == "cross_entropy":
+        return 1
+    # Under a binary loss, rows that happen to hold a single 1 are still flags.
+    if loss.startswith("binary") and bool(((targets == 0) | (targets == 1)).all()):
+        return None
+    axes = (axis for axis in (1, -1) if targets.shape[axis] > 1)
+    return next((a for a in axes if bool((targets.float().sum(a) - 1).abs().max() < 1e-2)), None)
 
 
 def arranged(metric: Any, predictions: Any, targets: Any) -> tuple[Any, Any]:
@@ -121,7 +159,12 @@ def arranged(metric: Any, predictions: Any, targets: Any) -> tuple[Any, Any]:
             return predictions.reshape(targets.shape).contiguous(), targets.contiguous()
         case "flags":
             return predictions.reshape(targets.shape), (targets > 0.5).long()
+        case "logits":  # torchmetrics would take a batch within 0 and 1 for probabilities
+            return predictions.reshape(targets.shape).sigmoid(), (targets > 0.5).long()
+        case "classes" if targets.shape == predictions.shape:  # the likeliest class is the label
+            return predictions, targets.argmax(1)
         case "classes_last":
+            targets = targets.argmax(-1) if targets.shape == predictions.shape else targets
             return predictions.flatten(0, -2), targets.flatten()
     return predictions, targets
 

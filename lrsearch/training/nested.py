@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import is_dataclass
 from typing import Any
 
 import numpy as np
@@ -47,22 +48,50 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def leaves_by_path(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with the indexing that reaches it. This also enters dataclasses and graphs."""
+    if isinstance(tree, Mapping | list | tuple):
+        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from leaves_by_path(item, f"{path}[{key!r}]")
+    elif is_dataclass(tree) or hasattr(tree, "num_graphs"):
+        for name, item in (vars(tree) if is_dataclass(tree) else tree.to_dict()).items():
+            yield from leaves_by_path(item, f"{path}.{name}")
+    else:
+        yield path, tree
+
+
+def is_equal(one: Any, other: Any) -> bool:
+    """Whether two trees have the same shape and values, on whatever devices."""
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        is_alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+        return is_alike and torch.equal(one.to_dense().to(other.device), other.to_dense())
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return is_equal(list(one.items()), list(other.items()))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_equal, one, other))
+    return type(one) is type(other) and bool(one == other)
+
+
 def cloned(tree: Any) -> Any:
     """A deep copy: changing it in place leaves the original alone."""
     return map_tensors(Tensor.clone, tree, copy.deepcopy)
 
 
-def to_host(tree: Any) -> Any:
-    """A detached copy on the CPU. Tied weights stay tied."""
+def copied(tree: Any, device: str | None = None) -> Any:
+    """A detached copy of the tensors. Those that are one object, as tied weights are, stay so."""
     copies: dict[int, Tensor] = {}
 
-    def copied(tensor: Tensor) -> Tensor:
+    def once(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
+            copies[id(tensor)] = tensor.detach().to(device or tensor.device, copy=True)
         return copies[id(tensor)]
 
     # NumPy's scalars would keep a checkpoint from loading with `weights_only`.
-    return map_tensors(copied, tree, lambda x: x.item() if isinstance(x, np.generic) else x)
+    return map_tensors(once, tree, lambda x: x.item() if isinstance(x, np.generic) else x)
+
+
+def to_host(tree: Any) -> Any:
+    return copied(tree, "cpu")
 
 
 def to_device(tree: Any, device: torch.device) -> Any:
@@ -85,7 +114,12 @@ def size_in_bytes(tree: Any) -> int:
 
 
 def sample_count(batch: Any) -> int:
-    """How many samples a batch holds, going by its first tensor."""
+    """How many samples a batch holds. Unless it says otherwise, its first tensor tells."""
+    first = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if hasattr(first, "num_graphs"):
+        return first.num_graphs
+    if isinstance(first, list | tuple) and isinstance(labels := batch[-1], Tensor) and labels.dim():
+        return len(labels)
     if _is_detection_batch(batch):
         return len(batch[-1])
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1)
@@ -95,6 +129,12 @@ def _is_detection_batch(batch: Any) -> bool:
     """Whether this is a list of images with a list of dicts, as torchvision's detectors take."""
     last = batch[-1] if isinstance(batch, list | tuple) and batch else None
     return isinstance(last, list | tuple) and bool(last) and isinstance(last[0], Mapping)
+
+
+def holds_samples(items: list[Any] | tuple[Any, ...], count: int) -> bool:
+    """Whether a list has an item for each sample, rather than several fields of all of them."""
+    are_fields = all(isinstance(i, Tensor) and i.shape[:1] == (count,) for i in items)
+    return len(items) == count and not are_fields and not hasattr(items, "_fields")
 
 
 def is_plain(tree: Any) -> bool:

@@ -1,6 +1,6 @@
 """The replicas of one variant of the task. They are made when first needed, and then reused."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -10,10 +10,10 @@ from lrsearch.task import BranchState, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
+from lrsearch.training.optimizer_state import load_optimizer, optimizers_in
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 from lrsearch.training.runtime import RuntimeOptions
-from lrsearch.training.updater import load_optimizer
 
 MakeReplica = Callable[[Task, Job, HyperparameterSetter], Replica]
 
@@ -21,28 +21,36 @@ MakeReplica = Callable[[Task, Job, HyperparameterSetter], Replica]
 class ReplicaPool:
     def __init__(self, task: Task, job: Job, make: MakeReplica = Replica) -> None:
         self._job, self._make = job, make
-        self._template = on_device(task, job.runtime)
-        state = BranchState(task.model, task.optimizer, task.loss, task.callbacks)
-        self.setter = HyperparameterSetter(state, job.applies, job.study.accumulate)
-        first = make(self._template, job, self.setter)
+        self.setter = setter_for(task, job)
+        first = make(own := on_device(task, job.runtime), job, self.setter)
         seed_globals(derive_seed(job.study.seed, "start"), job.runtime.device)
         first.call_hooks("on_run_start")
         self.initial = first.snapshot()
         self._idle = [first]
+        self._frozen = {name: own.model.get_parameter(name) for name in job.frozen}
+        # `on_run_start` may have done what no snapshot holds, such as registering a hook.
+        self._template = copy_task(own) if task.callbacks else task
 
     def take(self) -> Replica:
         if self._idle:
             return self._idle.pop(0)
-        return self._make(copy_task(self._template, self._job.frozen), self._job, self.setter)
+        task = on_device(self._template, self._job.runtime, self._frozen)
+        return self._make(task, self._job, self.setter)
 
     def give_back(self, replica: Replica) -> None:
         self._idle.append(replica)
 
 
-def on_device(task: Task, runtime: RuntimeOptions) -> Task:
-    """A copy of the task on the device, in the chosen memory layout, fused if so chosen."""
-    task = copy_task(task)
-    optimizer_state = task.optimizer.state_dict()
+def setter_for(task: Task, job: Job) -> HyperparameterSetter:
+    state = BranchState(task.model, task.optimizer, task.loss, task.callbacks)
+    return HyperparameterSetter(state, job.applies, job.study.accumulate)
+
+
+def on_device(
+    task: Task, runtime: RuntimeOptions, shared: Mapping[str, nn.Parameter] | None = None
+) -> Task:
+    """A copy of the task on the device, in the chosen memory layout, and fused if so chosen."""
+    task = copy_task(task, shared)
     task.model.to(runtime.device)
     if runtime.channels_last:
         task.model.to(memory_format=torch.channels_last)
@@ -51,5 +59,7 @@ def on_device(task: Task, runtime: RuntimeOptions) -> Task:
     if runtime.fused:
         for group in task.optimizer.param_groups:
             group.update(fused=True, foreach=None)
-    load_optimizer(task.optimizer, optimizer_state)  # this moves its state along
+    for optimizer in optimizers_in(task.optimizer):
+        if vars(optimizer).get("state"):
+            load_optimizer(optimizer, optimizer.state_dict())  # this moves its state along
     return task

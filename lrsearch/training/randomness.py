@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 _LOADER_PARTS = ("dataset", "datasets", "transform", "transforms", "sampler", "batch_sampler")
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def seed_globals(seed: int, device: torch.device | None = None) -> None:
@@ -32,9 +33,9 @@ def own_generators(holder: Any, depth: int = 4) -> list[Any]:
     """The generators that a loader, sampler or data set keeps for itself."""
     found = []
     for name, value in getattr(holder, "__dict__", {}).items():
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, GENERATORS):
             found.append(value)
-        elif name in _LOADER_PARTS and depth:
+        elif (name in _LOADER_PARTS or isinstance(value, DataLoader)) and depth:
             for inner in value[:100] if isinstance(value, list | tuple) else [value]:
                 found += own_generators(inner, depth - 1)
     return found
@@ -49,6 +50,23 @@ def seed_generators(generators: list[Any], seed: int) -> None:
             generator.bit_generator.state = type(generator.bit_generator)(own).state
         else:
             generator.seed(own)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, random.SystemRandom):
+        return None
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif not isinstance(generator, random.Random):
+        generator.set_state(state)
+    elif state is not None:
+        generator.setstate(state)
 
 
 @contextmanager

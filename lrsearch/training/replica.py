@@ -6,22 +6,26 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import Branch, Kind
 from lrsearch.task import BranchState, Callback, Task
+from lrsearch.training import state as states
 from lrsearch.training.averages import MovingAverage, WindowMean
 from lrsearch.training.forward import Forward
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
 from lrsearch.training.meter import Meter
-from lrsearch.training.nested import cloned, is_plain, map_tensors, to_host
+from lrsearch.training.nested import cloned, copied, is_plain, map_tensors, to_host
+from lrsearch.training.optimizer_state import group_members
+from lrsearch.training.rates import GroupRates
 from lrsearch.training.updater import Updater
 
 _HUGE = 1e12
 """Weights beyond this make activations overflow."""
+_BETWEEN_STEPS = ("on_run_start", "on_round_start", "on_epoch_end", "on_round_end")
 
 
 class Replica:
@@ -30,116 +34,166 @@ class Replica:
     branch: Branch
 
     def __init__(self, task: Task, job: Job, setter: HyperparameterSetter) -> None:
-        self._job, self.setter = job, setter
+        self._task, self._job, self.setter = task, job, setter
         self.state = BranchState(task.model, task.optimizer, task.loss, task.callbacks)
-        self.forward, self.updater = Forward(task), Updater(task.optimizer, job)
+        self._in_eval = states.modules_in_eval(task)
+        states.start_training(task, self._in_eval)
+        self._parameters = states.named_parameters(task)
+        self._modules = _module_types(task)
+        self._learned = {n: p for n, p in self._parameters.items() if n not in job.frozen}
+        self.extra = states.ExtraState(task, job.runtime.device)
+        self.forward = Forward(task, job.findings)
+        self.updater = Updater(task.optimizer, self._parameters, job)
+        self.rates = GroupRates(task.optimizer, setter.own_value("lr"), job.findings)
         self.net: Any = torch.compile(task.model) if job.study.compile else task.model
-        self.meter = Meter(job.train_metrics, task.postprocess, job.runtime.device)
-        self.valid_meter = Meter(job.valid_metrics, task.postprocess, job.runtime.device)
-        self._learned = {n: p for n, p in task.model.named_parameters() if n not in job.frozen}
-        floats = {name: p for name, p in self._learned.items() if p.is_floating_point()}
-        buffers = {name: b for name, b in task.model.named_buffers() if b.is_floating_point()}
-        self.mean, self.ema = WindowMean(floats), MovingAverage(floats | buffers)
+        self.meter = Meter(job.train_metrics, task.postprocess, job, is_training=True)
+        self.valid_meter = Meter(job.valid_metrics, task.postprocess, job, is_training=False)
+        floats = {
+            name: p
+            for name, p in self._learned.items()
+            if p.is_floating_point()
+            and (p.requires_grad or not name.startswith(states.LOSS_PREFIX))
+        }
+        self.mean = WindowMean(floats)
+        self.ema = MovingAverage(floats, task.model)
         self._hooks = {
             event: [getattr(each, event) for each in task.callbacks if _overrides(each, event)]
             for event in vars(Callback)
             if event.startswith("on_")
         }
-        self.rates: list[float] = []
         self.born, self.diverged = 0, False
 
     def call_hooks(self, event: str) -> None:
         for hook in self._hooks[event]:
             hook(self.state)
+        if (
+            self._hooks[event] and event in _BETWEEN_STEPS
+        ):  # one may have left the model in eval mode
+            self._note_modes()
+            states.start_training(self._task, self._in_eval)
 
     def train_step(self, batch: Any, window: tuple[int, int] | None) -> None:
         """One batch: forward, backward and, once enough are accumulated, the optimizer's step."""
         state, job, updater = self.state, self._job, self.updater
         per_epoch = job.clock.steps_per_epoch
         state.batch, state.epoch = batch, state.step // per_epoch + 1
-        updater.set_rates(self.rates, job.clock.factor(state.step, self.branch.ramp))
+        self.rates.write(job.clock.factor(state.step, self.branch.ramp))
         if state.step % per_epoch == 0:
             self.call_hooks("on_epoch_start")
         self.call_hooks("on_batch_start")
-        state.output = output = self.run_forward(self.net)
-        if "loss" not in output:
-            raise InputError(f"The step gave no 'loss' in training, only {list(output)}.")
-        accumulate = self.branch.values.get("accumulate", job.study.accumulate)
-        updater.backward(output["loss"], output["weight"], accumulate)
+        untouched = cloned(state.batch) if job.findings.needs_closure else None
+        state.output = output = self.train_forward(state.batch)
+        updater.backward(output["loss"], output["weight"], self.accumulate)
         state.step += 1
-        if updater.held >= accumulate or state.step % per_epoch == 0:
+        if updater.held >= self.accumulate or state.step % per_epoch == 0:
             updater.prepare()
             self.call_hooks("on_step_start")
-            updater.step(output["loss"], lambda: self.run_forward(self.net)["loss"])
+            updater.step(output["loss"], lambda: self.train_forward(cloned(untouched))["loss"])
             if job.study.ema:
                 self.ema.observe(job.study.ema)
             self.call_hooks("on_step_end")
         self.mean.observe(state.step, window)
         if updater.scaler.is_enabled():  # a batch that overflowed was skipped: it did not diverge
             output = output | {"weight": output["weight"] * output["loss"].detach().isfinite()}
-        self.meter.add(output, self.forward.sums)
+        self.meter.add(output, self.forward.sums, state.step - 1)
         self.call_hooks("on_batch_end")
         state.batch, state.output = None, {}
 
-    def run_forward(self, model: Any) -> dict[str, Any]:
+    @property
+    def accumulate(self) -> int:
+        return self.branch.values.get("accumulate", self._job.study.accumulate)
+
+    def train_forward(self, batch: Any) -> dict[str, Any]:
         with self._job.runtime.autocast():
-            return self.forward(model, self.state.batch)
+            return self.forward.train(self.net, batch, is_exact=self.accumulate > 1)
+
+    def eval_forward(self, batch: Any) -> dict[str, Any]:
+        job = self._job
+        with (
+            job.runtime.autocast(),
+            torch.set_grad_enabled(job.findings.validation_needs_gradients),
+        ):
+            return self.forward.evaluate(self.state.model, batch)
+
+    def statistics_forward(self, batch: Any) -> None:
+        """Run a training batch for the sake of BatchNorm's statistics."""
+        if not self._task.eval_step:
+            self.eval_forward(batch)
+            return
+        # `eval_step` need not take training batches, and `step` need not work in eval mode.
+        states.start_training(self._task, self._in_eval)
+        with self._job.runtime.autocast(), torch.enable_grad():
+            self.forward.train(self.state.model, batch)
+        states.set_mode(self._task, training=False)
 
     def check_loss(self) -> None:
         """Find out whether the branch has diverged. This waits for the device."""
-        loss = self.meter.mean("loss")
-        self.diverged |= not math.isfinite(loss) if loss is not None else "loss" in self.meter.sums
+        loss, meter = self.meter.mean("loss"), self.meter
+        if meter.undefined and not self.has_exploded():
+            meter.undefined.clear()  # the mean over a batch without labels is NaN, and harmless
+            loss = meter.mean("loss")
+        if loss is not None:
+            self.diverged |= not math.isfinite(loss)
+        elif "loss" in meter.sums:  # no batch had a loss
+            self.diverged |= self.updater.scaler.is_enabled() or self.has_exploded()
 
     def has_exploded(self) -> bool:
         return any(p.numel() and not p.detach().abs().max() < _HUGE for p in self._learned.values())
 
-    def set_mode(self, training: bool) -> None:
-        for module in self._modules().values():
-            module.train(training)
-
     @contextmanager
-    def eval_weights(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
+    def eval_weights(self, kind: Kind) -> Iterator[None]:
         """Switch to eval mode and the raw, mean or EMA weights. On exit, restore all exactly."""
-        model, optimizer = self.state.model, self.state.optimizer
-        has_modes = hasattr(optimizer, "eval")  # Schedule-Free's `eval` changes the weights
-        changed: list[Tensor] = []
-        if kind != "raw" or has_modes or changes_buffers:
-            changed = [t.detach() for t in (*self._learned.values(), *model.buffers())]
-        backup = cloned(changed)
-        self.set_mode(training=False)
-        self.setter.restore_loss(self.state)
+        self._check_structure()
+        self._note_modes()
+        parameters = list(self._learned.values())
+        values, extra = copied((parameters, self.extra.capture()))
+        gradients = [parameter.grad for parameter in parameters]
         try:
-            getattr(optimizer, "eval", lambda: None)()
+            for parameter in parameters:
+                parameter.grad = None
+            getattr(self.state.optimizer, "eval", lambda: None)()  # Schedule-Free's moves weights
             if kind != "raw":
                 (self.mean if kind == "mean" else self.ema).write()
+            states.set_mode(self._task, training=False)
+            self.setter.restore_loss(self.state)
             yield
         finally:
             self._resume_training()
-            for tensor, saved in zip(changed, backup, strict=True):
-                tensor.copy_(saved)
+            for parameter, value, gradient in zip(parameters, values, gradients, strict=True):
+                parameter.detach().copy_(value)
+                parameter.grad = gradient
+            self.extra.restore_buffers(extra)
+            self.extra.restore_attributes(extra)
             self.state.batch, self.state.output, self.state.split = None, {}, "train"
 
     def export(self) -> Export:
         """The model and optimizer as they are now, in the layout that users expect."""
-        exported = {"model": self._model_state(), "optimizer": self.state.optimizer.state_dict()}
+        optimizer = self.state.optimizer
+        exported = self.extra.changes_since(self._job.task) | {
+            "model": self._model_state(),
+            "optimizer": optimizer.state_dict(),
+            "groups": group_members(optimizer, self._parameters),
+        }
         return map_tensors(lambda t: t if t.is_sparse else t.contiguous(), to_host(exported))
 
     def snapshot(self) -> Snapshot:
+        self._check_structure()
+        self._note_modes()
         state = self.state
-        weights = self._model_state()
-        loss = dict(state.loss.state_dict()) if isinstance(state.loss, nn.Module) else None
         progress = {"branch": state.branch, "step": state.step, "born": self.born}
         return to_host(
             progress
             | self.updater.state_dict()
             | {
+                "rates": self.rates.state_dict(),
                 "diverged": self.diverged,
                 "wants_stop": state.wants_stop,
                 "scores": dict(state.scores),
-                "model": weights,
-                "buffers": {n: b for n, b in state.model.named_buffers() if n not in weights},
+                "model": self._model_state(),
+                "loss": states.loss_state(self._task),
+                "state": self.extra.capture(whole=True),
+                "in_eval": self._in_eval,
                 "requires_grad": [p.requires_grad for p in self._learned.values()],
-                "loss": loss,
                 "ema": self.ema.named(),
                 "ema_count": self.ema.count,
                 "mean": (self.mean.named(), self.mean.count, self.mean.window),
@@ -149,22 +203,24 @@ class Replica:
         )
 
     def load(self, snapshot: Snapshot) -> None:
+        """Older snapshots lack some entries, and leave those parts as they are."""
         state = self.state
-        state.model.load_state_dict(snapshot["model"], strict=False)
-        for name, buffer in snapshot["buffers"].items():  # those that are not persistent
-            _put_buffer(state.model, name, buffer, self._job.runtime.device)
-        for parameter, flag in zip(self._learned.values(), snapshot["requires_grad"], strict=True):
+        self.extra.load_weights(snapshot, strict=False)
+        for parameter, flag in zip(self._learned.values(), snapshot["requires_grad"], strict=False):
             parameter.requires_grad_(flag)
-        if isinstance(state.loss, nn.Module):
-            state.loss.load_state_dict(snapshot["loss"])
         self.updater.load_state_dict(snapshot)
+        if "state" in snapshot:
+            self.extra.restore_attributes(snapshot["state"])
+        self.rates.load_state_dict(snapshot.get("rates", {}))
+        self._in_eval = snapshot.get("in_eval", self._in_eval)
         self.ema.load(snapshot["ema"], snapshot["ema_count"])
         named, count, self.mean.window = snapshot["mean"]
         self.mean.load(named, count)
         self.meter.load_state_dict(snapshot["meter"])
         for callback, saved in zip(state.callbacks, snapshot["callbacks"], strict=True):
-            on_device = map_tensors(lambda t: t.to(self._job.runtime.device), cloned(saved))
-            callback.load_state_dict(on_device)
+            if states.saves_itself(callback) or "state" not in snapshot:
+                on_device = map_tensors(lambda t: t.to(self._job.runtime.device), cloned(saved))
+                callback.load_state_dict(on_device)
         state.step, state.scores = snapshot["step"], snapshot["scores"]
         state.epoch, state.wants_stop = self._job.clock.epoch_of(state.step), snapshot["wants_stop"]
         self.born, self.diverged = snapshot["born"], snapshot["diverged"]
@@ -175,26 +231,56 @@ class Replica:
         Its values are applied last, or the optimizer's saved settings would overwrite them.
         """
         self.load(snapshot)
+        self.start(branch, is_new=snapshot["branch"] != branch.id)
+
+    def start(self, branch: Branch, is_new: bool = True) -> None:
+        """Train as this branch from here on."""
         self.branch, self.state.branch, self.state.values = branch, branch.id, branch.values
-        self.rates = self.setter.rates(branch.values)
+        self.rates.use(branch.lr, self.setter.rates(branch.values))
+        if is_new:
+            self.rates.write(self._job.clock.factor(self.state.step, branch.ramp))
         self._resume_training()
-        if snapshot["branch"] != branch.id:
-            self.born = self.state.step
+        if is_new:
+            self.born, self.meter.bad_steps = self.state.step, []
             self.meter.reset()
             self.call_hooks("on_round_start")
 
     def _resume_training(self) -> None:
         getattr(self.state.optimizer, "train", lambda: None)()
-        self.set_mode(training=True)
+        states.start_training(self._task, self._in_eval)
         self.setter.apply(self.state, dict(self.state.values))
+        if self._job.applies:  # these may swap a layer, and do so again wherever a branch is loaded
+            self._modules = _module_types(self._task)
 
-    def _modules(self) -> dict[str, nn.Module]:
-        parts = {"model": self.state.model, "loss": self.state.loss}
-        return {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+    def _note_modes(self) -> None:
+        if self._task.model.training:
+            self._in_eval = states.modules_in_eval(self._task)
+
+    def _check_structure(self) -> None:
+        """A snapshot holds only values, so it cannot carry a new layer or parameter."""
+        task, known, now = self._task, self._parameters, states.named_parameters(self._task)
+        changed = [n for n in known.keys() | now.keys() if known.get(n) is not now.get(n)]
+        changed += {name for name, _ in _module_types(task).items() ^ self._modules.items()}
+        changed += [
+            f"state.{part}"
+            for part in ("model", "optimizer", "loss")
+            if getattr(self.state, part) is not getattr(task, part)
+        ]
+        if changed:
+            names = ", ".join(sorted(changed)[:4])
+            raise InputError(
+                f"The model's structure changed during training ({names}), "
+                "which forks and checkpoints cannot follow. Make that change before the search, "
+                "and let callbacks change only values. For pruning, call prune.identity first."
+            )
 
     def _model_state(self) -> dict[str, Any]:
-        entries = self.state.model.state_dict(keep_vars=True)
+        entries = self._task.model.state_dict(keep_vars=True)
         return {name: value for name, value in entries.items() if name not in self._job.frozen}
+
+
+def _module_types(task: Task) -> dict[str, type[nn.Module]]:
+    return {name: type(module) for name, module in states.named_modules(task).items()}
 
 
 def _overrides(callback: Callback, event: str) -> bool:
@@ -203,12 +289,3 @@ def _overrides(callback: Callback, event: str) -> bool:
 
 def _plain_state(callback: Callback) -> Mapping[str, Any]:
     return {name: value for name, value in callback.state_dict().items() if is_plain(value)}
-
-
-def _put_buffer(model: nn.Module, path: str, value: Tensor, device: torch.device) -> None:
-    owner, _, name = path.rpartition(".")
-    own = getattr(module := model.get_submodule(owner), name)
-    if own is not None and own.shape == value.shape:
-        own.copy_(value)
-    else:  # a cache that grows with the inputs, such as rotary embeddings keep
-        setattr(module, name, value.to(device, copy=True))

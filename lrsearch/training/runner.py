@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -19,6 +18,7 @@ from lrsearch.core.records import (
     root_arguments,
 )
 from lrsearch.core.seeds import derive_seed
+from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.evaluation import evaluate, evaluation_mode, run_on_each
 from lrsearch.training.job import Job
@@ -115,7 +115,14 @@ class Runner:
             if stack:
                 stack.train_step(batch, seed, window)
             else:
-                run_on_each(wave, batch, seed, job, lambda r, own: r.train_step(own, window))
+                run_on_each(
+                    wave,
+                    batch,
+                    seed,
+                    job,
+                    lambda r, own: r.train_step(own, window),
+                    ("train", step),
+                )
             if time.monotonic() > deadline:
                 break
         if stack:
@@ -134,6 +141,7 @@ class Runner:
         losses: dict[Replica, dict[Kind, tuple[float, ...]]] = {replica: {} for replica in wave}
         for replica in wave:
             replica.check_loss()
+            replica.valid_meter.is_lenient = request.partial
         for kind in request.kinds:
             if not (healthy := [replica for replica in wave if not replica.diverged]):
                 break
@@ -141,6 +149,8 @@ class Runner:
                 scored = evaluate(healthy, self._batch_source.validation(share), "valid", job)
             for replica, pair in zip(healthy, scored, strict=True):
                 valid[replica][kind], losses[replica][kind] = pair
+        if all(replica.diverged or {} in valid[replica].values() for replica in wave):
+            self._look_for_bad_data(wave[0])
         for replica in wave:
             result = EvalResult(
                 replica.branch.id,
@@ -156,6 +166,17 @@ class Runner:
             )
             closes = request.closes and not result.fault
             yield self._close_row(replica, result) if closes else result
+
+    def _look_for_bad_data(self, replica: Replica) -> None:
+        """When no branch has a score, the cause may be a batch rather than their rates."""
+        source = self._batch_source.undivided
+        # A bad gradient shows in the loss only after the optimizer's next step.
+        for last in [*replica.meter.bad_steps, replica.state.step - 1]:
+            for step in range(max(0, last - replica.accumulate), last + 1):
+                check_batch(self._job, source.training(step), "train", step)
+        if not (replica.diverged or replica.has_exploded()):
+            for index, batch in source.validation():
+                check_batch(self._job, batch, "valid", index)
 
     def _close_row(self, replica: Replica, result: EvalResult) -> EvalResult:
         """Start the next row of the history, and tell callbacks if an epoch has ended."""
@@ -193,14 +214,18 @@ class Runner:
     def replica(self, branch: int) -> Replica:
         return next(self._waves([branch]))[0]
 
-    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+    def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
         """The scores of some weights on the "train", "valid" or "test" data."""
         self.place([Branch(-1, None, values)], None)
         replica = self.replica(-1)
         with replica.eval_weights("raw"), torch.no_grad():
-            replica.state.model.load_state_dict(weights)
+            replica.extra.load_export(weights)
+            replica.setter.restore_loss(replica.state)
+            replica.valid_meter.is_lenient = False
             [(scores, _)] = evaluate([replica], self._batch_source.split(split), split, self._job)
         self.drop([-1])
+        for index, batch in () if scores else self._batch_source.split(split):
+            check_batch(self._job, batch, split, index)
         return scores
 
     def _call_hooks(self, replica: Replica, event: str) -> None:

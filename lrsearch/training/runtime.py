@@ -60,7 +60,13 @@ def choose_device(wanted: str, key: str = "device") -> Choice:
 
 
 def choose(
-    study: Study, task: Task, device: Choice, steps: int, batch: Any, width: int
+    study: Study,
+    task: Task,
+    device: Choice,
+    steps: int,
+    batch: Any,
+    width: int,
+    needs_closure: bool,
 ) -> dict[str, Choice]:
     """Decide every `auto`, for epochs of `steps` such batches and about `width` siblings."""
     where = torch.device(device.value)
@@ -78,7 +84,7 @@ def choose(
         "tf32": Choice(where.type == "cuda", "it exists on CUDA only"),
         "stack": _stack(task.model, width),
     }
-    choices = {"device": device, "precision": _precision(study, task, where)}
+    choices = {"device": device, "precision": _precision(study, task, where, needs_closure)}
     for name, rule in rules.items():
         if (setting := getattr(study, name)) == "auto":
             choices[name] = Choice(False, plain) if plain else rule
@@ -93,10 +99,12 @@ def choose(
     return choices | {"threads": _threads(study)}
 
 
-def _precision(study: Study, task: Task, device: torch.device) -> Choice:
-    needs_closure = isinstance(task.optimizer, torch.optim.LBFGS)
+def _precision(study: Study, task: Task, device: torch.device, needs_closure: bool) -> Choice:
     if study.precision == "fp16" and needs_closure:
-        raise StudyError.at(("precision",), "fp16 needs a gradient scaler, which LBFGS cannot use")
+        name = type(task.optimizer).__name__
+        raise StudyError.at(
+            ("precision",), f"fp16 needs a gradient scaler, which {name} cannot use"
+        )
     if study.precision != "auto":
         return Choice(study.precision, "as set")
     if device.type != "cuda":

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from lrsearch.training.forward import components
+from lrsearch.training.forward import ROWS, components
 from lrsearch.training.job import Job
 from lrsearch.training.nested import cloned, map_tensors
+from lrsearch.training.optimizer_state import is_stock
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
+from lrsearch.training.user_code import gradient_hooks
 
 _OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
@@ -30,7 +32,11 @@ def obstacle(job: Job) -> str | None:
     groups = task.optimizer.param_groups
     optimized = {p for group in groups for p in group["params"] if p.requires_grad}
     found = {
-        "it is for SGD, Adam and AdamW only": type(task.optimizer) not in _OPTIMIZERS,
+        "it is for SGD, Adam and AdamW only": type(task.optimizer) not in _OPTIMIZERS
+        or not is_stock(task.optimizer),
+        "some parameters have hooks": any(any(gradient_hooks(p)) for p in optimized),
+        "some parameters share memory": len({p.untyped_storage().data_ptr() for p in optimized})
+        < len(optimized),
         "callbacks and apply functions need a model each": task.callbacks or job.applies,
         "the loss has parameters": isinstance(task.loss, nn.Module) and [*task.loss.parameters()],
         "the parameters differ in type": len({p.dtype for p in task.model.parameters()}) > 1,
@@ -65,11 +71,11 @@ class _Stepper(nn.Module):
     def __init__(self, replica: Replica) -> None:
         super().__init__()
         self.model, self._forward = replica.state.model, replica.forward
-        self.weight: Any = None
+        self.counts: dict[str, Any] = {}
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        output = self._forward(self.model, batch)
-        self.weight = output.pop("weight")
+        output = self._forward.train(self.model, batch)
+        self.counts = {name: output.pop(name) for name in ("weight", ROWS)}
         return output
 
 
@@ -105,7 +111,7 @@ class Stack:
         for group in self._optimizer.param_groups:
             replica, index = group["origin"]
             factor = job.clock.factor(replica.state.step, replica.branch.ramp)
-            group["lr"] = replica.rates[index] * factor
+            group["lr"] = replica.rates.searched[index] * factor
         self._optimizer.step()
         if first.mean.is_due(first.state.step + 1, window):
             self._write_weights()
@@ -114,7 +120,9 @@ class Stack:
             replica.state.step += 1
             replica.mean.observe(replica.state.step, window)
             own = map_tensors(operator.itemgetter(row), output)
-            replica.meter.add(own | {"weight": self._stepper.weight}, replica.forward.sums)
+            replica.meter.add(
+                own | self._stepper.counts, first.forward.sums, replica.state.step - 1
+            )
 
     def write_back(self) -> None:
         self._write_weights()
@@ -125,6 +133,7 @@ class Stack:
             replica, index = group["origin"]
             optimizer = replica.state.optimizer
             optimizer.param_groups[index]["lr"] = group["lr"]
+            replica.rates.note_written()
             parameters = self._groups[self._wave.index(replica)][index]
             sizes = [parameter.numel() for parameter in parameters]
             for key, value in self._optimizer.state[group["params"][0]].items():

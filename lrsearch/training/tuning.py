@@ -1,6 +1,7 @@
 """Choosing a job's precision and fast paths, and turning off those that fail in a dry run."""
 
 import logging
+import math
 import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,10 +11,13 @@ import torch
 
 from lrsearch.core.records import Choice
 from lrsearch.training.batches import BatchSource
-from lrsearch.training.inspection import dry_run, scratch_replicas
 from lrsearch.training.job import Job
+from lrsearch.training.nested import cloned, map_tensors, tensors_in
+from lrsearch.training.randomness import seed_globals
 from lrsearch.training.runtime import RuntimeOptions, choose, configured
+from lrsearch.training.self_check import has_own_code
 from lrsearch.training.stacking import Stack, obstacle
+from lrsearch.training.trials import dry_run, scratch_replica
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +27,9 @@ def tune(
 ) -> tuple[Job, dict[str, Choice]]:
     """The job with its runtime options, and why each was chosen. A resume keeps the `earlier`."""
     study, [batch] = job.study, batch_source.opening(1)
-    choices = choose(study, job.task, device, job.clock.steps_per_epoch, batch, width)
+    choices = choose(
+        study, job.task, device, job.clock.steps_per_epoch, batch, width, job.findings.needs_closure
+    )
     if earlier and torch.device(earlier["device"].value).type == job.runtime.device.type:
         choices |= {
             n: c for n, c in earlier.items() if n != "device" and getattr(study, n) == "auto"
@@ -55,7 +61,22 @@ def _try_stacking(job: Job, batch: Any) -> str | None:
     """vmap cannot branch on a tensor's value, and a stack needs a gradient for each parameter."""
     if reason := obstacle(job):
         return reason
-    stack = Stack(scratch_replicas(job, 2), job)
+    replicas = [scratch_replica(job), scratch_replica(job)]
+    stack = Stack(replicas, job)
+    for parameter in replicas[0].state.model.parameters():  # the stack has its own weights by now
+        parameter.detach().fill_(math.nan)
     stack.train_step(batch, 0, None)
     stack.write_back()
+    if not has_own_code(job.task):
+        return None
+    alone = scratch_replica(job)
+    seed_globals(0, job.runtime.device)
+    alone.train_step(cloned(batch), None)
+    if "loss" in alone.meter.read() and "loss" not in replicas[1].meter.read():
+        return "a function uses the model's parameters directly"
+    ours, theirs = replicas[1].extra.capture(), alone.extra.capture()
+    is_alike = map_tensors(lambda t: t.shape, ours) == map_tensors(lambda t: t.shape, theirs)
+    pairs = zip(tensors_in(ours), tensors_in(theirs), strict=False)
+    if not (is_alike and all(torch.allclose(a, b, rtol=1e-2, atol=1e-4) for a, b in pairs)):
+        return "the model changes its own attributes in a step"
     return None

@@ -1,47 +1,47 @@
-"""From losses to optimizer steps: accumulation, loss scaling and clipping."""
+"""From losses to optimizer steps: accumulation, loss scaling, clipping and closures."""
 
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lrsearch.core.errors import InputError
 from lrsearch.training.job import Job
-from lrsearch.training.nested import cloned
-
-_IMPLEMENTATION_FLAGS = ("fused", "foreach", "capturable")
+from lrsearch.training.nested import cloned, map_tensors
+from lrsearch.training.optimizer_state import group_members, laid_out_like, load_optimizer, regroup
 
 
 class Updater:
     """Owns a branch's optimizer. Accumulated gradients are part of its state."""
 
-    def __init__(self, optimizer: Optimizer, job: Job) -> None:
-        self.optimizer, self._study = optimizer, job.study
-        self._parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    def __init__(
+        self, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], job: Job
+    ) -> None:
+        self.optimizer, self._study, self._findings = optimizer, job.study, job.findings
+        self._named, self._device = parameters, job.runtime.device
         self._scaling = job.runtime.precision == "fp16"
-        self._device_type = job.runtime.device.type
-        self.scaler = torch.amp.GradScaler(self._device_type, enabled=self._scaling)
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
-        self.needs_closure = closure is not None and closure.default is closure.empty
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=self._scaling)
+        self._clears_itself = type(optimizer).zero_grad is not Optimizer.zero_grad
         self.held = 0
+        self.recomputed = 0
         self._divisor: Any = 1
-        self._weight: Any = 0
+        self._weight: Any = None
 
-    def set_rates(self, rates: Sequence[float], factor: float) -> None:
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate * factor
+    @property
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
 
     def backward(self, loss: Tensor, weight: Any, accumulate: int) -> None:
         """Accumulate gradients by each batch's weight, as if the batches were one large batch."""
         if not self.held:
-            self._divisor, self._weight = weight * accumulate, 0
+            self._weight = None
         if self.held or accumulate > 1:
+            if not self.held:
+                self._divisor, self._weight = _or_one(weight) * accumulate, 0
             loss = loss * (weight / self._divisor)
             self._weight = self._weight + weight
-        else:
-            self._weight = self._divisor
         self.held += 1
         (self.scaler.scale(loss) if self._scaling else loss).backward()
 
@@ -49,10 +49,14 @@ class Updater:
         """Make the gradients what the optimizer should see: unscaled first, then clipped."""
         if self._scaling:
             self.scaler.unscale_(self.optimizer)
-        if self._weight is not self._divisor:
+        if self._weight is not None:
+            correction = self._divisor / _or_one(self._weight)
             for parameter in self._parameters:
                 if parameter.grad is not None:
-                    parameter.grad.mul_(self._divisor / self._weight)
+                    parameter.grad.mul_(correction)
+        self._clip()
+
+    def _clip(self) -> None:
         if self._study.clip_norm:
             nn.utils.clip_grad_norm_(self._parameters, self._study.clip_norm)
         if self._study.clip_value:
@@ -62,61 +66,68 @@ class Updater:
         if self._scaling:
             self.scaler.step(self.optimizer)
             self.scaler.update()
-        elif self.needs_closure:
+        elif self._findings.needs_closure:
             self.optimizer.step(self._closure(loss, recompute))
         else:
             self.optimizer.step()
+        if self._clears_itself:
+            self.optimizer.zero_grad()
         self._clear()
 
     def _closure(self, loss: Tensor, recompute: Callable[[], Tensor]) -> Callable[[], Any]:
-        known = [loss]  # the first evaluation has been made already
+        """LBFGS first asks for what is known already. SAM moves the weights before it asks."""
+        parameters, batches = self._parameters, self.held
+        known = [cloned([(p.detach(), p.grad) for p in parameters])]
 
+        @torch.enable_grad()
         def closure() -> Tensor:
-            if known:
-                return known.pop()
+            pairs = list(zip(parameters, known.pop(), strict=True)) if known else []
+            if pairs and all(torch.equal(p, before) for p, (before, _) in pairs):
+                for parameter, (_, gradient) in pairs:
+                    parameter.grad = gradient
+                return loss
+            if batches > 1:
+                raise InputError(
+                    f"{type(self.optimizer).__name__} computes the loss again within a step, which "
+                    "does not go with accumulate. Use larger batches instead."
+                )
             self._clear()
             (again := recompute()).backward()
+            self._clip()
+            self.recomputed += 1
             return again
 
         return closure
 
     def _clear(self) -> None:
         self.held = 0
-        for parameter in self._parameters:
+        for parameter in self._named.values():
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
         gradients = [parameter.grad for parameter in self._parameters]
-        waiting = (self.held, self._divisor, self._weight, gradients) if self.held else None
-        scaler = self.scaler.state_dict()
-        return {"optimizer": self.optimizer.state_dict(), "scaler": scaler, "waiting": waiting}
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "groups": group_members(self.optimizer, self._named),
+            "scaler": self.scaler.state_dict(),
+            "waiting": (self.held, self._divisor, self._weight, gradients) if self.held else None,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if "groups" in state:
+            regroup(self.optimizer, state["groups"], self._named)
         load_optimizer(self.optimizer, state["optimizer"])
         if self._scaling:
-            self.scaler = torch.amp.GradScaler(self._device_type)
+            self.scaler = torch.amp.GradScaler(self._device.type)
             self.scaler.load_state_dict(state["scaler"] or self.scaler.state_dict())
         self._clear()
         if state["waiting"]:
-            self.held, self._divisor, self._weight, gradients = cloned(state["waiting"])
-            for parameter, gradient in zip(self._parameters, gradients, strict=True):
-                parameter.grad = gradient if gradient is None else _like(parameter, gradient)
+            waiting = map_tensors(lambda t: t.to(self._device, copy=True), state["waiting"])
+            self.held, self._divisor, self._weight, gradients = waiting
+            for parameter, saved in zip(self._parameters, gradients, strict=True):
+                parameter.grad = saved if saved is None else laid_out_like(parameter, saved)
 
 
-def load_optimizer(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    """Load a copy of `state` (torch would share its tensors), keeping `fused` and `foreach`."""
-    state = cloned(state)
-    for saved, own in zip(state["param_groups"], optimizer.param_groups, strict=True):
-        saved.update({flag: own[flag] for flag in _IMPLEMENTATION_FLAGS if flag in own})
-    optimizer.load_state_dict(dict(state))
-    for parameter, entries in optimizer.state.items():
-        for name, value in entries.items() if isinstance(entries, dict) else ():
-            if isinstance(value, Tensor) and value.dim() > 1 and value.shape == parameter.shape:
-                entries[name] = _like(parameter, value)
-
-
-def _like(parameter: Tensor, value: Tensor) -> Tensor:
-    """Fused kernels take for granted that gradients and state are laid out like their parameter."""
-    if value.is_sparse or value.stride() == parameter.stride():
-        return value.to(parameter.device)
-    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+def _or_one(weight: Any) -> Any:
+    """A batch without labels has the weight 0, which nothing can be divided by."""
+    return weight + (weight == 0)

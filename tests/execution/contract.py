@@ -155,7 +155,7 @@ def any_weights_are_evaluated_and_no_live_branch_changes(subject):
             executor.place(branches(0.01, 0.1), None)
             executor.train(epoch(1, 0, 1), 3)
             for split in splits:
-                scores = executor.evaluate({"lr": 0.1}, model.state_dict(), split)
+                scores = executor.evaluate({"lr": 0.1}, {"model": model.state_dict()}, split)
                 x, y = map(torch.cat, zip(*getattr(task, f"{split}_loader"), strict=True))
                 assert scores["loss"] == pytest.approx(task.loss(model(x), y).item(), rel=1e-4)
             outcomes.append(numbers(finish(executor, epoch(1, 0, 1))))

@@ -128,7 +128,7 @@ def test_a_worker_that_joins_is_used_from_the_next_fork():
 
 def test_a_worker_evaluates_and_its_loss_changes_no_score():
     task = replace(make_task(), test_loader=batches(40, 16, 2))
-    arguments = {"lr": 0.1}, task.model.state_dict(), "test"
+    arguments = {"lr": 0.1}, {"model": task.model.state_dict()}, "test"
     with pool(backend := FailingBackend(1, nth(2, "evaluate")), task) as executor:
         scores = executor.evaluate(*arguments)
         assert pickle.loads(backend.all[0].reply) == scores

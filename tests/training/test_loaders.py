@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from lrsearch import InputError
 from lrsearch.training.batches import BatchSource
 from tests import tiny
+from tests.training import plain
 
 
 class Noisy(Dataset):
@@ -124,3 +125,64 @@ def test_rungs_use_a_fixed_part_spread_over_the_validation_data():
     batch_source = BatchSource(task, 0, torch.device("cpu"), None)
     for _ in range(2):
         assert [int(batch) for _, batch in batch_source.validation(0.25)] == list(range(0, 40, 4))
+
+
+class Claims(Lengthless):
+    def __init__(self, batches, length):
+        self.batches, self.length = batches, length
+
+    def __len__(self):
+        return self.length
+
+
+@pytest.mark.parametrize("length", [2, 9])
+def test_all_batches_are_used_whatever_the_length_says(length):
+    train, valid = Claims(plain.TRAIN, length), Claims(plain.VALID, length)
+    result = plain.unforked(plain.task_of(train=train, valid=valid))
+    tiny.assert_same_run(result, plain.unforked(plain.task_of()))
+
+
+def test_an_endless_loader_with_a_length_is_cut_there_and_says_so(caplog):
+    class Forever(Claims):
+        def __iter__(self):
+            return itertools.cycle(self.batches)
+
+    result = plain.unforked(
+        plain.task_of(train=Forever(plain.TRAIN, 3), valid=Forever(plain.VALID, 3))
+    )
+    tiny.assert_same_run(result, plain.unforked(plain.task_of(train=plain.TRAIN[:3])))
+    assert "train_loader has the length 3 but no end" in caplog.text
+
+
+class Buckets:
+    """Two batches in even passes and four in odd ones."""
+
+    def set_epoch(self, epoch):
+        self.size = 2 if epoch % 2 else 4
+
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        return iter(torch.arange(8).view(-1, self.size).tolist())
+
+
+@pytest.mark.parametrize("loader", [Buckets(), DataLoader(range(8), batch_sampler=Buckets())])
+def test_passes_of_different_lengths_follow_each_other_whole(loader):
+    task = replace(tiny.make_task(), train_loader=loader)
+
+    def rows(steps):
+        source = BatchSource(task, 0, torch.device("cpu"), None)
+        return [[int(row) for row in source.training(step)] for step in steps]
+
+    whole = rows(range(12))
+    assert [row for batch in whole for row in batch] == [*range(8)] * 4
+    assert rows([9, 2, 6, 7, 11]) == [whole[step] for step in (9, 2, 6, 7, 11)]
+
+
+def test_a_loaders_generators_are_left_as_they_were():
+    generator, data = torch.Generator().manual_seed(3), Noisy()
+    before = generator.get_state(), data.rng.bit_generator.state
+    read(DataLoader(data, 4, shuffle=True, generator=generator), range(4))
+    assert torch.equal(generator.get_state(), before[0])
+    assert data.rng.bit_generator.state == before[1]

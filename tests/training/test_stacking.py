@@ -51,7 +51,7 @@ def test_a_stack_runs_the_model_once_for_all_and_a_diverged_row_harms_no_other()
 
     task, gammas = replace(make_task(lr=0.01), step=step), [0.5, 1, 1e9]
     stacked = greedy(task, stack=True, gammas=gammas, epochs=1)
-    assert sum(calls) == 12 + 1  # and one rehearsal
+    assert sum(calls) == 12  # the trials before training leave no trace
     plain = greedy(task, gammas=gammas, epochs=1)
     assert stacked.history.state.tolist() == plain.history.state.tolist()
     torch.testing.assert_close(stacked.state_dict(), plain.state_dict())

@@ -42,11 +42,15 @@ class RankBatchSource(BatchSource):
         valid = _validation_loader(task.valid_loader, self._shard)
         task = replace(task, train_loader=train, valid_loader=valid)
         super().__init__(task, job.study.seed, job.runtime.device, job.study.valid_steps)
-        self.train_length = whole.train_length
+        self.train_length, self.passes_are_even = whole.train_length, whole.passes_are_even
         self._whole, self._group, self._is_sharded = whole, group, is_sharded(train)
         self._is_warned = not group.leads
         self.validated: list[int] = []
         self.after_validation: Callable[[], None] = lambda: None
+
+    @property
+    def undivided(self) -> BatchSource:
+        return self._whole
 
     def training(self, step: int) -> Share:
         batch = super().training(step)

@@ -1,7 +1,7 @@
 """The leader's executor, whose every call is also made on the other ranks."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partialmethod
 from typing import Any
@@ -10,6 +10,7 @@ from torch import nn
 
 from lrsearch.config.resolved import differences
 from lrsearch.core.errors import InputError
+from lrsearch.core.protocols import Export
 from lrsearch.core.records import EvalResult, Kind, Scores, TrainRequest, Values
 from lrsearch.execution.local import evaluate_once
 from lrsearch.execution.ranks.batches import RankBatchSource, is_sharded
@@ -20,9 +21,9 @@ from lrsearch.training.batches import BatchSource
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.inspection import fingerprint
 from lrsearch.training.job import Job
+from lrsearch.training.optimizer_state import load_optimizer
 from lrsearch.training.replica import Replica
 from lrsearch.training.runner import Runner
-from lrsearch.training.updater import load_optimizer
 
 
 class RankRunner(Runner):
@@ -88,7 +89,7 @@ class RankExecutor:
                     raise
         self._runner.close()
 
-    def evaluate(self, values: Values, weights: Mapping[str, Any], split: str) -> Scores:
+    def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
         """On the leader alone, so any loader or metric works. The others wait in `serve`."""
         return evaluate_once(self._job, self._batch_source, values, weights, split)
 

@@ -7,6 +7,7 @@ import torch
 
 from lrsearch.core.records import Scores
 from lrsearch.execution.ranks.group import ProcessGroup
+from lrsearch.training.job import Job
 from lrsearch.training.meter import Meter, Postprocess
 from lrsearch.training.nested import to_host
 
@@ -23,19 +24,20 @@ class RankMeter(Meter):
         self,
         metrics: Mapping[str, Any],
         postprocess: Postprocess | None,
-        device: torch.device,
+        job: Job,
+        is_training: bool,
         group: ProcessGroup,
     ) -> None:
-        super().__init__(metrics, postprocess, device)
+        super().__init__(metrics, postprocess, job, is_training)
         self._group = group
         self.own: Mapping[str, Any] | None = None
 
-    def add(self, output: Mapping[str, Any], is_sum: bool = False) -> None:
+    def add(self, output: Mapping[str, Any], is_sum: bool = False, step: int = 0) -> None:
         own, self.own = self.own, None
         if own is None:
-            super().add(output, is_sum)
+            super().add(output, is_sum, step)
         elif own:  # in fp16, the weight of a batch that was skipped is 0
-            super().add({**own, "weight": own["weight"] * (output["weight"] > 0)}, is_sum)
+            super().add({**own, "weight": own["weight"] * (output["weight"] > 0)}, is_sum, step)
 
     def read(self) -> Scores:
         own = to_host(super().state_dict())
@@ -56,6 +58,8 @@ class RankMeter(Meter):
 
     def _merged(self, states: Sequence[State], is_final: bool) -> State:
         merged: State = {"sums": {}, "weights": {}, "metrics": {}}
+        for part in ("undefined", "batches"):
+            merged[part] = [item for state in states for item in state[part]]
         for state in states:
             for part in ("sums", "weights"):
                 for name, value in state[part].items():

@@ -53,10 +53,9 @@ class RankReplica(Replica):
         if job.study.sync_batchnorm:
             synchronize_norms(task.model, group, device)
         super().__init__(task, job, setter)
-        self.meter = RankMeter(job.train_metrics, task.postprocess, device, group)
-        self.valid_meter = RankMeter(job.valid_metrics, task.postprocess, device, group)
+        self.meter = RankMeter(job.train_metrics, task.postprocess, job, True, group)
+        self.valid_meter = RankMeter(job.valid_metrics, task.postprocess, job, False, group)
         self._group, self._step = group, _Step(task)
-        self._parameters = list(self._step.parameters())
         self._wrapped: tuple[list[bool], DistributedDataParallel] | None = None
         self._is_whole = False
         self._has_weight = torch.ones((), dtype=torch.bool, device=device)
@@ -75,17 +74,14 @@ class RankReplica(Replica):
                 "Some parameters get no gradient in a step: set find_unused_parameters to true."
             ) from error
 
-    def run_forward(self, model: Any) -> dict[str, Any]:
-        if not torch.is_grad_enabled():
-            return super().run_forward(model)
+    def train_forward(self, batch: Any) -> dict[str, Any]:
         own: dict[str, Any] = {}
 
         def compute() -> Tensor:
             self._seed(None if self._is_whole else self._group.rank)  # dropout differs by share
-            own.update(Replica.run_forward(self, model))
+            with self._job.runtime.autocast():
+                own.update(self.forward.train(self.net, batch, is_exact=True))
             self._seed(None)  # but callbacks must draw the same numbers on every rank
-            if "loss" not in own:
-                raise InputError(f"The step gave no 'loss' in training, only {list(own)}.")
             return own["loss"]
 
         self._group.check()
@@ -113,14 +109,14 @@ class RankReplica(Replica):
     def _guard_gradients(self) -> None:
         """Zero the NaN gradients of a share with no weight, such as one that is all padding."""
         has_weight = self._has_weight
-        for parameter in self._parameters:
+        for parameter in self._parameters.values():
             if parameter.requires_grad and parameter not in self._guarded:
                 self._guarded.add(parameter)
                 parameter.register_hook(lambda g: g if g.is_sparse else g.where(has_weight, 0))
 
     def _parallel(self) -> DistributedDataParallel:
         """DDP fixes the parameters that learn when it is made, but a callback may unfreeze more."""
-        flags = [parameter.requires_grad for parameter in self._parameters]
+        flags = [parameter.requires_grad for parameter in self._parameters.values()]
         if self._wrapped is None or self._wrapped[0] != flags:
             self._wrapped = None
             options: dict[str, Any] = {
@@ -141,9 +137,9 @@ class RankReplica(Replica):
         self.diverged = any(self._group.gather(self.diverged))
 
     @contextmanager
-    def eval_weights(self, kind: Kind, changes_buffers: bool = False) -> Iterator[None]:
+    def eval_weights(self, kind: Kind) -> Iterator[None]:
         """Each rank has gathered its own BatchNorm statistics. All validate with the leader's."""
-        with super().eval_weights(kind, changes_buffers):
+        with super().eval_weights(kind):
             model = self.state.model
             kept = model.state_dict(keep_vars=True).keys()
             self._group.copy_from_leader([b for name, b in model.named_buffers() if name in kept])

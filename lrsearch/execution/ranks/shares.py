@@ -4,9 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from lrsearch.training.nested import map_tensors, sample_count
+from lrsearch.training.nested import holds_samples, map_tensors, sample_count
 
 
 class Share(NamedTuple):
@@ -51,10 +49,4 @@ def _cut(batch: Any, part: slice, count: int) -> Any:
             return leaf[part]
         raise _IndivisibleError
 
-    return map_tensors(rows, batch, rows, lambda x: x is not batch and _holds_samples(x, count))
-
-
-def _holds_samples(items: list[Any] | tuple[Any, ...], count: int) -> bool:
-    """Whether a list has an item for each sample, rather than several fields of all of them."""
-    are_fields = all(isinstance(i, Tensor) and i.shape[:1] == (count,) for i in items)
-    return len(items) == count and not are_fields and not hasattr(items, "_fields")
+    return map_tensors(rows, batch, rows, lambda x: x is not batch and holds_samples(x, count))

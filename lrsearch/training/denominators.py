@@ -1,0 +1,142 @@
+"""What a batch's loss is a mean over, found by watching the torch calls that compute it.
+
+Batch means add up to the mean of the whole set only if each is weighted by its own denominator.
+That is seldom the number of rows: it is the targets that are not ignored, the sum of their class
+weights, the graphs in the batch or the tokens under a mask.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_BY_CLASS = {"cross_entropy", "nll_loss"}
+_BY_ELEMENT = {
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss"),
+}
+_ADDITIONS = {"add", "add_", "__radd__", "__iadd__", "sub", "sub_", "__rsub__", "__isub__"}
+_SCALINGS = {"mul", "mul_", "__rmul__", "__imul__", "neg", "float", "double", "to", "squeeze"}
+_DIVISIONS = {"div", "div_", "__truediv__", "__itruediv__", "true_divide"}
+_WATCHED = _BY_CLASS | _BY_ELEMENT | _ADDITIONS | _SCALINGS | _DIVISIONS | {"mean", "sum"}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How one number was made from many: a mean over `count`, or with no count, a sum.
+
+    `function` names the loss function of torch that did it, if one did.
+    """
+
+    count: Any = None
+    function: str | None = None
+    ignore_index: int | None = None
+    is_ratio: bool = False
+
+
+class ReductionWatcher(TorchFunctionMode):
+    """Follows means and sums through the arithmetic on single numbers that comes after them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._found: dict[int, tuple[Tensor, Reduction]] = {}
+        self._rows_are_gone = False
+        self.first_loss: Reduction | None = None
+
+    def reduction_of(self, value: Any) -> Reduction | None:
+        return self._found[id(value)][1] if id(value) in self._found else None
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
+            return result
+        name = getattr(function, "__name__", "")
+        if name in _WATCHED and isinstance(result, Tensor) and args:
+            if reduction := self._follow(name, result, args, kwargs or {}):
+                self._found[id(result)] = result, reduction
+            else:
+                self._found.pop(id(result), None)
+        return result
+
+    def _follow(self, name: str, result: Tensor, args: Any, kwargs: Any) -> Reduction | None:
+        if name in _BY_CLASS or name in _BY_ELEMENT:
+            reduction = _of_loss(name, args, kwargs)
+            self.first_loss = self.first_loss or reduction
+            return None if result.dim() else reduction
+        if result.dim():
+            if name in ("mean", "sum"):  # a later mean would be over classes, say, not over rows
+                dims = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
+                self._rows_are_gone |= 0 in (dims if isinstance(dims, Sequence) else [dims])
+            return None
+        own = self.reduction_of(args[0])
+        if name in ("mean", "sum") and args[0].dim():
+            count = args[0].numel() if name == "mean" else None
+            return None if self._rows_are_gone else Reduction(count)
+        other = args[1] if len(args) > 1 else None
+        if name in _DIVISIONS:
+            return _divided(own, other)
+        if name in _ADDITIONS and isinstance(other, Tensor) and isinstance(args[0], Tensor):
+            return _added(own, self.reduction_of(other))
+        theirs = self.reduction_of(other)
+        return None if own and theirs else own or theirs
+
+    @contextmanager
+    def outside_of(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        """Watch, but not inside these modules."""
+        with ExitStack() as stack:
+            for module in modules:
+                stop = module.register_forward_pre_hook(lambda *_: self.__exit__(None, None, None))
+                go_on = module.register_forward_hook(self._enter_again, always_call=True)
+                stack.callback(stop.remove)
+                stack.callback(go_on.remove)
+            with self:
+                yield
+
+    def _enter_again(self, *_: Any) -> None:
+        self.__enter__()
+
+
+def _of_loss(name: str, args: Any, kwargs: Any) -> Reduction:
+    inputs, targets = args[:2]
+    ignored = kwargs.get("ignore_index")
+    if (how := kwargs.get("reduction")) != "mean":
+        return Reduction(len(inputs) if how == "batchmean" else None, name, ignored)
+    if name in _BY_ELEMENT:
+        return Reduction(max(inputs.numel(), targets.numel()), name)
+    if targets.is_floating_point():  # probabilities of the classes
+        return Reduction(inputs.numel() // inputs.shape[min(1, inputs.dim() - 1)], name)
+    if (weights := kwargs.get("weight")) is not None:
+        is_counted = targets != ignored
+        return Reduction((weights[targets.long() * is_counted] * is_counted).sum(), name, ignored)
+    count = (targets != ignored).sum()  # a tensor, since reading it would make a GPU wait
+    return Reduction(count, name, ignored)
+
+
+def _divided(own: Reduction | None, divisor: Any) -> Reduction | None:
+    """A sum over a count is a mean. A mean over anything is still a mean over the same."""
+    if own is None or (own.count is not None and not own.is_ratio):
+        return own
+    if isinstance(divisor, Tensor):
+        divisor = divisor.detach()
+    elif not isinstance(divisor, int | float | np.number):
+        return None
+    return replace(own, count=divisor if own.count is None else own.count * divisor, is_ratio=True)
+
+
+def _added(one: Reduction | None, other: Reduction | None) -> Reduction | None:
+    """A total goes by its main term. The others are taken for penalties, as on the weights."""
+    if one and other and one.count is None and other.count is None:
+        return one if one.function else other
+    means = [each for each in (one, other) if each and each.count is not None]
+    if main := [m for m in means if m.function] or [m for m in means if m.is_ratio]:
+        return replace(main[0], is_ratio=False)
+    if not (one and other):
+        return None
+    return means[0] if all(mean.count == means[0].count for mean in means) else None

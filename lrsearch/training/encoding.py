@@ -1,0 +1,144 @@
+"""Any attribute's value as plain data that a checkpoint can hold, and back.
+
+An encoded value is a number, text or None, or a tuple whose first item says what it stands for.
+Decoding changes lists, dicts and objects in place, so whatever else refers to them stays right.
+What cannot be encoded, such as a function or an open file, is "opaque" and is left as it is.
+"""
+
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lrsearch.training.optimizer_state import refill
+from lrsearch.training.randomness import GENERATORS, generator_state, set_generator_state
+from lrsearch.training.user_code import holds_state
+
+OPAQUE = ("opaque",)
+_ATOMS = frozenset({bool, int, float, str, type(None)})
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
+_DICTS = (dict, OrderedDict, defaultdict, Counter)
+_DEEPEST = 12
+
+
+class Encoder:
+    """`known` are objects that are saved elsewhere; they are encoded by name."""
+
+    def __init__(self, known: Mapping[str, Any], device: torch.device) -> None:
+        self._names, self._device = {id(value): name for name, value in known.items()}, device
+        self._open: list[int] = []
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return ("id", self._names[value]) if value in self._names else value
+        if id(value) in self._names:
+            return "known", self._names[id(value)]
+        if id(value) in self._open or len(self._open) > _DEEPEST:
+            return OPAQUE
+        self._open.append(id(value))
+        try:
+            return self._compound(value)
+        finally:
+            self._open.pop()
+
+    def _compound(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (Tensor, nn.Parameter):
+            return "tensor", value, value.is_cpu and self._device.type != "cpu"
+        if kind in _SEQUENCES.values():
+            return kind.__name__, [self(item) for item in value], getattr(value, "maxlen", None)
+        if kind is torch.Size:
+            return "size", list(value)
+        if kind in _DICTS:
+            pairs = [(self(key), self(item)) for key, item in value.items()]
+            return OPAQUE if any(key is OPAQUE for key, _ in pairs) else ("dict", pairs)
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
+            raw = torch.from_numpy(np.array(value).reshape(-1).view(np.uint8))
+            return "numpy", raw, value.dtype.str, list(value.shape), kind is np.ndarray
+        if isinstance(value, GENERATORS) and kind is not random.SystemRandom:
+            return "generator", self(generator_state(value))
+        return ("object", self.attributes(value)) if holds_state(value) else OPAQUE
+
+    def attributes(self, holder: Any, without: Collection[str] = ()) -> dict[str, Any]:
+        items = vars(holder).items()
+        return {n: self(v) for n, v in items if not (n in without or n.endswith("_hooks"))}
+
+
+class Decoder:
+    def __init__(self, known: Mapping[str, Any], device: torch.device) -> None:
+        self._known, self._device = known, device
+        self._tensors: dict[int, Tensor] = {}
+
+    def __call__(self, saved: Any, current: Any = None) -> Any:
+        """The value to put in the place of `current`, which is reused where it can be."""
+        if not isinstance(saved, tuple):
+            return saved
+        match saved:
+            case "known", name:
+                return self._known.get(name, current)
+            case "id", name:
+                return id(self._known[name])
+            case "tensor", tensor, is_on_host:
+                if id(tensor) not in self._tensors:
+                    self._tensors[id(tensor)] = self._tensor(tensor, is_on_host, current)
+                return self._tensors[id(tensor)]
+            case "size", sizes:
+                return torch.Size(sizes)
+            case "dict", pairs:
+                target = current if type(current) in _DICTS else {}
+                keys = [self(key) for key, _ in pairs]
+                items = [
+                    self(item, target.get(k)) for k, (_, item) in zip(keys, pairs, strict=True)
+                ]
+                return refill(target, dict(zip(keys, items, strict=True)))
+            case "numpy", raw, dtype, shape, is_array:
+                array = raw.numpy().view(dtype).reshape(shape)
+                if type(current) is np.ndarray and np.array_equal(current, array):
+                    return current
+                return array.copy() if is_array else array[()]
+            case "generator", state if isinstance(current, GENERATORS):
+                set_generator_state(current, self(state, generator_state(current)))
+            case "object", attributes if holds_state(current):
+                self.attributes(current, attributes)
+            case kind, items, longest if kind in _SEQUENCES:
+                return self._sequence(_SEQUENCES[kind], items, longest, current)
+        return current
+
+    def attributes(self, holder: Any, saved: Mapping[str, Any]) -> None:
+        own = vars(holder)
+        for name, value in saved.items():
+            if name in own or not _needs_object(value):
+                own[name] = self(value, own.get(name))
+
+    def _tensor(self, saved: Tensor, is_on_host: bool, current: Any) -> Tensor:
+        if not isinstance(current, Tensor):
+            return saved.detach().to("cpu" if is_on_host else self._device, copy=True)
+        saved = saved.detach().to(current.device)
+        is_alike = (current.shape, current.dtype) == (saved.shape, saved.dtype)
+        if is_alike and current.layout == saved.layout == torch.strided and current.is_leaf:
+            if torch.equal(current, saved):  # it may be a view of a parameter, and must stay one
+                return current
+            if isinstance(current, nn.Parameter):
+                current.detach().copy_(saved)
+                return current
+        return saved.clone()
+
+    def _sequence(self, kind: Any, saved: list[Any], longest: int | None, current: Any) -> Any:
+        old = list(current) if type(current) is kind else []
+        if kind is set and any(map(_needs_object, saved)):
+            return current
+        items = [self(x, old[i] if i < len(old) else None) for i, x in enumerate(saved)]
+        if type(current) is not kind or kind is tuple:
+            return deque(items, longest) if kind is deque else kind(items)
+        current.clear()
+        (current.update if kind is set else current.extend)(items)
+        return current
+
+
+def _needs_object(saved: Any) -> bool:
+    """Whether this can be decoded only into an object that exists already."""
+    return isinstance(saved, tuple) and saved[0] in ("opaque", "object", "generator")

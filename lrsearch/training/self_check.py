@@ -1,0 +1,281 @@
+"""The check before training: that a search of this task can give what its own loop would.
+
+It runs the first training batch a few times. Whatever it changes in the caller's objects and
+variables is put back. An error of the user's own is left for training to show.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from lrsearch.core.errors import InputError
+from lrsearch.task import Task
+from lrsearch.training import state
+from lrsearch.training.copying import copy_task
+from lrsearch.training.forward import Forward
+from lrsearch.training.job import Job
+from lrsearch.training.memory import is_out_of_memory
+from lrsearch.training.nested import cloned, map_tensors, tensors_in, to_host
+from lrsearch.training.optimizer_state import is_stock
+from lrsearch.training.randomness import seed_globals
+from lrsearch.training.replica import Replica
+from lrsearch.training.rollback import Rollback
+from lrsearch.training.trials import dry_run, scratch_replica, simplified
+from lrsearch.training.user_code import closure_cells, global_names, gradient_hooks
+
+Outcome = Mapping[str, Tensor | None]
+"""What a trial computed, by a name that fits into a message."""
+
+_REPEATS = 8
+"""A difference must show this often, and far exceed the noise between repeats, to be a fault."""
+_ROUNDING = 1e-5
+_RATES = (1e-3, 4e-3)
+_USE_THE_ARGUMENT = "In a step, use the `model` that it is given; in a module, use `self`."
+
+
+class _InconclusiveError(Exception):
+    """The user's code raised, perhaps only for want of its callbacks."""
+
+
+def has_own_code(task: Task) -> bool:
+    """Whether more runs than torch's and lrsearch's own layers, losses and optimizers."""
+    modules = state.named_modules(task).values()
+    parts = [*map(type, modules), *([] if isinstance(task.loss, nn.Module) else [task.loss])]
+    attributes = [pair for module in modules for pair in vars(module).items()]
+    return (
+        bool(task.step or task.eval_step)
+        or not is_stock(task.optimizer)
+        or not all(
+            str(getattr(p, "__module__", "")).startswith(("torch.nn", "lrsearch.")) for p in parts
+        )
+        or any(value if name.endswith("_hooks") else callable(value) for name, value in attributes)
+        or any(any(gradient_hooks(p)) for p in state.named_parameters(task).values())
+    )
+
+
+def rollback_for(task: Task) -> Rollback:
+    names = ("model", "optimizer", "loss", "step", "eval_step")
+    buffers = [b for module in state.named_modules(task).values() for b in module.buffers(False)]
+    tensors = [*state.named_parameters(task).values(), *buffers]
+    return Rollback({name: getattr(task, name) for name in names}, tensors)
+
+
+def self_check(original: Task, job: Job, batch: Any, rollback: Rollback) -> None:
+    """Raise InputError unless copies train as `original` does. `rollback` is the original's."""
+    job = simplified(job)
+    try:
+        _check_copy(original, job, batch, rollback)
+        _check_snapshot(job, batch, rollback)
+        if not is_stock(job.task.optimizer):
+            _check_rate(job, batch)
+    except _InconclusiveError:
+        pass
+
+
+def check_callbacks(original: Task, job: Job) -> None:
+    """Callbacks do not run in the check, but their code shows if they go past the branch."""
+    own = [*state.named_modules(original).values(), *state.named_parameters(original).values()]
+    callers = {id(part) for part in (*own, original.optimizer)}
+    for callback in job.task.callbacks:
+        for hook in (
+            getattr(type(callback), n)
+            for n in dir(callback)
+            if n.startswith("on_") and hasattr(type(callback), n)
+        ):
+            if not isinstance(hook, FunctionType):
+                continue
+            used = {name: cell.cell_contents for name, cell in closure_cells(hook)}
+            for name, value in (
+                used | {n: hook.__globals__[n] for n in global_names(hook)}
+            ).items():
+                if id(value.optimizer if isinstance(value, LRScheduler) else value) in callers:
+                    job.findings.warn(
+                        f"{type(callback).__name__} uses your own `{name}`, but the search trains "
+                        "copies. To act on a branch, use state.model, state.optimizer and "
+                        "state.loss, or keep the object as an attribute of the callback."
+                    )
+
+
+def _check_copy(original: Task, job: Job, batch: Any, rollback: Rollback) -> None:
+    parameters = state.named_parameters(original)
+    if any(map(nn.parameter.is_lazy, parameters.values())):  # running it would give them shapes
+        return
+    device = next(iter(parameters.values())).device
+    if device.type != "cpu" and device != job.runtime.device:
+        return
+    batch = map_tensors(
+        lambda t: t.to(device), batch, lambda x: cloned(x).to(device) if hasattr(x, "to") else x
+    )
+
+    def trial() -> tuple[Outcome, Outcome]:
+        rollback.restore()
+        twin = copy_task(original)
+        with _users_errors():
+            wanted = _gradients(original, job, batch, device)
+        rollback.restore()
+        try:
+            with _poisoned(original):
+                return wanted, _gradients(twin, job, batch, device)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise _InconclusiveError from error
+            return wanted, {f"an error ({type(error).__name__}: {error})": torch.ones(())}
+
+    if found := _lasting_difference(trial, _ROUNDING):
+        name, got = found
+        if any(value is not None and not value.isfinite().all() for value in got.values()):
+            raise InputError(
+                "Each branch trains its own copy of the model, but that copy still computes with "
+                "your original's weights. Some function reaches them through a global variable or "
+                f"another object. {_USE_THE_ARGUMENT}"
+            )
+        raise InputError(
+            f"Each branch trains its own copy of the model, but a copy differs from the original "
+            f"in {name}. Look for what copy.deepcopy loses: a __deepcopy__ or __getstate__, or a "
+            "tensor that is computed from a parameter outside forward."
+        )
+
+
+def _gradients(task: Task, job: Job, batch: Any, device: torch.device) -> Outcome:
+    parameters = state.named_parameters(task)
+    for parameter in parameters.values():
+        parameter.grad = None
+    state.start_training(task, state.modules_in_eval(task))
+    seed_globals(job.study.seed, device)
+    with job.runtime.autocast() if device == job.runtime.device else nullcontext():
+        output = Forward(task, job.findings).train(task.model, cloned(batch))
+    output["loss"].backward()
+    predictions = enumerate(tensors_in(output.get("predictions")))
+    found: dict[str, Tensor | None] = {f"output {i}": tensor for i, tensor in predictions}
+    found |= {f"the gradient of {name}": p.grad for name, p in parameters.items()}
+    return to_host({"the loss": output["loss"]} | found)
+
+
+@contextmanager
+def _poisoned(task: Task) -> Iterator[None]:
+    """Let the trained parameters read as NaN, which shows in all that is computed from them."""
+    trained = [
+        p for group in task.optimizer.param_groups for p in group["params"] if p.requires_grad
+    ]
+    pairs = [(p, p.data) for p in trained if type(p) is nn.Parameter and p.layout == torch.strided]
+    try:
+        for parameter, data in pairs:
+            parameter.data = data.new_full((), math.nan).expand_as(data)
+        yield
+    finally:
+        for parameter, data in pairs:
+            parameter.data = data
+
+
+def _check_snapshot(job: Job, batch: Any, rollback: Rollback) -> None:
+    """A second step must not depend on whether it is taken in the same replica or in another."""
+    changed: list[str] = []
+
+    def step(replica: Replica) -> Outcome:
+        rollback.restore_generators()
+        seed_globals(job.study.seed, job.runtime.device)
+        replica.meter.reset()
+        with _users_errors():
+            replica.train_step(cloned(batch), None)
+        loss = torch.tensor(replica.meter.mean("loss") or 0.0, dtype=torch.float64)
+        return {"the loss": loss, **state.named_parameters(replica.state)}
+
+    def trial() -> tuple[Outcome, Outcome]:
+        rollback.restore()
+        step(replica := scratch_replica(job))
+        snapshot, branch = replica.snapshot(), replica.branch
+        wanted = to_host(step(replica))
+        changed[:] = rollback.changes()
+        del replica
+        other = scratch_replica(job)
+        try:
+            other.load_branch(branch, snapshot)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise _InconclusiveError from error
+            raise InputError(
+                f"The task cannot load its own state ({type(error).__name__}: {error}), which "
+                "forks need. Make load_state_dict of the model and optimizer take their state_dict."
+            ) from error
+        return wanted, to_host(step(other))
+
+    found = _lasting_difference(trial, 0)
+    if shared := [name for name in changed if name.startswith(("model.", "optimizer.", "loss."))]:
+        raise InputError(
+            f"Each branch trains its own copy of the task, but training a copy changes your "
+            f"original's {shared[0]}. {_USE_THE_ARGUMENT} Give a scheduler as the envelope."
+        )
+    if found:
+        cause = "an iterator, or another object of a library"
+        raise InputError(
+            f"A training step depends on state that a fork or a resume would lose: "
+            f"{', '.join(dict.fromkeys(changed[:3])) or 'perhaps ' + cause}. Keep it in the model "
+            "or the loss, as a submodule, a buffer or a plain attribute, or in a callback."
+        )
+
+
+def _check_rate(job: Job, batch: Any) -> None:
+    """Some optimizers wait a few steps before they move, and then this shows nothing."""
+
+    def weights(steps: int, lr: float) -> Outcome:
+        seed_globals(job.study.seed, job.runtime.device)
+        with _users_errors():
+            return to_host(state.named_parameters(dry_run(job, batch, steps, lr).state))
+
+    low, high = (weights(2, lr) for lr in _RATES)
+    is_finite = all(each is not None and each.isfinite().all() for each in low.values())
+    if is_finite and not _gap(low, high)[0] and _gap(low, weights(0, _RATES[0]))[0]:
+        raise InputError(
+            f"{type(job.task.optimizer).__name__} takes the same steps whatever the `lr` of its "
+            "param_groups, so there is nothing to search. If it wraps another optimizer, set "
+            "self.param_groups = inner.param_groups. If it has its own schedule, give that as the "
+            "envelope."
+        )
+
+
+@contextmanager
+def _users_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _InconclusiveError from error
+
+
+def _lasting_difference(
+    trial: Callable[[], tuple[Outcome, Outcome]], tolerance: float
+) -> tuple[str, Outcome] | None:
+    """Where a trial's two outcomes differ, and the second of them; None if it may be noise."""
+    first, noise = None, 0.0
+    for _ in range(_REPEATS):
+        pair = trial()
+        gap, name = _gap(*pair)
+        if first:
+            noise = max(noise, _gap(first[0], pair[0])[0], _gap(first[1], pair[1])[0])
+        if gap <= max(tolerance, 100 * noise):
+            return None
+        first = first or pair
+    return name, pair[1]
+
+
+def _gap(one: Outcome, other: Outcome) -> tuple[float, str]:
+    """The largest difference, relative to the largest value, and its name."""
+    gaps, scale = {"": 0.0}, 0.0
+    for name in other | dict(one):  # type: ignore[operator]
+        a, b = one.get(name), other.get(name)
+        if a is None or b is None or a.shape != b.shape:
+            gaps[name] = 0.0 if a is b else math.inf
+            continue
+        a, b = a.to_dense(), b.to_dense()
+        if not torch.equal(a, b):
+            a, b = (t if t.is_complex() else t.double() for t in (a, b))
+            is_alike = torch.equal(a.isnan(), b.isnan())
+            gaps[name] = float((a - b).nan_to_num().abs().max()) if is_alike else math.inf
+            scale = max(scale, float(a.nan_to_num(0, 0, 0).abs().max()))
+    name = max(gaps, key=gaps.__getitem__)
+    return gaps[name] / (scale or 1), name
