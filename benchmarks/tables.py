@@ -4,6 +4,7 @@
 
 pandas only reads the file. lrsearch builds the whole task: it reads, splits and standardizes.
 Each load has a fresh process with the same imports. Memory is the peak above those imports.
+Time is CPU time over all threads, which other work on the machine disturbs less than the clock.
 """
 
 import argparse
@@ -44,7 +45,7 @@ def write(path, rows, digits, texts, csv):
 
 
 def load(reader, path, csv):
-    """Seconds and megabytes."""
+    """CPU seconds and megabytes."""
     import pandas as pd
     import torch
 
@@ -58,12 +59,12 @@ def load(reader, path, csv):
     data = {"name": "table", "path": path.name, "target": "target"}
     study = Study(epochs=1, data=data, model="mlp")
     torch.optim.AdamW([torch.zeros(1)])  # the first optimizer imports much of torch
-    before, began = peak(), time.perf_counter()
+    before, began = peak(), time.process_time()
     if reader == "pandas":
         pd.read_csv(path, **csv)
     else:
         build_task(study, path.parent)
-    return time.perf_counter() - began, peak() - before
+    return time.process_time() - began, peak() - before
 
 
 def in_new_process(function, *arguments, **keywords):

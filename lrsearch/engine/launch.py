@@ -105,7 +105,7 @@ def _run(
         study = _restore_from_mirror(order, study, fold)
         observers += build_trackers(study, base, fold, lambda: stopper.signal)
     stored = StoredRun.read(folder) if is_run(folder) else None
-    earlier = (like := stored or order.like) and like.info
+    earlier = like.info if (like := stored or order.like) else None
     if (
         not earlier and fold
     ):  # all folds read a table as the first did, but choose their own options

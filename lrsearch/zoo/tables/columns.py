@@ -148,6 +148,7 @@ def _filled(sheet: Sheet, name: str) -> tuple[Any, Any]:
 def _plain_numbers(sheet: Sheet, name: str, held: ColumnType) -> Numbers | None:
     """The values of an ordinary column, at Arrow's speed. None if a cell needs a closer look."""
     cells = sheet.cells(name)
+    values: Numbers | None
     if not is_text(cells):
         values = np.asarray(cells, dtype=np.float64)
     else:

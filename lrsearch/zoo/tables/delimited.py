@@ -43,7 +43,7 @@ def read_delimited(
     """The `expected` column names tell the header from any title above it."""
     text = open_text(file, encoding, errors="surrogateescape")
     blocks = _blocks(text, path)
-    first = next(blocks, (1, ""))[1]
+    lines, first = next(blocks, (range(0), ""))
     heads = {
         each: list(itertools.islice(_records(first, each), HEADER_ROWS))
         for each in delimiter or _DELIMITERS
@@ -54,16 +54,16 @@ def read_delimited(
     if text.encoding == "cp1252" and not encoding:
         body.note("is not UTF-8 and was read as Windows-1252; data.encoding changes that.")
     body.note_titles(heads[delimiter])
-    for start, block in itertools.chain([(line + 1, rest)], blocks):
-        if table := _parse_regular(block, delimiter, body.names):
-            body.add_table(table, np.arange(start, start + table.num_rows))
+    for numbers, block in itertools.chain([(lines[line:], rest)], blocks):
+        if table := _parse_regular(block, len(numbers), delimiter, body.names):
+            body.add_table(table, np.arange(numbers.start, numbers.stop))
         else:
-            body.add_records(_records(block, delimiter, start, path))
+            body.add_records(_records(block, delimiter, numbers.start, path))
     return body.finish(delimiter)
 
 
-def _blocks(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:
-    """Runs of whole rows, each with the number of its first line."""
+def _blocks(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[range, str]]:
+    """Runs of whole rows, each with the numbers of its lines."""
     line = 1
     while True:
         try:
@@ -77,10 +77,11 @@ def _blocks(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[int, str]]:
             line += error.object.count("\n", 0, error.start) if isinstance(error.object, str) else 0
             name = text.encoding.upper().replace("_", "-").replace("ASCII", "UTF-8")
             raise InputError(f"{path}:{line}: is not {name} text; set data.encoding") from None
-        for character in _INVISIBLE:
+        for character in filter(block.__contains__, _INVISIBLE):
             block = block.replace(character, "")
-        yield line, block if block.endswith("\n") else block + "\n"
-        line += block.count("\n")
+        block += "" if block.endswith("\n") else "\n"
+        yield (lines := range(line, line + block.count("\n"))), block
+        line = lines.stop
 
 
 def _rest_of_quote(text: Iterable[str]) -> str:
@@ -93,7 +94,7 @@ def _rest_of_quote(text: Iterable[str]) -> str:
     return "".join(lines)
 
 
-def _parse_regular(block: str, delimiter: str, names: Sequence[str]) -> Any:
+def _parse_regular(block: str, lines: int, delimiter: str, names: Sequence[str]) -> Any:
     """Arrow's fast parse, if each line is one ordinary row. Else None."""
     if delimiter == " " and any(each in f"\n{block}" for each in ("  ", "\t", " \n", "\n ")):
         return None
@@ -107,11 +108,13 @@ def _parse_regular(block: str, delimiter: str, names: Sequence[str]) -> Any:
                 use_threads=False, block_size=len(raw) + 1, column_names=columns
             ),
             pyarrow.csv.ParseOptions(delimiter=delimiter),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string())),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(columns, pa.string())
+            ),
         )
     except pa.ArrowInvalid:
         return None
-    if table.num_rows != raw.count(b"\n") or table.columns[-1][-1].as_py().endswith("\n"):
+    if table.num_rows != lines or table.columns[-1][-1].as_py().endswith("\n"):
         return None
     if not block.isascii() or any(space in block for space in " \t" if space != delimiter):
         table = pa.table(list(map(pc.utf8_trim_whitespace, table.columns)), columns)

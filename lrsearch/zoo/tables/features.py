@@ -119,7 +119,12 @@ class OneHot:
 
 
 def as_tensor(encoded: Sequence[Encoded]) -> Tensor:
-    return torch.from_numpy(np.stack([column for each in encoded for column in each], axis=1))
+    columns = [column for each in encoded for column in each]
+    rows = np.empty((len(columns[0]), len(columns)), dtype=np.float32)
+    for start in range(0, len(rows), 4096):  # in pieces that fit the CPU's cache
+        piece = slice(start, start + 4096)
+        np.stack([column[piece] for column in columns], axis=1, out=rows[piece])
+    return torch.from_numpy(rows)
 
 
 @dataclass(frozen=True)

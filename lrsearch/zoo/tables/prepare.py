@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
+import torch
 
 from lrsearch.config.data import Table
 from lrsearch.core.errors import StudyError
@@ -60,14 +61,19 @@ def prepare_table(
 
     encoded, one_hot = as_tensor([each[1] for each in fitted if each]), OneHot.of(features)
     source = TableSource(TensorSource(encoded, rows.values), one_hot)
-    order = [each.tolist() for each in splits.values()]
+    if old:  # the checksum that the run has stored
+        digest = digest_of(
+            one_hot(encoded), rows.values, [each.tolist() for each in splits.values()]
+        )
+    else:
+        digest = digest_of(encoded, rows.values, *map(torch.tensor, splits.values()))
     table = {"features": [*map(asdict, features)], "id": sheet.find(settings.id or "id")}
     return PreparedData(
         {split: loader_for(split, source, own, settings) for split, own in splits.items()},
         rows.targets,
         [len(one_hot.columns)],
         rows.targets.count(rows.values, splits),
-        digest_of(one_hot(encoded) if old else encoded, rows.values, order),
+        digest,
         notes,
         {"table": table},
     )
