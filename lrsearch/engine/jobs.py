@@ -16,6 +16,7 @@ from lrsearch.engine.envelopes import build_envelope
 from lrsearch.engine.objectives import Columns, find_columns
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.training import inspection, runtime, tuning
+from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.job import Job
@@ -95,6 +96,8 @@ def open_job(
             job.findings.needs_closure = trains and inspection.needs_closure(
                 job, batches["training"]
             )
+            if trains:
+                check_batch(job, batches["training"], "train", 0)
             job, choices = tuning.tune(
                 job, source, choice, width, earlier.choices if earlier else {}
             )
@@ -102,6 +105,7 @@ def open_job(
             job, columns = _with_metrics(job, batches, base)
             if trains:
                 check_callbacks(original, job)
+                check_batch(job, batches["validation"], "valid", 0)
             if trains and rollback:
                 self_check(original, job, batches["training"], rollback)
             frozen = inspection.frozen_parameters(job, source, is_varied=bool(arguments))

@@ -17,13 +17,10 @@ class Average:
     def __init__(self, parameters: Mapping[str, Tensor], model: nn.Module | None = None) -> None:
         """With a `model`, its running statistics are averaged too."""
         self._parameters = dict(parameters)
-        paths = {
-            name: name.rpartition(".")
-            for name in (running_statistics(model) if model is not None else ())
-        }
-        self._buffers = {
-            n: (model.get_submodule(p[0]), p[2]) for n, p in paths.items() if model is not None
-        }
+        modules = {} if model is None else dict(model.named_modules())
+        names = () if model is None else running_statistics(model)
+        paths = {name: name.rpartition(".") for name in names}
+        self._buffers = {name: (modules[owner], own) for name, (owner, _, own) in paths.items()}
         self._values: dict[str, Tensor] = {}
         self.count = 0
 

@@ -23,7 +23,8 @@ def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
 
     The model's parameters that are named in `shared` are replaced by those, and not copied.
     """
-    memo: dict[int, Any] = {id(task.model.get_parameter(n)): p for n, p in (shared or {}).items()}
+    named = dict(task.model.named_parameters(remove_duplicate=False))
+    memo: dict[int, Any] = {id(named[name]): other for name, other in (shared or {}).items()}
     parameters = [p for p in named_parameters(task).values() if id(p) not in memo]
     modules, optimizers = named_modules(task).values(), optimizers_in(task.optimizer)
     for parameter in parameters:
@@ -33,6 +34,10 @@ def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
     for holder in [*modules, *optimizers, *task.callbacks]:
         _allow_copying(holder, memo)
     model, loss, callbacks = copy.deepcopy((task.model, task.loss, task.callbacks), memo)
+    for source, module in zip(task.model.modules(), model.modules(), strict=False):
+        if isinstance(module, torch.jit.ScriptModule):  # its own copy's parameters cannot train
+            for name, parameter in source.named_parameters(recurse=False):
+                setattr(module, name, memo[id(parameter)])
     for optimizer in reversed(optimizers):
         _fill_optimizer(optimizer, memo)
 

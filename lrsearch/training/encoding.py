@@ -6,7 +6,7 @@ What cannot be encoded, such as a function or an open file, is "opaque" and is l
 """
 
 import random
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -51,6 +51,8 @@ class Encoder:
             return "tensor", value, value.is_cpu and self._device.type != "cpu"
         if kind in _SEQUENCES.values():
             return kind.__name__, [self(item) for item in value], getattr(value, "maxlen", None)
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return "named", kind.__name__, list(value._fields), [self(item) for item in value]
         if kind is torch.Size:
             return "size", list(value)
         if kind in _DICTS:
@@ -86,6 +88,10 @@ class Decoder:
                 if id(tensor) not in self._tensors:
                     self._tensors[id(tensor)] = self._tensor(tensor, is_on_host, current)
                 return self._tensors[id(tensor)]
+            case "named", name, fields, items:
+                is_alike = list(getattr(current, "_fields", ())) == fields
+                make: Any = type(current) if is_alike else namedtuple(name, fields)
+                return make(*map(self, items, current if is_alike else [None] * len(items)))
             case "size", sizes:
                 return torch.Size(sizes)
             case "dict", pairs:

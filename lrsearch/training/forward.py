@@ -40,11 +40,18 @@ class Forward:
     def train(
         self, model: Callable[..., Any], batch: Any, is_exact: bool = False
     ) -> dict[str, Any]:
-        """Watching a whole step slows it, so unless it must be `is_exact`, it counts by rows."""
-        findings = self._findings
-        output = self._run(self._step, model, batch, is_exact or findings.step_sums is None, [])
-        if findings.step_sums is None:
+        """Watching a whole step slows it, so one that first counted by rows is taken to go on so.
+
+        With `is_exact`, as where the weight affects the gradient, it is always watched.
+        """
+        findings, is_first = self._findings, self._findings.step_sums is None
+        watches = is_exact or is_first or findings.step_is_uneven
+        output = self._run(self._step, model, batch, watches, [])
+        if is_first:
+            per_row = float(output["weight"]) / max(1, output[ROWS])
+            is_by_token = per_row > 1 and bool(self.loss_call and self.loss_call.ignore_index)
             findings.step_sums = self.sums
+            findings.step_is_uneven = is_by_token or per_row % 1 != 0 or not per_row
         self.sums = findings.step_sums if self._step else self.sums
         if "loss" not in output:
             raise InputError(f"The step gave no 'loss' in training, only {list(output)}.")

@@ -91,7 +91,10 @@ class ModelCaller:
         if self._has_callbacks and len(signature.names) <= len(call.arguments):
             unused = [path for path in unused if isinstance(path[0], str) or path[0] < 2]
         if call.target[-1] in signature.names[signature.required :]:
-            unused.append(call.target)
+            self._findings.warn(
+                f"The loss gets batch[{call.target[-1]!r}]; the model's optional argument of that "
+                f"name does not. If the model needs it, {_HOW}."
+            )
         if names := ["batch" + "".join(f"[{key!r}]" for key in path) for path in unused]:
             self._findings.warn(
                 f"The model is not given {', '.join(names)}. If it needs that, {_HOW}."

@@ -142,9 +142,8 @@ def frozen_parameters(job: Job, batch_source: BatchSource, is_varied: bool) -> f
     if not fixed or job.task.callbacks or job.applies or is_varied:
         return frozenset()
     after = dry_run(job, batch_source.opening(1)[0]).state.model.eval()  # LoRA may merge here
-    return frozenset(
-        n for n, p in fixed.items() if torch.equal(p.cpu(), after.get_parameter(n).cpu())
-    )
+    now = dict(after.named_parameters(remove_duplicate=False))
+    return frozenset(name for name, p in fixed.items() if torch.equal(p.cpu(), now[name].cpu()))
 
 
 def fingerprint(

@@ -22,12 +22,14 @@ class Findings:
     Attributes:
         needs_closure: The optimizer's `step` takes a function that computes the loss again.
         step_sums: The training step's loss is a sum over its batch. None until it has run.
+        step_is_uneven: The training step's loss is not a mean over rows, or a fixed multiple.
         calls: How the model takes each shape of batch.
     """
 
     needs_closure: bool = False
     validation_needs_gradients: bool = False
     step_sums: bool | None = None
+    step_is_uneven: bool = False
     calls: dict[Any, Any] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
 

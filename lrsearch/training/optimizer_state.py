@@ -36,10 +36,10 @@ def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def is_stock(optimizer: Optimizer) -> bool:
-    """Whether this is one of torch's own optimizers, with no hook and no replaced method."""
+    """Whether this is one of torch's or lrsearch's, with no hook and no replaced method."""
     own = own_attributes(optimizer)
     is_changed = "step" in own or any(own[name] for name in own if name.endswith("_hooks"))
-    return type(optimizer).__module__.startswith("torch.optim") and not is_changed
+    return type(optimizer).__module__.startswith(("torch.optim", "lrsearch.")) and not is_changed
 
 
 def load_optimizer(optimizer: Optimizer, state: Mapping[str, Any]) -> None:

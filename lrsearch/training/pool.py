@@ -27,7 +27,7 @@ class ReplicaPool:
         first.call_hooks("on_run_start")
         self.initial = first.snapshot()
         self._idle = [first]
-        self._frozen = {name: own.model.get_parameter(name) for name in job.frozen}
+        self._frozen = {n: p for n, p in own.model.named_parameters() if n in job.frozen}
         # `on_run_start` may have done what no snapshot holds, such as registering a hook.
         self._template = copy_task(own) if task.callbacks else task
 

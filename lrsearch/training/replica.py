@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
-from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import Branch, Kind
 from lrsearch.task import BranchState, Callback, Task
@@ -21,6 +19,7 @@ from lrsearch.training.meter import Meter
 from lrsearch.training.nested import cloned, copied, is_plain, map_tensors, to_host
 from lrsearch.training.optimizer_state import group_members
 from lrsearch.training.rates import GroupRates
+from lrsearch.training.structure import Structure
 from lrsearch.training.updater import Updater
 
 _HUGE = 1e12
@@ -39,7 +38,7 @@ class Replica:
         self._in_eval = states.modules_in_eval(task)
         states.start_training(task, self._in_eval)
         self._parameters = states.named_parameters(task)
-        self._modules = _module_types(task)
+        self._structure = Structure(task, job.findings)
         self._learned = {n: p for n, p in self._parameters.items() if n not in job.frozen}
         self.extra = states.ExtraState(task, job.runtime.device)
         self.forward = Forward(task, job.findings)
@@ -66,6 +65,8 @@ class Replica:
     def call_hooks(self, event: str) -> None:
         for hook in self._hooks[event]:
             hook(self.state)
+        if event == "on_run_start":
+            self._structure.accept_hooks()
         if (
             self._hooks[event] and event in _BETWEEN_STEPS
         ):  # one may have left the model in eval mode
@@ -143,7 +144,7 @@ class Replica:
     @contextmanager
     def eval_weights(self, kind: Kind) -> Iterator[None]:
         """Switch to eval mode and the raw, mean or EMA weights. On exit, restore all exactly."""
-        self._check_structure()
+        self._structure.check(self.state)
         self._note_modes()
         parameters = list(self._learned.values())
         values, extra = copied((parameters, self.extra.capture()))
@@ -177,7 +178,7 @@ class Replica:
         return map_tensors(lambda t: t if t.is_sparse else t.contiguous(), to_host(exported))
 
     def snapshot(self) -> Snapshot:
-        self._check_structure()
+        self._structure.check(self.state)
         self._note_modes()
         state = self.state
         progress = {"branch": state.branch, "step": state.step, "born": self.born}
@@ -250,37 +251,15 @@ class Replica:
         states.start_training(self._task, self._in_eval)
         self.setter.apply(self.state, dict(self.state.values))
         if self._job.applies:  # these may swap a layer, and do so again wherever a branch is loaded
-            self._modules = _module_types(self._task)
+            self._structure.accept_layers()
 
     def _note_modes(self) -> None:
         if self._task.model.training:
             self._in_eval = states.modules_in_eval(self._task)
 
-    def _check_structure(self) -> None:
-        """A snapshot holds only values, so it cannot carry a new layer or parameter."""
-        task, known, now = self._task, self._parameters, states.named_parameters(self._task)
-        changed = [n for n in known.keys() | now.keys() if known.get(n) is not now.get(n)]
-        changed += {name for name, _ in _module_types(task).items() ^ self._modules.items()}
-        changed += [
-            f"state.{part}"
-            for part in ("model", "optimizer", "loss")
-            if getattr(self.state, part) is not getattr(task, part)
-        ]
-        if changed:
-            names = ", ".join(sorted(changed)[:4])
-            raise InputError(
-                f"The model's structure changed during training ({names}), "
-                "which forks and checkpoints cannot follow. Make that change before the search, "
-                "and let callbacks change only values. For pruning, call prune.identity first."
-            )
-
     def _model_state(self) -> dict[str, Any]:
         entries = self._task.model.state_dict(keep_vars=True)
         return {name: value for name, value in entries.items() if name not in self._job.frozen}
-
-
-def _module_types(task: Task) -> dict[str, type[nn.Module]]:
-    return {name: type(module) for name, module in states.named_modules(task).items()}
 
 
 def _overrides(callback: Callback, event: str) -> bool:

@@ -36,6 +36,8 @@ _REPEATS = 8
 """A difference must show this often, and far exceed the noise between repeats, to be a fault."""
 _ROUNDING = 1e-5
 _RATES = (1e-3, 4e-3)
+_STEPS_TO_MOVE = (2, 32)
+"""The second is for optimizers that gather the gradients of several steps before they move."""
 _USE_THE_ARGUMENT = "In a step, use the `model` that it is given; in a module, use `self`."
 
 
@@ -118,6 +120,12 @@ def _check_copy(original: Task, job: Job, batch: Any, rollback: Rollback) -> Non
         twin = copy_task(original)
         with _users_errors():
             wanted = _gradients(original, job, batch, device)
+        optimized = [p for group in original.optimizer.param_groups for p in group["params"]]
+        if all(parameter.grad is None for parameter in optimized) and not original.callbacks:
+            raise InputError(
+                "The loss gives no gradient to any of the optimizer's parameters, so no rate can "
+                "move them. Look for a detach or no_grad, or for layers that forward does not use."
+            )
         rollback.restore()
         try:
             with _poisoned(original):
@@ -206,7 +214,8 @@ def _check_snapshot(job: Job, batch: Any, rollback: Rollback) -> None:
         return wanted, to_host(step(other))
 
     found = _lasting_difference(trial, 0)
-    if shared := [name for name in changed if name.startswith(("model.", "optimizer.", "loss."))]:
+    weights = {f"model.{name}" for name in job.task.model.state_dict()}
+    if shared := [name for name in changed if name in weights or name.startswith("optimizer.")]:
         raise InputError(
             f"Each branch trains its own copy of the task, but training a copy changes your "
             f"original's {shared[0]}. {_USE_THE_ARGUMENT} Give a scheduler as the envelope."
@@ -221,18 +230,22 @@ def _check_snapshot(job: Job, batch: Any, rollback: Rollback) -> None:
 
 
 def _check_rate(job: Job, batch: Any) -> None:
-    """Some optimizers wait a few steps before they move, and then this shows nothing."""
-
     def weights(steps: int, lr: float) -> Outcome:
         seed_globals(job.study.seed, job.runtime.device)
         with _users_errors():
             return to_host(state.named_parameters(dry_run(job, batch, steps, lr).state))
 
-    low, high = (weights(2, lr) for lr in _RATES)
-    is_finite = all(each is not None and each.isfinite().all() for each in low.values())
-    if is_finite and not _gap(low, high)[0] and _gap(low, weights(0, _RATES[0]))[0]:
+    start, name = weights(0, _RATES[0]), type(job.task.optimizer).__name__
+    for steps in _STEPS_TO_MOVE:
+        if _gap(start, high := weights(steps, _RATES[1]))[0]:
+            break
+    else:
+        job.findings.warn(f"{name} moved no weight in {steps} steps on the first batch.")
+        return
+    is_finite = all(each is not None and each.isfinite().all() for each in high.values())
+    if is_finite and not _gap(weights(steps, _RATES[0]), high)[0]:
         raise InputError(
-            f"{type(job.task.optimizer).__name__} takes the same steps whatever the `lr` of its "
+            f"{name} takes the same steps whatever the `lr` of its "
             "param_groups, so there is nothing to search. If it wraps another optimizer, set "
             "self.param_groups = inner.param_groups. If it has its own schedule, give that as the "
             "envelope."

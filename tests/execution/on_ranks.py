@@ -111,6 +111,15 @@ def a_share_may_have_no_weight():
 
 
 @scenario
+def ignored_targets_and_function_metrics_count_over_all_ranks():
+    def median(predictions, targets):
+        return predictions[:, 0].median()
+
+    data = [(x, y.where(y > 0, -100)) for x, y in batches(70, 16, 0)]
+    assert_as_alone(replace(make_task(), train_loader=data, valid_loader=data), metrics=[median])
+
+
+@scenario
 def a_summed_loss_is_summed():
     assert_as_alone(replace(make_task(lr=0.003), loss=nn.CrossEntropyLoss(reduction="sum")))
 

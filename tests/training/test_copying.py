@@ -97,14 +97,22 @@ def recomputed_activations():
     return task_of(step=step)
 
 
+def scripted():
+    model = network(nn.BatchNorm1d(6))
+    model[0].requires_grad_(False)
+    return task_of(torch.jit.script(model))
+
+
 IDIOMS = [
     *(replaced_forward, hook_on_another_layer, loss_with_a_global_model, step_with_a_partial),
     *(recorded_features, masked_gradients, weights_that_share_memory, patched_optimizer_step),
-    recomputed_activations,
+    *(recomputed_activations, scripted),
 ]
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.filterwarnings(
+    "ignore:.*torch.jit.script", "ignore:None of the inputs have requires_grad"
+)
 @pytest.mark.parametrize("make", IDIOMS)
 def test_functions_and_hooks_follow_the_copy(make):
     assert_trains_alike(make)
@@ -193,6 +201,12 @@ def scheduler_in_the_step():
     return replace(task, step=lambda model, batch: scheduler.step() or supervised(model, batch))
 
 
+def optimizer_of_an_unused_layer():
+    model = network()
+    model.unused = nn.Parameter(torch.zeros(1))
+    return task_of(model, torch.optim.SGD([model.unused], lr=0.1), step=supervised)
+
+
 def own_schedule():
     class Noam(torch.optim.SGD):
         def step(self):
@@ -214,6 +228,7 @@ def own_schedule():
         (teacher_outside, "would lose: teacher.bias"),
         (iterator_in_the_model, "would lose: perhaps an iterator"),
         (scheduler_in_the_step, r"changes your original's optimizer.param_groups\[0\]\['lr'\]"),
+        (optimizer_of_an_unused_layer, "no gradient to any of the optimizer's parameters"),
         (own_schedule, "Noam takes the same steps whatever the `lr`"),
     ],
 )
@@ -250,6 +265,28 @@ def test_noise_is_no_fault(noise):
 
     task = task_of(network(nn.BatchNorm1d(6), nn.Dropout(0.5)), step=step, eval_step=supervised)
     assert unforked(task, epochs=1).summary["status"] == "finished"
+
+
+def test_a_shared_log_is_no_fault():
+    class Shared(list):
+        def __deepcopy__(self, memo):
+            return self
+
+    model = network()
+    model.sizes = Shared()
+    model.register_forward_pre_hook(lambda own, inputs: own.sizes.append(len(inputs[0])))
+    unforked(task_of(model), epochs=1)
+    assert sum(model.sizes) == 56 + 40
+
+
+def test_an_optimizer_that_never_moves_is_told(caplog):
+    class Idle(torch.optim.SGD):
+        def step(self):
+            pass
+
+    model = network()
+    unforked(task_of(model, Idle(model.parameters(), lr=0.1)), epochs=1)
+    assert "Idle moved no weight" in caplog.text
 
 
 def test_the_check_leaves_no_trace():

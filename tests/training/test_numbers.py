@@ -50,6 +50,15 @@ def test_a_loss_is_averaged_by_its_own_denominator(kind, as_step):
     assert result.summary["best_value"] == pytest.approx(loss(result.model(X), SPARSE).item())
 
 
+def test_the_training_loss_of_a_step_goes_by_its_denominator_too():
+    def step(model, batch):
+        return functional.cross_entropy(model(batch[0]), batch[1], WEIGHTS)
+
+    task = task_of(model := network(), sgd(model, 1e-12), train=in_batches(X, SPARSE), step=step)
+    wanted = step(model, (X, SPARSE)).item()
+    assert last(unforked(task, epochs=1), "train_loss") == pytest.approx(wanted)
+
+
 def test_accumulation_weighs_batches_by_their_labels():
     data = in_batches(X, SPARSE)
     small = unforked(task_of(train=[data[1], data[0], data[2]]), accumulate=3)

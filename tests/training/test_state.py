@@ -16,6 +16,8 @@ from tests import tiny
 from tests.training import plain
 from tests.training.plain import assert_trains_alike, network, sgd, task_of, unforked, with_losers
 
+Hidden = collections.namedtuple("Hidden", ["value"])
+
 
 class Remembering(nn.Module):
     """A layer that keeps state in every usual way, and changes it in validation too."""
@@ -32,8 +34,8 @@ class Remembering(nn.Module):
             self.register_buffer("first", x.detach().mean(0), persistent=False)
         self.recent.append(x.detach().mean())
         self.total += x.detach().mean(0).numpy()
-        carried = 0 if self.hidden is None else self.hidden.detach() + self.center
-        self.hidden, self.center = x.mean(0), x.detach().std(0)
+        carried = 0 if self.hidden is None else self.hidden.value.detach() + self.center
+        self.hidden, self.center = Hidden(x.mean(0)), x.detach().std(0)
         memory = carried + self.first + sum(self.recent) + torch.from_numpy(self.total.copy())
         return x * (1 + 1 / self.count) + 0.1 * (memory + self.rng.random())
 
@@ -297,6 +299,17 @@ def test_a_change_of_structure_is_refused_and_its_way_out_works():
         task, after_epoch=lambda e: e == 1 and prune.l1_unstructured(task.model[0], "weight", 0.5)
     )
     assert tiny.same_weights(result.state_dict("latest"), wanted)
+
+
+@pytest.mark.parametrize(("event", "is_told"), [("on_run_start", False), ("on_epoch_start", True)])
+def test_a_hook_that_is_added_in_mid_run_is_told(event, is_told, caplog):
+    def add(self, state):
+        state.model[0].weight.register_hook(torch.zeros_like)
+
+    task = task_of()
+    result = with_losers(task, callbacks=[type("Adds", (lrsearch.Callback,), {event: add})()])
+    assert torch.equal(result.state_dict("latest")["0.weight"], task.model[0].weight)
+    assert ("added or removed a hook" in caplog.text) == is_told
 
 
 def test_validation_that_takes_gradients_leaves_training_alone():

@@ -113,6 +113,7 @@ class RankReplica(Replica):
             if parameter.requires_grad and parameter not in self._guarded:
                 self._guarded.add(parameter)
                 parameter.register_hook(lambda g: g if g.is_sparse else g.where(has_weight, 0))
+                self._structure.accept_hooks()
 
     def _parallel(self) -> DistributedDataParallel:
         """DDP fixes the parameters that learn when it is made, but a callback may unfreeze more."""
