@@ -18,7 +18,7 @@ from lrsearch.training.randomness import GENERATORS, generator_state, set_genera
 from lrsearch.training.user_code import closure_cells, global_names, holds_state, is_users
 
 _ATOMS = (bool, int, float, str, bytes, type(None))
-_ITERATORS = (type(iter(range(0))), type(iter([])), type(iter(())))
+_ITERATORS = tuple(type(iter(items)) for items in (range(1), [0], (0,)))
 _LONGEST = 2000
 """The items of longer lists and dicts are taken for data, which training does not change."""
 _OTHER_BYTES = 64 * 2**20
