@@ -24,7 +24,7 @@ from lrsearch.training.meter import for_metrics
 from lrsearch.training.metrics import Sample, build_metrics
 from lrsearch.training.nested import cloned
 from lrsearch.training.randomness import preserved_randomness
-from lrsearch.training.self_check import check_callbacks, has_own_code, rollback_for, self_check
+from lrsearch.training.self_check import self_check, undoing_trials
 
 
 @dataclass(frozen=True)
@@ -89,25 +89,18 @@ def open_job(
             applies=_applies(study, base),
         )
         inspection.materialize(job, batches["validation"])
-        with ExitStack() as trials:
-            rollback = rollback_for(original) if has_own_code(original) else None
-            if rollback:
-                trials.callback(rollback.restore)
-            job.findings.needs_closure = trains and inspection.needs_closure(
-                job, batches["training"]
-            )
+        with undoing_trials(original) as rollback:
             if trains:
+                job.findings.needs_closure = inspection.needs_closure(job, batches["training"])
                 check_batch(job, batches["training"], "train", 0)
-            job, choices = tuning.tune(
-                job, source, choice, width, earlier.choices if earlier else {}
-            )
+            kept = earlier.choices if earlier else {}
+            job, choices = tuning.tune(job, source, choice, width, kept)
             stack.enter_context(runtime.configured(job.runtime, study.deterministic))
+            if trains:
+                self_check(original, job, batches["training"], rollback)
             job, columns = _with_metrics(job, batches, base)
             if trains:
-                check_callbacks(original, job)
                 check_batch(job, batches["validation"], "valid", 0)
-            if trains and rollback:
-                self_check(original, job, batches["training"], rollback)
             frozen = inspection.frozen_parameters(job, source, is_varied=bool(arguments))
         del original, rollback  # a factory's model would stay in memory for the whole run
         yield OpenJob(replace(job, frozen=frozen), source, choices, columns, batches)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lrsearch.core.errors import InputError
 from lrsearch.task import Task
+from lrsearch.training.memory import is_out_of_memory
 from lrsearch.training.optimizer_state import optimizers_in, own_attributes, refill
 from lrsearch.training.rebinding import Rebinder
 from lrsearch.training.state import MODULE_FIELDS, named_modules, named_parameters
@@ -31,9 +33,11 @@ def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
         _copy_parameter(parameter, memo)
     for optimizer in optimizers:
         memo[id(optimizer)] = object.__new__(type(optimizer))
-    for holder in [*modules, *optimizers, *task.callbacks]:
-        _allow_copying(holder, memo)
-    model, loss, callbacks = copy.deepcopy((task.model, task.loss, task.callbacks), memo)
+    for part in [*modules, *optimizers, *task.callbacks, task.loss]:
+        _allow_copying(part, memo)
+    model, loss, callbacks = (
+        _deep_copy(task, part, memo) for part in ("model", "loss", "callbacks")
+    )
     for source, module in zip(task.model.modules(), model.modules(), strict=False):
         if isinstance(module, torch.jit.ScriptModule):  # its own copy's parameters cannot train
             for name, parameter in source.named_parameters(recurse=False):
@@ -53,6 +57,18 @@ def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
     functions = {name: rebind(getattr(task, name)) for name in ("step", "eval_step", "postprocess")}
     parts = {"optimizer": memo[id(task.optimizer)], "loss": rebind(loss), "callbacks": callbacks}
     return replace(task, model=model, **parts | functions)
+
+
+def _deep_copy(task: Task, part: str, memo: dict[int, Any]) -> Any:
+    try:
+        return copy.deepcopy(getattr(task, part), memo)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"Each branch needs its own copy of the {part}, but copy.deepcopy fails: {error}. Keep "
+            "what cannot be copied outside of it, or define __deepcopy__."
+        ) from error
 
 
 def _copy_parameter(parameter: nn.Parameter, memo: dict[int, Any]) -> None:

@@ -80,11 +80,9 @@ def needs_closure(job: Job, batch: Any) -> bool:
         return closure is not None and closure.default is closure.empty
     errors, recomputed = {}, 0
     for is_given in (True, False):
-        findings = replace(job.findings, needs_closure=is_given)
+        trial = replace(simplified(job), findings=replace(job.findings, needs_closure=is_given))
         try:
-            recomputed += dry_run(
-                replace(simplified(job), findings=findings), batch, 1
-            ).updater.recomputed
+            recomputed += dry_run(trial, batch, steps=1).updater.recomputed
         except Exception as error:
             errors[is_given] = error
     if all(isinstance(errors.get(is_given), NotImplementedError) for is_given in (True, False)):
@@ -106,11 +104,9 @@ def first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None
 
     try:
         first = output(0)
-    except (RuntimeError, ValueError, AssertionError, TypeError, AttributeError) as error:
-        if "grad" not in str(error) and not job.task.step and not job.task.eval_step:
-            check_batch(job, batch, "valid", 0)
-            raise
-        findings.validation_needs_gradients = True  # as for a loss on the model's derivative
+    except Exception as error:
+        # A loss on the model's derivative fails without gradients, in many different ways.
+        findings.validation_needs_gradients = True
         try:
             first = output(0)
         except Exception:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -108,6 +109,10 @@ class Runner:
     ) -> int:
         """The epoch loop. Returns the number of steps that the wave has then taken."""
         job = self._job
+
+        def train_step(replica: Replica, batch: Any) -> None:
+            replica.train_step(batch, window)
+
         stack = Stack(wave, job) if job.runtime.stack and can_stack(wave) else None
         for step in steps:
             batch = self._batch_source.training(step)
@@ -115,14 +120,7 @@ class Runner:
             if stack:
                 stack.train_step(batch, seed, window)
             else:
-                run_on_each(
-                    wave,
-                    batch,
-                    seed,
-                    job,
-                    lambda r, own: r.train_step(own, window),
-                    ("train", step),
-                )
+                run_on_each(wave, batch, seed, job, train_step, ("train", step))
             if time.monotonic() > deadline:
                 break
         if stack:

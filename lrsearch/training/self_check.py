@@ -5,9 +5,8 @@ variables is put back. An error of the user's own is left for training to show.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from types import FunctionType
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from lrsearch.core.errors import InputError
 from lrsearch.task import Task
 from lrsearch.training import state
 from lrsearch.training.copying import copy_task
+from lrsearch.training.differences import Outcome, gap, lasting_difference
 from lrsearch.training.forward import Forward
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
@@ -27,13 +27,8 @@ from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 from lrsearch.training.rollback import Rollback
 from lrsearch.training.trials import dry_run, scratch_replica, simplified
-from lrsearch.training.user_code import closure_cells, global_names, gradient_hooks
+from lrsearch.training.user_code import gradient_hooks, outside_variables
 
-Outcome = Mapping[str, Tensor | None]
-"""What a trial computed, by a name that fits into a message."""
-
-_REPEATS = 8
-"""A difference must show this often, and far exceed the noise between repeats, to be a fault."""
 _ROUNDING = 1e-5
 _RATES = (1e-3, 4e-3)
 _STEPS_TO_MOVE = (2, 32)
@@ -61,47 +56,47 @@ def has_own_code(task: Task) -> bool:
     )
 
 
-def rollback_for(task: Task) -> Rollback:
+@contextmanager
+def undoing_trials(task: Task) -> Iterator[Rollback | None]:
+    """On exit, put back what was changed of a task and of the variables that its code uses."""
+    if not has_own_code(task):
+        yield None
+        return
     names = ("model", "optimizer", "loss", "step", "eval_step")
     buffers = [b for module in state.named_modules(task).values() for b in module.buffers(False)]
     tensors = [*state.named_parameters(task).values(), *buffers]
-    return Rollback({name: getattr(task, name) for name in names}, tensors)
+    rollback = Rollback({name: getattr(task, name) for name in names}, tensors)
+    try:
+        yield rollback
+    finally:
+        rollback.restore()
 
 
-def self_check(original: Task, job: Job, batch: Any, rollback: Rollback) -> None:
+def self_check(original: Task, job: Job, batch: Any, rollback: Rollback | None) -> None:
     """Raise InputError unless copies train as `original` does. `rollback` is the original's."""
     job = simplified(job)
-    try:
-        _check_copy(original, job, batch, rollback)
-        _check_snapshot(job, batch, rollback)
-        if not is_stock(job.task.optimizer):
-            _check_rate(job, batch)
-    except _InconclusiveError:
-        pass
+    _check_callbacks(original, job)
+    if rollback:
+        with suppress(_InconclusiveError):
+            _check_copy(original, job, batch, rollback)
+        with suppress(_InconclusiveError):
+            _check_snapshot(job, batch, rollback)
+            if not is_stock(job.task.optimizer):
+                _check_rate(job, batch)
 
 
-def check_callbacks(original: Task, job: Job) -> None:
-    """Callbacks do not run in the check, but their code shows if they go past the branch."""
+def _check_callbacks(original: Task, job: Job) -> None:
+    """Callbacks do not run in the check, but their code shows if they use the caller's objects."""
     own = [*state.named_modules(original).values(), *state.named_parameters(original).values()]
     callers = {id(part) for part in (*own, original.optimizer)}
-    for callback in job.task.callbacks:
-        for hook in (
-            getattr(type(callback), n)
-            for n in dir(callback)
-            if n.startswith("on_") and hasattr(type(callback), n)
-        ):
-            if not isinstance(hook, FunctionType):
-                continue
-            used = {name: cell.cell_contents for name, cell in closure_cells(hook)}
-            for name, value in (
-                used | {n: hook.__globals__[n] for n in global_names(hook)}
-            ).items():
-                if id(value.optimizer if isinstance(value, LRScheduler) else value) in callers:
-                    job.findings.warn(
-                        f"{type(callback).__name__} uses your own `{name}`, but the search trains "
-                        "copies. To act on a branch, use state.model, state.optimizer and "
-                        "state.loss, or keep the object as an attribute of the callback."
-                    )
+    for kind in map(type, job.task.callbacks):
+        for name, value in outside_variables(kind).items():
+            if id(value.optimizer if isinstance(value, LRScheduler) else value) in callers:
+                job.findings.warn(
+                    f"{kind.__name__} uses your own `{name}`, but the search trains copies. To act "
+                    "on a branch, use state.model, state.optimizer and state.loss, or keep the "
+                    "object as an attribute of the callback."
+                )
 
 
 def _check_copy(original: Task, job: Job, batch: Any, rollback: Rollback) -> None:
@@ -135,7 +130,7 @@ def _check_copy(original: Task, job: Job, batch: Any, rollback: Rollback) -> Non
                 raise _InconclusiveError from error
             return wanted, {f"an error ({type(error).__name__}: {error})": torch.ones(())}
 
-    if found := _lasting_difference(trial, _ROUNDING):
+    if found := lasting_difference(trial, _ROUNDING):
         name, got = found
         if any(value is not None and not value.isfinite().all() for value in got.values()):
             raise InputError(
@@ -213,7 +208,7 @@ def _check_snapshot(job: Job, batch: Any, rollback: Rollback) -> None:
             ) from error
         return wanted, to_host(step(other))
 
-    found = _lasting_difference(trial, 0)
+    found = lasting_difference(trial, 0)
     weights = {f"model.{name}" for name in job.task.model.state_dict()}
     if shared := [name for name in changed if name in weights or name.startswith("optimizer.")]:
         raise InputError(
@@ -237,13 +232,13 @@ def _check_rate(job: Job, batch: Any) -> None:
 
     start, name = weights(0, _RATES[0]), type(job.task.optimizer).__name__
     for steps in _STEPS_TO_MOVE:
-        if _gap(start, high := weights(steps, _RATES[1]))[0]:
+        if gap(start, high := weights(steps, _RATES[1]))[0]:
             break
     else:
         job.findings.warn(f"{name} moved no weight in {steps} steps on the first batch.")
         return
     is_finite = all(each is not None and each.isfinite().all() for each in high.values())
-    if is_finite and not _gap(weights(steps, _RATES[0]), high)[0]:
+    if is_finite and not gap(weights(steps, _RATES[0]), high)[0]:
         raise InputError(
             f"{name} takes the same steps whatever the `lr` of its "
             "param_groups, so there is nothing to search. If it wraps another optimizer, set "
@@ -258,37 +253,3 @@ def _users_errors() -> Iterator[None]:
         yield
     except Exception as error:
         raise _InconclusiveError from error
-
-
-def _lasting_difference(
-    trial: Callable[[], tuple[Outcome, Outcome]], tolerance: float
-) -> tuple[str, Outcome] | None:
-    """Where a trial's two outcomes differ, and the second of them; None if it may be noise."""
-    first, noise = None, 0.0
-    for _ in range(_REPEATS):
-        pair = trial()
-        gap, name = _gap(*pair)
-        if first:
-            noise = max(noise, _gap(first[0], pair[0])[0], _gap(first[1], pair[1])[0])
-        if gap <= max(tolerance, 100 * noise):
-            return None
-        first = first or pair
-    return name, pair[1]
-
-
-def _gap(one: Outcome, other: Outcome) -> tuple[float, str]:
-    """The largest difference, relative to the largest value, and its name."""
-    gaps, scale = {"": 0.0}, 0.0
-    for name in other | dict(one):  # type: ignore[operator]
-        a, b = one.get(name), other.get(name)
-        if a is None or b is None or a.shape != b.shape:
-            gaps[name] = 0.0 if a is b else math.inf
-            continue
-        a, b = a.to_dense(), b.to_dense()
-        if not torch.equal(a, b):
-            a, b = (t if t.is_complex() else t.double() for t in (a, b))
-            is_alike = torch.equal(a.isnan(), b.isnan())
-            gaps[name] = float((a - b).nan_to_num().abs().max()) if is_alike else math.inf
-            scale = max(scale, float(a.nan_to_num(0, 0, 0).abs().max()))
-    name = max(gaps, key=gaps.__getitem__)
-    return gaps[name] / (scale or 1), name

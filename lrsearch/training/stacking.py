@@ -31,12 +31,12 @@ def obstacle(job: Job) -> str | None:
     task, study = job.task, job.study
     groups = task.optimizer.param_groups
     optimized = {p for group in groups for p in group["params"] if p.requires_grad}
+    storages = {parameter.untyped_storage().data_ptr() for parameter in optimized}
     found = {
-        "it is for SGD, Adam and AdamW only": type(task.optimizer) not in _OPTIMIZERS
-        or not is_stock(task.optimizer),
+        "it is for SGD, Adam and AdamW only": type(task.optimizer) not in _OPTIMIZERS,
+        "the optimizer has hooks or a replaced step": not is_stock(task.optimizer),
         "some parameters have hooks": any(any(gradient_hooks(p)) for p in optimized),
-        "some parameters share memory": len({p.untyped_storage().data_ptr() for p in optimized})
-        < len(optimized),
+        "some parameters share memory": len(storages) < len(optimized),
         "callbacks and apply functions need a model each": task.callbacks or job.applies,
         "the loss has parameters": isinstance(task.loss, nn.Module) and [*task.loss.parameters()],
         "the parameters differ in type": len({p.dtype for p in task.model.parameters()}) > 1,

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -50,6 +51,16 @@ def global_names(function: FunctionType) -> list[str]:
     """The global variables that one of the user's functions reads or assigns."""
     names = _globals_in(function.__code__) if is_users(function) else ()
     return sorted({name for _, name in names if name in function.__globals__})
+
+
+def outside_variables(kind: type) -> dict[str, Any]:
+    """The global and enclosed variables that a class's methods use, but for its constructor."""
+    found: dict[str, Any] = {}
+    for name, method in inspect.getmembers_static(kind, inspect.isfunction):
+        if name != "__init__":
+            found |= {variable: cell.cell_contents for variable, cell in closure_cells(method)}
+            found |= {variable: method.__globals__[variable] for variable in global_names(method)}
+    return found
 
 
 def assigns_globals(function: FunctionType) -> bool:

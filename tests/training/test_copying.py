@@ -168,6 +168,20 @@ def forgetful_copy():
     return task_of(model)
 
 
+def copy_that_fails():
+    task = forgetful_copy()
+    del type(task.model).scale
+    return task
+
+
+def uncopyable():
+    class Bound(nn.Linear):
+        def __getstate__(self):
+            raise TypeError("it is bound to a connection")
+
+    return task_of(Bound(8, 3))
+
+
 def counter_outside():
     steps_taken = 0
 
@@ -224,6 +238,8 @@ def own_schedule():
         (model_behind_an_object, "still computes with your original's weights.*use the `model`"),
         (view_of_a_parameter, "differs from the original in the gradient of weight"),
         (forgetful_copy, "differs from the original in .*__getstate__"),
+        (copy_that_fails, "differs from the original in an error .AttributeError.*scale"),
+        (uncopyable, "own copy of the model.*bound to a connection"),
         (counter_outside, "would lose: steps_taken. Keep it in the model"),
         (teacher_outside, "would lose: teacher.bias"),
         (iterator_in_the_model, "would lose: perhaps an iterator"),
