@@ -21,9 +21,14 @@ _BY_ELEMENT = {
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss"),
 }
 _ADDITIONS = {"add", "add_", "__radd__", "__iadd__", "sub", "sub_", "__rsub__", "__isub__"}
-_SCALINGS = {"mul", "mul_", "__rmul__", "__imul__", "neg", "float", "double", "to", "squeeze"}
+_PRODUCTS = {"mul", "mul_", "__rmul__", "__imul__"}
+_SCALINGS = {*_PRODUCTS, "neg", "float", "double", "to", "squeeze"}
 _DIVISIONS = {"div", "div_", "__truediv__", "__itruediv__", "true_divide"}
 _WATCHED = _BY_CLASS | _BY_ELEMENT | _ADDITIONS | _SCALINGS | _DIVISIONS | {"mean", "sum"}
+_ARITHMETIC = _ADDITIONS | _PRODUCTS | _DIVISIONS
+
+Term = tuple[Any, Any]
+"""A part of a total, and what it is a mean over. That is None for a penalty or a constant."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +106,50 @@ class ReductionWatcher(TorchFunctionMode):
 
     def _enter_again(self, *_: Any) -> None:
         self.__enter__()
+
+
+class TermWatcher(ReductionWatcher):
+    """Also keeps a total's terms apart, since each head of a model may have its own labels."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._terms: dict[int, tuple[Tensor, list[Term]]] = {}
+
+    def terms_of(self, value: Any) -> list[Term]:
+        if id(value) in self._terms:
+            return self._terms[id(value)][1]
+        found = self.reduction_of(value)
+        number = value.detach().clone() if isinstance(value, Tensor) else value
+        return [(number, found.count if found else None)]
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **(kwargs or {}))
+        name, terms = getattr(function, "__name__", ""), None
+        if name in _ARITHMETIC and len(args) == 2 and not kwargs and all(map(_is_number, args)):
+            terms = _combined(name, *map(self.terms_of, args))  # first, as it may work in place
+        result = super().__torch_function__(function, types, args, kwargs)
+        if terms and any(count is not None for _, count in terms):
+            self._terms[id(result)] = result, terms
+        elif name.endswith("_") and not name.startswith("__get"):  # changed in place
+            self._terms.pop(id(result), None)
+        return result
+
+
+def _is_number(value: Any) -> bool:
+    return not value.dim() if isinstance(value, Tensor) else isinstance(value, int | float)
+
+
+def _combined(name: str, left: list[Term], right: list[Term]) -> list[Term] | None:
+    if name in _ADDITIONS:
+        left, right = (right, left) if name == "__rsub__" else (left, right)
+        return left + [(-value if "sub" in name else value, count) for value, count in right]
+    if name in _DIVISIONS:
+        return [(v / right[0][0], n) for v, n in left] if len(left) > 1 == len(right) else None
+    few, many = sorted((left, right), key=len)
+    return [(v * few[0][0], n) for v, n in many] if len(many) > 1 == len(few) else None
 
 
 def _of_loss(name: str, args: Any, kwargs: Any) -> Reduction:

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
-from lrsearch.training.denominators import Reduction, ReductionWatcher
+from lrsearch.training.denominators import Reduction, ReductionWatcher, TermWatcher
 from lrsearch.training.inputs import ModelCaller
 from lrsearch.training.job import Findings
 from lrsearch.training.nested import sample_count
 
 ROWS = "(rows)"
 """The key of the number of samples in a step's output."""
+TERMS, WEIGHTS = "(terms)", "(weights)"
+"""In validation: the terms that the loss is the sum of, and the components' own denominators."""
 NOT_COMPONENTS = frozenset({"predictions", "targets", "weight", ROWS})
 
 
@@ -34,7 +36,7 @@ class Forward:
         self._is_sum = isinstance(task.loss, nn.Module) and (
             getattr(task.loss, "reduction", "") == "sum"
         )
-        self.sums = self._is_sum
+        self.sums, self._is_inferred = self._is_sum, False
         self.loss_call: Reduction | None = None
 
     def train(
@@ -46,7 +48,7 @@ class Forward:
         """
         findings, is_first = self._findings, self._findings.step_sums is None
         watches = is_exact or is_first or findings.step_is_uneven
-        output = self._run(self._step, model, batch, watches, [])
+        output = self._run(self._step, model, batch, ReductionWatcher(), watches)
         if is_first:
             per_row = float(output["weight"]) / max(1, output[ROWS])
             is_by_token = per_row > 1 and bool(self.loss_call and self.loss_call.ignore_index)
@@ -58,14 +60,21 @@ class Forward:
         return output
 
     def evaluate(self, model: Callable[..., Any], batch: Any) -> dict[str, Any]:
-        return self._run(self._eval_step, model, batch, True, self._encoders)
+        output = self._run(self._eval_step, model, batch, watcher := TermWatcher(), True)
+        if self._is_inferred and "loss" in output and not self.sums:
+            found = {
+                n: watcher.reduction_of(v) for n, v in components(output).items() if n != "loss"
+            }
+            output[WEIGHTS] = {n: r.count for n, r in found.items() if r and r.count is not None}
+            output[TERMS] = watcher.terms_of(output["loss"])
+        return output
 
     def _run(
-        self, step: Any, model: Any, batch: Any, watches: bool, unwatched: list[Any]
+        self, step: Any, model: Any, batch: Any, watcher: ReductionWatcher, watches: bool
     ) -> dict[str, Any]:
         rows = sample_count(batch)  # before the step has a chance to take the batch apart
-        watcher = ReductionWatcher()
         if step:
+            unwatched = [encoder for encoder in self._encoders if not encoder.training]
             with watcher.outside_of(unwatched) if watches else nullcontext():
                 output = _as_output(step(model, batch), "step")
         else:
@@ -77,7 +86,8 @@ class Forward:
             output.setdefault("predictions", predictions)
             output.setdefault("targets", targets)
         self.loss_call = watcher.first_loss
-        found = None if "weight" in output else watcher.reduction_of(output.get("loss"))
+        self._is_inferred = "weight" not in output
+        found = watcher.reduction_of(output.get("loss")) if self._is_inferred else None
         is_mean = found is not None and found.count is not None
         self.sums = not is_mean and bool((found and found.function) or self._is_sum)
         output.setdefault("weight", found.count if found and is_mean else rows)

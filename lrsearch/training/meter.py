@@ -14,7 +14,7 @@ from torch import Tensor
 from lrsearch.core.records import Scores
 from lrsearch.training import collected
 from lrsearch.training.encoding import Decoder, Encoder
-from lrsearch.training.forward import ROWS, components, main_output
+from lrsearch.training.forward import ROWS, TERMS, WEIGHTS, components, main_output
 from lrsearch.training.job import Job
 from lrsearch.training.memory import wait_for
 from lrsearch.training.metrics import arranged, flattened, is_stateful
@@ -24,6 +24,7 @@ Postprocess = Callable[[Any, Any], tuple[Any, Any]]
 
 _HOST = torch.device("cpu")
 _BAD_STEPS_KEPT = 8
+_TERM = "(term)"
 
 
 def for_metrics(output: Mapping[str, Any], post: Postprocess | None) -> tuple[Any, Any] | None:
@@ -82,11 +83,15 @@ class Meter:
                 self._updates[name] = 0
 
     def add(self, output: Mapping[str, Any], is_sum: bool = False, step: int = 0) -> None:
-        weight = output["weight"]
         for name, value in components(output).items():
+            weight = output.get(WEIGHTS, {}).get(name, output["weight"])
             if isinstance(value, Tensor):  # a component may be a parameter, which will change
                 value = value.detach() if name == "loss" else value.detach().clone()
             self._unread.append((name, value / weight if is_sum else value, weight, step))
+        terms = output.get(TERMS, ())
+        for place, (value, count) in enumerate(terms):
+            weight = output[ROWS] if count is None else count
+            self._unread.append((f"{_TERM} {place} of {len(terms)}", value, weight, step))
         if self.has_metrics:
             self.add_predictions(output)
 
@@ -123,6 +128,7 @@ class Meter:
         self._apply_functions()
         values: dict[str, Any] = {name: self.mean(name) for name in self.sums}
         self.sums, self.weights, self.undefined, self._batches, self._bytes = before
+        _add_up_terms(values)
         for name, metric in self.metrics.items():
             if self._updates[name]:
                 values |= flattened(name, _computed(metric))
@@ -193,6 +199,16 @@ class Meter:
             self._updates[name] = count
             for attribute, value in values.items():
                 setattr(self.metrics[name], attribute, value)
+
+
+def _add_up_terms(means: dict[str, Any]) -> None:
+    """Where a loss's terms have different denominators, its mean is the sum of their means."""
+    terms = {name: means.pop(name) for name in list(means) if name.startswith(_TERM)}
+    is_regular = len({name.rpartition(" of ")[2] for name in terms}) == 1
+    if is_regular and len(terms) > 1 and None not in terms.values():
+        total = sum(terms.values())
+        if means["loss"] is None or not math.isclose(total, means["loss"], rel_tol=1e-6):
+            means["loss"] = total
 
 
 def _can_be_saved(pair: Any) -> bool:

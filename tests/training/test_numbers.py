@@ -36,6 +36,7 @@ LOSSES = {
     "scaled and shifted": lambda p, t: 2 * functional.cross_entropy(p, t) + 1,
     "selected": lambda p, t: each_loss(p, t)[t >= 0].mean(),
     "masked": lambda p, t: each_loss(p, t).sum() / (t >= 0).sum(),
+    "two sums": lambda p, t: (each_loss(p, t).sum() + p[t >= 0].sum()) / (t >= 0).sum() + 1,
     "by class": lambda p, t: p.square().mean(0).mean(),
 }
 
@@ -48,6 +49,22 @@ def test_a_loss_is_averaged_by_its_own_denominator(kind, as_step):
         task = replace(task, loss=None, step=lambda model, batch: loss(model(batch[0]), batch[1]))
     result = unforked(task, epochs=1)
     assert result.summary["best_value"] == pytest.approx(loss(result.model(X), SPARSE).item())
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_heads_with_their_own_labels_are_each_averaged_over_those(in_place):
+    def loss(predictions, targets):
+        first = functional.cross_entropy(predictions, targets[:, 0])
+        second = functional.cross_entropy(-predictions, targets[:, 1])
+        total = first * 1
+        total = total.add_(0.3 * second) if in_place else total + 0.3 * second
+        return {"loss": (total - 0.1 * predictions.square().mean()) / 2, "second": second}
+
+    both = torch.stack([Y, SPARSE], 1)
+    task = task_of(loss=loss, train=[(X, both)], valid=in_batches(X, both))
+    result = unforked(task, epochs=1)
+    for name, wanted in loss(result.model(X), both).items():
+        assert last(result, f"valid_{name}") == pytest.approx(wanted.item(), rel=1e-5)
 
 
 def test_the_training_loss_of_a_step_goes_by_its_denominator_too():
