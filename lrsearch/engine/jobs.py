@@ -1,5 +1,6 @@
 """From a study to a job: the task, built and tried, with all that a runner needs."""
 
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -18,8 +19,10 @@ from lrsearch.engine.tasks import TaskMaker
 from lrsearch.training import inspection, runtime, tuning
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.footprint import does_not_fit
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.job import Job
+from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.meter import for_metrics
 from lrsearch.training.metrics import Sample, build_metrics
 from lrsearch.training.nested import cloned
@@ -64,6 +67,7 @@ def open_job(
         device, maker = torch.device(choice.value), TaskMaker.of(study, base, fold, earlier)
         original = maker.original(arguments)
         task = maker.copy_of(original)
+        task.model.cpu()  # it is only copied from, so it takes no room on the device
 
         source = stack.enter_context(
             closing(BatchSource(task, study.seed, device, study.valid_steps))
@@ -89,7 +93,7 @@ def open_job(
             applies=_applies(study, base),
         )
         inspection.materialize(job, batches["validation"])
-        with undoing_trials(original) as rollback:
+        with _explaining_a_lack_of_memory(job, source), undoing_trials(original) as rollback:
             if trains:
                 job.findings.needs_closure = inspection.needs_closure(job, batches["training"])
                 check_batch(job, batches["training"], "train", 0)
@@ -104,6 +108,18 @@ def open_job(
             frozen = inspection.frozen_parameters(job, source, is_varied=bool(arguments))
         del original, rollback  # a factory's model would stay in memory for the whole run
         yield OpenJob(replace(job, frozen=frozen), source, choices, columns, batches)
+
+
+@contextmanager
+def _explaining_a_lack_of_memory(job: Job, source: BatchSource) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # they hold the replica that did not fit
+        release_memory(job.runtime.device)
+        raise does_not_fit(job, source, str(error)) from None
 
 
 def _applies(study: Study, base: Path) -> dict[str, Any]:

@@ -95,6 +95,8 @@ class RoundPlayer:
 
     def _fork(self, branches: Sequence[Branch]) -> None:
         self._saved.check(branches)
+        if self._live:  # they have finished; a request without a window frees their mean weights
+            self._executor.train(TrainRequest(tuple(sorted(self._live)), 0), 1)
         self._live |= {branch.id for branch in branches}
         saved = self._saved.snapshots
         for parent in dict.fromkeys(branch.parent for branch in branches):

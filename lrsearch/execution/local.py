@@ -1,20 +1,17 @@
 """Branches on one device in this process, and how to bring one back after its state was lost."""
 
-import gc
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-import torch
-
-from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.footprint import does_not_fit, plan_for
 from lrsearch.training.job import Job
-from lrsearch.training.memory import is_out_of_memory
+from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -59,14 +56,16 @@ class ReplayLog:
 
 
 class LocalExecutor:
-    """A runner that, when memory runs out, goes on with fewer branches at a time."""
+    """A runner with a plan for its memory. If that runs out all the same, the plan is tightened."""
 
     def __init__(self, job: Job, batch_source: BatchSource) -> None:
+        self._job, self._batch_source = job, batch_source
         self._runner = Runner(job, batch_source)
+        self._runner.branches.plan = plan_for(job, batch_source)
         self._histories: dict[int, ReplayLog] = {}
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
-        self._runner.place(branches, snapshot)
+        self._retry_on_oom(lambda: self._runner.place(branches, snapshot))
         self._histories |= {branch.id: ReplayLog(branch, snapshot) for branch in branches}
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
@@ -82,7 +81,8 @@ class LocalExecutor:
         return results
 
     def snapshot(self, branch: int) -> Snapshot:
-        return self._histories[branch].restart_from(self._runner.snapshot(branch))
+        """Its history does not start anew here, or host memory would hold every branch twice."""
+        return self._retry_on_oom(lambda: self._runner.snapshot(branch))
 
     def finalize(self, branch: int) -> Snapshot:
         snapshot = self._retry_on_oom(lambda: self._runner.finalize(branch))
@@ -113,18 +113,25 @@ class LocalExecutor:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                live = int(min(self._runner.max_live, len(self._histories)))
-                if live <= 1:
-                    raise RunError(
-                        "Even one branch does not fit in memory. Use smaller batches, and "
-                        f"`accumulate` to keep their effective size. ({error})"
-                    ) from error
+                cause = str(error)
             # The error may have struck in the middle of a step, so no live replica can be trusted.
-            is_lost, self._runner.max_live = True, (live + 1) // 2
+            is_lost = True
             self._runner.close()
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory(self._job.runtime.device)
+            self._tighten_the_plan(cause)
+
+    def _tighten_the_plan(self, cause: str) -> None:
+        job, branches = self._job, self._runner.branches
+        plan, live = branches.plan, int(min(branches.plan.live, len(self._histories)))
+        has_a_mean = job.study.search.score == "mean" and job.runtime.device.type != "cpu"
+        if live > 1:
+            branches.plan = replace(plan, live=(live + 1) // 2)
             log.warning("Out of memory: going on with %d branches at a time.", (live + 1) // 2)
+        elif has_a_mean and not plan.mean_on_host:
+            branches.plan = replace(plan, live=1, mean_on_host=True)
+            log.warning("Out of memory: going on with the mean weights in host memory.")
+        else:
+            raise does_not_fit(job, self._batch_source, cause)
 
 
 def evaluate_once(job: Job, batch_source: BatchSource, *arguments: Any) -> Scores:

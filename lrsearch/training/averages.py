@@ -12,7 +12,13 @@ _SAMPLES_PER_WINDOW = 32
 
 
 class Average:
-    """A running average of some tensors, by name. It takes no memory before its first update."""
+    """A running average of some tensors, by name. It takes no memory before its first update.
+
+    One that `is_on_host` is brought to the device for each update, a tensor at a time. So the same
+    kernel computes it, and it has the same bits.
+    """
+
+    is_on_host = False
 
     def __init__(self, parameters: Mapping[str, Tensor], model: nn.Module | None = None) -> None:
         """With a `model`, its running statistics are averaged too."""
@@ -31,10 +37,15 @@ class Average:
     @torch.no_grad()
     def update(self, share: float) -> None:
         live = self._live()
-        if self.count:
-            torch._foreach_lerp_([*self._values.values()], [live[n] for n in self._values], share)
+        if not self.count:
+            self.load(live, 0)
+        elif self.is_on_host:
+            for name, kept in self._values.items():
+                moved = kept.to(live[name].device)
+                torch._foreach_lerp_([moved], [live[name]], share)
+                kept.copy_(moved)
         else:
-            self._values = {name: tensor.detach().clone() for name, tensor in live.items()}
+            torch._foreach_lerp_([*self._values.values()], [live[n] for n in self._values], share)
         self.count += 1
 
     @torch.no_grad()
@@ -42,18 +53,17 @@ class Average:
         """Overwrite the live tensors with their average."""
         if self.count:
             live = self._live()
-            torch._foreach_copy_([live[name] for name in self._values], [*self._values.values()])
+            for name, value in self._values.items():
+                live[name].copy_(value)
 
     def named(self) -> dict[str, Tensor] | None:
         return self._values if self.count else None
 
     def load(self, named: Mapping[str, Tensor] | None, count: int) -> None:
-        self.count = count
-        self._values = {
-            name: torch.empty_like(tensor.detach()).copy_(named.get(name, tensor.detach()))
-            for name, tensor in self._live().items()
-            if named
-        }
+        self.count, self._values = count, {}
+        for name, tensor in self._live().items() if named else ():
+            own = torch.empty_like(tensor.detach(), device="cpu" if self.is_on_host else None)
+            self._values[name] = own.copy_((named or {}).get(name, tensor).detach())
 
 
 class WindowMean(Average):

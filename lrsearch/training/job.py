@@ -8,6 +8,7 @@ from typing import Any
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Values
+from lrsearch.core.stopwatch import Stopwatch
 from lrsearch.task import PreparedTask
 from lrsearch.training.hyperparameters import Apply
 from lrsearch.training.runtime import RuntimeOptions
@@ -59,3 +60,4 @@ class Job:
     train_metrics: Mapping[str, Any] = field(default_factory=dict)
     valid_metrics: Mapping[str, Any] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)

@@ -1,6 +1,16 @@
-"""Out-of-memory errors, waiting for a device, and the CPU's allocator."""
+"""Free memory, running out of it, waiting for a device, and the CPU's allocator."""
 
+import gc
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
 import torch
+
+from lrsearch.core.protocols import Snapshot
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -8,6 +18,64 @@ def is_out_of_memory(error: BaseException) -> bool:
     words = ("out of memory", "can't allocate memory", "not enough memory")
     is_worded = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
     return is_worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """What this process can still allocate on a device, or None if the device does not tell."""
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    try:
+        if device.type == "mps":
+            return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    except (RuntimeError, AssertionError):
+        return None
+
+
+def release_memory(device: torch.device) -> None:
+    """Free the tensors of objects that were let go of, but that refer to each other."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """`live` branches train at once. `on_host` more wait in host memory, and the rest on disk."""
+
+    live: float = math.inf
+    on_host: float = math.inf
+    mean_on_host: bool = False
+
+
+class DiskShelf:
+    """Snapshots in temporary files. Their tensors are mapped, so they are read like any others."""
+
+    def __init__(self) -> None:
+        self._folder: TemporaryDirectory[str] | None = None
+        self._count = 0
+
+    def put(self, snapshot: Snapshot) -> Snapshot:
+        self._folder = self._folder or TemporaryDirectory("-lrsearch", ignore_cleanup_errors=True)
+        self._count += 1
+        for earlier in Path(self._folder.name).iterdir():
+            _remove(earlier)
+        torch.save(snapshot, path := Path(self._folder.name, f"{self._count}.pt"))
+        mapped = torch.load(path, mmap=True, weights_only=True)
+        _remove(path)
+        return mapped
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+        self._folder = None
+
+
+def _remove(path: Path) -> None:
+    """A mapped file lives on without its name, except on Windows, which refuses to remove it."""
+    with suppress(PermissionError):
+        path.unlink()
 
 
 def wait_for(device: torch.device) -> None:

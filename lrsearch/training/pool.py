@@ -1,15 +1,19 @@
 """The replicas of one variant of the task. They are made when first needed, and then reused."""
 
+import gc
+import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lrsearch.core.seeds import derive_seed
 from lrsearch.task import BranchState, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
+from lrsearch.training.nested import is_equal
 from lrsearch.training.optimizer_state import load_optimizer, optimizers_in
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
@@ -19,17 +23,24 @@ MakeReplica = Callable[[Task, Job, HyperparameterSetter], Replica]
 
 
 class ReplicaPool:
-    def __init__(self, task: Task, job: Job, make: MakeReplica = Replica) -> None:
-        self._job, self._make = job, make
+    """`frozen` holds the frozen parameters on the device. The job's first pool fills it."""
+
+    def __init__(
+        self, task: Task, job: Job, make: MakeReplica, frozen: dict[str, nn.Parameter]
+    ) -> None:
+        self._job, self._make, self._frozen = job, make, frozen
         self.setter = setter_for(task, job)
-        first = make(own := on_device(task, job.runtime), job, self.setter)
+        first = make(own := on_device(task, job.runtime, frozen), job, self.setter)
         seed_globals(derive_seed(job.study.seed, "start"), job.runtime.device)
         first.call_hooks("on_run_start")
         self.initial = first.snapshot()
         self._idle = [first]
-        self._frozen = {n: p for n, p in own.model.named_parameters() if n in job.frozen}
-        # `on_run_start` may have done what no snapshot holds, such as registering a hook.
-        self._template = copy_task(own) if task.callbacks else task
+        frozen |= {n: p for n, p in own.model.named_parameters() if n in job.frozen}
+        self._template = task
+        if task.callbacks:  # `on_run_start` may have done what no snapshot holds: set a hook, say
+            self._template = copy_task(own)
+            self._template.model.cpu()
+        _share_equal(self.initial["model"], self._template.model.state_dict())
 
     def take(self) -> Replica:
         if self._idle:
@@ -38,7 +49,26 @@ class ReplicaPool:
         return self._make(task, self._job, self.setter)
 
     def give_back(self, replica: Replica) -> None:
+        replica.release()
         self._idle.append(replica)
+
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._idle)
+
+    def discard_idle(self) -> None:
+        """Free an idle replica, to make room for another variant's."""
+        model = weakref.ref(self._idle.pop().state.model)
+        if model() is not None:  # it refers to itself, as through a hook
+            gc.collect()
+
+
+def _share_equal(weights: dict[str, Any], originals: Mapping[str, Any]) -> None:
+    """The template never changes, so the initial snapshot needs no copy of its weights."""
+    for name, original in originals.items():
+        is_on_host = isinstance(original, Tensor) and original.is_cpu
+        if is_on_host and is_equal(weights.get(name), original):
+            weights[name] = original
 
 
 def setter_for(task: Task, job: Job) -> HyperparameterSetter:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import Branch, Kind
@@ -17,7 +18,7 @@ from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
 from lrsearch.training.meter import Meter
 from lrsearch.training.nested import cloned, copied, is_plain, map_tensors, to_host
-from lrsearch.training.optimizer_state import group_members
+from lrsearch.training.optimizer_state import group_members, optimizers_in
 from lrsearch.training.rates import GroupRates
 from lrsearch.training.structure import Structure
 from lrsearch.training.updater import Updater
@@ -147,7 +148,7 @@ class Replica:
         self._structure.check(self.state)
         self._note_modes()
         parameters = list(self._learned.values())
-        values, extra = copied((parameters, self.extra.capture()))
+        values, extra = to_host(parameters), copied(self.extra.capture())
         gradients = [parameter.grad for parameter in parameters]
         try:
             for parameter in parameters:
@@ -225,6 +226,17 @@ class Replica:
         state.step, state.scores = snapshot["step"], snapshot["scores"]
         state.epoch, state.wants_stop = self._job.clock.epoch_of(state.step), snapshot["wants_stop"]
         self.born, self.diverged = snapshot["born"], snapshot["diverged"]
+
+    def release(self) -> None:
+        """Free all that the next `load` will replace, so that the two never exist at once."""
+        self.mean.load(None, 0)
+        self.ema.load(None, 0)
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        optimizer = self.state.optimizer
+        loads = getattr(optimizer.load_state_dict, "__func__", None)
+        if loads is Optimizer.load_state_dict and len(optimizers_in(optimizer)) == 1:
+            optimizer.state.clear()
 
     def load_branch(self, branch: Branch, snapshot: Snapshot) -> None:
         """Continue a branch from its own snapshot, or start it from its parent's.

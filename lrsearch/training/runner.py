@@ -1,9 +1,8 @@
 """The runner: it holds branches on one device and trains them on the same batches."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +15,6 @@ from lrsearch.core.records import (
     Scores,
     TrainRequest,
     Values,
-    root_arguments,
 )
 from lrsearch.core.seeds import derive_seed
 from lrsearch.training.bad_data import check_batch
@@ -24,9 +22,10 @@ from lrsearch.training.batches import BatchSource
 from lrsearch.training.evaluation import evaluate, evaluation_mode, run_on_each
 from lrsearch.training.job import Job
 from lrsearch.training.memory import keep_freed_memory
-from lrsearch.training.pool import MakeReplica, ReplicaPool
+from lrsearch.training.pool import MakeReplica
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
+from lrsearch.training.residency import Residency
 from lrsearch.training.stacking import Stack, can_stack
 
 _EARLY_CHECKS = (4, 16, 64)
@@ -39,24 +38,8 @@ def _next_check(age: int) -> int:
     return next((early for early in _EARLY_CHECKS if early > age), regular)
 
 
-@dataclass
-class _Slot:
-    """A branch, either live in a replica or parked as a snapshot on the host."""
-
-    branch: Branch
-    pool: ReplicaPool
-    holder: Replica | Snapshot
-
-    def position(self, until: int) -> Position:
-        if isinstance(live := self.holder, Replica):
-            step, diverged, loss = live.state.step, live.diverged, live.meter.mean("loss")
-        else:
-            step, diverged, loss = live["step"], live["diverged"], None
-        return Position(step, loss, diverged or step >= until)
-
-
 class Runner:
-    """An `Executor` for one device in this process. It trains in waves of `max_live` branches."""
+    """An `Executor` for one device in this process. It trains in waves of as many as fit."""
 
     longest_call = 1.0
     """`train` returns after this many seconds, even if steps have become slower than foreseen."""
@@ -64,31 +47,20 @@ class Runner:
     def __init__(
         self, job: Job, batch_source: BatchSource, make_replica: MakeReplica = Replica
     ) -> None:
-        self._job, self._batch_source, self._make_replica = job, batch_source, make_replica
-        self._pools: dict[str, ReplicaPool] = {}
-        self._slots: dict[int, _Slot] = {}
-        self.max_live = job.study.max_live or math.inf
+        self._job, self._batch_source = job, batch_source
+        self.branches = Residency(job, make_replica)
         keep_freed_memory()
 
-    def pool(self, values: Values) -> ReplicaPool:
-        arguments, job = root_arguments(values), self._job
-        if (key := repr(sorted(arguments.items()))) not in self._pools:
-            task = job.variant(arguments) if arguments and job.variant else job.task
-            self._pools[key] = ReplicaPool(task, job, self._make_replica)
-        return self._pools[key]
-
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
-        self.drop([branch.id for branch in branches])
-        for branch in branches:
-            pool = self.pool(branch.values)
-            self._slots[branch.id] = _Slot(branch, pool, snapshot or pool.initial)
+        self.branches.place(branches, snapshot)
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
+        self.branches.forget_other_means(request)
         positions = self._positions(request)
         if waiting := [id for id in request.branches if not positions[id].done]:
-            waiting.sort(key=lambda id: not isinstance(self._slots[id].holder, Replica))
+            waiting.sort(key=lambda id: not self.branches.is_live(id))
             start = positions[waiting[0]].step
-            wave = next(self._waves([id for id in waiting if positions[id].step == start]))
+            wave = next(self.branches.waves([id for id in waiting if positions[id].step == start]))
             self._train_wave(wave, range(start, min(request.until, start + limit)), request.window)
         return self._positions(request)
 
@@ -115,7 +87,8 @@ class Runner:
 
         stack = Stack(wave, job) if job.runtime.stack and can_stack(wave) else None
         for step in steps:
-            batch = self._batch_source.training(step)
+            with job.stopwatch.on("data"):
+                batch = self._batch_source.training(step)
             seed = derive_seed(job.study.seed, "model", step)
             if stack:
                 stack.train_step(batch, seed, window)
@@ -128,7 +101,7 @@ class Runner:
         return step + 1
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
-        waves = self._waves(request.branches)
+        waves = self.branches.waves(request.branches)
         results = {each.branch: each for wave in waves for each in self._score(wave, request)}
         return [results[id] for id in request.branches]
 
@@ -144,7 +117,8 @@ class Runner:
             if not (healthy := [replica for replica in wave if not replica.diverged]):
                 break
             with evaluation_mode(healthy, kind, job, self._batch_source):
-                scored = evaluate(healthy, self._batch_source.validation(share), "valid", job)
+                batches = job.stopwatch.loading(self._batch_source.validation(share))
+                scored = evaluate(healthy, batches, "valid", job)
             for replica, pair in zip(healthy, scored, strict=True):
                 valid[replica][kind], losses[replica][kind] = pair
         if all(replica.diverged or {} in valid[replica].values() for replica in wave):
@@ -186,8 +160,7 @@ class Runner:
         return replace(result, wants_stop=replica.state.wants_stop)
 
     def snapshot(self, branch: int) -> Snapshot:
-        holder = self._slots[branch].holder
-        return holder.snapshot() if isinstance(holder, Replica) else holder
+        return self.branches.snapshot(branch)
 
     def finalize(self, branch: int) -> Snapshot:
         replica = self.replica(branch)
@@ -201,16 +174,13 @@ class Runner:
             return replica.export()
 
     def drop(self, branches: Sequence[int]) -> None:
-        for slot in filter(None, (self._slots.pop(id, None) for id in branches)):
-            if isinstance(slot.holder, Replica):
-                slot.pool.give_back(slot.holder)
+        self.branches.drop(branches)
 
     def close(self) -> None:
-        self._slots.clear()
-        self._pools.clear()
+        self.branches.close()
 
     def replica(self, branch: int) -> Replica:
-        return next(self._waves([branch]))[0]
+        return next(self.branches.waves([branch]))[0]
 
     def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
         """The scores of some weights on the "train", "valid" or "test" data."""
@@ -232,30 +202,4 @@ class Runner:
         replica.call_hooks(event)
 
     def _positions(self, request: TrainRequest) -> dict[int, Position]:
-        return {id: self._slots[id].position(request.until) for id in request.branches}
-
-    def _waves(self, ids: Sequence[int]) -> Iterator[list[Replica]]:
-        """Load branches into replicas, `max_live` at a time, parking others to make room."""
-        size = int(min(self.max_live, len(ids)))
-        for first in range(0, len(ids), size):
-            wave = ids[first : first + size]
-            live = (id for id, slot in self._slots.items() if isinstance(slot.holder, Replica))
-            others = [self._slots[id] for id in live if id not in wave]
-            while len(others) + len(wave) > self.max_live:
-                self._park(others.pop())
-            yield [self._wake(self._slots[id]) for id in wave]
-
-    def _park(self, slot: _Slot) -> None:
-        replica = slot.holder
-        assert isinstance(replica, Replica)
-        slot.holder = replica.snapshot()
-        slot.pool.give_back(replica)
-
-    def _wake(self, slot: _Slot) -> Replica:
-        if not isinstance(slot.holder, Replica):
-            replica, job = slot.pool.take(), self._job
-            seed = derive_seed(job.study.seed, "fork", slot.holder["step"])
-            seed_globals(seed, job.runtime.device)
-            replica.load_branch(slot.branch, slot.holder)
-            slot.holder = replica
-        return slot.holder
+        return {id: self.branches.position(id, request.until) for id in request.branches}
