@@ -7,6 +7,7 @@ from typing import Any
 
 from lrsearch.analysis.diagnoses import diagnose
 from lrsearch.core.records import CheckpointRef, Scores
+from lrsearch.core.stopwatch import ACTIVITIES, BOOKKEEPING
 from lrsearch.store.reader import StoredRun
 
 
@@ -16,6 +17,7 @@ def summarize(run: StoredRun) -> dict[str, Any]:
     trained = [round for round in decided if round.phase == "train"]
     steps = sum(round.steps for round in run.rounds)
     epochs = (trained[-1].end if trained else 0) / clock.steps_per_epoch
+    seconds = max(run.progress.seconds, sum(round.seconds for round in run.rounds))
     return {
         "name": info.name,
         "status": run.progress.status,
@@ -37,13 +39,22 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "branches": sum(len(round.outcomes) for round in run.rounds),
         "cost_epochs": steps / clock.steps_per_epoch,
         "cost_runs": steps / clock.total,
-        "seconds": max(run.progress.seconds, sum(round.seconds for round in run.rounds)),
+        "seconds": seconds,
+        "time_split": _time_split(run.time_split, seconds),
         "device": info.choices["device"].value,
         "precision": info.choices["precision"].value,
         "test": run.progress.results.get("test"),
         "average": run.progress.results.get("average"),
         "diagnoses": [asdict(diagnosis) for diagnosis in diagnose(run)],
     }
+
+
+def _time_split(recorded: dict[str, float], seconds: float) -> dict[str, float] | None:
+    """It adds up to `seconds`: whatever was no other activity is bookkeeping."""
+    if not recorded:
+        return None
+    split = {name: recorded.get(name, 0.0) for name in ACTIVITIES if name != BOOKKEEPING}
+    return split | {BOOKKEEPING: max(0.0, seconds - sum(split.values()))}
 
 
 def _scores_at(run: StoredRun, ref: CheckpointRef) -> Scores:
@@ -61,6 +72,10 @@ def summarize_folds(folds: Sequence[dict[str, Any]], planned: int) -> dict[str, 
     summary |= {key: (unfinished or folds[0])[key] for key in ("status", "reason")}
     for key in ("rounds", "branches", "cost_epochs", "cost_runs", "seconds"):
         summary[key] = sum(fold[key] for fold in folds)
+    splits = [fold["time_split"] for fold in folds]
+    summary["time_split"] = (
+        {n: sum(s[n] for s in splits) for n in ACTIVITIES} if all(splits) else None
+    )
     for key in ("best_value", "best_epoch", "epochs_run"):
         summary[key], summary[f"{key}_std"] = _mean_and_std([fold[key] for fold in folds])
     for key in ("best_scores", "test"):

@@ -18,7 +18,7 @@ from rich.text import Text
 
 from lrsearch.analysis import rows
 from lrsearch.api.result import Result, stored_runs
-from lrsearch.core.words import brief, listed, printable
+from lrsearch.core.words import brief, listed, printable, shares
 from lrsearch.store import layout
 from lrsearch.tracking import wording
 
@@ -57,6 +57,8 @@ def closing_text(result: Result) -> str:
         f"{summary['cost_runs']:.2f} runs ({summary['cost_epochs']:.1f} epochs over "
         f"{summary['branches']} branches) in {wording.duration(summary['seconds'])}"
     )
+    if summary["time_split"]:
+        facts["time"] = shares(summary["time_split"])
     if summary["best_value"] is not None:
         facts["model"] = str(result.folder / ("fold-*" if result.folds else "") / layout.BEST)
     is_paused = summary["status"] in ("interrupted", "failed")

@@ -1,6 +1,7 @@
 """Names and values as text that is safe to show, wherever they came from."""
 
 import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 from lrsearch.core.records import Values
@@ -27,6 +28,11 @@ def brief(value: Any, digits: int = 4) -> str:
 
 def listed(values: Values) -> str:
     return ", ".join(f"{printable(name)} {brief(value, 3)}" for name, value in values.items())
+
+
+def shares(parts: Mapping[str, float]) -> str:
+    total = sum(parts.values()) or 1
+    return ", ".join(f"{part / total:.0%} {name}" for name, part in parts.items())
 
 
 def in_bytes(count: float) -> str:

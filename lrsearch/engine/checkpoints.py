@@ -28,11 +28,11 @@ class CheckpointSelector:
         if round.phase == "train":
             self._keep_for_averaging(round, results)
             self._keep_epochs(round, results)
+        self._forget_unwanted()  # first, so that old and new weights are not in memory at once
         for ref in set(self.marks.values()) - before:
             export = executor.export(ref.branch, ref.kind)
             is_best = _same_weights(ref, self.marks.get("best"))
             self.unsaved[ref] = export if is_best else export | {"optimizer": None}
-        self._forget_unwanted()
 
     def settle(self, rounds: Sequence[Round]) -> None:
         """Once a round is decided, listed epochs of the winning lineage get their plain labels."""

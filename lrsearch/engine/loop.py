@@ -85,7 +85,7 @@ class Engine:
         if stored:
             check_same_run(run, stored)
             # The caller's model may have been made anew, with other random weights.
-            has_parents = any(commit.round.phase == "train" for commit in stored.commits[:-1])
+            has_parents = any(commit.round.phase == "train" for commit in stored.resumable[:-1])
             if stored.manifest.initial is not None and (stored.manifest.frozen or not has_parents):
                 initial = stored.export("initial")
         if initial:
@@ -94,6 +94,7 @@ class Engine:
         for commit in stored.commits:
             run.controller.history.add(commit.round)
         self._began -= summarize(stored)["seconds"]
+        run.job.stopwatch.reset(stored.time_split)
         return stored
 
     def _announce(self, stored: StoredRun) -> None:
@@ -116,7 +117,8 @@ class Engine:
     def _finish(self, writer: RunWriter, executor: Executor) -> None:
         writer.flush()
         stored = StoredRun.read(self._folder)
-        results, average = final_scores(self._run, stored, executor)
+        with self._run.job.stopwatch.on("validation"):
+            results, average = final_scores(self._run, stored, executor)
         call_run_end(self._run, stored)
         stop = next((round.stop for round in stored.rounds[-2:] if round.stop), "")
         progress = self._progress("finished", _ENDINGS.get(stop, "all epochs are done"))
@@ -153,4 +155,5 @@ class Engine:
 
     def _progress(self, status: Status, reason: str) -> Progress:
         rounds = len(self._run.controller.history.rounds)
-        return Progress(status, reason, time.monotonic() - self._began, rounds)
+        seconds, split = time.monotonic() - self._began, self._run.job.stopwatch.read()
+        return Progress(status, reason, seconds, rounds, time_split=split)

@@ -14,12 +14,17 @@ from lrsearch.engine.ranks import rank_and_size
 from lrsearch.engine.saved_rounds import Exchange, OutdatedError, SavedRound, saved_parents
 from lrsearch.engine.stopping import Stopper, StopRequested
 from lrsearch.store.layout import OpenRound
+from lrsearch.store.pace import size_of
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import RunWriter
 
 _SLICE_SECONDS = 0.25
 """Training returns this often, to show progress and to notice a request to stop."""
 _LONG_SECONDS = 5.0
+_MID_EPOCH_SECONDS = 60.0
+"""An epoch that takes longer than this gets checkpoints in its middle too."""
+_STATE_SIZE = 4
+"""A snapshot is about this many times its weights, with Adam's state and the mean weights."""
 
 
 class RoundPlayer:
@@ -43,6 +48,9 @@ class RoundPlayer:
         self._parents, self._saved = saved_parents(stored), SavedRound.of(stored)
         self._exchanges: list[Exchange] = []
         self._live: set[int] = set()
+        self._stopwatch, job = run.job.stopwatch, run.job
+        weights = [t for name, t in job.task.model.state_dict().items() if name not in job.frozen]
+        self._snapshot_bytes = _STATE_SIZE * size_of(weights)
         self._slice_steps, self._epochs_rested = 1, 0
         self._has_scored, self._scoring_seconds = False, 0.0
         self._began = self._saved_at = self._shown_at = time.monotonic()
@@ -67,7 +75,9 @@ class RoundPlayer:
         selector = self._selector
         selector.settle(rounds)
         self._writer.commit(
-            rounds[-1], self._parents, dict(selector.marks), selector.take_unsaved()
+            *(rounds[-1], self._parents, dict(selector.marks), selector.take_unsaved()),
+            time_split=self._stopwatch.read(),
+            may_wait=bool(self._run.study.checkpoint_every),
         )
 
     def _answer_requests(self) -> Round:
@@ -121,16 +131,24 @@ class RoundPlayer:
     def _checkpoint_and_rest_if_due(self, request: TrainRequest) -> None:
         study, per_epoch = self._run.study, self._run.info.clock.steps_per_epoch
         follows_an_epoch = self._exchanges and self._exchanges[-1][0].closes
-        if follows_an_epoch and time.monotonic() - self._saved_at >= study.checkpoint_every:
+        if follows_an_epoch and self._is_checkpoint_due(study.checkpoint_every):
             self._checkpoint(request, {})
         if (epochs_done := (request.until - 1) // per_epoch) > self._epochs_rested:
             self._epochs_rested = epochs_done
             self._stopper.sleep(study.search.pause)
 
+    def _is_checkpoint_due(self, after: float) -> bool:
+        """Once so many seconds have passed and, unless `checkpoint_every` is 0, enough to pay."""
+        if time.monotonic() - self._saved_at < after:
+            return False
+        size = len(self._live) * self._snapshot_bytes + size_of(self._selector.unsaved)
+        return not self._run.study.checkpoint_every or self._writer.can_afford(size)
+
     def _train(self, request: TrainRequest) -> Mapping[int, Position]:
         while True:
             began = time.monotonic()
-            positions = self._executor.train(request, self._slice_steps)
+            with self._stopwatch.on("training"):
+                positions = self._executor.train(request, self._slice_steps)
             now, is_done = time.monotonic(), all(at.done for at in positions.values())
             if not is_done or now - began > _SLICE_SECONDS:
                 factor = min(4.0, _SLICE_SECONDS / max(now - began, 1e-6))
@@ -145,6 +163,8 @@ class RoundPlayer:
                 raise StopRequested
             if is_done:
                 return positions
+            if self._is_checkpoint_due(max(_MID_EPOCH_SECONDS, self._run.study.checkpoint_every)):
+                self._checkpoint(request, positions)
 
     def _score(
         self, request: TrainRequest, positions: Mapping[int, Position]
@@ -152,11 +172,14 @@ class RoundPlayer:
         """Before a long validation, save the round, so that a signal need not wait for it."""
         expected = self._scoring_seconds or time.monotonic() - self._saved_at
         # Under torchrun the ranks must stay in step, so none may stop by itself.
-        is_long = request.kinds and expected > _LONG_SECONDS and rank_and_size()[1] == 1
-        if is_long:
+        is_long = bool(request.kinds) and expected > _LONG_SECONDS and rank_and_size()[1] == 1
+        if is_long := is_long and self._is_checkpoint_due(0):
             self._checkpoint(request, positions)
         began = time.monotonic()
-        with self._stopper.at_once() if is_long else nullcontext():
+        with (
+            self._stopper.at_once() if is_long else nullcontext(),
+            self._stopwatch.on("validation"),
+        ):
             results = tuple(self._executor.score(request))
         self._has_scored = True
         if request.kinds and not request.partial:
@@ -165,6 +188,7 @@ class RoundPlayer:
 
     def _checkpoint(self, request: TrainRequest, positions: Mapping[int, Position]) -> None:
         """Save the round as it stands before or during `request`. A failed branch starts over."""
+        self._writer.flush()  # the last checkpoint's tensors are freed before these are taken
         so_far = self._round.so_far()
         failed = {id for id, position in positions.items() if position.has_failed}
         snapshots = {id: self._executor.snapshot(id) for id in sorted(self._live - failed)}
@@ -179,4 +203,5 @@ class RoundPlayer:
         live = {id: snapshot["step"] for id, snapshot in snapshots.items()}
         exchanges = (*self._exchanges, (request, None))
         record = OpenRound(so_far, exchanges, live, dict(self._selector.marks))
+        record = replace(record, time_split=self._stopwatch.read())
         self._writer.checkpoint(record, snapshots, self._selector.take_unsaved())

@@ -80,11 +80,17 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Commit:
-    """A line of rounds.jsonl: a round, the kept weights by label, and each file's checksum."""
+    """A line of rounds.jsonl: a round, the kept weights by label, and each file's checksum.
+
+    A round that was written together with a later one has no checkpoints, so it is not resumable.
+    `time_split` is the run's wall time so far, by activity.
+    """
 
     round: Round
     marks: dict[str, CheckpointRef]
     checksums: dict[str, int]
+    is_resumable: bool = True
+    time_split: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,7 @@ class OpenRound:
     marks: dict[str, CheckpointRef]
     serial: int = 0
     checksums: dict[str, int] = field(default_factory=dict)
+    time_split: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -117,3 +124,4 @@ class Progress:
     rounds: int = 0
     results: dict[str, Scores] = field(default_factory=dict)
     checksums: dict[str, int] = field(default_factory=dict)
+    time_split: dict[str, float] = field(default_factory=dict)

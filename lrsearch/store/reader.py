@@ -85,6 +85,7 @@ class StoredRun:
             progress = replace(progress, status="interrupted", reason="its process was killed")
         open_round = _record(folder, layout.OPEN_ROUND, OpenRound)
         commits, is_torn = _commits(folder)
+        commits = up_to_a_checkpoint(commits)
         if is_torn and not is_live:
             log.warning("Ignoring the torn (incomplete) last line of %s.", folder / layout.ROUNDS)
         if progress.status == "finished" and len(commits) < progress.rounds:
@@ -106,6 +107,17 @@ class StoredRun:
     def rounds(self) -> tuple[Round, ...]:
         """The finished rounds, followed by the one in progress (which has no survivors yet)."""
         return tuple(record.round for record in self._records)
+
+    @property
+    def resumable(self) -> tuple[Commit, ...]:
+        """The commits that were written with checkpoints. The last commit is always one."""
+        return tuple(commit for commit in self.commits if commit.is_resumable)
+
+    @property
+    def time_split(self) -> dict[str, float]:
+        """Seconds by activity. A folder of the first release has none."""
+        records = (self.progress, *self._records[-1:])
+        return max((record.time_split for record in records), key=lambda s: sum(s.values()))
 
     @property
     def marks(self) -> dict[str, CheckpointRef]:
@@ -188,8 +200,10 @@ class StoredRun:
         # commit and the update of best.pt.
         if not (best := self.marks.get("best")) or self.progress.rounds > len(self.commits):
             return False
-        is_old = len(self._records) > 1 and self._records[-2].marks.get("best") == best
-        return is_old or self.progress.status == "finished"
+        written = self.resumable if self.open_round else self.resumable[:-1]
+        is_old = bool(written) and written[-1].marks.get("best") == best
+        # With frozen weights, it may also be waiting for the run to stop.
+        return (is_old and not self.manifest.frozen) or self.progress.status == "finished"
 
     def _verified(self, name: str) -> Path:
         path = files.inside(self.folder, name)
@@ -210,6 +224,12 @@ class StoredRun:
             problems = " ".join(map(str, [error, *self.damaged_weights().values()]))
             advice = "Restore the folder from a copy, or train its schedule again with replay."
             raise DamagedError(f"{problems} {advice}") from None
+
+
+def up_to_a_checkpoint(commits: tuple[Commit, ...]) -> tuple[Commit, ...]:
+    """Rounds that were written together count only if the last of them, with the weights, does."""
+    count = max((n for n, commit in enumerate(commits, 1) if commit.is_resumable), default=0)
+    return commits[:count]
 
 
 def _record(folder: Path, name: str, kind: type[T]) -> T | None:

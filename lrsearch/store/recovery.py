@@ -6,7 +6,7 @@ from dataclasses import replace
 from lrsearch.store import files, layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.layout import Commit, OpenRound
-from lrsearch.store.reader import StoredRun
+from lrsearch.store.reader import StoredRun, up_to_a_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +20,16 @@ def newest_intact(run: StoredRun) -> StoredRun:
         log.warning("%s Going back to the start of round %d.", damage, run.open_round.round.index)
         run = replace(run, open_round=None)
     if run.commits and (damage := _damage(run, run.commits[-1])):
-        if len(run.commits) > 1 and _damage(run, run.commits[-2]):
+        earlier = up_to_a_checkpoint(run.commits[:-1])
+        if earlier and _damage(run, earlier[-1]):
             raise DamagedError(
                 f"{damage} The round before has no intact checkpoint either, so the run cannot "
                 f"resume. Its records are intact: `lrsearch replay {run.folder}` trains its "
                 "schedule again, and --fresh starts anew."
             )
-        log.warning("%s Going back to the start of round %d.", damage, len(run.commits))
-        progress = replace(run.progress, rounds=len(run.commits) - 1)
-        run = replace(run, commits=run.commits[:-1], open_round=None, progress=progress)
+        log.warning("%s Going back to the start of round %d.", damage, len(earlier) + 1)
+        progress = replace(run.progress, rounds=len(earlier))
+        run = replace(run, commits=earlier, open_round=None, progress=progress)
     return run
 
 

@@ -21,6 +21,7 @@ from lrsearch.core.records import CheckpointRef, Round
 from lrsearch.store import environment, files, layout
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import lock
+from lrsearch.store.pace import LARGE_BYTES, Pace, size_of
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.recovery import newest_intact
 
@@ -67,7 +68,12 @@ class RunWriter:
         self._pending: Future[None] | None = None
         self._commits: list[Commit] = []
         self._open: OpenRound | None = None
-        self._frozen: dict[str, Any] = {}
+        self._frozen: Callable[[], dict[str, Any]] = dict
+        self._best_waits = False
+        self._pace = Pace()
+        self._held: list[Commit] = []
+        self._held_snapshots: dict[str, Snapshot] = {}
+        self._held_exports: dict[CheckpointRef, Export] = {}
         self._exported: CheckpointRef | None = None
         self._checksums: dict[str, int] = {}
 
@@ -81,7 +87,8 @@ class RunWriter:
             files.inside(self.folder, layout.CHECKPOINTS).mkdir(exist_ok=True)
             checksum = run.manifest.initial
             if checksum is None:
-                checksum = files.write_tensors(self._checkpoint(layout.INITIAL), initial)
+                with self._pace.writing(size_of(initial)):
+                    checksum = files.write_tensors(self._checkpoint(layout.INITIAL), initial)
             run = replace(run, manifest=replace(manifest, initial=checksum))
             self._write(layout.MANIFEST, run.manifest)
             self._write(layout.STATUS, Progress(seconds=run.progress.seconds))
@@ -90,82 +97,127 @@ class RunWriter:
             if run.open_round is None:
                 (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
             self._truncate_rounds(len(run.commits))
-            self._commits, self._open = list(run.commits[-2:]), run.open_round
-            self._frozen = run.frozen()
+            self._commits, self._open = list(run.resumable[-2:]), run.open_round
+            # best.pt holds the frozen weights too, so with many of them it is written at the end.
+            frozen = [initial["model"].get(name) for name in manifest.frozen]
+            self._frozen, self._best_waits = run.frozen, size_of(frozen) >= LARGE_BYTES
             if best := run.marks.get("best"):
                 self._export_best(run.marks, {best: run.export("best")})
         return run
 
     def commit(
-        self, round: Round, snapshots: Mapping[int, Snapshot], marks: KeptWeights, exports: Exports
+        self,
+        round: Round,
+        snapshots: Mapping[int, Snapshot],
+        marks: KeptWeights,
+        exports: Exports,
+        time_split: Mapping[str, float] | None = None,
+        may_wait: bool = False,
     ) -> None:
-        """Commit a round. `marks` labels all kept weights; `exports` holds the unsaved ones."""
+        """Commit a round. `marks` labels all kept weights; `exports` holds the unsaved ones.
 
-        def write() -> None:
-            named = {layout.snapshot_name(id, round.end): each for id, each in snapshots.items()}
-            record = Commit(round, dict(marks), self._store(named, marks, exports))
-            with files.inside(self.folder, layout.ROUNDS).open("ab") as file:
-                file.write(files.sealed_line(record))
-                file.flush()
-                os.fsync(file.fileno())
-            self._commits, self._open = [*self._commits[-1:], record], None
-            with suppress(PermissionError):  # it is out of date now, so readers ignore it anyway
-                (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
-            self._finish_commit(marks, exports)
+        A large commit that `may_wait` is held back until the pace allows it. If another round ends
+        first, this one's record is written with that one's, and its checkpoints never are.
+        """
+        self._held.append(Commit(round, dict(marks), {}, False, dict(time_split or {})))
+        self._held_snapshots = {layout.snapshot_name(i, round.end): s for i, s in snapshots.items()}
+        unsaved = {**self._held_exports, **exports}
+        self._held_exports = {ref: unsaved[ref] for ref in marks.values() if ref in unsaved}
+        if not may_wait or self._held_bytes < LARGE_BYTES or self.can_afford(0):
+            self._write_held()
 
-        self._submit(write)
+    def can_afford(self, size: int) -> bool:
+        """Whether it is time to write what is held back, and this many bytes more."""
+        return self._pace.allows(self._held_bytes + size)
 
     def checkpoint(
         self, so_far: OpenRound, snapshots: Mapping[int, Snapshot], exports: Exports
     ) -> None:
         """Save a round in progress, with the branches that are still training."""
+        self.flush()
+        serial = self._open.serial + 1 if self._open else 0
+        named = {layout.snapshot_name(id, s["step"], serial): s for id, s in snapshots.items()}
 
         def write() -> None:
-            serial = self._open.serial + 1 if self._open else 0
-            named = {layout.snapshot_name(id, s["step"], serial): s for id, s in snapshots.items()}
-            checksums = self._store(named, so_far.marks, exports)
-            record = replace(so_far, serial=serial, checksums=checksums)
-            self._write(layout.OPEN_ROUND, record, indent=None)
-            self._open = record
-            self._finish_commit(so_far.marks, exports)
+            with self._pace.writing(size_of(named, exports)):
+                checksums = self._store(named, so_far.marks, exports)
+                record = replace(so_far, serial=serial, checksums=checksums)
+                self._write(layout.OPEN_ROUND, record, indent=None)
+                self._open = record
+                self._finish_commit(so_far.marks, exports)
 
         self._submit(write)
 
     def end(self, progress: Progress, average: Mapping[str, Any] | None = None) -> None:
         def write() -> None:
+            if self._best_waits and (last := self._open or next(reversed(self._commits), None)):
+                self._export_best(last.marks, {})
             if average:
                 self._write_weights(layout.AVERAGE, average)
             self._write(layout.STATUS, replace(progress, checksums=self._checksums))
             self._changed()
 
+        self._write_held()
         self._submit(write)
-        self.flush()
+        self._wait()
 
     def flush(self) -> None:
-        """Wait for the commit under way, and raise its error if it failed."""
-        pending, self._pending = self._pending, None
-        if pending:
-            with writing(self.folder):
-                pending.result()
+        """Return once every commit is on disk, and raise the error of one that failed."""
+        self._write_held()
+        self._wait()
 
     def close(self) -> None:
         self._thread.shutdown()
         self._lock.release()
 
+    @property
+    def _held_bytes(self) -> int:
+        return size_of(self._held_snapshots, self._held_exports)
+
+    def _write_held(self) -> None:
+        if not self._held:
+            return
+        *earlier, last = self._held
+        named, exports, size = self._held_snapshots, self._held_exports, self._held_bytes
+        self._held, self._held_snapshots, self._held_exports = [], {}, {}
+
+        def write() -> None:
+            with self._pace.writing(size):
+                checksums = self._store(named, last.marks, exports)
+                record = replace(last, checksums=checksums, is_resumable=True)
+                with files.inside(self.folder, layout.ROUNDS).open("ab") as file:
+                    file.write(b"".join(map(files.sealed_line, (*earlier, record))))
+                    file.flush()
+                    os.fsync(file.fileno())
+                self._commits, self._open = [*self._commits[-1:], record], None
+                with suppress(PermissionError):  # it is out of date now, so readers ignore it
+                    (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
+                self._finish_commit(last.marks, exports)
+
+        self._submit(write)
+
     def _submit(self, write: Callable[[], None]) -> None:
-        self.flush()
+        self._wait()
         self._pending = self._thread.submit(write)
 
-    def _store(
-        self, named: Mapping[str, Any], marks: KeptWeights, exports: Exports
-    ) -> dict[str, int]:
-        payloads = {**named, **{layout.weights_name(ref): e for ref, e in exports.items()}}
-        written = {n: files.write_tensors(self._checkpoint(n), p) for n, p in payloads.items()}
-        known = self._referenced() | written
-        return {name: known[name] for name in (*named, *map(layout.weights_name, marks.values()))}
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            with writing(self.folder):
+                pending.result()
+
+    def _store(self, named: dict[str, Any], marks: KeptWeights, exports: Exports) -> dict[str, int]:
+        """This empties `named`, so that each snapshot's memory is freed once it is written."""
+        written = {n: files.write_tensors(self._checkpoint(n), named.pop(n)) for n in list(named)}
+        known = self._referenced()
+        for ref, export in exports.items():
+            name = layout.weights_name(ref)
+            known[name] = files.write_tensors(self._checkpoint(name), export)
+        return written | {name: known[name] for name in map(layout.weights_name, marks.values())}
 
     def _finish_commit(self, marks: KeptWeights, exports: Exports) -> None:
-        self._export_best(marks, exports)
+        if not self._best_waits:
+            self._export_best(marks, exports)
         needed = self._referenced()
         for name in layout.disposable_checkpoints(self.folder):
             if name not in needed:
@@ -177,7 +229,7 @@ class RunWriter:
         if (best := marks.get("best")) and best != self._exported:
             path = self._checkpoint(layout.weights_name(best))
             weights = exports.get(best) or files.read_tensors(path)
-            self._write_weights(layout.BEST, self._frozen | weights["model"])
+            self._write_weights(layout.BEST, self._frozen() | weights["model"])
             self._exported = best
 
     def _write_weights(self, name: str, weights: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ from lrsearch.analysis import rows, tables, winners
 from lrsearch.analysis.verdict import verdict
 from lrsearch.config import yaml
 from lrsearch.core.version import __version__
-from lrsearch.core.words import brief, counted, printable
+from lrsearch.core.words import brief, counted, printable, shares
 from lrsearch.store.reader import StoredRun
 
 if TYPE_CHECKING:
@@ -79,10 +79,11 @@ def comparison_card(summary: Summary) -> str:
 
 def _opening(summary: Summary, runs: Sequence[StoredRun]) -> dict[str, Any]:
     folds = summary.get("folds", ())
+    time = {"Where the time went": shares(summary["time_split"])} if summary["time_split"] else {}
     return {
         "summary": summary,
         "tiles": list(_tiles(summary)),
-        "verdict": {} if folds else verdict(runs[0]),
+        "verdict": ({} if folds else verdict(runs[0])) | time,
         "folds": rows.fold_rows(folds),
     }
 

@@ -125,7 +125,7 @@ def is_checkpoint(name: str) -> bool:
 def checkpoints_of(run: StoredRun, commits: int) -> dict[str, int]:
     """The checksums, by name, of what the open round and the last few commits refer to."""
     found = {} if run.manifest.initial is None else {layout.INITIAL: run.manifest.initial}
-    for record in filter(None, (*run.commits[-commits:], run.open_round)):
+    for record in filter(None, (*run.resumable[-commits:], run.open_round)):
         found |= record.checksums
     # A record is data from elsewhere: a name that lrsearch would not choose is never a path.
     return {name: checksum for name, checksum in found.items() if is_checkpoint(name)}

@@ -128,7 +128,9 @@ class Uploader:
             mirror.remove(layout.STATUS)  # "finished" is no longer true of a run made longer
             self._put(run, layout.MANIFEST, alive)
         # These seldom change, so each is sent again only when what it derives from is new.
-        versions: dict[str, object] = {layout.BEST: run.marks.get("best")}
+        # With frozen weights, best.pt may be written only when the run stops.
+        stopped = run.progress.checksums.get(layout.BEST) if run.manifest.frozen else None
+        versions: dict[str, object] = {layout.BEST: (run.marks.get("best"), stopped)}
         versions |= dict.fromkeys((layout.STUDY, layout.ENVIRONMENT), run.manifest)
         for name in (layout.ROUNDS, layout.OPEN_ROUND, *EXTRAS, layout.STATUS):
             if name not in versions or self._sent.get(name) != versions[name]:
