@@ -26,7 +26,7 @@ from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.meter import for_metrics
 from lrsearch.training.metrics import Sample, build_metrics
 from lrsearch.training.nested import cloned
-from lrsearch.training.randomness import preserved_randomness
+from lrsearch.training.randomness import preserved_device_randomness, preserved_randomness
 from lrsearch.training.self_check import self_check, undoing_trials
 
 
@@ -63,9 +63,11 @@ def open_job(
         trains: False skips the check before training, for a job that only evaluates.
     """
     with imports.scope(), preserved_randomness(), ExitStack() as stack:
-        choice = runtime.choose_device(study.devices[0] if study.devices else study.device)
-        device, maker = torch.device(choice.value), TaskMaker.of(study, base, fold, earlier)
+        wanted = study.devices[0] if study.devices else study.device
+        choice, maker = runtime.choose_device(wanted), TaskMaker.of(study, base, fold, earlier)
         original = maker.original(arguments)
+        choice = runtime.device_for(original.model, choice, wanted)
+        stack.enter_context(preserved_device_randomness(device := torch.device(choice.value)))
         task = maker.copy_of(original)
         task.model.cpu()  # it is only copied from, so it takes no room on the device
 

@@ -22,6 +22,10 @@ def check_same_run(run: PreparedRun, stored: StoredRun) -> None:
     old, new = stored.info.fingerprint, run.info.fingerprint
     if not (old.get("loss") and new["loss"]):  # a loss of the user's own may have been mended
         new = new | {"loss": old.get("loss")}
+    is_moved = stored.info.choices["device"].value != run.info.choices["device"].value
+    if is_moved and (checksum := new["data"].get("checksum")):
+        # A GPU resizes images to other pixels than the CPU does. The checksum is of the originals.
+        new = new | {"data": old["data"] | {"checksum": checksum}}
     found += differences(old, new, tolerance=_DATA_TOLERANCE)
     if set(stored.manifest.frozen) != run.job.frozen and not found:
         found.append("model: other parameters are frozen")

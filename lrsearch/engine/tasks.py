@@ -13,7 +13,7 @@ from lrsearch.core.records import RunInfo, Values
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.inspection import check_task
-from lrsearch.training.randomness import seed_globals
+from lrsearch.training.randomness import seeded_for_construction
 from lrsearch.training.state import LOSS_PREFIX, modules_in_eval
 
 
@@ -40,8 +40,8 @@ class TaskMaker:
     def original(self, arguments: Values) -> Task:
         """The task with the study's steps and callbacks. These may be the caller's own objects."""
         study = self.study
-        seed_globals(study.seed)
-        task = self._made(arguments)
+        with seeded_for_construction(study.seed, on_gpus=study.device != "cpu"):
+            task = self._made(arguments)
         added = [
             imports.instantiate(c, self.base, ("callbacks", i))
             for i, c in enumerate(study.callbacks)

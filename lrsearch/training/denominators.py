@@ -188,4 +188,9 @@ def _added(one: Reduction | None, other: Reduction | None) -> Reduction | None:
         return replace(main[0], is_ratio=False)
     if not (one and other):
         return None
-    return means[0] if all(mean.count == means[0].count for mean in means) else None
+    return means[0] if _is_same_count(means[0].count, means[-1].count) else None
+
+
+def _is_same_count(one: Any, other: Any) -> bool:
+    is_on_gpu = any(isinstance(count, Tensor) and not count.is_cpu for count in (one, other))
+    return one is other if is_on_gpu else bool(one == other)  # comparing would make a GPU wait

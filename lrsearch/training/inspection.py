@@ -19,7 +19,8 @@ from lrsearch.training.denominators import Reduction
 from lrsearch.training.forward import Forward
 from lrsearch.training.hyperparameters import optimizer_settings, own_rates
 from lrsearch.training.job import Job
-from lrsearch.training.nested import cloned, map_tensors, tensors_in, to_host
+from lrsearch.training.memory import is_out_of_memory
+from lrsearch.training.nested import cloned, map_tensors, tensors_in
 from lrsearch.training.optimizer_state import is_stock
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.state import modules_in_eval, named_parameters, set_mode, start_training
@@ -66,9 +67,14 @@ def materialize(job: Job, batch: Any) -> None:
     """Give lazy layers their shapes, so that all branches start from the same weights."""
     task = job.task
     if any(map(is_lazy, named_parameters(task).values())):
-        in_eval = modules_in_eval(task)
+        in_eval, device = modules_in_eval(task), job.runtime.device
+        if device.type != "cpu":  # the batch is there, and the step may use tensors that are too
+            seed_globals(job.study.seed, device)
+            for module in (part for part in (task.model, task.loss) if isinstance(part, nn.Module)):
+                module.to(device)
         set_mode(task, training=False)
-        Forward(task, job.findings).evaluate(task.model, to_host(batch))
+        Forward(task, job.findings).evaluate(task.model, cloned(batch))
+        task.model.cpu()
         start_training(task, in_eval)
 
 
@@ -95,6 +101,17 @@ def needs_closure(job: Job, batch: Any) -> bool:
 
 def first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None]:
     """The output for one validation batch, and the first loss function of torch that it called."""
+    try:
+        return _first_output(job, batch)
+    except RuntimeError as error:
+        if job.runtime.precision == "fp32" or is_out_of_memory(error):
+            raise
+    # Weights in half precision, say, need autocast to take inputs in full precision.
+    job.findings.validation_needs_autocast, job.findings.validation_needs_gradients = True, False
+    return _first_output(job, batch)
+
+
+def _first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None]:
     replica, findings = scratch_replica(job), job.findings
 
     def output(seed: int) -> dict[str, Any]:
@@ -135,6 +152,10 @@ def frozen_parameters(job: Job, batch_source: BatchSource, is_varied: bool) -> f
     """
     model = job.task.model
     fixed = {n: p for n, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
+    # cuDNN keeps all weights of a recurrent layer in one block, so replicas cannot share a part.
+    for rnn in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
+        if job.runtime.device.type == "cuda" and any(p.requires_grad for p in rnn.parameters()):
+            fixed = {n: p for n, p in fixed.items() if p not in set(rnn.parameters())}
     if not fixed or job.task.callbacks or job.applies or is_varied:
         return frozenset()
     after = dry_run(job, batch_source.opening(1)[0]).state.model.eval()  # LoRA may merge here

@@ -29,6 +29,7 @@ class Findings:
 
     needs_closure: bool = False
     validation_needs_gradients: bool = False
+    validation_needs_autocast: bool = False
     step_sums: bool | None = None
     step_is_uneven: bool = False
     calls: dict[Any, Any] = field(default_factory=dict)

@@ -24,6 +24,7 @@ from torch.utils.data import (
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import SeekableLoader
 from lrsearch.core.seeds import derive_seed
+from lrsearch.training.nested import to_device
 from lrsearch.training.randomness import own_generators, seed_generators, seed_globals
 
 Passes = Callable[[int, int, int], Iterator[Any]]
@@ -44,7 +45,9 @@ def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passe
         return lambda seed, _, start: loader.iterate(seed, start, device)
     if isinstance(loader, list | tuple):
         return lambda _, __, start: itertools.islice(loader, start, None)
-    return _IndexedPasses(loader, device) if is_indexed(loader) else partial(_streamed, loader)
+    if is_indexed(loader):
+        return _IndexedPasses(loader, device)
+    return partial(_streamed, loader, device)
 
 
 def close_passes(passes: Passes) -> None:
@@ -93,8 +96,8 @@ def skim(passes: Passes, seed: int, number: int) -> Iterator[Any]:
     return passes(seed, number, 0)
 
 
-def _begin_pass(loader: Any, seed: int, number: int) -> None:
-    seed_globals(seed)
+def _begin_pass(loader: Any, device: torch.device, seed: int, number: int) -> None:
+    seed_globals(seed, device)
     seed_generators(own_generators(loader), seed)
     batch_sampler = getattr(loader, "batch_sampler", None)
     parts: list[Any] = [getattr(loader, name, None) for name in ("dataset", "sampler")]
@@ -104,23 +107,25 @@ def _begin_pass(loader: Any, seed: int, number: int) -> None:
             part.set_epoch(number)
 
 
-def _seeded(items: Iterable[Any], seed: int) -> Iterator[Any]:
+def _seeded(items: Iterable[Any], device: torch.device, seed: int) -> Iterator[Any]:
     """Draw each item under its own seed, so that training's random numbers cannot affect it."""
     iterator = iter(items)
     for index in itertools.count():
-        seed_globals(derive_seed(seed, index))
+        seed_globals(derive_seed(seed, index), device)
         try:
             yield next(iterator)
         except StopIteration:
             return
 
 
-def _streamed(loader: Iterable[Any], seed: int, number: int, start: int) -> Iterator[Any]:
-    _begin_pass(loader, seed, number)
+def _streamed(
+    loader: Iterable[Any], device: torch.device, seed: int, number: int, start: int
+) -> Iterator[Any]:
+    _begin_pass(loader, device, seed, number)
     if isinstance(loader, DataLoader) and loader.persistent_workers:
         loader = copy.copy(loader)  # the same workers would keep their old seeds
         vars(loader)["persistent_workers"] = False
-    return itertools.islice(_seeded(loader, seed), start, None)
+    return itertools.islice(_seeded(loader, device, seed), start, None)
 
 
 @dataclass(frozen=True)
@@ -133,8 +138,9 @@ class _BatchRequest:
 class _Fetcher(Dataset[Any]):
     """Loads a whole batch under its request's seed, so it is the same in any process."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
         self.dataset, self._collate = loader.dataset, loader.collate_fn
+        self._device = None if loader.num_workers else device  # a forked worker cannot use a GPU
         self._worker_init = loader.worker_init_fn
         self._generators = own_generators(loader.dataset)
         self._number: int | None = None
@@ -146,7 +152,7 @@ class _Fetcher(Dataset[Any]):
         if request.number != self._number and hasattr(dataset, "set_epoch"):
             dataset.set_epoch(request.number)
         self._number = request.number
-        seed_globals(request.seed)
+        seed_globals(request.seed, self._device)
         seed_generators(self._generators, request.seed)
         if getattr(dataset, "__getitems__", None):
             return self._collate(dataset.__getitems__(request.indices))
@@ -168,7 +174,7 @@ def _rows(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
     if type(dataset) is not TensorDataset:
         return None
     index = torch.from_numpy(np.array(indices, dtype=np.int64) % len(dataset))
-    return [tensor.index_select(0, index.to(tensor.device)) for tensor in dataset.tensors]
+    return [tensor.index_select(0, to_device(index, tensor.device)) for tensor in dataset.tensors]
 
 
 def _unchanged(batch: Any) -> Any:
@@ -179,7 +185,7 @@ class _IndexedPasses:
     """A DataLoader over an indexable data set. Batches before `start` are never loaded."""
 
     def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
-        self._loader, self._fetcher = loader, _Fetcher(loader)
+        self._loader, self._device, self._fetcher = loader, device, _Fetcher(loader, device)
         self._requests: Iterator[_BatchRequest] = iter(())
         self._workers = None
         self.iterator: Iterator[Any] | None = None
@@ -202,11 +208,11 @@ class _IndexedPasses:
         return self._requests
 
     def requests(self, seed: int, number: int) -> Iterator[_BatchRequest]:
-        _begin_pass(self._loader, seed, number)
+        _begin_pass(self._loader, self._device, seed, number)
         assert self._loader.batch_sampler is not None
         return (
             _BatchRequest(derive_seed(seed, "load", index), number, indices)
-            for index, indices in enumerate(_seeded(self._loader.batch_sampler, seed))
+            for index, indices in enumerate(_seeded(self._loader.batch_sampler, self._device, seed))
         )
 
     def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from lrsearch.training.encoding import Decoder, Encoder
 from lrsearch.training.forward import ROWS, TERMS, WEIGHTS, components, main_output
 from lrsearch.training.job import Job
 from lrsearch.training.memory import wait_for
-from lrsearch.training.metrics import arranged, flattened, is_stateful
+from lrsearch.training.metrics import flattened, is_stateful, update
 from lrsearch.training.nested import is_plain, map_tensors
 
 Postprocess = Callable[[Any, Any], tuple[Any, Any]]
@@ -99,7 +99,7 @@ class Meter:
         if not (pair := for_metrics(output, self._postprocess)):
             return
         for name, metric in self.metrics.items():
-            metric.update(*arranged(metric, *pair))
+            update(metric, *pair)
             self._updates[name] += 1
         if self._functions:
             self._batches.append(batch := (collected.on_host(pair), output[ROWS]))

@@ -13,6 +13,7 @@ from lrsearch.config import imports
 from lrsearch.config.base import Spec, as_list
 from lrsearch.config.study import METRICS
 from lrsearch.core.errors import Key, StudyError, did_you_mean
+from lrsearch.training.counting import count_batch
 
 _REGRESSION = {"mae": "MeanAbsoluteError", "mse": "MeanSquaredError", "rmse": "MeanSquaredError"}
 _CLASSIFICATION = {
@@ -152,7 +153,13 @@ def _axis_of_probabilities(sample: Sample) -> int | None:
     return next((a for a in axes if bool((targets.float().sum(a) - 1).abs().max() < 1e-2)), None)
 
 
-def arranged(metric: Any, predictions: Any, targets: Any) -> tuple[Any, Any]:
+def update(metric: Any, predictions: Any, targets: Any) -> None:
+    pair = _arranged(metric, predictions, targets)
+    if not (hasattr(metric, "lrsearch_layout") and count_batch(metric, *pair)):
+        metric.update(*pair)
+
+
+def _arranged(metric: Any, predictions: Any, targets: Any) -> tuple[Any, Any]:
     """Predictions and targets in the layout that a named metric expects."""
     match getattr(metric, "lrsearch_layout", None):
         case "values":

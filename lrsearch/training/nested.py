@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 _ATOMS = (str, bytes, int, float, type(None))
 
@@ -106,7 +107,22 @@ def to_device(tree: Any, device: torch.device) -> Any:
             return tensor.contiguous().pin_memory().to(device, non_blocking=True)
         return tensor.to(device)
 
-    return map_tensors(moved, tree, lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf)
+    return _moved(tree, device, moved)
+
+
+def copied_to(batch: Any, device: torch.device) -> Any:
+    """A copy of a batch on any device, the CPU included."""
+    return _moved(cloned(batch), device, lambda tensor: tensor.to(device))
+
+
+def _moved(batch: Any, device: torch.device, move: Callable[[Tensor], Tensor]) -> Any:
+    def move_object(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):  # its batch_sizes must stay on the host
+            data, *order = map_tensors(move, [leaf.data, *leaf[2:]])
+            return type(leaf)(data, leaf.batch_sizes, *order)
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return map_tensors(move, batch, move_object, lambda each: isinstance(each, PackedSequence))
 
 
 def size_in_bytes(tree: Any) -> int:

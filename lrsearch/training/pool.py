@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lrsearch.core.seeds import derive_seed
@@ -15,6 +14,7 @@ from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
 from lrsearch.training.nested import is_equal
 from lrsearch.training.optimizer_state import load_optimizer, optimizers_in
+from lrsearch.training.placement import apply_fast_paths
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 from lrsearch.training.runtime import RuntimeOptions
@@ -82,13 +82,9 @@ def on_device(
     """A copy of the task on the device, in the chosen memory layout, and fused if so chosen."""
     task = copy_task(task, shared)
     task.model.to(runtime.device)
-    if runtime.channels_last:
-        task.model.to(memory_format=torch.channels_last)
     if isinstance(task.loss, nn.Module):
         task.loss.to(runtime.device)
-    if runtime.fused:
-        for group in task.optimizer.param_groups:
-            group.update(fused=True, foreach=None)
+    apply_fast_paths(task, runtime)
     for optimizer in optimizers_in(task.optimizer):
         if vars(optimizer).get("state"):
             load_optimizer(optimizer, optimizer.state_dict())  # this moves its state along

@@ -7,7 +7,7 @@ snapshot needs no generator state to resume in the middle of an epoch.
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,21 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
         torch.cuda.default_generators[device.index].manual_seed(seed)
     elif device is not None and device.type == "mps":
         torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def seeded_for_construction(seed: int, on_gpus: bool) -> Iterator[None]:
+    """Seed the CPU, and for the time being each GPU, since a task may be made on any of them."""
+    seed_globals(seed)
+    with ExitStack() as stack:
+        if on_gpus and torch.cuda.is_initialized():
+            for index in range(torch.cuda.device_count()):
+                stack.enter_context(preserved_device_randomness(gpu := torch.device("cuda", index)))
+                seed_globals(seed, gpu)
+        elif on_gpus and torch.backends.mps.is_available():
+            stack.enter_context(preserved_device_randomness(gpu := torch.device("mps")))
+            seed_globals(seed, gpu)
+        yield
 
 
 def own_generators(holder: Any, depth: int = 4) -> list[Any]:
@@ -71,7 +86,7 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 @contextmanager
 def preserved_randomness() -> Iterator[None]:
-    """Leave the caller's generators on the CPU as they were. `configured` sees to a GPU's."""
+    """Leave the caller's generators on the CPU as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -79,3 +94,17 @@ def preserved_randomness() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextmanager
+def preserved_device_randomness(device: torch.device) -> Iterator[None]:
+    if device.type == "cpu":
+        yield
+        return
+    backend = getattr(torch, device.type)
+    state = backend.get_rng_state(device)
+    try:
+        yield
+    finally:
+        with suppress(torch.AcceleratorError):  # a dead device must not hide the report of it
+            backend.set_rng_state(state, device)

@@ -1,8 +1,8 @@
 """One live copy of the task, which holds one branch at a time."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from lrsearch.core.records import Branch, Kind
 from lrsearch.task import BranchState, Callback, Task
 from lrsearch.training import state as states
 from lrsearch.training.averages import MovingAverage, WindowMean
+from lrsearch.training.compiling import compiled
 from lrsearch.training.forward import Forward
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
 from lrsearch.training.meter import Meter
-from lrsearch.training.nested import cloned, copied, is_plain, map_tensors, to_host
+from lrsearch.training.nested import cloned, copied, map_tensors, to_host
 from lrsearch.training.optimizer_state import group_members, optimizers_in
 from lrsearch.training.rates import GroupRates
 from lrsearch.training.structure import Structure
@@ -45,7 +46,7 @@ class Replica:
         self.forward = Forward(task, job.findings)
         self.updater = Updater(task.optimizer, self._parameters, job)
         self.rates = GroupRates(task.optimizer, setter.own_value("lr"), job.findings)
-        self.net: Any = torch.compile(task.model) if job.study.compile else task.model
+        self.net: Any = compiled(task.model, job) if job.study.compile else task.model
         self.meter = Meter(job.train_metrics, task.postprocess, job, is_training=True)
         self.valid_meter = Meter(job.valid_metrics, task.postprocess, job, is_training=False)
         floats = {
@@ -110,9 +111,10 @@ class Replica:
             return self.forward.train(self.net, batch, is_exact=self.accumulate > 1)
 
     def eval_forward(self, batch: Any) -> dict[str, Any]:
+        """In full precision, so that the scores are those of the model that is returned."""
         job = self._job
         with (
-            job.runtime.autocast(),
+            job.runtime.autocast() if job.findings.validation_needs_autocast else nullcontext(),
             torch.set_grad_enabled(job.findings.validation_needs_gradients),
         ):
             return self.forward.evaluate(self.state.model, batch)
@@ -200,7 +202,7 @@ class Replica:
                 "ema_count": self.ema.count,
                 "mean": (self.mean.named(), self.mean.count, self.mean.window),
                 "meter": self.meter.state_dict(),
-                "callbacks": [_plain_state(callback) for callback in state.callbacks],
+                **states.callback_states(state.callbacks, self._job.runtime.device),
             }
         )
 
@@ -219,10 +221,7 @@ class Replica:
         named, count, self.mean.window = snapshot["mean"]
         self.mean.load(named, count)
         self.meter.load_state_dict(snapshot["meter"])
-        for callback, saved in zip(state.callbacks, snapshot["callbacks"], strict=True):
-            if states.saves_itself(callback) or "state" not in snapshot:
-                on_device = map_tensors(lambda t: t.to(self._job.runtime.device), cloned(saved))
-                callback.load_state_dict(on_device)
+        states.load_callbacks(state.callbacks, snapshot, self._job.runtime.device)
         state.step, state.scores = snapshot["step"], snapshot["scores"]
         state.epoch, state.wants_stop = self._job.clock.epoch_of(state.step), snapshot["wants_stop"]
         self.born, self.diverged = snapshot["born"], snapshot["diverged"]
@@ -276,7 +275,3 @@ class Replica:
 
 def _overrides(callback: Callback, event: str) -> bool:
     return getattr(type(callback), event) is not getattr(Callback, event)
-
-
-def _plain_state(callback: Callback) -> Mapping[str, Any]:
-    return {name: value for name, value in callback.state_dict().items() if is_plain(value)}

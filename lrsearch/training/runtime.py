@@ -1,8 +1,10 @@
 """Device, precision and fast paths. `auto` follows fixed rules, never timings, and says why."""
 
+import itertools
+import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,6 +17,9 @@ from lrsearch.core.errors import StudyError
 from lrsearch.core.records import Choice
 from lrsearch.task import Task
 from lrsearch.training.nested import size_in_bytes
+from lrsearch.training.randomness import preserved_device_randomness
+
+log = logging.getLogger(__name__)
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
@@ -54,9 +59,27 @@ def choose_device(wanted: str, key: str = "device") -> Choice:
     count = {"cpu": 1, "mps": has_mps, "cuda": torch.cuda.device_count() if has_cuda else 0}
     if (device.index or 0) >= count[device.type]:
         raise StudyError.at((key,), f"{wanted} is not available on this machine")
-    if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
+    if device.type == "cuda":
+        current = torch.cuda.current_device()  # this starts CUDA, whose generators exist only then
+        device = torch.device("cuda", current if device.index is None else device.index)
     return Choice(str(device), "as set")
+
+
+def device_for(model: nn.Module, found: Choice, wanted: str) -> Choice:
+    """The device that was `found` for `wanted`, unless the model calls for another."""
+    tensors = list(itertools.chain(model.parameters(), model.buffers()))
+    if found.value.startswith("mps") and any(t.dtype == torch.float64 for t in tensors):
+        if wanted != "auto":
+            raise StudyError.at(("device",), "MPS has no float64: use cpu, or call model.float()")
+        return Choice("cpu", "the model is in float64, which MPS lacks")
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    if wanted in ("auto", "cuda") and len(gpus) == 1 and not _is_distributed():
+        return Choice(str(gpus.pop()), "the model is there")
+    return found
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def choose(
@@ -81,7 +104,7 @@ def choose(
     rules = {
         "channels_last": _channels_last(task.model, where),
         "fused": _fused(task),
-        "tf32": Choice(where.type == "cuda", "it exists on CUDA only"),
+        "tf32": _tf32(where),
         "stack": _stack(task.model, width),
     }
     choices = {"device": device, "precision": _precision(study, task, where, needs_closure)}
@@ -90,11 +113,14 @@ def choose(
             choices[name] = Choice(False, plain) if plain else rule
         elif setting and name == "fused" and not rule.value:
             choices[name] = rule
+        elif setting and name == "channels_last" and overruns_onednn(task.model, where):
+            log.warning("channels_last is off, because %s.", rule.reason)
+            choices[name] = rule
         else:
             choices[name] = Choice(setting, "as set")
     if study.deterministic:
         choices["stack"] = Choice(False, "deterministic is set")
-    elif torch.distributed.is_available() and torch.distributed.is_initialized():
+    elif _is_distributed():
         choices["stack"] = Choice(False, "ranks train each branch together")
     return choices | {"threads": _threads(study)}
 
@@ -109,6 +135,8 @@ def _precision(study: Study, task: Task, device: torch.device, needs_closure: bo
         return Choice(study.precision, "as set")
     if device.type != "cuda":
         return Choice("fp32", f"half precision is seldom faster on the {device.type.upper()}")
+    if study.deterministic:
+        return Choice("fp32", "deterministic is set")
     if needs_closure or isinstance(task.loss, nn.BCELoss):
         return Choice("fp32", "this optimizer or loss is not safe under autocast")
     major, _ = torch.cuda.get_device_capability(device)
@@ -119,20 +147,31 @@ def _precision(study: Study, task: Task, device: torch.device, needs_closure: bo
     return Choice("fp32", "this GPU has no tensor cores")
 
 
+def _tf32(device: torch.device) -> Choice:
+    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "ieee":
+        return Choice(False, "the program has turned it off")
+    return Choice(device.type == "cuda", "it exists on CUDA only")
+
+
 def _channels_last(model: nn.Module, device: torch.device) -> Choice:
+    if overruns_onednn(model, device):
+        return Choice(False, "it is unsafe on the CPU for a narrow, strided 1x1 convolution")
     if any(parameter.dim() == 5 for parameter in model.parameters()):
         return Choice(False, "the model has 3-d convolutions")
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    if device.type == "cpu" and any(map(_overruns_onednn, convolutions)):
-        return Choice(False, "it is unsafe on the CPU for a narrow, strided 1x1 convolution")
     found = "2-d convolutions" if convolutions else "no 2-d convolutions"
     return Choice(bool(convolutions), f"the model has {found}")
 
 
-def _overruns_onednn(layer: nn.Conv2d) -> bool:
-    """In channels-last, its backward pass writes past a buffer: a crash, or wrong gradients."""
-    is_narrow = layer.in_channels // layer.groups < 16
-    return is_narrow and layer.kernel_size == (1, 1) and layer.stride != (1, 1)
+def overruns_onednn(model: nn.Module, device: torch.device) -> bool:
+    """Whether channels-last makes a layer write past a buffer: a crash, or wrong gradients."""
+    return device.type == "cpu" and any(
+        isinstance(layer, nn.Conv2d)
+        and layer.in_channels // layer.groups < 16
+        and layer.kernel_size == (1, 1)
+        and layer.stride != (1, 1)
+        for layer in model.modules()
+    )
 
 
 def _stack(model: nn.Module, width: int) -> Choice:
@@ -157,6 +196,8 @@ def _fused(task: Task) -> Choice:
     groups = optimizer.param_groups
     if not all(p.is_floating_point() for group in groups for p in group["params"]):
         return Choice(False, "some parameters are not real floating point")
+    if any(group.get("momentum") and group.get("dampening") for group in groups):
+        return Choice(False, "fused SGD cannot start a dampened momentum late")
     return Choice(True, f"{type(optimizer).__name__} has a fused kernel")
 
 
@@ -183,16 +224,43 @@ def configured(runtime: RuntimeOptions, deterministic: bool) -> Iterator[None]:
         if runtime.threads and runtime.threads != torch.get_num_threads():
             undo.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(runtime.threads)
-        if (device := runtime.device).type != "cpu":
-            undo.enter_context(torch.random.fork_rng([device.index or 0], device_type=device.type))
+        undo.enter_context(preserved_device_randomness(device := runtime.device))
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-            switch(torch.backends.cuda.matmul, "allow_tf32", runtime.tf32)
-            switch(torch.backends.cudnn, "allow_tf32", runtime.tf32)
+            undo.enter_context(_allowing_tf32(runtime.tf32))
             if deterministic:
                 switch(torch.backends.cudnn, "benchmark", False)
                 undo.enter_context(deterministic_algorithms())
         yield
+
+
+@contextmanager
+def _allowing_tf32(is_allowed: bool) -> Iterator[None]:
+    """torch has old and new switches for this, and reading an old one raises if they disagree.
+
+    So the old ones are kept in step, for code that reads them, unless they disagree already.
+    """
+    backends: Any = torch.backends
+    on_cuda = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    before = [(each, each.fp32_precision) for each in (*on_cuda, backends.mkldnn.matmul)]
+    with ExitStack() as undo:
+        for operation, precision in before:
+            undo.callback(_restore_precision, operation, precision)
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            backends.cuda.matmul.allow_tf32 = is_allowed
+        with suppress(RuntimeError):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = is_allowed
+        for operation in on_cuda:
+            operation.fp32_precision = "tf32" if is_allowed else "ieee"
+        yield
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    operation.fp32_precision = "none"  # it may have been following the setting for all operations
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision
 
 
 @contextmanager

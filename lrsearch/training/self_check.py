@@ -21,7 +21,7 @@ from lrsearch.training.differences import Outcome, gap, lasting_difference
 from lrsearch.training.forward import Forward
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
-from lrsearch.training.nested import cloned, map_tensors, tensors_in, to_host
+from lrsearch.training.nested import cloned, copied_to, tensors_in, to_host
 from lrsearch.training.optimizer_state import is_stock
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
@@ -106,9 +106,7 @@ def _check_copy(original: Task, job: Job, batch: Any, rollback: Rollback) -> Non
     device = next(iter(parameters.values())).device
     if device.type != "cpu" and device != job.runtime.device:
         return
-    batch = map_tensors(
-        lambda t: t.to(device), batch, lambda x: cloned(x).to(device) if hasattr(x, "to") else x
-    )
+    batch = copied_to(batch, device)
 
     def trial() -> tuple[Outcome, Outcome]:
         rollback.restore()

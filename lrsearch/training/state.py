@@ -1,15 +1,15 @@
 """All that a task's objects remember beside their parameters: buffers, attributes and modes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from lrsearch.core.protocols import Export
+from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.task import Callback
 from lrsearch.training.encoding import OPAQUE, Decoder, Encoder
-from lrsearch.training.nested import is_equal, to_host
+from lrsearch.training.nested import cloned, is_equal, is_plain, map_tensors, tensors_in, to_host
 from lrsearch.training.optimizer_state import is_stock, load_optimizer, optimizers_in
 from lrsearch.training.user_code import holds_state
 
@@ -91,6 +91,23 @@ def saves_itself(callback: Callback) -> bool:
     """Whether a callback has its own `state_dict` or `load_state_dict`."""
     names = ("state_dict", "load_state_dict")
     return any(getattr(type(callback), name) is not getattr(Callback, name) for name in names)
+
+
+def callback_states(callbacks: Sequence[Callback], device: torch.device) -> Snapshot:
+    """A snapshot's entries for callbacks: their states, and which tensors stay on the host."""
+    saved = [{n: v for n, v in each.state_dict().items() if is_plain(v)} for each in callbacks]
+    on_host = [tensor.is_cpu and device.type != "cpu" for tensor in tensors_in(saved)]
+    return {"callbacks": saved, "callbacks_on_host": on_host}
+
+
+def load_callbacks(callbacks: Sequence[Callback], snapshot: Snapshot, device: torch.device) -> None:
+    on_host = iter(snapshot.get("callbacks_on_host", ()))
+    placed = map_tensors(
+        lambda t: t if next(on_host, False) else t.to(device), cloned(snapshot["callbacks"])
+    )
+    for callback, saved in zip(callbacks, placed, strict=True):
+        if saves_itself(callback) or "state" not in snapshot:
+            callback.load_state_dict(saved)
 
 
 class ExtraState:

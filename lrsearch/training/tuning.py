@@ -12,12 +12,13 @@ import torch
 from lrsearch.core.records import Choice
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
+from lrsearch.training.memory import is_out_of_memory
 from lrsearch.training.nested import cloned, map_tensors, tensors_in
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.runtime import RuntimeOptions, choose, configured
 from lrsearch.training.self_check import has_own_code
 from lrsearch.training.stacking import Stack, obstacle
-from lrsearch.training.trials import dry_run, scratch_replica
+from lrsearch.training.trials import dry_run, scratch_replica, simplified
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ def tune(
         }
         if not study.threads and earlier["threads"].value < choices["threads"].value:
             choices["threads"] = earlier["threads"]
+    if study.precision == "auto" and choices["precision"].value != "fp32":
+        choices["precision"] = _tried_precision(job, choices["precision"], batch)
     for name, find_obstacle in (("channels_last", _try_channels_last), ("stack", _try_stacking)):
         if not choices[name].value:
             continue
@@ -50,6 +53,26 @@ def tune(
             if getattr(study, name) is True:
                 log.warning("%s is off, because %s", name, reason)
     return replace(job, runtime=RuntimeOptions.of(choices)), choices
+
+
+def _tried_precision(job: Job, half: Choice, batch: Any) -> Choice:
+    """Full precision, if a step works in that but not in `half`."""
+
+    def fault(precision: str) -> str | None:
+        trial = replace(simplified(job), runtime=replace(job.runtime, precision=precision))
+        with configured(trial.runtime, job.study.deterministic):
+            try:
+                loss = scratch_replica(trial).train_forward(cloned(batch))["loss"]
+                loss.backward()
+            except Exception as error:
+                if is_out_of_memory(error):  # full precision would take more still
+                    return None if precision == half.value else "out of memory"
+                return textwrap.shorten(str(error), 120) or type(error).__name__
+        return None if loss.isfinite() else "the loss is not finite"
+
+    if (reason := fault(half.value)) and not fault("fp32"):
+        return Choice("fp32", f"the task fails in {half.value}: {reason}")
+    return half
 
 
 def _try_channels_last(job: Job, batch: Any) -> None:

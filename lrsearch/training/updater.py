@@ -24,6 +24,10 @@ class Updater:
         self._scaling = job.runtime.precision == "fp16"
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=self._scaling)
         self._clears_itself = type(optimizer).zero_grad is not Optimizer.zero_grad
+        self._is_fused_sgd = type(optimizer) is torch.optim.SGD and any(
+            group.get("fused") for group in optimizer.param_groups
+        )
+        self._moves_before_asking = False
         self.held = 0
         self.recomputed = 0
         self._divisor: Any = 1
@@ -63,6 +67,8 @@ class Updater:
             nn.utils.clip_grad_value_(self._parameters, self._study.clip_value)
 
     def step(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+        if self._is_fused_sgd:
+            self._start_momentum()
         if self._scaling:
             self.scaler.step(self.optimizer)
             self.scaler.update()
@@ -74,10 +80,23 @@ class Updater:
             self.optimizer.zero_grad()
         self._clear()
 
+    def _start_momentum(self) -> None:
+        """Start each momentum at zero, which without dampening gives the usual first step.
+
+        Fused SGD itself crashes on a parameter whose first gradient comes late, and keeps
+        uninitialised memory if a gradient scaler skips its first step.
+        """
+        state = self.optimizer.state
+        for group in self.optimizer.param_groups:
+            for p in group["params"] if group["momentum"] and not group["dampening"] else ():
+                if p.grad is not None and state[p].get("momentum_buffer") is None:
+                    state[p]["momentum_buffer"] = torch.zeros_like(p)
+
     def _closure(self, loss: Tensor, recompute: Callable[[], Tensor]) -> Callable[[], Any]:
         """LBFGS first asks for what is known already. SAM moves the weights before it asks."""
         parameters, batches = self._parameters, self.held
-        known = [cloned([(p.detach(), p.grad) for p in parameters])]
+        current = [(p.detach(), p.grad) for p in parameters]
+        known = [] if self._moves_before_asking else [cloned(current)]
 
         @torch.enable_grad()
         def closure() -> Tensor:
@@ -86,6 +105,8 @@ class Updater:
                 for parameter, (_, gradient) in pairs:
                     parameter.grad = gradient
                 return loss
+            # Comparing makes a GPU wait, so there the answer is remembered.
+            self._moves_before_asking |= bool(pairs) and self._device.type != "cpu"
             if batches > 1:
                 raise InputError(
                     f"{type(self.optimizer).__name__} computes the loss again within a step, which "

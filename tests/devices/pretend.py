@@ -54,7 +54,7 @@ class PretendGpu:
         self.kind, self.count, self.capacity, self.current = kind, count, capacity, 0
         self.used_on, self.peak, self.peak_at = Counter(), 0, ""
         self.waits, self.forbids_waits = Counter(), False
-        self.is_dead = False
+        self.is_dead, self._dropout_seed = False, None
         self.generators = tuple(torch.Generator().manual_seed(7) for _ in range(count))
         self.target = None  # where the torch function that is running puts its results
 
@@ -96,6 +96,12 @@ class PretendGpu:
         self.waits[operation, _caller(1)] += 1
         if self.forbids_waits:
             raise RuntimeError(f"called a synchronizing CUDA operation ({operation})")
+
+    def draw_dropout_state(self):
+        """cuDNN does so for its RNNs whenever the generator has been seeded."""
+        if self._dropout_seed != (seed := self.generators[self.current].initial_seed()):
+            self._dropout_seed = seed
+            self.wait("cuDNN's dropout state")
 
     def check_alive(self, *_):
         if self.is_dead:
@@ -192,6 +198,8 @@ class _Functions(TorchFunctionMode):
         sizes = args[1] if is_packed and isinstance(args[1], Tensor) else None
         if sizes is not None and sizes.dtype == torch.int64 and devices[sizes] != HOST:
             raise RuntimeError("'lengths' and 'batch_sizes' should be on the CPU")
+        if name in _RECURRENT and any(type(each) is float and each for each in args):
+            gpu.draw_dropout_state()
         if name in ("copy_", "_foreach_copy_"):
             gpu.check_alive()
             if HOST in devices.values() and not kwargs.get("non_blocking"):
@@ -295,6 +303,7 @@ def _module_functions(gpu, capability):
         return common | memory | {"current_allocated_memory": used}
     return common | {
         "_lazy_init": lambda: None,
+        "is_initialized": lambda: True,
         "default_generators": gpu.generators,
         "manual_seed_all": lambda seed: [each.manual_seed(seed) for each in gpu.generators],
         "current_device": lambda: gpu.current,

@@ -32,6 +32,9 @@ class DataSource:
     def check_readable(self) -> None:
         """Raise InputError if this machine lacks the files."""
 
+    def leave_device(self) -> None:
+        """Free what is kept on a GPU. It is sent there again when it is next needed."""
+
 
 @dataclass(frozen=True, eq=False)
 class Loader:
@@ -65,6 +68,9 @@ class Loader:
 
     def check_readable(self) -> None:
         self.source.check_readable()
+
+    def leave_device(self) -> None:
+        self.source.leave_device()
 
 
 def prefetch(work: Callable[[int], Any], items: range, threads: int) -> Iterator[Any]:

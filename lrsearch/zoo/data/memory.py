@@ -31,6 +31,9 @@ class TensorSource(DataSource):
         rows = send(torch.from_numpy(fetched), inputs.device)
         return send(inputs.index_select(0, rows), device), send(targets[rows], device)
 
+    def leave_device(self) -> None:
+        self._placed.clear()
+
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Move a host tensor without making the host wait for a GPU's queue."""

@@ -16,12 +16,12 @@ from torch import Tensor
 from lrsearch.config.data import Bundled
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.zoo.data.loader import DataSource, Rows
-from lrsearch.zoo.data.memory import TensorSource
+from lrsearch.zoo.data.memory import TensorSource, send
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.data.targets import Targets
 from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
-from lrsearch.zoo.images.steps import ImageBatch
+from lrsearch.zoo.images.steps import ImageBatch, TorchvisionTransform
 
 _TORCHVISION = {
     "mnist": "MNIST",
@@ -47,9 +47,16 @@ class ImageTensorSource(DataSource):
     pipeline: Pipeline
 
     def finish(self, fetched: Rows, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        images, targets = self.tensors.finish(fetched, seed, device)
+        # torchvision's transforms run on the host, which would have to wait for a GPU's images.
+        on_host = any(isinstance(step, TorchvisionTransform) for step in self.pipeline.steps)
+        images, targets = self.tensors.finish(
+            fetched, seed, torch.device("cpu") if on_host else device
+        )
         images = self.pipeline.apply([ImageBatch(images)], seed).images
-        return self.pipeline.normalized(images), targets
+        return self.pipeline.normalized(send(images, device)), send(targets, device)
+
+    def leave_device(self) -> None:
+        self.tensors.leave_device()
 
 
 def prepare(

@@ -1,0 +1,57 @@
+"""Tasks of a few steps, since the pretend device makes each operation slow."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pack_sequence
+
+from lrsearch.store.reader import StoredRun
+from tests import tiny
+from tests.training.plain import sgd, task_of
+
+
+def fixed(task, **settings):
+    return tiny.search(task, **{"strategy": "fixed", "epochs": 1} | settings)
+
+
+def choice(result, name):
+    return StoredRun.read(result.folder).info.choices[name]
+
+
+def binary_task(lr=0.1):
+    """Its loss is refused under autocast, and asserts on the device if it is given NaN."""
+
+    def step(model, batch):
+        return functional.binary_cross_entropy(model(batch[0]).sigmoid()[:, 0], batch[1] / 2)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 6), nn.ReLU(), nn.Linear(6, 1))
+    return task_of(model, sgd(model, lr), None, step=step)
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(2, 4, num_layers=2, dropout=0.2), nn.Linear(4, 3)
+
+    def forward(self, sequences):
+        return self.head(self.lstm(sequences)[1][0][-1])
+
+
+def sequence_task():
+    def packed(x):
+        rows = [row.view(4, 2)[: 2 + index % 3] for index, row in enumerate(x)]
+        return pack_sequence(rows, enforce_sorted=False)
+
+    torch.manual_seed(0)
+    batches = [(packed(x), y) for x, y in tiny.batches(16, 4, 0)]
+    return task_of(Reader(), train=batches, valid=batches[:1])
+
+
+def segmentation_task(classes=5, side=8):
+    torch.manual_seed(0)
+    masks = torch.randint(classes + 1, (4, 2, side, side))
+    masks[masks == classes] = 255
+    batches = list(zip(torch.randn(4, 2, 3, side, side), masks, strict=True))
+    model, loss = nn.Conv2d(3, classes, 1), nn.CrossEntropyLoss(ignore_index=255)
+    return task_of(model, loss=loss, train=batches, valid=batches[:1])

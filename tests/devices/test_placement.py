@@ -1,0 +1,104 @@
+"""Each tensor ends up on the device where it belongs, and a GPU's random numbers are seeded."""
+
+import pytest
+import torch
+from torch import nn
+
+import lrsearch
+from lrsearch.core.errors import InputError
+from lrsearch.training.replica import Replica
+from tests import tiny
+from tests.devices.pretend import pretend_gpu
+from tests.devices.small import fixed, sequence_task
+from tests.training.plain import network, task_of
+
+
+class Tally(lrsearch.Callback):
+    def __init__(self):
+        self.tensors = {"host": torch.zeros(3), "device": torch.zeros(3, device="cuda")}
+
+    def on_batch_end(self, state):
+        scores = state.output["predictions"].detach().sum(0)
+        self.tensors["host"] += scores.cpu()
+        self.tensors["device"] += scores
+
+    def state_dict(self):
+        return self.tensors
+
+    def load_state_dict(self, state):
+        self.tensors = dict(state)
+
+
+def test_a_callbacks_tensors_stay_where_it_keeps_them(gpu):
+    assert fixed(task_of(callbacks=[Tally()]), epochs=2).summary["status"] == "finished"
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_lazy_model_gets_its_first_batch_where_it_is(device, gpu):
+    model = nn.Sequential(nn.LazyLinear(3, device=device))
+    assert fixed(task_of(model)).state_dict()["0.weight"].shape == (3, 8)
+
+
+def test_a_float64_model_stays_off_mps():
+    batches = [(x.double(), y) for x, y in tiny.batches(16, 8, 0)]
+    task = task_of(network().double(), train=batches, valid=batches)
+    with pretend_gpu(kind="mps"):
+        assert fixed(task).summary["device"] == "cpu"
+        with pytest.raises(InputError, match="MPS has no float64"):
+            fixed(task, device="mps")
+
+
+def test_a_model_on_the_second_gpu_trains_there():
+    with pretend_gpu(count=2) as gpu:
+        assert fixed(task_of(network().to("cuda:1"))).summary["device"] == "cuda:1"
+        assert torch.device("cuda:0") not in gpu.used_on
+
+
+class ShuffledOnDevice:
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        x, y = (each.cuda() for each in tiny.points(32, 0))
+        for rows in torch.randperm(32, device="cuda").split(8):
+            yield x[rows] + torch.randn(8, 8, device="cuda"), y[rows]
+
+
+def made_on_the_device():
+    return task_of(nn.Linear(8, 3, device="cuda"), train=ShuffledOnDevice())
+
+
+def test_a_task_that_draws_on_the_device_resumes_and_leaves_its_generator_alone(gpu):
+    def run(output, epochs):
+        torch.rand(1, device="cuda")
+        state = torch.cuda.get_rng_state()
+        result = fixed(made_on_the_device, epochs=epochs, output=output, envelope="constant")
+        assert torch.equal(torch.cuda.get_rng_state(), state)
+        return result
+
+    run("parts", 1)
+    assert tiny.same_weights(*(run(name, 2).state_dict("latest") for name in ("parts", "whole")))
+
+
+def test_resized_images_move_from_the_gpu_to_the_cpu():
+    data = {"name": "digits", "size": 13, "batch_size": 512}
+    study = {"data": data, "model": "mlp", "search": {"strategy": "fixed", "envelope": "constant"}}
+    with pretend_gpu():
+        lrsearch.run(study, epochs=1, output="run", quiet=True)
+    assert lrsearch.run(study, epochs=2, output="run", quiet=True).summary["epochs_run"] == 2
+
+
+def test_each_copy_of_an_lstm_is_flattened(gpu, monkeypatch):
+    flattened, trained = [], set()
+
+    def note(self):
+        flattened.extend(p for p in self.parameters() if p.is_cuda)
+
+    def train_step(self, *arguments, original=Replica.train_step):
+        trained.update(self.state.model.lstm.parameters())
+        original(self, *arguments)
+
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", note)
+    monkeypatch.setattr(Replica, "train_step", train_step)
+    tiny.greedy(sequence_task(), epochs=1, gammas=[0.5, 1])
+    assert len(trained) >= 16 and trained <= set(flattened)

@@ -1,0 +1,55 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lrsearch.training.metrics import Sample, build_metrics, update
+from tests.devices.pretend import pretend_gpu
+
+NAMES = ["accuracy", "f1", "precision", "recall", "iou", {"name": "recall", "average": "weighted"}]
+
+
+def built(name, *sample):
+    [metric] = build_metrics([name], Sample(*sample), Path(), ("metrics",)).values()
+    return metric
+
+
+@given(
+    name=st.sampled_from(NAMES),
+    shape=st.sampled_from([(9,), (3, 4, 2)]),
+    ignored=st.sampled_from([None, 0, 255, -100]),
+    seed=st.integers(0, 999),
+)
+def test_classes_are_counted_as_torchmetrics_counts_them(name, shape, ignored, seed):
+    torch.manual_seed(seed)
+    scores, targets = torch.randn(shape[0], 4, *shape[1:]), torch.randint(4, shape)
+    if ignored is not None:
+        targets[torch.rand(shape) < 0.3] = ignored
+    theirs = copy.deepcopy(ours := built(name, scores, targets, ignored))
+    for _ in range(2):
+        update(ours, scores, targets)
+        theirs.update(scores, targets)
+    torch.testing.assert_close(ours.metric_state, theirs.metric_state)
+
+
+@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
+@pytest.mark.parametrize("shape", [(20,), (20, 3), (2, 1, 4, 4)])
+def test_flags_are_counted_as_torchmetrics_counts_them(shape, draw):
+    scores, targets = draw(shape), torch.randint(2, shape)
+    theirs = copy.deepcopy(ours := built("iou", scores, targets))
+    update(ours, scores, targets)
+    theirs.update(scores, targets)
+    torch.testing.assert_close(ours.metric_state, theirs.metric_state)
+
+
+@pytest.mark.parametrize("name", ["iou", "f1"])
+def test_no_table_of_pixels_by_classes_squared_is_built(name):
+    scores, targets = torch.randn(1, 20, 32, 32), torch.randint(20, (1, 32, 32))
+    metric = built(name, scores, targets, 255)
+    with pretend_gpu(kind="mps", capacity=2 * scores.nbytes):
+        update(metric.to("mps"), scores.to("mps"), targets.to("mps"))
+        with pytest.raises(torch.OutOfMemoryError):
+            metric.update(scores.to("mps"), targets.to("mps"))
