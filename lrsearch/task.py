@@ -16,6 +16,7 @@ class Task:
     """A model with all that it takes to train it. lrsearch trains copies, never these objects.
 
     Args:
+        optimizer: Or "auto", to have the search choose among AdamW, SGD and Muon.
         loss: `loss(predictions, targets)`, giving a batch's mean loss or a mapping with "loss"
             and named components. None when `step` is given.
         train_loader: Anything that can be iterated more than once; so are the other loaders.
@@ -56,12 +57,14 @@ class PreparedTask(Task):
         ignore_index: The target that metrics leave out, where the loss does not name it.
         data_digest: A checksum of built-in data, so that a resume notices other data.
         head: The names of a built-in model's last layers.
+        chooses_optimizer: Whether the optimizer was given as "auto".
     """
 
     notes: tuple[str, ...] = ()
     ignore_index: int | None = None
     data_digest: str | None = None
     head: tuple[str, ...] = ()
+    chooses_optimizer: bool = False
 
 
 @dataclass

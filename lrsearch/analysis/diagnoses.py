@@ -17,6 +17,9 @@ from lrsearch.core.records import Round, Values
 from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
+NEVER_IMPROVED = "never improved"
+"""The diagnosis that is shown before anything else."""
+
 _FEWEST_FORKS = 3
 _MANY_FORKS = 6
 _LONG_STREAK = 8
@@ -43,15 +46,47 @@ def diagnose(run: StoredRun) -> list[Diagnosis]:
     overfitting, improving = list(_overfitting(run, curve)), list(_still_improving(run, curve))
     if not strategy_named(run.info.strategy).forks:  # it made no choice that could have been wrong
         return [*overfitting, *improving]
+    if untrained := list(_never_improved(run)):  # any other advice would be beside the point
+        return untrained
+    if flat := list(_flat_monitor(run, curve)):
+        return flat
     collapse = list(_collapse(run))
     # Either of these makes the lowest rate win, and wider gammas would cure neither.
     edges = _edges(run, is_fall_explained=bool(collapse or overfitting))
     noise = [] if collapse else _noise(run)  # siblings that no longer learn cannot differ
-    return [*collapse, *_bounds(run), *edges, *noise, *overfitting, *improving]
+    return [*collapse, *_bounds(run), *_unsettled(run), *edges, *noise, *overfitting, *improving]
+
+
+def _never_improved(run: StoredRun) -> Iterator[Diagnosis]:
+    best = run.marks.get("best")
+    if best and not best.step and run.progress.status == "finished":
+        finding = (
+            f"Training never beat the starting weights ({printable(run.info.objective.monitor)} "
+            f"{best.value:.4g}), so those are the result."
+        )
+        advice = (
+            "Check that the training and validation data belong together and that the loss reaches "
+            "the weights. If the model needs long to get going, raise epochs or search.budget."
+        )
+        yield Diagnosis(NEVER_IMPROVED, finding, advice, "epochs")
+
+
+def _flat_monitor(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
+    objective = run.info.objective
+    results = (result for round in run.rounds for result in round.readings if result.step)
+    values = {objective.value(result, kind) for result in results for kind in result.valid}
+    if len(curve) > 1 and len(values - {None}) == 1 and objective.monitor != "valid_loss":
+        finding = (
+            f"{printable(objective.monitor)} was {curve[0].value:.4g} at every validation, so it "
+            "could not tell any weights apart. The validation loss decided in its place."
+        )
+        yield Diagnosis(
+            "flat monitor", finding, "Check the metric, or set monitor to another.", "monitor"
+        )
 
 
 def _collapse(run: StoredRun) -> Iterator[Diagnosis]:
-    clock, path = run.info.clock, winners.lineage(run)
+    clock, path = run.clock, winners.lineage(run)
     rates = [outcome.branch.lr for _, outcome in path]
     peak = max(rates, default=0.0)
     low = list(itertools.takewhile(lambda pair: pair[1].branch.lr * _COLLAPSE <= peak, path[::-1]))
@@ -70,7 +105,9 @@ def _collapse(run: StoredRun) -> Iterator[Diagnosis]:
 
 
 def _bounds(run: StoredRun) -> Iterator[Diagnosis]:
-    last = [round.winner.branch.values for round in winners.forks(run)[-2:]]
+    forks = winners.forks(run)
+    rounds = forks if len(forks) > 1 else [round for round, _ in winners.lineage(run)]
+    last = [round.winner.branch.values for round in rounds[-2:]]
     for name, limits in run.info.bounds.items():
         for side, verb, limit in zip(("low", "high"), ("Lower", "Raise"), limits, strict=True):
             # Zero is where a setting such as weight decay is off: there is nothing beyond it.
@@ -84,6 +121,24 @@ def _bounds(run: StoredRun) -> Iterator[Diagnosis]:
                 "so a better one may lie beyond it."
             )
             yield Diagnosis("bound", finding, f"{verb} {printable(setting)}.", setting)
+
+
+def _unsettled(run: StoredRun) -> Iterator[Diagnosis]:
+    for round in winners.forks(run)[-1:]:
+        branch = round.winner.branch
+        alike = (
+            o.branch
+            for o in round.outcomes
+            if o.branch.values | {"lr": 0} == branch.values | {"lr": 0}
+        )
+        rates = [each.lr for each in alike]
+        if round.is_open and len(rates) > 1 and branch.lr in (min(rates), max(rates)):
+            finding = (
+                f"The budget ran out before the rate was settled: {branch.lr:.3g}, which won, was "
+                f"the {'lowest' if branch.lr == min(rates) else 'highest'} that was tried."
+            )
+            advice = f"Raise search.budget, or start nearer to {branch.lr:.3g}."
+            yield Diagnosis("unsettled", finding, advice, "search.budget")
 
 
 def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
@@ -181,9 +236,10 @@ def _overfitting(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagno
 
 
 def _still_improving(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
-    clock, objective = run.info.clock, run.info.objective
+    clock, objective = run.clock, run.info.objective
     early = [point for point in curve if point.step <= 0.75 * clock.total]
-    if not early or curve[-1].step < clock.total:
+    last_epoch_end = clock.total - clock.steps_per_epoch * run.info.is_open_ended
+    if not early or curve[-1].step < last_epoch_end:
         return
     before, last = _best(run, early), curve[-1]
     gain = objective.badness(before.value) - objective.badness(last.value)
@@ -196,7 +252,10 @@ def _still_improving(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Di
             f"{before.value:.4g} to {last.value:.4g} in the last part of the run."
         )
         advice = f"Raise epochs, say from {clock.epochs} to {2 * clock.epochs}."
-        yield Diagnosis("improving", finding, advice, "epochs")
+        if not run.info.is_open_ended:
+            yield Diagnosis("improving", finding, advice, "epochs")
+        else:
+            yield Diagnosis("improving", finding, "Raise search.budget.", "search.budget")
 
 
 def _best(run: StoredRun, points: Sequence[CurvePoint]) -> CurvePoint:

@@ -12,7 +12,7 @@ from lrsearch.store.reader import StoredRun
 
 
 def summarize(run: StoredRun) -> dict[str, Any]:
-    info, clock, best = run.info, run.info.clock, run.marks.get("best")
+    info, clock, best = run.info, run.clock, run.marks.get("best")
     decided = [round for round in run.rounds if round.survivors]
     trained = [round for round in decided if round.phase == "train"]
     steps = sum(round.steps for round in run.rounds)
@@ -26,7 +26,7 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "monitor": info.objective.monitor,
         "direction": info.objective.direction,
         "best_value": best and best.value,
-        "best_epoch": best and clock.epoch_of(best.step),
+        "best_epoch": best and best.step and clock.epoch_of(best.step),
         "best_step": best and best.step,
         "best_branch": best and best.branch,
         "best_weights": best and best.kind,

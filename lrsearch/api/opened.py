@@ -36,15 +36,16 @@ class OpenedRun:
         """The run's study, to be run again: on this machine, without its search and trackers."""
         if self.source:
             data, base = dict(self.source.data), self.source.base
-            dimensions: dict[str, Any] = self.source.validate().search.dimensions
+            space = self.source.validate().search.space
         else:
             data, base = dict(self.stored.study), self._study_dir()
             space = self.stored.study["search"]["space"]
-            space = space if isinstance(space, dict) else {}
-            dimensions = {
-                n: d for n, d in space.items() if isinstance(d, dict) and not needs_python(d)
-            }
-        data["search"] = without_search(dimensions)
+            if isinstance(space, dict):
+                space = {
+                    n: d for n, d in space.items() if isinstance(d, dict) and not needs_python(d)
+                }
+        data["search"] = without_search(space)
+        data["epochs"] = data.get("epochs") or self.stored.clock.epochs
         if (task := task or (None if self.source else self.task)) is not None:
             data["task"] = task
         if needs_python(data.get("task")):

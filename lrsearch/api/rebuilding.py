@@ -10,6 +10,7 @@ from lrsearch.config import imports
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import root_arguments
+from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT, with_optimizer
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.task import BranchState, Task
 from lrsearch.training.copying import copy_task
@@ -56,9 +57,12 @@ def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Task | None]:
 def _task(run: OpenedRun) -> Task | None:
     stored = run.stored
     arguments = root_arguments(stored.values_of("best"))
-    is_at_hand = not run.source or arguments == root_arguments(stored.info.start)
-    if run.task and is_at_hand:
-        return copy_task(run.task)
+    differing = {
+        n for n, value in root_arguments(stored.info.start).items() if arguments[n] != value
+    }
+    if run.task and not (run.source and differing - {OPTIMIZER_ARGUMENT}):
+        name = arguments.get(OPTIMIZER_ARGUMENT)
+        return copy_task(with_optimizer(run.task, name) if name else run.task)
     if not (run.source or run.trust):
         return None
     source = run.source_to_rerun()

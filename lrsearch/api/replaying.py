@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal
 from lrsearch.api.launching import start, unused_beside
 from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike, source_from_objects, source_from_study
-from lrsearch.config.search import Bracket, without_search
+from lrsearch.config.search import Bracket, following, without_search
 from lrsearch.config.source import StudySource
 from lrsearch.config.tracking import TrackingSettings
-from lrsearch.controller.probes import starts
+from lrsearch.controller.probes import Probes
+from lrsearch.controller.space import Space
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import recipe_of
-from lrsearch.core.records import Objective, root_arguments
+from lrsearch.core.records import OPTIMIZER, Objective, root_arguments
 from lrsearch.core.schedule import Schedule
+from lrsearch.store.reader import StoredRun
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,30 +49,42 @@ def replay(
         raise InputError(f"Replay goes to 'latest' or 'best', not {to!r}.")
     stored = opened(result).stored
     recipe = recipe_of(
-        stored.info.clock, stored.rounds, stored.marks.get("best") if to == "best" else None
+        stored.clock, stored.rounds, stored.marks.get("best") if to == "best" else None
     )
+    if to == "best" and (best := stored.marks.get("best")) and not best.step:
+        raise InputError(f"The best weights of {stored.folder} are those that it started from.")
     if not recipe.segments:
         raise InputError(f"{stored.folder} has no finished round of training to replay.")
-    if study is None:
-        source = opened(result).source_to_rerun(task)
-    else:
-        source = source_from_study(study)
-        search = without_search(source.validate().search.dimensions)
-        source = replace(source, data={**source.data, "search": search})
+    source = (
+        opened(result).source_to_rerun(task)
+        if study is None
+        else _unsearched(source_from_study(study), stored)
+    )
     # The same runtime options give the same bits. A replay has no siblings to stack.
     runtime = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
-    given = {"schedule": Schedule(recipe).to_dict(), **settings}
+    given = following(Schedule(recipe).to_dict()) | settings
     source = source.with_keywords(runtime | given if study is None else given)
     checked = source.validate()
     if recipe.kind == "ema" and not checked.ema:
         raise InputError("The best weights are a moving average, so the study needs `ema`.")
     # The folder holds the initial weights of the first variant; the seed makes the others again.
-    is_first = root_arguments(recipe.segments[0].values) == root_arguments(stored.info.start)
+    own, first = (
+        root_arguments(values | {OPTIMIZER: None})
+        for values in (recipe.segments[0].values, stored.info.start)
+    )
+    is_first = own == first
     is_same_start = is_first and study is None and checked.seed == stored.study["seed"]
     beside = stored.folder.resolve().with_name(f"{stored.folder.resolve().name}-replay")
     folder = Path(output) if output else unused_beside(beside)
     like, fold = stored if is_same_start else None, stored.info.fold if checked.folds else None
     return start(source, folder, quiet=quiet, like=like, fold=fold)
+
+
+def _unsearched(source: StudySource, stored: StoredRun) -> StudySource:
+    study, has_groups = source.validate(), stored.study["search"]["space"] == "auto"
+    search = without_search("auto" if has_groups else study.search.space)
+    data = {**source.data, "search": search, "epochs": study.epochs or stored.clock.epochs}
+    return StudySource(data, source.base, source.places)
 
 
 @dataclass(frozen=True)
@@ -118,5 +132,6 @@ def bracket(source: StudySource, quiet: bool) -> FoundRate:
     last = result.history.groupby("branch").tail(1).sort_values("lr")
     probes = last[["lr", "score", "state"]].reset_index(drop=True)
     has_loss = any("loss" in scores for each in round.readings for scores in each.valid.values())
-    [found] = starts(round, [info.start], probing, Objective() if has_loss else info.objective)
+    objective = Objective() if has_loss else info.objective
+    [found] = Probes(Space(study.search), [info.start], probing, objective).starts(round)
     return FoundRate(found["lr"], round.reason, probes, result.summary["cost_epochs"])

@@ -126,7 +126,7 @@ class Result:
     @property
     def schedule(self) -> Schedule:
         """The winning lineage."""
-        return Schedule(recipe_of(self._stored.info.clock, self._stored.rounds))
+        return Schedule(recipe_of(self._stored.clock, self._stored.rounds))
 
     @property
     def class_to_index(self) -> dict[str, int] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from lrsearch.api.launching import default_folder, start
 from lrsearch.api.result import Result
@@ -23,7 +23,7 @@ _TASK_KEYWORDS = ("step", "eval_step", "test_loader", "postprocess", "class_to_i
 
 def search(
     model: nn.Module | None = None,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | Literal["auto"] | None = None,
     loss: Callable[..., Any] | None = None,
     train_loader: Iterable[Any] | None = None,
     valid_loader: Iterable[Any] | None = None,
@@ -36,6 +36,7 @@ def search(
     """Search while training a copy of `model`, and return the best weights and their schedule.
 
     Args:
+        optimizer: Or "auto", to have the search choose among AdamW, SGD and Muon.
         output: The run folder, which resumes if it exists. By default a new one under `runs/`.
         resume: False starts a new folder beside an existing one.
         settings: `epochs`, any other key of a study or of its `search:` section, and the keywords

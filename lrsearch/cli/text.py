@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lrsearch.analysis import rows
+from lrsearch.analysis.diagnoses import NEVER_IMPROVED
 from lrsearch.api.result import Result, stored_runs
 from lrsearch.core.words import brief, listed, printable, shares
 from lrsearch.store import layout
@@ -66,7 +67,9 @@ def closing_text(result: Result) -> str:
     facts["next"] = resume if is_paused else command("report", result.folder)
     heading = f"{summary['name']}: {summary['status']}"
     block = _block(f"{heading}, {summary['reason']}" if summary["reason"] else heading, facts)
-    return "\n\n".join([block, *map(_warning, summary["diagnoses"])])
+    first = [_warning(d) for d in summary["diagnoses"] if d["name"] == NEVER_IMPROVED]
+    others = [_warning(d) for d in summary["diagnoses"] if d["name"] != NEVER_IMPROVED]
+    return "\n\n".join([*first, block, *others])
 
 
 def rounds_text(result: Result) -> str:
@@ -104,11 +107,11 @@ def comparison_text(summary: Mapping[str, Any]) -> str:
 
 
 def estimate_text(study: Path, estimate: Estimate) -> str:
-    info, clock = estimate.info, estimate.info.clock
+    info = estimate.info
     seconds = estimate.seconds_per_run
     facts = {
         "model": f"{estimate.parameters:,} parameters; first loss {estimate.first_loss:.4g}",
-        "length": f"{clock.epochs} epochs of {clock.steps_per_epoch} steps",
+        "length": wording.length(info),
         "search": f"{info.strategy} on {info.objective.monitor}, {estimate.branches} branches",
         **{name: f"{c.value} ({c.reason})" for name, c in info.choices.items() if c.value},
         "time": f"about {wording.duration(seconds * estimate.runs)} at most "

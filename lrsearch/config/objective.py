@@ -19,6 +19,7 @@ from lrsearch.core.errors import Fault, did_you_mean
 
 # Each name with its class in torch and its keys, so that a misspelling is found without torch.
 OPTIMIZERS = {
+    "auto": "AdamW",
     "adadelta": "Adadelta rho eps weight_decay",
     "adafactor": "Adafactor beta2_decay eps d weight_decay",
     "adagrad": "Adagrad lr_decay weight_decay initial_accumulator_value eps",
@@ -27,7 +28,7 @@ OPTIMIZERS = {
     "adamw": "AdamW betas eps weight_decay amsgrad",
     "asgd": "ASGD lambd alpha t0 weight_decay",
     "lbfgs": "LBFGS max_iter max_eval tolerance_grad tolerance_change history_size line_search_fn",
-    "muon": "Muon weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
+    "muon": "Muon weight_decay momentum betas nesterov ns_coefficients eps ns_steps adjust_lr_fn",
     "nadam": "NAdam betas eps weight_decay momentum_decay decoupled_weight_decay",
     "radam": "RAdam betas eps weight_decay decoupled_weight_decay",
     "rmsprop": "RMSprop alpha eps weight_decay momentum centered",
@@ -87,6 +88,9 @@ class OptimizerSettings(Spec):
 
     @model_validator(mode="after")
     def _known(self) -> Self:
+        if self.name == "auto" and (self.lr or not self.decay_biases_and_norms):
+            key = "lr" if self.lr else "decay_biases_and_norms"
+            raise invalid(Fault((key,), "does not apply to auto, where the search sets everything"))
         if faults := _faults(self, OPTIMIZERS, also=("foreach", "fused")):
             raise invalid(*faults)
         return self

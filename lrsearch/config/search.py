@@ -1,5 +1,6 @@
 """The `search:` section: a strategy, and the parts that it is made of."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -67,6 +68,8 @@ Rates = Annotated[
 
 
 def _budget(value: Any) -> float | str:
+    if found := re.fullmatch(r"(.*?)\s*epochs?", str(value).strip(), re.IGNORECASE):
+        return f"{TypeAdapter(Positive).validate_python(found[1]):.10g} epochs"
     try:
         runs = float(value)
     except (TypeError, ValueError):
@@ -77,6 +80,8 @@ def _budget(value: Any) -> float | str:
 
 
 def _space(value: Any) -> Any:
+    if value == "auto":
+        return value
     if callable(value) or isinstance(value, str):
         return TypeAdapter(Code).validate_python(value)
     return TypeAdapter(dict[str, Dimension]).validate_python(value)
@@ -109,7 +114,7 @@ class SearchSettings(Settings):
     min_lr: Positive = 1e-12
     max_lr: Positive = 1e30
     space: Annotated[Any, AfterValidator(_space)] = None
-    """Dimensions beside the rate, by name; or `space(trial, parent)`."""
+    """Dimensions beside the rate, by name; or `auto`; or `space(trial, parent)`."""
     candidates: Literal["grid", "one_at_a_time"] = "one_at_a_time"
     sampler: Annotated[Any, spec_or_object(SAMPLERS)] = None
     """An Optuna sampler, which then draws the candidates."""
@@ -125,7 +130,7 @@ class SearchSettings(Settings):
     budget: Annotated[
         Any, AfterValidator(_budget), WithJsonSchema({"type": ["number", "string"]})
     ] = None
-    """A ceiling on cost in full runs, or a duration such as 2h."""
+    """A ceiling on cost: in full runs, in epochs (32 epochs), or a duration such as 2h."""
     bracket: Annotated[
         Any, AfterValidator(_bracket), WithJsonSchema({"type": ["boolean", "object"]})
     ] = False
@@ -135,7 +140,7 @@ class SearchSettings(Settings):
     score: Kind = "raw"
     """The weights that branches are compared on."""
     tie: NonNegative = 0.0
-    """Scores this close to the best (relative, times the share of the run left) are a tie."""
+    """How wide a near-tie is, which goes to the higher rate; 0 for none."""
     beam: Width = 1
     """How many branches of a round are forked from."""
     schedule: Any = None
@@ -182,7 +187,36 @@ class SearchSettings(Settings):
 
     @property
     def budget_seconds(self) -> float | None:
-        return parse_duration(self.budget) if isinstance(self.budget, str) else None
+        is_duration = isinstance(self.budget, str) and not self.budget_epochs
+        return parse_duration(self.budget) if is_duration else None
+
+    @property
+    def budget_epochs(self) -> float | None:
+        amount, _, unit = str(self.budget).partition(" ")
+        return float(amount) if unit == "epochs" else None
+
+    @property
+    def has_space_function(self) -> bool:
+        return not (self.space is None or self.space == "auto" or isinstance(self.space, dict))
+
+    def for_a_run_of(self, epochs: int | None) -> Self:
+        """These settings, with what follows from the study's `epochs`, or from their absence."""
+        if epochs and self.budget_epochs:
+            if self.budget_epochs < epochs:
+                raise invalid(
+                    Fault(("search", "budget"), f"is less than one run of {epochs} epochs")
+                )
+            return self.model_copy(update={"budget": self.budget_epochs / epochs})
+        if epochs:
+            return self
+        if not isinstance(self.budget, str):
+            message = "is required, unless search.budget is given as in 32 epochs, or 20min"
+            raise invalid(Fault(("epochs",), message))
+        if self.strategy != "lookahead":
+            raise invalid(Fault(("epochs",), f"is required for the strategy {self.strategy}"))
+        if self.envelope != EnvelopeSettings.model_validate(_DECAY):
+            raise invalid(Fault(("search", "envelope"), "needs epochs to be laid out over"))
+        return self.model_copy(update={"space": "auto"}) if self.space is None else self
 
     @model_validator(mode="after")
     def _parts_fit_together(self) -> Self:
@@ -209,8 +243,16 @@ class SearchSettings(Settings):
         return self
 
 
-def without_search(dimensions: Mapping[str, Any]) -> dict[str, Any]:
-    """A `search:` section that only trains. It keeps the dimensions with an `apply` function,
-    which a schedule needs in order to set them."""
-    space = {name: dict(each) for name, each in dimensions.items() if dict(each).get("apply")}
-    return {"strategy": "fixed", "space": space}
+def without_search(space: Any) -> dict[str, Any]:
+    """A `search:` section with only what it takes to set a run's values again.
+
+    That is `space: auto`, which makes the parameter groups, or the dimensions with an `apply`.
+    """
+    if not isinstance(space, Mapping):
+        return {"space": "auto"} if space == "auto" else {}
+    return {"space": {name: dict(each) for name, each in space.items() if dict(each).get("apply")}}
+
+
+def following(schedule: Any) -> dict[str, Any]:
+    """The keywords that make a study train with a schedule."""
+    return {"strategy": "fixed", "schedule": schedule}

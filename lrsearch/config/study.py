@@ -140,7 +140,8 @@ class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettin
 
     name: Annotated[str, Field(coerce_numbers_to_str=True)] = "study"
     seed: Whole = 0
-    epochs: Annotated[Count, Field(le=1_000_000)]
+    epochs: Annotated[Count, Field(le=1_000_000)] | None = None
+    """How long the model trains. Left out, it follows from `search.budget`."""
     task: Annotated[Any, spec_or_object()] = None
     """A function that returns a `lrsearch.Task`, as file.py:name or {name, ...arguments}."""
     search: SearchSettings = Field(default_factory=lambda: SearchSettings.model_validate({}))
@@ -159,7 +160,7 @@ class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettin
         faults += [
             Fault(("keep_epochs",), f"epoch {epoch} is past the run's end")
             for epoch in self.keep_epochs
-            if epoch > self.epochs
+            if self.epochs and epoch > self.epochs
         ]
         if not (isinstance(self.task, Spec) or callable(self.task)):
             faults += [
@@ -169,7 +170,7 @@ class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettin
             ]
         if faults:
             raise invalid(*faults)
-        return self
+        return self.model_copy(update={"search": self.search.for_a_run_of(self.epochs)})
 
 
 def with_keywords(study: Mapping[str, Any], keywords: Mapping[str, Any]) -> dict[str, Any]:

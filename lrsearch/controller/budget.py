@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from lrsearch.controller.eval_schedule import rung_steps
 from lrsearch.controller.history import SearchHistory
+from lrsearch.core.envelope import Ramp
 
 _RUNS_UNTIL_TIMED = 2.0
 
@@ -28,6 +29,18 @@ class Budget:
     @property
     def is_limited(self) -> bool:
         return bool(self.runs or self.seconds)
+
+    def end(self, history: SearchHistory) -> int:
+        """The step at which the run ends."""
+        return self.total
+
+    def ramp(self, history: SearchHistory, length: int) -> Ramp | None:
+        """What shapes the next round's rate in place of the run's envelope, if anything does."""
+        return None
+
+    def spare_for_repeats(self, history: SearchHistory) -> float:
+        """The steps that a round may lose by going back. A duration is only best effort."""
+        return math.inf if self.seconds else self.spare(history)
 
     def spare(self, history: SearchHistory) -> float:
         """The steps left for searching, once one branch has been taken to the end."""

@@ -1,5 +1,6 @@
 """Plans each round from the records of the rounds before it."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,21 +9,22 @@ from typing import Any
 
 from lrsearch.config.space import check_width
 from lrsearch.config.study import Study
-from lrsearch.controller.budget import Budget
 from lrsearch.controller.eval_schedule import EvalPoint, EvalSchedule, rung_steps
-from lrsearch.controller.forks import ForkScript, Retry
+from lrsearch.controller.forks import ForkScript
 from lrsearch.controller.history import Patience, SearchHistory
+from lrsearch.controller.open_budget import budget_for
+from lrsearch.controller.overfitting import overfits
 from lrsearch.controller.parts import Parts
-from lrsearch.controller.planner import NARROWEST, RoundPlanner
-from lrsearch.controller.probes import ProbeSearch, starts
+from lrsearch.controller.planner import NARROWEST, ForkPoint, RoundPlanner
 from lrsearch.controller.proposers import Context
 from lrsearch.controller.pruning import RoundPruner
+from lrsearch.controller.retries import WithRetries
 from lrsearch.controller.round_state import Plan, RoundState, Script
 from lrsearch.controller.selection import Ranking
 from lrsearch.controller.space import Candidate, Parent, distinct
 from lrsearch.core.envelope import Clock, Ramp
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.records import Kind, Objective, Values
+from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER, Kind, Objective, Timing, Values
 from lrsearch.core.seeds import derive_seed
 
 _COOL_DOWN = 0.1
@@ -37,6 +39,7 @@ class Controller:
         defaults: The task's own optimizer settings, for users' proposers to read.
         recipe: A schedule to follow, in place of a search.
         probe_objective: What probes are judged by; the loss moves before any metric does.
+        timing: For a run whose length is a duration.
     """
 
     def __init__(
@@ -49,20 +52,24 @@ class Controller:
         defaults: Values | None = None,
         recipe: Recipe | None = None,
         probe_objective: Objective = Objective(),  # noqa: B008 (it is frozen)
+        timing: Timing | None = None,
     ) -> None:
-        self._settings = settings = study.search
-        self._seed, self._parts, self._clock = study.seed, parts, clock
+        self._study, self._settings, self._parts, self._clock = study, study.search, parts, clock
+        self.strategy = parts.strategy
         self._roots, self._defaults = roots, defaults or {}
-        self._recipe, self._probe_objective = recipe, probe_objective
-        kinds: tuple[Kind, ...] = ("raw", "ema") if study.ema else ("raw",)
-        self._schedule = EvalSchedule(clock, kinds, settings.score, study.validate_every)
-        runs, seconds = settings.budget_runs, settings.budget_seconds
+        self._recipe, self._timing = recipe, timing
+        bracket = study.search.bracket
+        accumulate = roots[0].get("accumulate", study.accumulate) if parts.strategy.rules > 1 else 1
+        self._probes = bracket and parts.strategy.probes(
+            parts.space, roots, bracket, probe_objective, accumulate
+        )
         # Under skip_after, candidates run in turn, so no rung can halve them.
-        rungs = settings.rungs if parts.pruner and not settings.skip_after else ()
-        self._budget = Budget(clock.total, runs, seconds, rungs, parts.strategy.beam)
-        self._planner = RoundPlanner(clock, self._budget, settings.horizon, study.validate_every)
-        wait = (settings.patience or float("inf")) * clock.steps_per_epoch
-        self.history = SearchHistory(Patience(parts.ranking.objective, wait, settings.min_delta))
+        rungs = study.search.rungs if parts.pruner and not study.search.skip_after else ()
+        self._budget = budget_for(study, clock, timing, rungs, parts.strategy.beam)
+        wait = (study.search.patience or math.inf) * clock.steps_per_epoch
+        self.history = SearchHistory(
+            Patience(parts.ranking.objective, wait, study.search.min_delta)
+        )
 
     def next_round(self) -> RoundState | None:
         """The next round, ready to be played, or None when the run is over."""
@@ -82,66 +89,115 @@ class Controller:
         history = self.history
         if self._recipe:
             return self._follow(self._recipe)
-        if not history.rounds and (probing := self._probes()):
+        if not history.rounds and (probing := self._probing()):
             return probing
-        if history.step >= self._clock.total:
+        if history.step >= self._total:
             return None
-        if history.trained and history.survivors[0].ramp:  # that round was the cool-down
+        if not history.trained:
+            return self._fork()
+        ramp, stop = history.survivors[0].ramp, history.rounds[-1].stop
+        if ramp and not ramp.last and ramp.end <= history.step:  # the rate has decayed to zero
             return None
-        if history.trained and (stop := history.rounds[-1].stop):
-            decays = self._clock.envelope.shape != "constant"
-            return self._cool_down() if stop == "patience" and decays else None
-        return self._fork()
+        if stop == "patience" and self._clock.envelope.shape != "constant":
+            return self._cool_down()
+        return None if stop else self._fork()
 
-    def _probes(self) -> Plan | None:
-        bracket, space = self._settings.bracket, self._parts.space
-        if not bracket or space.dimensions["lr"].choices:
+    @property
+    def _total(self) -> int:
+        return self._budget.end(self.history)
+
+    @property
+    def _schedule(self) -> EvalSchedule:
+        study = self._study
+        kinds: tuple[Kind, ...] = ("raw", "ema") if study.ema else ("raw",)
+        per_epoch, score = self._clock.steps_per_epoch, study.search.score
+        return EvalSchedule(per_epoch, self._total, kinds, score, study.validate_every)
+
+    def _probing(self) -> Plan | None:
+        if not self._probes or self._parts.space.dimensions["lr"].choices:
             return None
         spare = self._budget.spare(self.history)
-        if not (search := ProbeSearch.within(spare, bracket, self._clock, space, self._roots)):
+        if not (probes := self._probes.within(spare, self._total, self._clock.steps_per_epoch)):
             return None
-        points, ranking = self._schedule.probe_points(search.length), Ranking(self._probe_objective)
-        return self._plan(points, search, phase="probe", ranking=ranking, beam=1)
-
-    def _starts(self) -> list[Values]:
-        """What training begins from: the roots, at the rates that their probes suggest."""
-        if not (self._settings.bracket and self.history.rounds):
-            return list(self._roots)
-        probed, bracket = self.history.rounds[0], self._settings.bracket
-        found = starts(probed, self._roots, bracket, self._probe_objective)
-        return [self._parts.space.child(Parent(None, values), values).values for values in found]
+        points = self._schedule.probe_points(probes.length, self._parts.strategy.rules == 1)
+        return self._plan(points, probes, phase="probe", ranking=Ranking(probes.objective), beam=1)
 
     def _parents(self) -> list[Parent]:
-        if self.history.trained:
-            return [Parent(branch.id, branch.values) for branch in self.history.survivors]
-        return [Parent(None, values) for values in self._starts()]
+        """The last round's survivors, or the roots at the rates that their probes suggest."""
+        history = self.history
+        if history.trained:
+            return [Parent(branch.id, branch.values) for branch in history.survivors]
+        if not (self._probes and history.rounds):
+            return [Parent(None, values) for values in self._roots]
+        starts, space = self._probes.starts(history.rounds[0]), self._parts.space
+        return [Parent(None, space.child(Parent(None, each), each).values) for each in starts]
 
     def _fork(self) -> Plan:
-        settings, parts, start = self._settings, self._parts, self.history.step
+        history, parts, start = self.history, self._parts, self.history.step
         strategy, parents = parts.strategy, self._parents()
-        lineup = strategy.lineup(self._planner, self.history, partial(self._propose, parents))
-        candidates, length = lineup.candidates or [parts.space.child(parents[0], {})], lineup.length
-        pruner = parts.pruner if len(candidates) >= strategy.fewest_to_prune else None
-        rungs = [start + step for step in rung_steps(0, length, settings.rungs)] if pruner else []
-        skip_after = settings.skip_after or 0
-        if settings.skip_doubling and parents[0].values["lr"] < settings.skip_threshold:
-            skip_after *= 2
-        is_warm_up = self.history.rounds and not start and length < self._clock.total
-        if_alone = "warmed up from the probes' rate" if is_warm_up else "went on without a fork"
-        script = ForkScript(
-            candidates,
-            reason=if_alone if len(candidates) == 1 else None,
-            skip_after=skip_after,
-            skip_group=settings.skip_group,
-            retry=Retry(parts.space, parents[0]) if strategy.forks else None,
+        if history.trained and (changes := history.rounds[-1].next_values):
+            parents[0] = Parent(parents[0].id, parents[0].values | changes, parents[0].values["lr"])
+        planner = RoundPlanner(self._study, self._clock, self._budget, history)
+        at = ForkPoint(
+            history,
+            parents,
+            parts.space,
+            partial(self._propose, parents),
+            self._momentum,
+            self._step_cost,
         )
-        name = f"{self._seed}-{len(self.history.rounds) + 1}"
+        candidates, length, script, validates_halfway = strategy.lineup(planner, at)
+        script = script or self._side_by_side(
+            candidates or [parts.space.child(parents[0], {})], parents[0], length
+        )
+        if strategy.forks:
+            before = history.lineage_scores[-1] if strategy.goes_back and history.trained else None
+            script = WithRetries(script, parts.space, parents[0], before)
+        pruner = parts.pruner if len(candidates) >= strategy.fewest_to_prune else None
+        shares = self._settings.rungs if pruner else [0.5] * validates_halfway
+        rungs = rung_steps(start, start + length, shares)
+        name = f"{self._study.seed}-{len(history.rounds) + 1}"
         return self._plan(
             self._schedule.points(start, start + length, rungs),
             script,
             pruner=RoundPruner(pruner, parts.ranking.objective, name) if pruner else None,
-            keeps=self._budget.keeps(len(candidates)) if self._budget.is_limited else (),
-            patience=self.history.patience,
+            keeps=self._budget.keeps(len(candidates)) if pruner and self._budget.is_limited else (),
+            patience=self._patience(),
+            spare=planner.spare_for_repeats if strategy.rules > 1 else math.inf,
+            ramp=self._budget.ramp(history, length),
+        )
+
+    def _side_by_side(self, candidates: Sequence[Candidate], parent: Parent, length: int) -> Script:
+        settings, history = self._settings, self.history
+        skip_after = settings.skip_after or 0
+        if settings.skip_doubling and parent.values["lr"] < settings.skip_threshold:
+            skip_after *= 2
+        is_warm_up = history.rounds and not history.step and length < self._total
+        if_alone = "warmed up from the probes' rate" if is_warm_up else "went on without a fork"
+        reason = if_alone if len(candidates) == 1 else None
+        return ForkScript(candidates, reason, skip_after, settings.skip_group)
+
+    def _patience(self) -> Patience:
+        """A run without `epochs` also ends by itself, once it has learned and then overfits."""
+        history, patience = self.history, self.history.patience
+        if self._study.epochs or self._settings.patience or len(history.lineage_scores) < 2:
+            return patience
+        starts = (patience.objective.value(result, "raw") for result in history.start_results)
+        has_learned = all(
+            s is None or patience.best < patience.objective.badness(s) for s in starts
+        )
+        if not (has_learned and overfits(*history.lineage_scores[-2:])):
+            return patience
+        return replace(patience, wait=max(2 * self._clock.steps_per_epoch, self._total / 6))
+
+    def _momentum(self, values: Values) -> float:
+        if OPTIMIZER in values:
+            return AUTO_MOMENTUM if values[OPTIMIZER] == "sgd" else 0.0
+        return 0.0 if "betas" in self._defaults else (self._defaults | values).get("momentum", 0.0)
+
+    def _step_cost(self, values: Values) -> float:
+        return (
+            self._timing.step_seconds.get(values.get(OPTIMIZER, ""), 1.0) if self._timing else 1.0
         )
 
     def _propose(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
@@ -156,10 +212,10 @@ class Controller:
 
     def _cool_down(self) -> Plan:
         start, winner = self.history.step, self.history.survivors[0]
-        end = min(self._clock.total, start + max(1, round(start * _COOL_DOWN)))
-        ramp = Ramp(start, end, self._clock.factor(start), 0.0)
+        end = min(self._total, start + max(1, round(start * _COOL_DOWN)))
+        ramp = Ramp(start, end, self._clock.factor(start, winner.ramp), 0.0)
         candidate = Candidate(winner.id, winner.values, ramp=ramp)
-        reason = "patience ran out, so the run ends with a short decay"
+        reason = "the monitor has stopped improving, so the run ends with a short decay"
         return self._plan(self._schedule.points(start, end), ForkScript([candidate], reason))
 
     def _follow(self, recipe: Recipe) -> Plan | None:
@@ -178,20 +234,26 @@ class Controller:
         return self._plan(points, ForkScript([candidate], "followed the schedule"))
 
     def _plan(self, points: Sequence[EvalPoint], script: Script, **changes: Any) -> Plan:
+        history, ranking, strategy = self.history, self._parts.ranking, self._parts.strategy
+        before = history.lineage_scores[-1] if history.trained else {}
+        validates_the_start = strategy.start_competes and not history.rounds
+        kinds: tuple[Kind, ...] = ("raw", self._settings.score)
         plan = Plan(
             phase="train",
             start=self.history.step,
-            total=self._clock.total,
+            total=self._total,
             points=points,
             script=script,
             context=self._context(),
-            ranking=self._parts.ranking,
+            ranking=replace(ranking, before=before.get(ranking.objective.monitor)),
             score=self._settings.score,
-            beam=self._parts.strategy.beam,
+            beam=strategy.beam,
+            start_kinds=tuple(dict.fromkeys(kinds)) if validates_the_start else (),
+            start_results=history.start_results,
         )
         return replace(plan, **changes)
 
     def _context(self, width: int = NARROWEST) -> Context:
-        rounds, progress = self.history.rounds, self.history.step / self._clock.total
-        generator = random.Random(derive_seed(self._seed, "round", len(rounds)))
+        rounds, progress = self.history.rounds, self.history.step / self._total
+        generator = random.Random(derive_seed(self._study.seed, "round", len(rounds)))
         return Context(len(rounds) + 1, progress, width, rounds, generator, dict(self._defaults))

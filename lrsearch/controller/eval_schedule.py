@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Kind, TrainRequest
 
 _WINDOWS_PER_RUN = 16
@@ -21,14 +20,15 @@ class EvalPoint:
 class EvalSchedule:
     """Lays out rounds. `kinds` are always validated; `score` is what branches are compared on."""
 
-    clock: Clock
+    steps_per_epoch: int
+    total: int
     kinds: tuple[Kind, ...]
     score: Kind
     validate_every: int
 
     def points(self, start: int, end: int, rungs: Sequence[int] = ()) -> list[EvalPoint]:
         """The end of each epoch, each rung and the end of the round."""
-        per_epoch = self.clock.steps_per_epoch
+        per_epoch = self.steps_per_epoch
         closing = {*range((start // per_epoch + 1) * per_epoch, end, per_epoch), end}
         validated = {s for s in closing if s % (per_epoch * self.validate_every) == 0} | {end}
         windows = self._windows(start, [*rungs, end], validated) if self.score == "mean" else {}
@@ -43,17 +43,17 @@ class EvalSchedule:
             points.append(EvalPoint(request, rungs.index(step) + 1 if step in rungs else None))
         return points
 
-    def probe_points(self, length: int) -> list[EvalPoint]:
-        """Probes are validated at their start and their end, on the weights that are scored."""
+    def probe_points(self, length: int, each_start: bool) -> list[EvalPoint]:
+        """Probes are validated at their end, and under rules 1 `each_start` too."""
         *earlier, last = replace(self, validate_every=length + 1).points(0, length)
-        first = EvalPoint(TrainRequest((), 0, (self.score,), closes=False))
-        return [first, *earlier, EvalPoint(replace(last.request, kinds=(self.score,)))]
+        first = [EvalPoint(TrainRequest((), 0, (self.score,), closes=False))] if each_start else []
+        return [*first, *earlier, EvalPoint(replace(last.request, kinds=(self.score,)))]
 
     def _windows(
         self, start: int, needed: Sequence[int], validated: set[int]
     ) -> dict[int, tuple[int, int]]:
         """Mean weights wherever branches are compared, and wherever else a whole window fits."""
-        length = max(1, self.clock.total // _WINDOWS_PER_RUN)
+        length = max(1, self.total // _WINDOWS_PER_RUN)
         windows, free = {}, start
         for step in sorted({*needed, *validated}):
             following = min(later for later in needed if later >= step)

@@ -3,34 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lrsearch.controller.round_state import RoundState
-from lrsearch.controller.space import Candidate, Parent, Space
+from lrsearch.controller.round_state import RoundState, Verdict
+from lrsearch.controller.space import Candidate
 from lrsearch.core.protocols import Requests
-
-_RETRY_DIVISORS = (1e1, 1e2, 1e3, 1e5, 1e8, 1e12)
-
-
-@dataclass(frozen=True)
-class Retry:
-    """If every branch diverged, fork again from `parent`, at a lower rate each time."""
-
-    space: Space
-    parent: Parent
-
-    def play(self, round: RoundState) -> Requests[str | None]:
-        lowest = min((outcome.branch for outcome in round.outcomes.values()), key=lambda b: b.lr)
-        tried = lowest.lr
-        for divisor in _RETRY_DIVISORS:
-            lower = self.space.child(self.parent, lowest.values | {"lr": lowest.lr / divisor})
-            if lower.values["lr"] >= tried:  # it has reached the lower bound
-                break
-            tried = lower.values["lr"]
-            yield from round.run([Candidate(lower.parent, lower.values, lower.gamma, lowest.ramp)])
-            if round.finishers:
-                return (
-                    f"every branch diverged, so the round was forked again at the rate {tried:.3g}"
-                )
-        return None
 
 
 @dataclass(frozen=True)
@@ -44,14 +19,10 @@ class ForkScript:
     reason: str | None = None
     skip_after: int = 0
     skip_group: int | None = None
-    retry: Retry | None = None
 
-    def play(self, round: RoundState) -> Requests[str | None]:
+    def play(self, round: RoundState) -> Requests[Verdict]:
         yield from self._in_turn(round) if self.skip_after else round.run(self.candidates)
-        has_diverged = any(outcome.state == "diverged" for outcome in round.outcomes.values())
-        if self.retry and has_diverged and not round.finishers:
-            return (yield from self.retry.play(round))
-        return self.reason
+        return Verdict(self.reason)
 
     def _in_turn(self, round: RoundState) -> Requests[None]:
         """Skip the remaining candidates once `skip_after` in a row were not the best so far.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from lrsearch.core.records import Branch, EvalResult, Objective, Round
+from lrsearch.core.records import Branch, EvalResult, Objective, Round, Scores
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,11 @@ class SearchHistory:
     trained: int = 0
     forks: int = 0
     since_fork: int = 0
+    is_rate_open: bool = False
+    lineage_scores: list[Scores] = field(default_factory=list)
+    """Each training round's winner, at the round's end, on the weights that are scored."""
+    raw_scores: Scores = field(default_factory=dict)
+    """The last of those winners, on its raw weights."""
 
     def add(self, round: Round) -> None:
         self.rounds.append(round)
@@ -57,6 +62,15 @@ class SearchHistory:
             self.forks += forked
             self.since_fork = 0 if forked else self.since_fork + 1
             self.patience = self.patience.after(round.readings)
+            self.is_rate_open = round.is_open if forked else self.is_rate_open
+            last = next(r for r in reversed(round.readings) if r.branch == round.survivors[0])
+            self.raw_scores = last.columns("raw")
+            self.lineage_scores.append(last.columns(next(reversed(last.valid), "raw")))
+
+    @property
+    def start_results(self) -> list[EvalResult]:
+        """The validations of the starting weights, one for each variant of the task."""
+        return [result for round in self.rounds[:1] for result in round.readings if not result.step]
 
     @property
     def survivors(self) -> list[Branch]:

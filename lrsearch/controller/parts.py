@@ -1,11 +1,13 @@
 """The parts of a search: the strategy's own, or those that the study names in their place."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from optuna.pruners import BasePruner
 
 from lrsearch.config import imports
+from lrsearch.config.space import Dimension
 from lrsearch.controller import proposers
 from lrsearch.controller.pruning import build_pruner
 from lrsearch.controller.sampling import build_sampler, sampled
@@ -24,14 +26,20 @@ class Parts:
     pruner: BasePruner | None
 
 
-def build_parts(strategy: Strategy, objective: Objective, base: Path) -> Parts:
+def build_parts(
+    strategy: Strategy,
+    objective: Objective,
+    base: Path,
+    added: Mapping[str, Dimension] | None = None,
+) -> Parts:
+    """`added` are dimensions that lrsearch found for itself, beside those of the study."""
     settings = strategy.settings
     selector = imports.resolve(settings.selector, base, ("search", "selector"))
     return Parts(
         strategy=strategy,
-        space=Space(settings),
+        space=Space(settings, added),
         proposer=_proposer(strategy, objective, base),
-        ranking=Ranking(objective, settings.tie, selector),
+        ranking=strategy.ranking(objective, selector),
         pruner=build_pruner(settings.pruner, len(settings.rungs), base) if settings.rungs else None,
     )
 
@@ -41,7 +49,7 @@ def _proposer(strategy: Strategy, objective: Objective, base: Path) -> proposers
     if settings.proposer:
         return proposers.from_user(imports.resolve(settings.proposer, base, ("search", "proposer")))
     definition = None
-    if settings.space is not None and not isinstance(settings.space, dict):
+    if settings.has_space_function:
         definition = imports.resolve(settings.space, base, ("search", "space"))
     if definition or settings.sampler:
         sampler = build_sampler(settings.sampler, base)

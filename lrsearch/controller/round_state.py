@@ -3,16 +3,18 @@
 Whatever needs training done is a generator, which yields requests and receives their results.
 """
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Protocol
 
 from lrsearch.controller.eval_schedule import EvalPoint
 from lrsearch.controller.history import Patience
+from lrsearch.controller.noise import paired_gap
 from lrsearch.controller.proposers import Context
-from lrsearch.controller.pruning import RoundPruner
-from lrsearch.controller.selection import Ranking, Standing, paired_gap
+from lrsearch.controller.selection import Ranking, Standing
 from lrsearch.controller.space import Candidate
+from lrsearch.core.envelope import Ramp
 from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Drop, Fork, Requests
 from lrsearch.core.records import (
@@ -24,12 +26,30 @@ from lrsearch.core.records import (
     Round,
     State,
     TrainRequest,
+    Values,
+    root_arguments,
 )
+
+if TYPE_CHECKING:  # `show` reads the strategies, and should not wait for Optuna
+    from lrsearch.controller.pruning import RoundPruner
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a script makes of its round. Without a `winner` and a `reason`, the ranking gives them.
+
+    The winner goes on with `next_values`. `is_open` says that the rate is still to be settled.
+    """
+
+    reason: str | None = None
+    winner: int | None = None
+    next_values: Values = field(default_factory=dict)
+    is_open: bool = False
 
 
 class Script(Protocol):
-    def play(self, round: "RoundState") -> Requests[str | None]:
-        """Run candidates, a group at a time. Return a sentence on the outcome, if there is one."""
+    def play(self, round: "RoundState") -> Requests[Verdict]:
+        """Run candidates, a group at a time."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +57,9 @@ class Plan:
     """A round before it starts, at step `start` of a run of `total` steps.
 
     `keeps` caps how many branches pass each rung. With `patience`, the round ends early when that
-    runs out.
+    runs out. Going back may cost `spare` steps. `ramp` is for candidates that have none.
+
+    The starting weights are validated as `start_kinds`, unless `start_results` holds that already.
     """
 
     phase: Phase
@@ -49,9 +71,13 @@ class Plan:
     ranking: Ranking
     score: Kind
     beam: int = 1
-    pruner: RoundPruner | None = None
+    pruner: "RoundPruner | None" = None
     keeps: Sequence[int] = ()
     patience: Patience | None = None
+    spare: float = math.inf
+    ramp: Ramp | None = None
+    start_kinds: tuple[Kind, ...] = ()
+    start_results: Sequence[EvalResult] = ()
 
     def share_left(self, step: int) -> float:
         return 1 - step / self.total
@@ -68,6 +94,7 @@ class RoundState:
         self._points, self._patience = list(plan.points), plan.patience
         self._passed = [0] * len(plan.keeps)
         self._asked_to_stop: set[int] = set()
+        self._validated_variants: list[Values] = []
 
     @property
     def end(self) -> int:
@@ -76,18 +103,28 @@ class RoundState:
     def play(self) -> Requests[Round]:
         """The whole round: run its script, and name the winner among the finishers."""
         plan = self.plan
-        note = yield from plan.script.play(self)
+        verdict = yield from plan.script.play(self)
         if not self.finishers:
             raise self._nothing_finished()
         standings = list(self.finishers.values())
         ordered, reason = plan.ranking.decide(standings, plan.share_left(self.end), plan.context)
+        ordered.sort(key=lambda standing: verdict.winner not in (None, standing.branch.id))
         ids = tuple(standing.branch.id for standing in ordered)
         for id in ids:
             self.outcomes[id] = replace(self.outcomes[id], state="won" if id == ids[0] else "lost")
         yield Drop(ids[plan.beam :])
-        margin, noise = paired_gap(*ordered[:2]) if len(ordered) > 1 else (None, None)
-        decided = replace(self.so_far(), survivors=ids[: plan.beam], reason=note or reason)
-        decided = replace(decided, margin=margin, noise=noise)
+        losses = [standing.batch_losses for standing in ordered[:2]]
+        margin, noise = paired_gap(*losses) if len(ordered) > 1 else (None, None)
+        decided = replace(
+            self.so_far(), survivors=ids[: plan.beam], reason=verdict.reason or reason
+        )
+        decided = replace(
+            decided,
+            margin=margin,
+            noise=noise,
+            next_values=verdict.next_values,
+            is_open=verdict.is_open,
+        )
         if plan.phase == "train" and ids[0] in self._asked_to_stop:
             return replace(decided, stop="callback")
         return replace(decided, stop="patience") if self._is_out_of_patience(self.end) else decided
@@ -96,6 +133,7 @@ class RoundState:
         """Take a group through the round. Those that get to its end join `finishers`."""
         branches = self.enter(candidates)
         yield Fork(tuple(branches))
+        yield from self._validate_the_start(branches)
         live = [branch.id for branch in branches]
         standings: list[Standing] = []
         for number, point in enumerate(self._points):
@@ -112,7 +150,8 @@ class RoundState:
 
     def enter(self, candidates: Sequence[Candidate]) -> list[Branch]:
         """Put candidates on record, without training them."""
-        branches = [Branch(self._next_id + i, **vars(c)) for i, c in enumerate(candidates)]
+        shaped = (replace(c, ramp=c.ramp or self.plan.ramp) for c in candidates)
+        branches = [Branch(self._next_id + i, **vars(c)) for i, c in enumerate(shaped)]
         self._next_id += len(branches)
         self.outcomes |= {branch.id: Outcome(branch, "running", 0) for branch in branches}
         return branches
@@ -121,6 +160,22 @@ class RoundState:
         for branch in branches:
             self.finishers.pop(branch.id, None)
             yield self._leave(branch.id, "skipped")
+
+    def can_afford_another(self, later: int = 0) -> bool:
+        """Whether the budget pays for one more branch to the round's end, beside `later` ones."""
+        spent = sum(outcome.steps for outcome in self.outcomes.values())
+        return spent + later * (self.end - self.plan.start) <= self.plan.spare
+
+    def starting_point(self) -> Standing | None:
+        """The starting weights as a rival to the finishers, if they have a score."""
+        kind, objective = self.plan.score, self.plan.ranking.objective
+        results = [r for r in (*self.plan.start_results, *self.results) if not r.step]
+        scored = [(r, score) for r in results if (score := objective.value(r, kind)) is not None]
+        if not scored:
+            return None
+        result, score = min(scored, key=lambda pair: objective.badness(pair[1]))
+        branch = Branch(result.branch, None, {})
+        return Standing(branch, score, result.columns(kind), result.batch_losses.get(kind, ()))
 
     def ranked(self) -> list[Standing]:
         left = self.plan.share_left(self.end)
@@ -132,9 +187,19 @@ class RoundState:
             yield Drop(tuple(standing.branch.id for standing in self.ranked()[self.plan.beam :]))
 
     def so_far(self) -> Round:
-        results = tuple(replace(result, batch_losses={}) for result in self.results)
+        """The round's record. Of the losses by batch, only the start's are needed later."""
+        results = tuple(replace(r, batch_losses={}) if r.step else r for r in self.results)
         plan, outcomes = self.plan, tuple(self.outcomes.values())
         return Round(plan.context.round, plan.phase, plan.start, self.end, outcomes, results)
+
+    def _validate_the_start(self, branches: Sequence[Branch]) -> Requests[None]:
+        """Once for each variant of the task, on the first branch that has it."""
+        for branch in branches if self.plan.start_kinds else ():
+            if (variant := root_arguments(branch.values)) not in self._validated_variants:
+                self._validated_variants.append(variant)
+                self.results += yield TrainRequest(
+                    (branch.id,), 0, self.plan.start_kinds, closes=False
+                )
 
     def _train(self, request: TrainRequest) -> Requests[list[Standing]]:
         results = yield request
@@ -187,7 +252,9 @@ class RoundState:
         if any(outcome.state == "failed" for outcome in outcomes):
             return RunError(f"No branch of {where} finished: the workers kept failing.")
         lowest = min(outcome.branch.lr for outcome in outcomes)
+        advice = "Look for values that are not finite in the loss or the monitor, or set clip_norm."
+        if not self.can_afford_another():
+            advice = "The budget leaves no room to try again: raise it, or start at a lower rate."
         return RunError(
-            f"Every branch of {where} diverged, down to the rate {lowest:.3g}. Look for values "
-            "that are not finite in the data, the loss or the monitor, or set clip_norm."
+            f"Every branch of {where} diverged, down to the rate {lowest:.3g}. {advice}"
         )

@@ -1,13 +1,13 @@
 """Who is ahead, and why."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from lrsearch.controller.noise import paired_noise
 from lrsearch.controller.proposers import Context
 from lrsearch.core.errors import StudyError
-from lrsearch.core.records import Branch, Objective, Scores
+from lrsearch.core.records import Branch, Objective, Scores, root_arguments
 
 _TIES_PER_DOUBLING = 2
 
@@ -39,6 +39,8 @@ class Ranking:
     objective: Objective
     tie: float = 0.0
     selector: Selector | None = None
+    before: float | None = None
+    """The lineage's score when the round began."""
 
     def order(self, standings: Sequence[Standing], left: float) -> list[Standing]:
         credit = self._credit_for_decay(standings, left)
@@ -48,8 +50,16 @@ class Ranking:
 
         waiting, ordered = sorted(standings, key=lambda s: (judged(s), self._key(s))), []
         while waiting:
-            limit = judged(waiting[0]) + self._width(waiting[0].score) * left
-            tied = [s for s in waiting if judged(s) <= limit] if self.tie else waiting[:1]
+            leader, *others = waiting
+            limits = (judged(leader) + self._tie(leader, other) * left for other in others)
+            tied = [
+                leader,
+                *(
+                    s
+                    for s, limit in zip(others, limits, strict=True)
+                    if self.tie and judged(s) <= limit and self._differ(leader, s)
+                ),
+            ]
             ordered.append(max(tied, key=lambda standing: standing.branch.lr))
             waiting = [standing for standing in waiting if standing is not ordered[-1]]
         return ordered
@@ -80,7 +90,8 @@ class Ranking:
         decays = {s.branch.id: _decay(s.branch) for s in standings}
         if not self.tie or not all(decays.values()) or len(set(decays.values())) < 2:
             return {}
-        tie = self._width(min(standings, key=self._key).score) * left
+        best, second = sorted(standings, key=self._key)[:2]
+        tie = self._tie(best, second) * left
         return {id: _TIES_PER_DOUBLING * tie * math.log2(decay) for id, decay in decays.items()}
 
     def _badness(self, standing: Standing) -> float:
@@ -90,19 +101,39 @@ class Ranking:
         loss, branch = standing.columns.get("valid_loss", 0.0), standing.branch
         return self._badness(standing), loss, abs(math.log(branch.gamma)), repr(branch.values)
 
-    def _width(self, best: float) -> float:
+    def _differ(self, leader: Standing, other: Standing) -> bool:
+        return True
+
+    def _tie(self, leader: Standing, other: Standing) -> float:
+        """How far behind the leader a branch may be, and still count as tied."""
+        best = leader.score
         # For a share that rises, such as accuracy, what matters is the error that is left.
         is_share = self.objective.direction == "max" and 0 <= best <= 1
         return self.tie * (1 - best if is_share else abs(best))
 
 
+@dataclass(frozen=True)
+class NoiseAwareRanking(Ranking):
+    """A tie is a gap within the measured noise, plus `tie` times what the round has gained.
+
+    So neither the scale of the loss nor a constant added to it changes the order.
+    """
+
+    def _differ(self, leader: Standing, other: Standing) -> bool:
+        """Equal scores show a monitor that cannot tell, not a higher rate that costs nothing."""
+        return other.score != leader.score
+
+    def _tie(self, leader: Standing, other: Standing) -> float:
+        is_loss = self.objective.monitor == "valid_loss"
+        noise = paired_noise(leader.batch_losses, other.batch_losses) if is_loss else 0.0
+        before = leader.score if self.before is None else self.before
+        return noise + self.tie * max(0.0, self.objective.badness(before) - self._badness(leader))
+
+    def _credit_for_decay(self, standings: Sequence[Standing], left: float) -> dict[int, float]:
+        """Different optimizers mean different things by weight decay."""
+        variants = {repr(root_arguments(standing.branch.values)) for standing in standings}
+        return super()._credit_for_decay(standings, left) if len(variants) == 1 else {}
+
+
 def _decay(branch: Branch) -> float:
     return branch.values.get("weight_decay") or branch.values.get("optimizer.weight_decay") or 0
-
-
-def paired_gap(winner: Standing, other: Standing) -> tuple[float | None, float | None]:
-    """How far behind `other` is in validation loss, batch for batch, and its standard error."""
-    gaps = [b - a for a, b in zip(winner.batch_losses, other.batch_losses, strict=False)]
-    if len(gaps) < 3 or not all(map(math.isfinite, gaps)):
-        return None, None
-    return statistics.fmean(gaps), statistics.stdev(gaps) / math.sqrt(len(gaps))

@@ -30,10 +30,14 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Parent:
-    """A snapshot to fork from: a survivor of the last round, or (no id) the initial weights."""
+    """A snapshot to fork from: a survivor of the last round, or (no id) the initial weights.
+
+    If its round has suggested other `values`, `trained_at` is the rate that it really had.
+    """
 
     id: int | None
     values: Values
+    trained_at: float | None = None
 
 
 def spread(width: int) -> tuple[float, ...]:
@@ -45,13 +49,15 @@ def spread(width: int) -> tuple[float, ...]:
 class Space:
     """The rate and the study's other dimensions."""
 
-    def __init__(self, settings: SearchSettings) -> None:
+    def __init__(
+        self, settings: SearchSettings, added: Mapping[str, Dimension] | None = None
+    ) -> None:
         rate = settings.dimensions.get("lr")
         self.has_default_gammas = not (settings.gammas or rate)
         rate = rate or Dimension(gammas=settings.gammas or spread(3))
         limits = {"low": rate.low or settings.min_lr, "high": rate.high or settings.max_lr}
         others = {n: _bounded(n, d) for n, d in settings.dimensions.items() if n != "lr"}
-        self.dimensions = {"lr": rate.model_copy(update=limits)} | others
+        self.dimensions = {"lr": rate.model_copy(update=limits)} | others | dict(added or {})
 
     @property
     def bounds(self) -> dict[str, tuple[float | None, float | None]]:
@@ -114,7 +120,8 @@ class Space:
         for name, value in changes.items():
             if parent.id is None or not name.startswith(ROOT_PREFIX):
                 values[name] = self._clamp(name, plain(value))
-        return Candidate(parent.id, values, float(f"{values['lr'] / parent.values['lr']:.10g}"))
+        gamma = values["lr"] / (parent.trained_at or parent.values["lr"])
+        return Candidate(parent.id, values, float(f"{gamma:.10g}"))
 
     def _clamp(self, name: str, value: Any) -> Any:
         d = self.dimensions.get(name)

@@ -57,7 +57,10 @@ class Envelope:
 
 @dataclass(frozen=True)
 class Ramp:
-    """A straight line that replaces the envelope for one branch: a probe's warm-up, a cool-down."""
+    """A straight line that replaces the envelope for one branch: a warm-up or a decay.
+
+    It is level before `start` and after `end`.
+    """
 
     start: int
     end: int
@@ -65,7 +68,7 @@ class Ramp:
     last: float
 
     def at(self, step: int) -> float:
-        share = min(1.0, (step - self.start) / max(1, self.end - self.start))
+        share = min(1.0, max(0, step - self.start) / max(1, self.end - self.start))
         return self.first + (self.last - self.first) * share
 
 

@@ -21,6 +21,14 @@ Status = Literal["running", "finished", "interrupted", "failed"]
 ROOT_PREFIX = "task."
 """Values named so are arguments of the task factory, which cannot change in mid-run."""
 
+OPTIMIZER = f"{ROOT_PREFIX}optimizer.name"
+"""Under `optimizer: auto`, each optimizer is a variant of the task, named by this value."""
+AUTO_MOMENTUM = 0.9
+"""That of the SGD among them."""
+
+RULES = 2
+"""The version of the rules by which a search decides. Each run records its own."""
+
 
 def root_arguments(values: Values) -> Values:
     return {k.removeprefix(ROOT_PREFIX): v for k, v in values.items() if k.startswith(ROOT_PREFIX)}
@@ -89,7 +97,8 @@ class EvalResult:
     """One branch at the end of one request.
 
     `rates` are what the optimizer's groups really used in the last step. `batch_losses` are the
-    validation losses batch by batch, for paired comparisons; committed rounds leave them out.
+    validation losses batch by batch, for paired comparisons; committed rounds keep only
+    those of the starting weights.
     """
 
     branch: int
@@ -125,7 +134,8 @@ class Round:
 
     `survivors` are the branches that the next round may fork from, the winner first. `margin` is
     the gap in validation loss between the winner and the runner-up, and `noise` its standard error
-    over paired batches. `stop` says why the search ends early, if it does.
+    over paired batches. `stop` says why the search ends early, if it does. The winner goes on with
+    `next_values` in place of its own. `is_open` says that the round did not settle the rate.
     """
 
     index: int
@@ -140,6 +150,8 @@ class Round:
     noise: float | None = None
     stop: Literal["patience", "callback"] | None = None
     seconds: float = 0.0
+    next_values: Values = field(default_factory=dict)
+    is_open: bool = False
 
     @property
     def steps(self) -> int:
@@ -156,7 +168,10 @@ class Round:
 
 @dataclass(frozen=True)
 class CheckpointRef:
-    """Where some weights came from: enough to replay to them."""
+    """Where some weights came from: enough to replay to them.
+
+    `value` is their score, and `loss` their validation loss, if that is to break ties of the score.
+    """
 
     round: int
     branch: int
@@ -164,6 +179,7 @@ class CheckpointRef:
     kind: Kind
     value: float | None
     window: tuple[int, int] | None = None
+    loss: float | None = None
 
 
 @dataclass(frozen=True)
@@ -172,6 +188,17 @@ class Choice:
 
     value: Any
     reason: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What a run whose length is a duration was planned from. A resume measures nothing anew.
+
+    `step_seconds` is the time of a step with its share of validation, by optimizer.
+    """
+
+    setup_seconds: float
+    step_seconds: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -198,3 +225,7 @@ class RunInfo:
     fold: int | None = None
     uid: str = ""
     created: str = ""
+    rules: int = 1
+    timing: Timing | None = None
+    is_open_ended: bool = False
+    """Whether the run has a budget in place of `epochs`. Its `clock` is then only a limit."""

@@ -1,5 +1,7 @@
 """A found schedule as a torch scheduler. This is the one module here that imports torch."""
 
+import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,13 +21,20 @@ class FoundLR(LRScheduler):
     def get_lr(self) -> list[Any]:
         rate, values = self._schedule(self.last_epoch)
         reference = next(base for base in self.base_lrs if base)
+        known = {key for each in enumerate(self.optimizer.param_groups) for key in _keys(*each)}
+        for name in (n for n in values.keys() - known if n.startswith("lr.") and values[n] != 1):
+            message = f"The schedule sets {name}, but no parameter group has the name {name[3:]!r}."
+            warnings.warn(message, stacklevel=2)
         groups = enumerate(zip(self.base_lrs, self.optimizer.param_groups, strict=True))
         return [
-            rate
-            * (base / reference)
-            * values.get(f"lr.{group.get('name')}", values.get(f"lr.{i}", 1))
-            for i, (base, group) in groups
+            rate * (base / reference) * math.prod(values.get(key, 1) for key in _keys(index, group))
+            for index, (base, group) in groups
         ]
 
     def state_dict(self) -> dict[str, Any]:
         return {key: value for key, value in super().state_dict().items() if key != "_schedule"}
+
+
+def _keys(index: int, group: Mapping[str, Any]) -> set[str]:
+    """The values that multiply a group's rate: by its number, its name or its natural part."""
+    return {f"lr.{label}" for label in (index, group.get("name"), group.get("part"))}

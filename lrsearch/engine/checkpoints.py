@@ -1,7 +1,7 @@
 """Which weights a run keeps: the best, and whichever others the study asks for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lrsearch.core.lineage import ancestry
 from lrsearch.core.protocols import Executor, Export
@@ -59,14 +59,21 @@ class CheckpointSelector:
             final = [r for r in results if r.step == recipe.segments[-1].end and not r.fault]
             return [_ref(round, r, recipe.kind, objective.value(r, recipe.kind)) for r in final]
         found = [(r, best) for r in results if (best := objective.best_of(r))]
+        is_search = self.run.controller.strategy.start_competes
+        if is_search and label:
+            starts = ((r, objective.value(r, "raw")) for r in results if not r.step)
+            found += [(r, ("raw", value)) for r, value in starts if value is not None]
         found.sort(key=lambda pair: pair[0].valid[pair[1][0]].get("loss", 0.0))
-        return [_ref(round, result, *best) for result, best in found]
+        return [
+            replace(_ref(round, r, *best), loss=r.valid[best[0]].get("loss") if is_search else None)
+            for r, best in found
+        ]
 
     def _keep_top(
         self, labels: Sequence[str], objective: Objective, new: Sequence[CheckpointRef]
     ) -> None:
         rivals = [self.marks[label] for label in labels if label in self.marks] + list(new)
-        rivals.sort(key=lambda ref: objective.badness(ref.value or 0.0))
+        rivals.sort(key=lambda ref: (objective.badness(ref.value or 0.0), ref.loss or 0.0))
         self.marks |= dict(zip(labels, rivals, strict=False))
 
     def _keep_for_averaging(self, round: Round, results: Sequence[EvalResult]) -> None:

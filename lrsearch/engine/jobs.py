@@ -1,5 +1,6 @@
 """From a study to a job: the task, built and tried, with all that a runner needs."""
 
+import math
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -82,10 +83,11 @@ def open_job(
         if earlier and not study.steps_per_epoch:
             steps = source.keep_lengths(earlier.fingerprint.get("data", {}), steps)
         rate = next(rate for rate in own_rates(task.optimizer) if rate)
-        own = build_envelope(study.search.envelope, study.epochs, steps, rate, base)
-        clock = Clock(study.epochs, steps, envelope or own)
+        epochs = study.epochs or math.ceil(study.search.budget_epochs or 1)
+        own = build_envelope(study.search.envelope, epochs, steps, rate, base)
+        clock = Clock(epochs, steps, envelope or own)
 
-        variant = maker if callable(maker.factory) else None
+        variant = maker.variants(task)
         job = Job(
             study,
             task,

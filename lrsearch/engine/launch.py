@@ -106,9 +106,8 @@ def _run(
         observers += build_trackers(study, base, fold, lambda: stopper.signal)
     stored = StoredRun.read(folder) if is_run(folder) else None
     earlier = like.info if (like := stored or order.like) else None
-    if (
-        not earlier and fold
-    ):  # all folds read a table as the first did, but choose their own options
+    if fold and not earlier:
+        # All folds read the data and follow the rules as the first did, but choose their options.
         earlier = replace(StoredRun.read(folder.parent / layout.fold_name(0)).info, choices={})
     with prepare(order.source, fold=order.fold, earlier=earlier) as run:
         if stored:
@@ -120,7 +119,7 @@ def _run(
             if is_one_of_many:
                 _mark_as_folded(folder.parent, study)
             engine = Engine(run, folder, open_executor, observers, stopper)
-            engine.run(order.like and order.like.export("initial"), order.probes_only)
+            engine.run(order.like.export("initial") if order.like else None, order.probes_only)
         return run.job.task
 
 

@@ -21,6 +21,7 @@ from lrsearch.engine.stopping import Interrupted, Stopper, StopRequested
 from lrsearch.store.layout import Progress
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.writer import RunWriter
+from lrsearch.tracking import wording
 from lrsearch.tracking.group import Observers
 from lrsearch.tracking.log import RunLog
 from lrsearch.training.state import initial_state, load_initial
@@ -89,7 +90,9 @@ class Engine:
             if stored.manifest.initial is not None and (stored.manifest.frozen or not has_parents):
                 initial = stored.export("initial")
         if initial:
-            load_initial(task, initial)
+            # An optimizer that the search chooses has no state yet, and may be of another class.
+            own = {"optimizer": task.optimizer.state_dict()} if task.chooses_optimizer else {}
+            load_initial(task, initial | own)
         stored = writer.begin(manifest_for(run, self._folder, stored), initial_state(task))
         for commit in stored.commits:
             run.controller.history.add(commit.round)
@@ -102,11 +105,8 @@ class Engine:
         self._observer.run_started(
             RunStart(self._folder, info, stored.study, rounds, self._run.sample)
         )
-        device, precision, clock = info.choices["device"], info.choices["precision"], info.clock
-        log.info(
-            f"{info.name}: {info.strategy}, {clock.epochs} epochs of {clock.steps_per_epoch} "
-            f"steps, into {self._folder}"
-        )
+        device, precision = info.choices["device"], info.choices["precision"]
+        log.info(f"{info.name}: {info.strategy}, {wording.length(info)}, into {self._folder}")
         log.info("Training on %s in %s: %s.", device.value, precision.value, precision.reason)
         for note in info.about.get("notes", ()):
             is_warning = note.startswith("Warning: ")
@@ -121,7 +121,13 @@ class Engine:
             results, average = final_scores(self._run, stored, executor)
         call_run_end(self._run, stored)
         stop = next((round.stop for round in stored.rounds[-2:] if round.stop), "")
-        progress = self._progress("finished", _ENDINGS.get(stop, "all epochs are done"))
+        reason = _ENDINGS.get(
+            stop, "all epochs are done" if self._run.study.epochs else "the budget is spent"
+        )
+        if (best := stored.marks.get("best")) and not best.step:
+            reason = "training never beat the starting weights"
+            log.warning("Training never beat the starting weights, so those are the result.")
+        progress = self._progress("finished", reason)
         writer.end(replace(progress, results=results), average)
 
     @contextmanager

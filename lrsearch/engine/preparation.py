@@ -1,6 +1,7 @@
 """Everything between a valid study and its first step. Whatever can be refused is refused here."""
 
 import os
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,10 +20,19 @@ from lrsearch.controller.space import Space
 from lrsearch.controller.strategies import Strategy, strategy_for
 from lrsearch.core.errors import Fault, InputError, StudyError
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.records import ROOT_PREFIX, Objective, RunInfo, Values, root_arguments
+from lrsearch.core.records import (
+    ROOT_PREFIX,
+    RULES,
+    Objective,
+    RunInfo,
+    Values,
+    root_arguments,
+)
 from lrsearch.core.schedule import Schedule, parse_recipe
+from lrsearch.engine.automatic import added_dimensions
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.objectives import objectives_for
+from lrsearch.engine.timing import clock_for, time_steps
 from lrsearch.task import BranchState, Task
 from lrsearch.training import inspection
 from lrsearch.training.batches import BatchSource
@@ -65,10 +75,10 @@ class PreparedRun:
 def prepare(
     source: StudySource, *, fold: int | None = None, earlier: RunInfo | None = None
 ) -> Iterator[PreparedRun]:
-    """Build the job and its controller. `earlier` is the run that this one continues."""
-    study, base = source.validate(), source.base
+    """Build the job and its controller. `earlier` is a run that this one continues or replays."""
+    study, base, began = source.validate(), source.base, time.monotonic()
     with source.locating(), imports.scope():
-        strategy = strategy_for(study.search)
+        strategy = strategy_for(study.search, earlier.rules if earlier else RULES)
         space = build_parts(strategy, Objective(), base).space  # its faults are quick to find
         recipe, roots = _recipe(study, base), space.roots()
         if recipe:
@@ -80,20 +90,28 @@ def prepare(
             root_arguments(roots[0]),
             fold=fold,
             earlier=earlier,
-            envelope=recipe and recipe.clock.envelope,
+            envelope=recipe.clock.envelope if recipe else None,
             width=_width(strategy),
         ) as opened:
             job, batch_source, task = opened.job, opened.batch_source, opened.job.task
             objectives = objectives_for(study, opened.columns)
+            added = added_dimensions(task, strategy, follows_a_schedule=bool(recipe))
+            parts = build_parts(strategy, objectives["best"], base, added)
+            space, roots = parts.space, roots if recipe else parts.space.roots()
+            timing = None
+            if not study.epochs and (seconds := study.search.budget_seconds):
+                timing = (earlier and earlier.timing) or time_steps(job, batch_source, roots, began)
+                job = replace(job, clock=clock_for(seconds, timing, job.clock))
             starts = [_start(space, job, root, is_first=root is roots[0]) for root in roots]
             recipe = recipe and recipe.stretched(job.clock)
             controller = Controller(
                 study,
-                build_parts(strategy, objectives["best"], base),
+                parts,
                 job.clock,
                 starts,
                 defaults=plain(optimizer_settings(task.optimizer)),
                 recipe=recipe,
+                timing=timing,
                 probe_objective=Objective()
                 if "valid_loss" in opened.columns
                 else objectives["best"],
@@ -118,6 +136,9 @@ def prepare(
                 about=plain(task.about),
                 fingerprint=inspection.fingerprint(task, lengths, opened.first_batches),
                 fold=fold,
+                rules=strategy.rules,
+                timing=timing,
+                is_open_ended=not study.epochs,
                 uid=uuid.uuid4().hex[:8],
                 created=datetime.now().astimezone().isoformat(timespec="seconds"),
             )

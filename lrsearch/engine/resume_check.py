@@ -18,7 +18,7 @@ def check_same_run(run: PreparedRun, stored: StoredRun) -> None:
     """Refuse a study, task or data set that is not the folder's, and show the difference."""
     before, clock = stored.info.clock, run.info.clock
     study = resolved(run.study)
-    found = list(differences(stored.study, study | {"epochs": before.epochs}))
+    found = list(differences(stored.study, study | {"epochs": study["epochs"] and before.epochs}))
     old, new = stored.info.fingerprint, run.info.fingerprint
     if not (old.get("loss") and new["loss"]):  # a loss of the user's own may have been mended
         new = new | {"loss": old.get("loss")}
@@ -29,7 +29,7 @@ def check_same_run(run: PreparedRun, stored: StoredRun) -> None:
     found += differences(old, new, tolerance=_DATA_TOLERANCE)
     if set(stored.manifest.frozen) != run.job.frozen and not found:
         found.append("model: other parameters are frozen")
-    if clock.epochs != before.epochs:
+    if run.study.epochs and clock.epochs != before.epochs:
         change = f"epochs: was {before.epochs}, is now {clock.epochs}"
         if not before.envelope.is_flat or run.recipe:
             found.append(f"{change}, but the schedule was laid out over {before.epochs}")

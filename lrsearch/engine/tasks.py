@@ -1,5 +1,6 @@
 """From a study to a task that lrsearch owns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,12 @@ from lrsearch.config import imports
 from lrsearch.config.base import Spec
 from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError
-from lrsearch.core.records import RunInfo, Values
+from lrsearch.core.records import ROOT_PREFIX, RunInfo, Values
+from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT, wants_a_choice, with_optimizer
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.inspection import check_task
+from lrsearch.training.natural_groups import split_groups
 from lrsearch.training.randomness import seeded_for_construction
 from lrsearch.training.state import LOSS_PREFIX, modules_in_eval
 
@@ -40,8 +43,12 @@ class TaskMaker:
     def original(self, arguments: Values) -> Task:
         """The task with the study's steps and callbacks. These may be the caller's own objects."""
         study = self.study
+        own = {name: value for name, value in arguments.items() if name != OPTIMIZER_ARGUMENT}
         with seeded_for_construction(study.seed, on_gpus=study.device != "cpu"):
-            task = self._made(arguments)
+            task = self._made(own)
+        if wants_a_choice(task, study):
+            task = replace(_as_prepared(task), chooses_optimizer=True)
+            task = with_optimizer(task, arguments.get(OPTIMIZER_ARGUMENT))
         added = [
             imports.instantiate(c, self.base, ("callbacks", i))
             for i, c in enumerate(study.callbacks)
@@ -76,9 +83,20 @@ class TaskMaker:
                 f"Submodules that are in eval mode stay so in training: {', '.join(in_eval[:3])}"
                 f"{', ...' * (len(in_eval) > 3)}. If they should not, call model.train() first."
             )
+        if study.search.space == "auto":
+            split_groups(task)
         classes = task.class_to_index or _classes_of(task.train_loader)
         about = {**task.about, "notes": notes}
         return replace(task, class_to_index=classes, notes=tuple(notes), about=about)
+
+    def variants(self, task: PreparedTask) -> Callable[[Values], PreparedTask] | None:
+        """What makes `task` for other arguments, if anything can."""
+        search = self.study.search
+        if task.chooses_optimizer and not any(n.startswith(ROOT_PREFIX) for n in search.dimensions):
+            # Workers get this too, and variants need neither test data nor metrics of their own.
+            slim = replace(task, test_loader=None, metrics=(), train_metrics=None)
+            return OptimizerVariants(slim, search.space == "auto")
+        return self if callable(self.factory) else None
 
     def _made(self, arguments: Values) -> Any:
         if self.factory is None:
@@ -98,6 +116,23 @@ class TaskMaker:
             searched = {("task", n): ("search", "space", f"task.{n}") for n in arguments}
             faults = (replace(f, key=searched.get(f.key, f.key)) for f in error.faults)  # type: ignore[arg-type]
             raise StudyError(*faults) from None
+
+
+@dataclass(frozen=True)
+class OptimizerVariants:
+    """Makes copies of a task with other optimizers.
+
+    All start from the task's own weights, also after a resume has loaded those.
+    """
+
+    task: PreparedTask
+    splits_groups: bool
+
+    def __call__(self, arguments: Values) -> PreparedTask:
+        task = copy_task(with_optimizer(self.task, arguments.get(OPTIMIZER_ARGUMENT)))
+        if self.splits_groups:
+            split_groups(task)
+        return task
 
 
 def _as_prepared(task: Task) -> PreparedTask:

@@ -122,7 +122,8 @@ class SerializedJob:
     @classmethod
     def of(cls, job: Job, batch_source: BatchSource) -> Self:
         passes = batch_source.train_length, batch_source.passes_are_even
-        is_varied = any(name.startswith(ROOT_PREFIX) for name in job.study.search.dimensions)
+        names = job.study.search.dimensions
+        is_varied = job.task.chooses_optimizer or any(n.startswith(ROOT_PREFIX) for n in names)
         # The metrics have been built into the job by now.
         task = replace(job.task, test_loader=None, metrics=(), train_metrics=None)
         fields = vars(job) | {"study": _slimmed(job.study), "task": task}

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import CheckpointRef, Round, RunInfo, Values
@@ -102,6 +103,16 @@ class StoredRun:
     @property
     def study(self) -> dict[str, Any]:
         return self.manifest.study
+
+    @property
+    def clock(self) -> Clock:
+        """The run's length. Without `epochs`, that is as long as its budget turned out to allow."""
+        trained = [round for round in self.rounds if round.phase == "train"]
+        if not (self.info.is_open_ended and trained):
+            return self.info.clock
+        ramps = (outcome.branch.ramp for outcome in trained[-1].outcomes)
+        end = max(trained[-1].end, *(ramp.end for ramp in ramps if ramp), 1)
+        return replace(self.info.clock, epochs=self.info.clock.epoch_of(end))
 
     @cached_property
     def rounds(self) -> tuple[Round, ...]:

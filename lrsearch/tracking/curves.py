@@ -61,6 +61,8 @@ def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, ScalarsAtSte
     seen: dict[tuple[int, int], Scores] = {}
     held_back = []
     for index, result in enumerate(round.readings):
+        if round.phase == "train" and not result.step:  # the starting weights are no branch's
+            continue
         # A branch can be scored twice at one step: on part of the validation data, then on all.
         known = seen.setdefault((result.branch, result.step), {})
         is_leading = round.phase == "train" and leader and leader.branch.id == result.branch

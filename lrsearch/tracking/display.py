@@ -149,7 +149,9 @@ class Display(Observer):
         spent = self._spent + sum(steps.values())
         reached = round.start + max(steps.values()) if round.phase == "train" else 0
         began, spent_then = self._since = self._since or (now, spent)
-        where = "probing" if round.phase == "probe" else wording.epoch(reached, clock)
+        where = "probing" if round.phase == "probe" else wording.epoch(reached, self._info)
+        if self._info.is_open_ended:  # the clock holds only a limit to the run's length
+            return f"round {round.index}, {where}, {spent / clock.steps_per_epoch:.1f} epochs spent"
         status = f"round {round.index}, {where}, cost {spent / clock.total:.2f} runs"
         whole = self._budget_steps or (spent * clock.total / reached if reached else None)
         if whole is None or spent <= spent_then:

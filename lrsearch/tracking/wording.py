@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Round, RunInfo
 from lrsearch.core.words import counted, listed
 
@@ -14,14 +13,23 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes:02d} min" if hours else f"{seconds / 60:.1f} min"
 
 
-def epoch(step: int, clock: Clock) -> str:
+def length(info: RunInfo) -> str:
+    epochs = (
+        "as many epochs as the budget allows,"
+        if info.is_open_ended
+        else f"{info.clock.epochs} epochs"
+    )
+    return f"{epochs} of {info.clock.steps_per_epoch} steps"
+
+
+def epoch(step: int, info: RunInfo) -> str:
     """Such as "epoch 3/10" or "epoch 0.35/10"."""
-    reached = f"{step / clock.steps_per_epoch:.2f}".rstrip("0").rstrip(".")
-    return f"epoch {reached}/{clock.epochs}"
+    reached = f"{step / info.clock.steps_per_epoch:.2f}".rstrip("0").rstrip(".")
+    return f"epoch {reached}" + ("" if info.is_open_ended else f"/{info.clock.epochs}")
 
 
 def round_line(round: Round, info: RunInfo) -> str:
-    where = "probes" if round.phase == "probe" else epoch(round.end, info.clock)
+    where = "probes" if round.phase == "probe" else epoch(round.end, info)
     found = listed(round.winner.branch.values)
     if len(round.outcomes) == 1 and round.phase == "train":  # otherwise the reason has the score
         found += f", {info.objective.monitor} {round.winner.score:.4g}"

@@ -13,7 +13,7 @@ from lrsearch.task import BranchState
 
 Apply = Callable[[BranchState, Any], None]
 
-_NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "name", "no_decay"}
+_NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "name", "no_decay", "part", "muon"}
 _BETAS = {"beta1": 0, "beta2": 1}
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
@@ -98,10 +98,12 @@ class HyperparameterSetter:
 
     def _named_groups(self, name: str) -> list[int]:
         wanted = name.removeprefix("lr.")
-        labels = [(str(i), str(group.get("name", i))) for i, group in enumerate(self._groups)]
-        if found := [index for index, both in enumerate(labels) if wanted in both]:
+        labels = [
+            (str(i), str(g.get("name", i)), g.get("part")) for i, g in enumerate(self._groups)
+        ]
+        if found := [index for index, own in enumerate(labels) if wanted in own]:
             return found
-        known = did_you_mean(wanted, [label for _, label in labels])
+        known = did_you_mean(wanted, [label for _, label, _ in labels])
         raise _unknown(name, f"the optimizer has no parameter group {wanted!r}{known}")
 
     def _setting(self, name: str) -> _Accessor:

@@ -61,6 +61,7 @@ def can_stack(wave: Sequence[Replica]) -> bool:
         and architecture(replica) == architecture(wave[0])
         and replica.branch.values.get("accumulate", 1) == 1
         and not replica.updater.held
+        and type(replica.state.optimizer) in _OPTIMIZERS
         for replica in wave
     )
 

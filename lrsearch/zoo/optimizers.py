@@ -12,6 +12,7 @@ from lrsearch.config import imports
 from lrsearch.config.model import LibraryModel, ModelSettings
 from lrsearch.config.objective import OPTIMIZERS, OptimizerSettings
 from lrsearch.core.errors import InputError, StudyError
+from lrsearch.training.muon import Muon, muon_groups
 from lrsearch.zoo.models.heads import within
 
 
@@ -35,6 +36,9 @@ def build_optimizer(
     scale = model_settings.backbone_lr_scale
     has_backbone = bool(scale) or isinstance(model_settings, LibraryModel)
     groups = _groups(model, head if has_backbone else None, settings.decay_biases_and_norms)
+    # torch's own Muon takes nothing but matrices.
+    if settings.name == "muon" and any(p.ndim != 2 for group in groups for p in group["params"]):
+        kind, groups = Muon, _by_algorithm(groups, model)
     try:
         optimizer = imports.call(kind, arguments, ("optimizer",), groups)
     except InputError:
@@ -49,6 +53,15 @@ def build_optimizer(
         if scale and group.get("name") == "backbone":
             group["lr"] *= scale
     return optimizer
+
+
+def _by_algorithm(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
+    return [
+        group | {"params": members, "muon": part["muon"]}
+        for group in groups
+        for part in muon_groups(model)
+        if (members := [p for p in group["params"] if any(p is own for own in part["params"])])
+    ]
 
 
 def _groups(model: nn.Module, head: Sequence[str] | None, decay_all: bool) -> list[dict[str, Any]]:

@@ -60,16 +60,18 @@ class FormulaTrainer:
         self.states[branch.id] = request.until, bias, jitter
         loss = 0.3 + bias + jitter
         expected = loss + land.overfit * request.until / STEPS_PER_EPOCH
-        batches = tuple(self.random.gauss(expected, land.noise) for _ in range(8))
-        valid = statistics.fmean(batches)
+        drawn = [self.random.gauss(expected, land.noise) for _ in range(8)]
+        averaged_out = {kind: 0.7 * jitter * (kind == "mean") for kind in request.kinds}
+        batches = {kind: tuple(x - less for x in drawn) for kind, less in averaged_out.items()}
+        valid = {kind: statistics.fmean(losses) for kind, losses in batches.items()}
         return EvalResult(
             branch.id,
             request.until,
             train={"loss": loss},
-            valid={kind: {"loss": valid, "accuracy": math.exp(-valid)} for kind in request.kinds},
+            valid={kind: {"loss": x, "accuracy": math.exp(-x)} for kind, x in valid.items()},
             partial=request.partial,
             closes=request.closes,
-            batch_losses=dict.fromkeys(request.kinds, batches),
+            batch_losses=batches,
         )
 
 

@@ -24,7 +24,13 @@ def test_a_healthy_default_run_gets_no_warning(seed, lr, monitor):
 @pytest.mark.parametrize(
     ("name", "setting", "faulty", "mended"),
     [
-        ("edge", "search.gammas", {"lr": 1e-4, "bracket": False}, {"lr": 0.1}),
+        (
+            "edge",
+            "search.gammas",
+            {"lr": 1e-4, "bracket": False, "gammas": [0.5, 1, 2]},
+            {"lr": 0.1},
+        ),
+        ("unsettled", "search.budget", {"lr": 1e-4, "bracket": False}, {"lr": 0.1}),
         (
             "edge",
             "search.gammas",

@@ -108,7 +108,7 @@ def test_a_users_error_exits_with_1_and_its_own_traceback(study):
 
 def test_the_schema_describes_the_keys():
     schema = json.loads(command("schema").out)
-    assert schema["required"] == ["epochs"]
+    assert "epochs" in schema["properties"]
     assert "gammas" in schema["$defs"]["SearchSettings"]["properties"]
 
 

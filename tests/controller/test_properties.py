@@ -1,5 +1,6 @@
 """What holds for any study and any scores."""
 
+import math
 import random
 
 from hypothesis import given, settings
@@ -50,6 +51,7 @@ def test_any_search(search, seed, divergence):
         rounds = play(controller, trainer)
     except RunError:
         assert divergence
+        assert trainer.steps <= search.get("budget", math.inf) * clock.total
         return
 
     survivors = {None}
@@ -66,5 +68,5 @@ def test_any_search(search, seed, divergence):
     assert "patience" in search or segments[-1].end == clock.total
     assert sum(round.steps for round in rounds) == trainer.steps
     budget = search.get("budget", 2 if search["strategy"] == "lookahead" else None)
-    if budget and not any("diverged" in round.reason for round in rounds):
+    if budget:
         assert trainer.steps <= budget * clock.total

@@ -292,7 +292,7 @@ def test_a_shared_log_is_no_fault():
     model.sizes = Shared()
     model.register_forward_pre_hook(lambda own, inputs: own.sizes.append(len(inputs[0])))
     unforked(task_of(model), epochs=1)
-    assert sum(model.sizes) == 56 + 40
+    assert sum(model.sizes) == 40 + 56 + 40  # the starting weights are validated too
 
 
 def test_an_optimizer_that_never_moves_is_told(caplog):

@@ -100,9 +100,7 @@ def draw(run: StoredRun) -> go.Figure:
             hoverinfo="skip",  # keep the hover text of the branch under the star
             cliponaxis=False,
         )
-    return style.themed(
-        figure.update_layout(_axes(tree, run.info.clock.epochs), showlegend=True), 460
-    )
+    return style.themed(figure.update_layout(_axes(tree, run.clock.epochs), showlegend=True), 460)
 
 
 def _clamp_rates(tree: Tree) -> Tree:

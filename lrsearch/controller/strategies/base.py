@@ -6,8 +6,11 @@ from typing import ClassVar
 
 from lrsearch.config.search import SearchSettings
 from lrsearch.controller import proposers
-from lrsearch.controller.history import SearchHistory
-from lrsearch.controller.planner import Lineup, Propose, RoundPlanner
+from lrsearch.controller.planner import ForkPoint, Lineup, RoundPlanner
+from lrsearch.controller.probes import Probes
+from lrsearch.controller.probes_v1 import ProbesV1
+from lrsearch.controller.selection import Ranking, Selector
+from lrsearch.core.records import RULES, Objective
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Strategy:
     """Picks the parts of a search. It keeps no state, so a resumed run needs none restored."""
 
     settings: SearchSettings
+    rules: int = RULES
+    """A stored run resumes under the rules that it began with."""
 
     forks: ClassVar[bool] = True
     """Whether rounds have candidates to choose from."""
@@ -33,16 +38,33 @@ class Strategy:
         """The pruner is asked in rounds of at least this many branches."""
         return 2
 
+    @property
+    def start_competes(self) -> bool:
+        """Whether the starting weights are validated, and kept if nothing beats them."""
+        return self.forks and self.rules > 1
+
+    @property
+    def goes_back(self) -> bool:
+        """Whether a round that undoes the lineage's progress is repeated at a lower rate."""
+        return False
+
+    @property
+    def probes(self) -> type[Probes]:
+        return Probes if self.rules > 1 else ProbesV1
+
+    def ranking(self, objective: Objective, selector: Selector | None) -> Ranking:
+        return Ranking(objective, self.settings.tie, selector)
+
     def proposer(self) -> proposers.Proposer:
         """Where candidates come from, unless the study names a proposer or a sampler."""
         return proposers.grid if self.settings.candidates == "grid" else proposers.one_at_a_time
 
     def usual_length(self, planner: RoundPlanner) -> int:
         """A round's length in steps, unless the study sets a `horizon`."""
-        return planner.validate_every * planner.clock.steps_per_epoch
+        return planner.validate_every * planner.steps_per_epoch
 
-    def lineup(self, planner: RoundPlanner, history: SearchHistory, propose: Propose) -> Lineup:
+    def lineup(self, planner: RoundPlanner, at: ForkPoint) -> Lineup:
         """The next round's candidates and length."""
-        length = planner.length(history, self.usual_length(planner))
-        rounds_left = math.ceil(planner.steps_left(history) / length)
-        return planner.at_fixed_length(history, propose, length, rounds_left)
+        length = planner.length(self.usual_length(planner))
+        rounds_left = math.ceil(planner.steps_left / length)
+        return planner.at_fixed_length(at.propose, length, rounds_left)

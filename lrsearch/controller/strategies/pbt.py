@@ -35,7 +35,7 @@ class PopulationBased(Strategy):
         return self.size - self.replaced
 
     def usual_length(self, planner: RoundPlanner) -> int:
-        return math.ceil(planner.clock.total / _ROUNDS)
+        return math.ceil(planner.total / _ROUNDS)
 
     def proposer(self) -> Proposer:
         return self._refill

@@ -1,0 +1,143 @@
+"""A round that settles the rate: a few long branches, added one by one until they hem it in.
+
+Probes place the rate within a factor of two or three. A fifth of the run, judged on mean weights,
+places it about as well as whole runs would, and the winner's steps count towards the run.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lrsearch.controller.noise import paired_noise
+from lrsearch.controller.overfitting import GAP_WEIGHT, gap
+from lrsearch.controller.parabola import lowest_point
+from lrsearch.controller.round_state import RoundState, Verdict
+from lrsearch.controller.selection import Standing
+from lrsearch.controller.space import Parent, Space
+from lrsearch.core.protocols import Requests
+
+_RATIO = 2.2
+_UNBIASED_FROM = 1 / 3
+"""A race that ends before this share of the run favours a higher rate than the whole run does."""
+
+Measure = Callable[[Standing], float]
+
+
+@dataclass(frozen=True)
+class RateRace:
+    """`width` branches are planned for. More run only if the answer is still open after those.
+
+    The budget for `later` branches, which another script will add to the round, is left alone.
+    """
+
+    space: Space
+    parent: Parent
+    width: int
+    later: int = 0
+
+    def play(self, round: RoundState) -> Requests[Verdict]:
+        first = max(2, self.width - 1)
+        rates = [self.parent.values["lr"] * _RATIO ** (k - (first - 1) / 2) for k in range(first)]
+        while True:
+            tried = {outcome.branch.lr for outcome in round.outcomes.values()}
+            children = (self.space.child(self.parent, {"lr": _rounded(rate)}) for rate in rates)
+            new = {c.values["lr"]: c for c in children if c.values["lr"] not in tried}
+            if not new or (tried and not round.can_afford_another(self.later)):
+                return self._verdict(round, is_settled=not new)
+            yield from round.run(list(new.values()))
+            rates = self._next_rates(round)
+
+    def _next_rates(self, round: RoundState) -> list[float]:
+        tried = sorted(outcome.branch.lr for outcome in round.outcomes.values())
+        if not round.finishers:
+            return [tried[0] / 10 ** (len(tried) - 1)] if len(tried) < 8 else []
+        if _is_stalled(round):
+            return self._after_a_stall(round, tried)
+        measure = _outlook(round)
+        best, *others = sorted(round.finishers.values(), key=measure)
+        rate = best.branch.lr
+        if tried[0] < rate < tried[-1]:
+            return []
+        if len(tried) >= self.width and others:
+            is_near_tie = measure(others[0]) - measure(best) <= _noise(round, best, others[0])
+            bottom = lowest_point(_by_rate(round, measure))
+            if is_near_tie or rate / math.sqrt(_RATIO) < bottom < rate * math.sqrt(_RATIO):
+                return []
+        return [rate * _RATIO if rate == tried[-1] else rate / _RATIO]
+
+    def _after_a_stall(self, round: RoundState, tried: list[float]) -> list[float]:
+        """Nothing beat the start. Go where the training loss falls, and then try far gentler."""
+        rate = min(round.finishers.values(), key=_training_loss).branch.lr
+        if len(tried) < self.width and rate == tried[-1]:
+            return [rate * _RATIO**1.5]
+        return [tried[0] / _RATIO**2] if len(tried) <= self.width + 1 else []
+
+    def _verdict(self, round: RoundState, is_settled: bool) -> Verdict:
+        if not round.finishers:
+            return Verdict()
+        if _is_stalled(round):
+            best = min(round.finishers.values(), key=_training_loss)
+            reason = (
+                "no rate has beaten the starting weights yet; this one fits the training data best"
+            )
+            return Verdict(reason, best.branch.id, is_open=True)
+        measure = _outlook(round)
+        best = min(round.finishers.values(), key=measure)
+        rate = best.branch.lr
+        if len(round.finishers) >= 3:
+            bottom = lowest_point(_by_rate(round, measure))
+            rate = min(max(bottom, rate / _RATIO), rate * _RATIO)
+            if any(o.state == "diverged" for o in round.outcomes.values()):
+                rate = min(rate, max(each.branch.lr for each in round.finishers.values()))
+        if best.branch.lr != self.space.dimensions["lr"].high:  # else the best may lie far above
+            rate *= min(1, math.sqrt(round.end / round.plan.total / _UNBIASED_FROM))
+        rate = self.space.child(self.parent, {"lr": _rounded(rate)}).values["lr"]
+        reason = (
+            f"the best of {len(round.outcomes)} rates, at {best.score:.4g}; going on at {rate:.3g}"
+        )
+        return Verdict(reason, best.branch.id, {"lr": rate}, is_open=not is_settled)
+
+
+def _measure(round: RoundState) -> Measure:
+    """The monitor, unless it cannot tell the best two branches apart and the loss can."""
+    badness = round.plan.ranking.objective.badness
+    scores = sorted(badness(standing.score) for standing in round.finishers.values())
+    has_loss = all("valid_loss" in standing.columns for standing in round.finishers.values())
+    if has_loss and len(scores) > 1 and scores[0] == scores[1]:
+        return lambda standing: standing.columns["valid_loss"]
+    return lambda standing: badness(standing.score)
+
+
+def _outlook(round: RoundState) -> Measure:
+    """A rate that has begun to overfit leads now, and falls behind later."""
+    measure, is_loss = _measure(round), round.plan.ranking.objective.monitor == "valid_loss"
+    weight = GAP_WEIGHT * round.plan.share_left(round.end) * is_loss
+    return lambda standing: measure(standing) + weight * max(0.0, gap(standing.columns))
+
+
+def _by_rate(round: RoundState, measure: Measure) -> dict[float, float]:
+    return {standing.branch.lr: measure(standing) for standing in round.finishers.values()}
+
+
+def _noise(round: RoundState, one: Standing, other: Standing) -> float:
+    is_loss = round.plan.ranking.objective.monitor == "valid_loss"
+    return paired_noise(one.batch_losses, other.batch_losses) if is_loss else 0.0
+
+
+def _is_stalled(round: RoundState) -> bool:
+    """Whether no branch is better than the starting weights by more than chance."""
+    if (start := round.starting_point()) is None:
+        return False
+    measure = _measure(round)
+    return all(
+        measure(start) - measure(standing) <= 2 * _noise(round, start, standing)
+        for standing in round.finishers.values()
+    )
+
+
+def _training_loss(standing: Standing) -> float:
+    return standing.columns.get("train_loss", math.inf)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.3g}")

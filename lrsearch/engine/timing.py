@@ -1,0 +1,51 @@
+"""From a budget that is a duration to a length in steps, by timing a few of them."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lrsearch.core.envelope import Clock
+from lrsearch.core.records import OPTIMIZER, Timing, Values, root_arguments
+from lrsearch.training.batches import BatchSource
+from lrsearch.training.job import Job
+from lrsearch.training.memory import wait_for
+from lrsearch.training.nested import cloned
+from lrsearch.training.trials import dry_run
+
+_TIMED_STEPS = 5
+_VALIDATION_SHARE = 0.4
+"""About what a forward pass costs, as a share of a training step."""
+_HEADROOM = 4
+"""The first steps may be this many times slower than the later ones, which the run goes by."""
+
+
+def step_seconds(job: Job, batch_source: BatchSource) -> float:
+    """The time of one training step, with its batch and its share of an epoch's validation."""
+    replica, times = dry_run(job, batch_source.training(0), steps=1), []
+    for step in range(1, 1 + _TIMED_STEPS):
+        began = time.perf_counter()
+        replica.train_step(cloned(batch_source.training(step)), None)
+        wait_for(job.runtime.device)
+        times.append(time.perf_counter() - began)
+    validated = batch_source.valid_length / (job.clock.steps_per_epoch * job.study.validate_every)
+    return statistics.median(times) * (1 + validated * _VALIDATION_SHARE)
+
+
+def time_steps(
+    job: Job, batch_source: BatchSource, roots: Sequence[Values], began: float
+) -> Timing:
+    """Time each optimizer. `began` is when the run's set-up did, by `time.monotonic`."""
+    seconds: dict[str, float] = {}
+    for root in roots:
+        if (name := root.get(OPTIMIZER, "")) not in seconds:
+            task = job.variant(root_arguments(root)) if name and job.variant else job.task
+            seconds[name] = step_seconds(replace(job, task=task), batch_source)
+    return Timing(time.monotonic() - began, seconds)
+
+
+def clock_for(seconds: float, timing: Timing, clock: Clock) -> Clock:
+    """A clock with more epochs than the run will need."""
+    steps = _HEADROOM * seconds / min(timing.step_seconds.values())
+    return replace(clock, epochs=math.ceil(steps / clock.steps_per_epoch))

@@ -1,0 +1,163 @@
+"""The default search always learns, whatever its start and the loss's scale and offset."""
+
+import math
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lrsearch import RunError
+from lrsearch.core.records import EvalResult
+from tests.controller.quadratic import Quadratic, Scripted, controller_for, on_quadratic, play
+
+RUN = {"epochs": 16, "steps": 50}
+
+
+class Measured(Quadratic):
+    """The quadratic as validation sees it: on batches that differ, in other units."""
+
+    def __init__(self, clock, scale=1.0, offset=0.0, batches=8):
+        super().__init__(clock)
+        self.scale, self.offset, self.batches = scale, offset, batches
+
+    def _reading(self, branch, request):
+        result = super()._reading(branch, request)
+        if result.fault:
+            return result
+        shares = [random.Random(batch).uniform(0.9, 1.1) for batch in range(self.batches)]
+        losses = {
+            kind: tuple(self.scale * scores["loss"] * share + self.offset for share in shares)
+            for kind, scores in result.valid.items()
+        }
+        valid = {kind: {"loss": sum(each) / len(each)} for kind, each in losses.items()}
+        train = {"loss": self.scale * (self.value(branch, 0, "raw") or 0) + self.offset}
+        return EvalResult(**vars(result) | {"valid": valid, "batch_losses": losses, "train": train})
+
+
+def bowl(branch, step):
+    """Best at the rate 0.1 over a whole run, and at higher rates early on."""
+    best = 0.1 * max(1, 260 / max(1, step)) ** 0.4
+    return 3 - 2 / (1 + math.log(branch.lr / best) ** 2 / 4) if step else 3.0
+
+
+def rates_and_loss(lr, **units):
+    controller, clock = controller_for(lr=lr, **RUN)
+    rounds = play(controller, trainer := Measured(clock, **units))
+    assert trainer.steps <= 2 * clock.total
+    rates = [outcome.branch.lr for round in rounds for outcome in round.outcomes]
+    return rates, trainer.value(rounds[-1].winner.branch, 0, "raw")
+
+
+@settings(max_examples=25)
+@given(st.floats(-9, 4), st.floats(-4, 6), st.floats(-100, 100), st.sampled_from([1, 8]))
+def test_it_learns_from_any_start_and_decides_alike_in_any_units(power, scale, offset, batches):
+    rates, loss = rates_and_loss(10**power, batches=batches)
+    assert loss < 0.03  # it starts at 4.3, and the best linear decay ends at 0.006
+    units = {"scale": 10**scale, "offset": offset * 10**scale, "batches": batches}
+    assert rates_and_loss(10**power, **units)[0] == pytest.approx(rates, rel=0.02)
+
+
+@pytest.mark.parametrize("budget", [2, 4, 8])
+def test_it_stops_searching_once_the_rate_is_settled(budget):
+    controller, clock = controller_for(budget=budget, **RUN)
+    rounds = play(controller, trainer := Scripted(bowl))
+    assert controller.history.forks == 1
+    assert trainer.steps <= min(0.8 * budget, 2.4) * clock.total
+    assert 0.05 < rounds[-1].winner.branch.lr < 0.15
+
+
+def test_the_default_costs_about_one_and_a_half_runs():
+    controller, clock = controller_for(**RUN)
+    play(controller, trainer := Scripted(bowl))
+    assert 1.4 < trainer.steps / clock.total <= 1.6
+
+
+def test_on_a_flat_start_training_begins_below_the_rates_that_do_harm():
+    def saddle(branch, step):
+        """Nothing is gained in the first 60 steps, and then only by rates near 0.03."""
+        harm = (branch.lr / 0.3) ** 2 * bool(step)
+        return 1 + harm - (step > 60) * 0.5 / (1 + math.log(branch.lr / 0.03) ** 4)
+
+    controller, _ = controller_for(lr=1e-4, **RUN)
+    rounds = play(controller, Scripted(saddle))
+    assert "no probe clearly lowered" in rounds[0].reason
+    assert rounds[-1].winner.score < 0.55
+
+
+class Collapsing(Scripted):
+    """After step 300, rates above `limit` throw the loss back to where it began."""
+
+    def __init__(self, limit):
+        def score(branch, step):
+            is_lost = not step or (step > 300 and branch.lr > limit)
+            return 3.0 if is_lost else bowl(branch, step)
+
+        super().__init__(score)
+
+    def _reading(self, branch, request):
+        result = super()._reading(branch, request)
+        return EvalResult(**vars(result) | {"train": {"loss": self.score(branch, request.until)}})
+
+
+def test_a_round_that_undoes_the_progress_is_repeated_at_a_lower_rate():
+    controller, clock = controller_for(**RUN)
+    rounds = play(controller, trainer := Collapsing(limit=0.05))
+    [repeated] = [round for round in rounds if "rose steeply" in round.reason]
+    assert [outcome.state for outcome in repeated.outcomes] == ["lost", "won"]
+    assert rounds[-1].winner.score < 1.5
+    assert trainer.steps <= 2 * clock.total
+
+
+def test_a_repeat_that_the_budget_cannot_pay_for_is_refused():
+    controller, clock = controller_for(strategy="greedy", budget=1, **RUN)
+    trainer = Scripted(lambda branch, step: None if step > 400 and branch.lr > 0.05 else 1.0)
+    with pytest.raises(RunError, match="budget leaves no room"):
+        play(controller, trainer)
+    assert trainer.steps <= clock.total
+
+
+def test_exact_ties_do_not_raise_the_rate():
+    controller, _ = controller_for(bracket=False, gammas=[0.5, 1, 2], **RUN)
+    rounds = play(controller, Scripted(lambda branch, step: 1.0))
+    assert {round.winner.branch.lr for round in rounds} == {0.1}
+
+
+@pytest.mark.parametrize(("spread", "winner"), [(0.1, 1), (0.001, 0.5)])
+def test_a_gap_within_the_paired_noise_goes_to_the_higher_rate(spread, winner):
+    class Noisy(Scripted):
+        def _reading(self, branch, request):
+            result = super()._reading(branch, request)
+            score, sign = self.score(branch, 0), 1 if branch.gamma == 1 else -1
+            losses = tuple(score + sign * spread * (-1) ** batch for batch in range(8))
+            return EvalResult(
+                **vars(result) | {"batch_losses": dict.fromkeys(result.valid, losses)}
+            )
+
+    controller, _ = controller_for(bracket=False, gammas=[0.5, 1], pruner="none", **RUN)
+    rounds = play(controller, Noisy(lambda branch, step: 1 + 0.02 * (branch.gamma == 1)))
+    assert rounds[0].winner.branch.gamma == winner
+
+
+def test_noise_that_outweighs_progress_lowers_the_rate_without_a_fork():
+    rounds, _, _ = on_quadratic(**RUN)
+    lowered = [round for round in rounds if "noise outweighed" in round.reason]
+    assert lowered
+    assert all(len(r.outcomes) == 1 and r.winner.branch.gamma < 1 for r in lowered)
+
+
+RANGES = {name: {"low": 0.0, "high": 1.0} for name in ("a", "b", "c")}
+
+
+def test_ranges_move_together_and_each_goes_its_own_way():
+    def score(branch, step):
+        values = branch.values
+        return bowl(branch, step) - values["a"] + values["b"] if step else 9.0
+
+    controller, _ = controller_for(space=RANGES, own=dict.fromkeys(RANGES, 0.5), budget=4, **RUN)
+    rounds = play(controller, Scripted(score))
+    assert len(rounds[2].outcomes) == 4
+    last = rounds[-1].winner.branch.values
+    assert last["a"] == 1
+    assert last["b"] <= 0.25
+    assert last["c"] == 0.5
