@@ -26,7 +26,7 @@ from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.meter import for_metrics
 from lrsearch.training.metrics import Sample, build_metrics
-from lrsearch.training.nested import cloned
+from lrsearch.training.nested import cloned, copied_to
 from lrsearch.training.randomness import preserved_device_randomness, preserved_randomness
 from lrsearch.training.self_check import self_check, undoing_trials
 
@@ -110,6 +110,7 @@ def open_job(
             if trains:
                 check_batch(job, batches["validation"], "valid", 0)
             frozen = inspection.frozen_parameters(job, source, is_varied=bool(arguments))
+        batches = copied_to(batches, torch.device("cpu"))
         del original, rollback  # a factory's model would stay in memory for the whole run
         yield OpenJob(replace(job, frozen=frozen), source, choices, columns, batches)
 

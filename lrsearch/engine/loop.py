@@ -18,6 +18,8 @@ from lrsearch.engine.resume_check import check_same_run, manifest_for
 from lrsearch.engine.rounds import RoundPlayer
 from lrsearch.engine.saved_rounds import OutdatedError
 from lrsearch.engine.stopping import Interrupted, Stopper, StopRequested
+from lrsearch.execution.local import LocalExecutor
+from lrsearch.execution.quarantine import quarantining
 from lrsearch.store.layout import Progress
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.writer import RunWriter
@@ -59,7 +61,7 @@ class Engine:
             stored = self._set_up(writer, initial)
             with self._recording_a_stop(writer):
                 self._announce(stored)
-                with closing(self._open_executor(run)) as executor:
+                with self._executor() as executor:
                     player = RoundPlayer(
                         run, stored, executor, writer, self._observer, self._stopper
                     )
@@ -78,6 +80,15 @@ class Engine:
                         writer.end(self._progress("interrupted", "only the probes were asked for"))
                     else:
                         self._finish(writer, executor)
+
+    @contextmanager
+    def _executor(self) -> Iterator[Executor]:
+        with closing(self._open_executor(self._run)) as executor:
+            if not isinstance(executor, LocalExecutor):  # only that one knows whom to blame
+                yield executor
+                return
+            with quarantining(executor, self._folder, self._run.job.runtime.device) as guarded:
+                yield guarded
 
     def _set_up(self, writer: RunWriter, initial: Export | None) -> StoredRun:
         """Start the folder, or take up the run that it holds."""

@@ -3,8 +3,15 @@
 They wait for its next message: a run to prepare and train for, or how the launch has ended.
 """
 
-from contextlib import ExitStack, closing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+
+import psutil
+import torch
 
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
@@ -37,7 +44,8 @@ def _lead(group: ProcessGroup, order: Launch) -> Launched:
     try:
         with order.source.locating():
             _check_settings(order.source.validate())
-        launched = launch(order, open_executor)
+        with _stopping_if_orphaned():
+            launched = launch(order, open_executor)
         ending = replace(launched, task=None)
         return launched
     except (Exception, SystemExit) as error:
@@ -46,6 +54,25 @@ def _lead(group: ProcessGroup, order: Launch) -> Launched:
     finally:
         if not group.is_broken:
             group.broadcast(ending)
+
+
+@contextmanager
+def _stopping_if_orphaned() -> Iterator[None]:
+    """torchrun dies of SIGUSR1 without passing it on, and its ranks would train on unseen."""
+    launcher, has_ended = psutil.Process(os.getppid()), threading.Event()
+
+    def watch() -> None:
+        while not has_ended.wait(0.5):
+            if os.getppid() != launcher.pid or not launcher.is_running():
+                signal.raise_signal(signal.SIGTERM)
+                return
+
+    if torch.distributed.is_torchelastic_launched():
+        threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
 
 
 def _follow(group: ProcessGroup, source: StudySource) -> Launched:

@@ -14,6 +14,7 @@ from lrsearch.execution.pool import PoolExecutor
 from lrsearch.execution.workers import ProcessBackend
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
+from lrsearch.training.memory import release_memory
 from lrsearch.training.runtime import choose_device
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,12 @@ log = logging.getLogger(__name__)
 
 def open_executor(job: Job, batch_source: BatchSource) -> Executor:
     study, runtime = job.study, job.runtime
+    if runtime.device.type != "cpu" and (
+        study.cluster is not None or study.workers or study.devices
+    ):
+        # This process has only tried the task there. A worker needs the memory now.
+        batch_source.leave_device()
+        release_memory(runtime.device)
     if study.cluster is not None:
         # Each worker takes its own current GPU, whichever this process has.
         return PoolExecutor(job, batch_source, DaskBackend(study.cluster, runtime.device.type))

@@ -1,7 +1,10 @@
 """A worker's side of the pool: a local executor that answers requests."""
 
+import multiprocessing
+import os
 import pickle
 import threading
+import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -20,6 +23,7 @@ from lrsearch.core.trackers import Alive
 from lrsearch.execution.local import LocalExecutor, evaluate_once
 from lrsearch.execution.packing import Failure, SerializedJob, batches_for, pack, unpack
 from lrsearch.training import runtime
+from lrsearch.training.assertions import is_device_lost
 
 _REQUEST_LOCK = threading.Lock()
 """Training seeds the global generators, so servers that share a process must take turns."""
@@ -41,6 +45,10 @@ class WorkerServer:
             try:
                 return pickle.dumps(self._dispatch(*pickle.loads(request)))
             except (Exception, SystemExit) as error:
+                # Only a new process can use the GPU again, and our parent will start one.
+                if is_device_lost(error) and multiprocessing.parent_process():
+                    traceback.print_exception(error)
+                    os._exit(1)
                 return pickle.dumps(Failure.of(error))
 
     def _dispatch(self, method: str, arguments: Sequence[Any]) -> Any:

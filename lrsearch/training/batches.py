@@ -140,6 +140,12 @@ class BatchSource:
         finally:
             close_passes(passes)
 
+    def leave_device(self) -> None:
+        """Free the batches and the built-in data that are kept on the device."""
+        self._cursor, self._opening, self._cache, self._cached_bytes = None, [], {}, 0
+        for loader in (self._task.train_loader, self._task.valid_loader):
+            getattr(loader, "leave_device", lambda: None)()
+
     def close(self) -> None:
         self._cursor = None
         close_passes(self._train)

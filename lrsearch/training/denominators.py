@@ -13,7 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from lrsearch.training import assertions
 
 _BY_CLASS = {"cross_entropy", "nll_loss"}
 _BY_ELEMENT = {
@@ -45,13 +48,17 @@ class Reduction:
 
 
 class ReductionWatcher(TorchFunctionMode):
-    """Follows means and sums through the arithmetic on single numbers that comes after them."""
+    """Follows means and sums through the arithmetic on single numbers that comes after them.
+
+    On CUDA it also keeps binary cross-entropy from asserting on NaN, and then `has_guarded`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._found: dict[int, tuple[Tensor, Reduction]] = {}
         self._rows_are_gone = False
         self.first_loss: Reduction | None = None
+        self.has_guarded = False
 
     def reduction_of(self, value: Any) -> Reduction | None:
         return self._found[id(value)][1] if id(value) in self._found else None
@@ -59,6 +66,8 @@ class ReductionWatcher(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is functional.binary_cross_entropy and args[0].is_cuda:
+            function, self.has_guarded = assertions.binary_cross_entropy, True
         result = function(*args, **(kwargs or {}))
         if torch.compiler.is_compiling():
             return result

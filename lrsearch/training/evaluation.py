@@ -9,6 +9,7 @@ import torch
 
 from lrsearch.core.records import Kind, Scores
 from lrsearch.core.seeds import derive_seed
+from lrsearch.training.assertions import is_device_lost, on_behalf_of
 from lrsearch.training.averages import learning_norms, recomputing_statistics
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
@@ -39,10 +40,11 @@ def run_on_each(
             continue
         seed_globals(seed, job.runtime.device)
         try:
-            act(replica, cloned(batch))
+            with on_behalf_of(replica.branch.id, job.runtime.device):
+                act(replica, cloned(batch))
         except (RuntimeError, ValueError, AssertionError) as error:
             # Some losses and distributions raise on NaN rather than pass it on.
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or is_device_lost(error):
                 raise
             if not replica.has_exploded():
                 check_batch(job, batch, *place)

@@ -47,8 +47,9 @@ class Forward:
         With `is_exact`, as where the weight affects the gradient, it is always watched.
         """
         findings, is_first = self._findings, self._findings.step_sums is None
-        watches = is_exact or is_first or findings.step_is_uneven
-        output = self._run(self._step, model, batch, ReductionWatcher(), watches)
+        watches = is_exact or is_first or findings.step_is_uneven or findings.step_asserts
+        output = self._run(self._step, model, batch, watcher := ReductionWatcher(), watches)
+        findings.step_asserts |= watcher.has_guarded
         if is_first:
             per_row = float(output["weight"]) / max(1, output[ROWS])
             is_by_token = per_row > 1 and bool(self.loss_call and self.loss_call.ignore_index)

@@ -257,12 +257,21 @@ class _Kernels(TorchDispatchMode):
                 result = kernel(*args, **kwargs)
         except (RuntimeError, IndexError):
             gpu.is_dead = name in _ASSERT_ON_DEVICE and gpu.kind == "cuda"
-            gpu.check_alive()
-            raise
+            if not gpu.is_dead:
+                raise
+            # As on a GPU, the call that failed returns, and a later one reports it.
+            with gpu.setting("target", None):
+                result = kernel(*map(_harmless, args), **kwargs)
         for tensor in _tensors(result):
             if not any(tensor is given for given in inputs):
                 gpu.allocate(tensor, gpu.target)
         return result
+
+
+def _harmless(argument):
+    if not isinstance(argument, Tensor):
+        return argument
+    return torch.full_like(argument, 0.5 if argument.is_floating_point() else 0)
 
 
 @contextmanager

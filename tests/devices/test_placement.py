@@ -102,3 +102,14 @@ def test_each_copy_of_an_lstm_is_flattened(gpu, monkeypatch):
     monkeypatch.setattr(Replica, "train_step", train_step)
     tiny.greedy(sequence_task(), epochs=1, gammas=[0.5, 1])
     assert len(trained) >= 16 and trained <= set(flattened)
+
+
+def test_the_main_process_leaves_the_gpu_to_its_workers(gpu, monkeypatch):
+    def start_workers(*_):
+        raise InputError(f"{gpu.used} bytes are in use")
+
+    monkeypatch.setattr("lrsearch.execution.choice.ProcessBackend", start_workers)
+    study = {"data": "digits", "model": "mlp", "epochs": 1, "devices": ["cuda:0"]}
+    with pytest.raises(InputError, match=r"^\d{1,2} bytes are in use"):
+        lrsearch.run(study, quiet=True)
+    assert gpu.peak > 100_000

@@ -63,7 +63,8 @@ def test_the_device_has_its_own_generator():
 def test_a_failed_assertion_kills_the_device():
     with pretend_gpu():
         x = torch.ones(2, device="cuda")
-        for use in (lambda: functional.binary_cross_entropy(x * torch.nan, x), x.sum, x.cpu):
+        functional.binary_cross_entropy(x * torch.nan, x)
+        for use in (x.sum, x.cpu):
             with pytest.raises(torch.AcceleratorError, match="device-side assert"):
                 use()
 

@@ -11,7 +11,7 @@ _PRIVATE = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 
 # torchrun's store would listen on every interface, whatever its address. It shares one that is
 # already open on its port, though.
-_TORCHRUN = """
+TORCHRUN = """
 import socket, sys
 from torch.distributed import TCPStore, run
 listener = socket.create_server(("127.0.0.1", 0))
@@ -26,7 +26,7 @@ run.main(["--nproc-per-node=2", *addresses, *sys.argv[1:]])
 def torchrun(*words, **options):
     environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return python("-c", _TORCHRUN, *words, env=environment, **options)
+    return python("-c", TORCHRUN, *words, env=environment, **options)
 
 
 @contextmanager

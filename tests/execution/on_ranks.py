@@ -8,15 +8,19 @@ import os
 import signal
 import sys
 import traceback
+from collections import Counter
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import torchmetrics
 from PIL import Image
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
 import lrsearch
@@ -25,6 +29,7 @@ from lrsearch.config.source import StudySource
 from lrsearch.engine.launch import Launch, launch
 from lrsearch.execution.ranks.executor import RankExecutor
 from lrsearch.execution.ranks.group import ProcessGroup
+from lrsearch.execution.ranks.replica import RankReplica
 from tests.execution.contract import CLAUSES, Subject
 from tests.execution.stage import prepared, source_for
 from tests.tiny import batches, make_task, points, same_weights, valid_loss
@@ -128,6 +133,53 @@ def a_summed_loss_is_summed():
 def sync_batchnorm_agrees_with_one_process():
     task = make_task(norm=True)
     assert_agree(together(task, sync_batchnorm=True), alone(task), tolerance=2e-4)
+
+
+@scenario
+def sync_batchnorm_keeps_timms_activation_and_leaves_frozen_norms_frozen():
+    from timm.layers import BatchNormAct2d
+
+    torch.manual_seed(0)
+    norms = BatchNormAct2d(4), nn.BatchNorm2d(4).eval()
+    layers = nn.Linear(8, 16), nn.Unflatten(1, (4, 2, 2)), *norms, nn.Flatten(), nn.Linear(16, 3)
+    model = nn.Sequential(*layers)
+    task = replace(make_task(), model=model, optimizer=torch.optim.SGD(model.parameters(), 0.05))
+    result = together(task, sync_batchnorm=True, epochs=1)
+    assert_agree(result, alone(task, epochs=1), tolerance=2e-4)
+    assert not result.state_dict()["3.running_mean"].any()
+
+
+@scenario
+def a_step_has_one_check_and_accumulating_sends_no_gradients():
+    counts, step = Counter(), RankReplica.train_step
+
+    def count_reduction(_, bucket):
+        counts["reductions"] += 1
+        return allreduce_hook(None, bucket)
+
+    def parallel(*arguments, **options):
+        made = DistributedDataParallel(*arguments, **options)
+        made.register_comm_hook(None, count_reduction)
+        return made
+
+    def counted_step(self, *arguments):
+        with patch.object(ProcessGroup, "check", autospec=True) as check:
+            check.side_effect = own_check
+            step(self, *arguments)
+        counts["checks"] = check.call_count
+
+    own_check = ProcessGroup.check
+    with (
+        patch("lrsearch.execution.ranks.replica.DistributedDataParallel", parallel),
+        patch.object(RankReplica, "train_step", counted_step),
+    ):
+        together(make_task(), strategy="fixed", epochs=1, accumulate=4, metrics=["accuracy"])
+    assert counts == {"reductions": 3, "checks": 1}
+
+
+@scenario
+def a_snapshot_holds_the_gradients_that_all_ranks_have_accumulated():
+    assert_as_alone(make_task(), accumulate=5, max_live=1, strategy="lookahead", epochs=4)
 
 
 class Counted(Dataset):

@@ -94,8 +94,12 @@ class ProcessGroup:
             raise self._shared_error
 
     @contextmanager
-    def together(self, is_patient: bool = False) -> Iterator[None]:
-        """Either every rank gets through this block, or every rank raises the same error."""
+    def together(self, is_patient: bool = False, checks_at_end: bool = True) -> Iterator[None]:
+        """Either every rank gets through this block, or every rank raises the same error.
+
+        Without a check at the end, an error after the block's last collective reaches the other
+        ranks only at their next one.
+        """
         try:
             yield
         except Exception as error:
@@ -105,7 +109,8 @@ class ProcessGroup:
         except BaseException:  # a second Ctrl-C: there is no time to tell anyone
             self.is_broken = True
             raise
-        self.check(is_patient=is_patient)
+        if checks_at_end:
+            self.check(is_patient=is_patient)
 
     def close(self) -> None:
         for group in (self._untimed, self._timed, *self._by_device.values()):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lrsearch.core.errors import InputError
+from lrsearch.core.protocols import Snapshot
 from lrsearch.core.records import Kind
 from lrsearch.core.seeds import derive_seed
 from lrsearch.execution.ranks.group import ProcessGroup
@@ -19,6 +20,7 @@ from lrsearch.execution.ranks.shares import Share
 from lrsearch.task import Task
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
+from lrsearch.training.optimizer_state import is_stock
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 
@@ -51,7 +53,7 @@ class RankReplica(Replica):
     ) -> None:
         device = job.runtime.device
         if job.study.sync_batchnorm:
-            synchronize_norms(task.model, group, device)
+            synchronize_norms(task.model, group)
         super().__init__(task, job, setter)
         self.meter = RankMeter(job.train_metrics, task.postprocess, job, True, group)
         self.valid_meter = RankMeter(job.valid_metrics, task.postprocess, job, False, group)
@@ -60,11 +62,18 @@ class RankReplica(Replica):
         self._is_whole = False
         self._has_weight = torch.ones((), dtype=torch.bool, device=device)
         self._guarded: set[Tensor] = set()
+        self._reductions = 0
+        # Whether the user's code runs after the forward pass, where it may raise on one rank only.
+        self._has_late_code = (
+            bool(task.callbacks or (job.train_metrics and task.postprocess))
+            or not is_stock(task.optimizer)
+            or not all(hasattr(metric, "lrsearch_layout") for metric in job.train_metrics.values())
+        )
 
     def train_step(self, batch: Share, window: tuple[int, int] | None) -> None:
         self._is_whole, self.meter.own = batch.is_whole, None
         try:
-            with self._group.together():
+            with self._group.together(checks_at_end=self._has_late_code):
                 super().train_step(batch.batch, window)
         except Exception as error:
             self._wrapped = None  # it may be waiting for a backward pass that will never come
@@ -84,12 +93,35 @@ class RankReplica(Replica):
             self._seed(None)  # but callbacks must draw the same numbers on every rank
             return own["loss"]
 
-        self._group.check()
-        loss = self._parallel()(compute)
+        parallel, reduces = self._parallel(), self._reduces()
+        # DDP's forward pass has a collective once, after the first reduction, to sort buckets.
+        if self._reductions < 2 or self._job.study.sync_batchnorm:
+            self._group.check()
+        with nullcontext() if reduces else parallel.no_sync():
+            loss = parallel(compute)
+        self._reductions += reduces
         counts = self._group.leads or not self._is_whole
         if self.meter.own is None:  # LBFGS runs several forward passes a step; the first counts
             self.meter.own = own if counts else {}
         return own | self._whole_batch_output(loss, own["weight"], counts)
+
+    def _reduces(self) -> bool:
+        """Whether this batch's backward pass sends gradients. While they accumulate, none need."""
+        job = self._job
+        if job.findings.needs_closure or job.study.find_unused_parameters:
+            return True
+        ends_epoch = (self.state.step + 1) % job.clock.steps_per_epoch == 0
+        return ends_epoch or self.updater.held + 1 >= self.accumulate
+
+    def snapshot(self) -> Snapshot:
+        """Only the leader's is kept, so it must hold the gradients that all have accumulated."""
+        for parameter in self._parameters.values() if self.updater.held else ():
+            if (gradient := parameter.grad) is not None:
+                share = gradient / self._group.size
+                gradient.copy_(
+                    self._group.all_reduce(share if share.is_sparse else share.contiguous())
+                )
+        return super().snapshot()
 
     def _whole_batch_output(self, loss: Tensor, weight: Any, counts: bool) -> dict[str, Tensor]:
         """The whole batch's weight and loss, scaled so that DDP's mean gives its gradient."""
@@ -119,7 +151,8 @@ class RankReplica(Replica):
         """DDP fixes the parameters that learn when it is made, but a callback may unfreeze more."""
         flags = [parameter.requires_grad for parameter in self._parameters.values()]
         if self._wrapped is None or self._wrapped[0] != flags:
-            self._wrapped = None
+            self._wrapped, self._reductions = None, 0
+            self._group.check()
             options: dict[str, Any] = {
                 "process_group": self._group.for_device(self._job.runtime.device),
                 "find_unused_parameters": self._job.study.find_unused_parameters,

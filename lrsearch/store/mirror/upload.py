@@ -29,8 +29,15 @@ from lrsearch.store.mirror.remote import (
 )
 from lrsearch.store.reader import StoredRun
 
-EXTRAS = (layout.STUDY, layout.ENVIRONMENT, layout.BEST, layout.AVERAGE, layout.LOG)
-"""What is mirrored though a resume does not need it."""
+EXTRAS = (
+    layout.STUDY,
+    layout.ENVIRONMENT,
+    layout.BEST,
+    layout.AVERAGE,
+    layout.LOG,
+    layout.QUARANTINE,
+)
+"""What is mirrored though a run can resume without it."""
 
 
 def outbox_of(folder: Path) -> Path:
