@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -53,16 +54,12 @@ def device() -> dict[str, float]:
         "device: a plain loop's peak": gpu.peak / size,
         "device: least room with the same result": least,
         "device: peak with room to spare": peak,
-        "device: peak under optimizer: auto": on_device(_without_optimizer, optimizer="auto")[0],
+        "device: peak under optimizer: auto": on_device(replace(small_task(), optimizer="auto"))[0],
         "device: peak with one branch at a time": on_device(max_live=1)[0],
         "device: the same with three variants": on_device(small_task, max_live=1, space=variants)[
             0
         ],
     }
-
-
-def _without_optimizer() -> lrsearch.Task:
-    return small_task()
 
 
 @contextmanager

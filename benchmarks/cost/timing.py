@@ -88,11 +88,16 @@ def validation() -> dict[str, float]:
 
 def many_epochs() -> dict[str, float]:
     warm_up()
-    short, long = (
-        cpu_seconds(lambda epochs=epochs: search(make_task(8, train=2, valid=1), epochs))  # type: ignore[misc]
-        for epochs in (300, 3000)
-    )
-    return {"CPU time of 3,000 epochs over that of 300": long / short}
+
+    def cost(epochs: int) -> tuple[float, float]:
+        began, summary = time.process_time(), search(make_task(8, train=2, valid=1), epochs)
+        return time.process_time() - began, summary["cost_epochs"]
+
+    before, long, after = cost(300), cost(3000), cost(300)  # the machine's speed may drift
+    return {
+        "3,000 epochs over 300: CPU time": 2 * long[0] / (before[0] + after[0]),
+        "3,000 epochs over 300: steps that the search took": long[1] / before[1],
+    }
 
 
 def one_step() -> dict[str, float]:

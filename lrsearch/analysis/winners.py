@@ -47,7 +47,7 @@ def bracket(run: StoredRun) -> Round | None:
 
 def untrained(run: StoredRun, column: str) -> float | None:
     """A column's value at the initial weights. It is known only if the run has probes."""
-    initial = (r for round in run.rounds[:1] for r in round.readings if r.step == 0)
+    initial = (r for round in run.rounds[:1] for r in round.readings if not (r.step or r.partial))
     return next((r.columns(kind).get(column) for r in initial for kind in r.valid), None)
 
 

@@ -19,7 +19,7 @@ from rich.text import Text
 from lrsearch.analysis import rows
 from lrsearch.analysis.diagnoses import NEVER_IMPROVED
 from lrsearch.api.result import Result, stored_runs
-from lrsearch.core.words import brief, listed, printable, shares
+from lrsearch.core.words import brief, counted, in_bytes, listed, printable, shares
 from lrsearch.store import layout
 from lrsearch.tracking import wording
 
@@ -107,17 +107,15 @@ def comparison_text(summary: Mapping[str, Any]) -> str:
 
 
 def estimate_text(study: Path, estimate: Estimate) -> str:
-    info = estimate.info
-    seconds = estimate.seconds_per_run
+    info, runs = estimate.info, estimate.runs
+    each = f" ({runs:.3g} runs of {wording.duration(estimate.seconds / runs)})" if runs else ""
     facts = {
         "model": f"{estimate.parameters:,} parameters; first loss {estimate.first_loss:.4g}",
         "length": wording.length(info),
         "search": f"{info.strategy} on {info.objective.monitor}, {estimate.branches} branches",
         **{name: f"{c.value} ({c.reason})" for name, c in info.choices.items() if c.value},
-        "time": f"about {wording.duration(seconds * estimate.runs)} at most "
-        f"({estimate.runs:.3g} runs of {wording.duration(seconds)})",
-        "memory": f"about {_size(estimate.memory)} for branches and activations, plus the data",
-        "disk": f"about {_size(estimate.snapshot_size * (5 + estimate.branches))}",
+        "time": f"about {wording.duration(estimate.seconds)}{each}",
+        **_memory_facts(estimate),
         "next": command("run", study),
     }
     return "\n".join([*info.about.get("notes", ()), _block(f"{study} is valid.", facts)])
@@ -134,8 +132,22 @@ def _scores(scores: Mapping[str, float], spread: Mapping[str, Any]) -> str:
     )
 
 
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+def _memory_facts(estimate: Estimate) -> dict[str, str]:
+    size, plan, branches = estimate.footprint, estimate.plan, estimate.branches
+    live = int(min(plan.live, branches))
+    on_host = int(min(plan.on_host, branches - live))
+    places = [f"{counted(live, 'branch')} at a time"]
+    places += [f"{on_host} waiting in host memory"] if on_host else []
+    places += [f"{on_disk} waiting on disk"] if (on_disk := branches - live - on_host) else []
+    places += ["mean weights in host memory"] if plan.mean_on_host else []
+    peak = size.least + (0 if plan.mean_on_host else size.mean) + (live - 1) * size.branch
+    free = "" if estimate.free is None else f" of {in_bytes(estimate.free)} free"
+    return {
+        "memory": f"{in_bytes(size.least)} at least, as for a plain loop; "
+        f"{in_bytes(size.branch)} for each further branch",
+        "plan": f"{', '.join(places)}: about {in_bytes(peak)}{free}, plus the data",
+        "disk": f"up to {in_bytes(size.branch * (4 + branches) + 2 * size.frozen)}",
+    }
 
 
 def _block(heading: str, facts: Mapping[str, str]) -> str:

@@ -40,6 +40,7 @@ class Controller:
         recipe: A schedule to follow, in place of a search.
         probe_objective: What probes are judged by; the loss moves before any metric does.
         timing: For a run whose length is a duration.
+        may_screen: Whether branches may be compared on part of the validation data.
     """
 
     def __init__(
@@ -53,11 +54,13 @@ class Controller:
         recipe: Recipe | None = None,
         probe_objective: Objective = Objective(),  # noqa: B008 (it is frozen)
         timing: Timing | None = None,
+        may_screen: bool = False,
     ) -> None:
         self._study, self._settings, self._parts, self._clock = study, study.search, parts, clock
         self.strategy = parts.strategy
         self._roots, self._defaults = roots, defaults or {}
         self._recipe, self._timing = recipe, timing
+        self._screens = may_screen and parts.strategy.screens and not recipe
         bracket = study.search.bracket
         accumulate = roots[0].get("accumulate", study.accumulate) if parts.strategy.rules > 1 else 1
         self._probes = bracket and parts.strategy.probes(
@@ -251,7 +254,16 @@ class Controller:
             start_kinds=tuple(dict.fromkeys(kinds)) if validates_the_start else (),
             start_results=history.start_results,
         )
-        return replace(plan, **changes)
+        plan = replace(plan, **changes)
+        return replace(plan, in_full_at=self._in_full_at(plan)) if self._screens else plan
+
+    def _in_full_at(self, plan: Plan) -> frozenset[int]:
+        """Where a plain loop would validate too: at the ends of epochs, and of the run."""
+        steps = [point.request.until for point in plan.points if plan.phase == "train"]
+        every = self._clock.steps_per_epoch * self._study.validate_every
+        is_cool_down = any(round.stop for round in self.history.rounds[-1:])
+        end = plan.points[-1].request.until if is_cool_down else plan.total
+        return frozenset(step for step in steps if step % every == 0 or step >= end)
 
     def _context(self, width: int = NARROWEST) -> Context:
         rounds, progress = self.history.rounds, self.history.step / self._total

@@ -63,7 +63,9 @@ class SearchHistory:
             self.since_fork = 0 if forked else self.since_fork + 1
             self.patience = self.patience.after(round.readings)
             self.is_rate_open = round.is_open if forked else self.is_rate_open
-            last = next(r for r in reversed(round.readings) if r.branch == round.survivors[0])
+            own = [r for r in round.readings if r.branch == round.survivors[0]]
+            # If it was scored on part of the data and on all, later rounds compare with the part.
+            last = next(r for r in own if r.step == own[-1].step and (r.partial or r is own[-1]))
             self.raw_scores = last.columns("raw")
             self.lineage_scores.append(last.columns(next(reversed(last.valid), "raw")))
 

@@ -12,6 +12,7 @@ from lrsearch.controller.eval_schedule import EvalPoint
 from lrsearch.controller.history import Patience
 from lrsearch.controller.noise import paired_gap
 from lrsearch.controller.proposers import Context
+from lrsearch.controller.screening import Screen
 from lrsearch.controller.selection import Ranking, Standing
 from lrsearch.controller.space import Candidate
 from lrsearch.core.envelope import Ramp
@@ -60,6 +61,8 @@ class Plan:
     runs out. Going back may cost `spare` steps. `ramp` is for candidates that have none.
 
     The starting weights are validated as `start_kinds`, unless `start_results` holds that already.
+    With `in_full_at`, branches are compared on part of the validation data, and at those steps the
+    leader is validated on all of it.
     """
 
     phase: Phase
@@ -78,6 +81,7 @@ class Plan:
     ramp: Ramp | None = None
     start_kinds: tuple[Kind, ...] = ()
     start_results: Sequence[EvalResult] = ()
+    in_full_at: frozenset[int] | None = None
 
     def share_left(self, step: int) -> float:
         return 1 - step / self.total
@@ -95,6 +99,8 @@ class RoundState:
         self._passed = [0] * len(plan.keeps)
         self._asked_to_stop: set[int] = set()
         self._validated_variants: list[Values] = []
+        self._readings: list[EvalResult] = []
+        self._screen = Screen(plan.ranking.objective)
 
     @property
     def end(self) -> int:
@@ -169,7 +175,8 @@ class RoundState:
     def starting_point(self) -> Standing | None:
         """The starting weights as a rival to the finishers, if they have a score."""
         kind, objective = self.plan.score, self.plan.ranking.objective
-        results = [r for r in (*self.plan.start_results, *self.results) if not r.step]
+        starts = (r for r in (*self.plan.start_results, *self.results) if not r.step)
+        results = [r for r in starts if r.partial == (self.plan.in_full_at is not None)]
         scored = [(r, score) for r in results if (score := objective.value(r, kind)) is not None]
         if not scored:
             return None
@@ -187,9 +194,8 @@ class RoundState:
             yield Drop(tuple(standing.branch.id for standing in self.ranked()[self.plan.beam :]))
 
     def so_far(self) -> Round:
-        """The round's record. Of the losses by batch, only the start's are needed later."""
-        results = tuple(replace(r, batch_losses={}) if r.step else r for r in self.results)
-        plan, outcomes = self.plan, tuple(self.outcomes.values())
+        """The round's record."""
+        plan, outcomes, results = self.plan, tuple(self.outcomes.values()), tuple(self._readings)
         return Round(plan.context.round, plan.phase, plan.start, self.end, outcomes, results)
 
     def _validate_the_start(self, branches: Sequence[Branch]) -> Requests[None]:
@@ -197,14 +203,38 @@ class RoundState:
         for branch in branches if self.plan.start_kinds else ():
             if (variant := root_arguments(branch.values)) not in self._validated_variants:
                 self._validated_variants.append(variant)
-                self.results += yield TrainRequest(
-                    (branch.id,), 0, self.plan.start_kinds, closes=False
-                )
+                request = TrainRequest((branch.id,), 0, self.plan.start_kinds, closes=False)
+                if self.plan.in_full_at is not None:
+                    yield from self._ask(replace(request, kinds=(self.plan.score,), partial=True))
+                    request = replace(request, kinds=("raw",))
+                yield from self._ask(request)
 
-    def _train(self, request: TrainRequest) -> Requests[list[Standing]]:
+    def _ask(self, request: TrainRequest) -> Requests[Sequence[EvalResult]]:
         results = yield request
         self.results += results
+        # Of the losses by batch, only the start's are needed after the round.
+        self._readings += (replace(r, batch_losses={}) if r.step else r for r in results)
         self._patience = self._patience and self._patience.after(results)
+        return results
+
+    def _train(self, request: TrainRequest) -> Requests[list[Standing]]:
+        if self.plan.in_full_at is None or request.partial or not request.kinds:
+            return (yield from self._judge(request))
+        if request.until not in self.plan.in_full_at:
+            kinds = (self.plan.score,) if self.plan.score in request.kinds else request.kinds
+            return (yield from self._judge(replace(request, kinds=kinds, partial=True)))
+        standings = yield from self._judge(replace(request, partial=True, closes=False))
+        live = {standing.branch.id for standing in standings}
+        screened = [r for r in self.results[-len(request.branches) :] if r.branch in live]
+        for closing in self._screen.closing_requests(request, screened):
+            for result in (yield from self._ask(closing)):
+                if result.fault or (closing.kinds and not self._screen.objective.best_of(result)):
+                    self.outcomes[result.branch] = replace(self.outcomes[result.branch], score=None)
+                    yield self._leave(result.branch, result.fault or "diverged")
+        return [s for s in standings if self.outcomes[s.branch.id].state == "running"]
+
+    def _judge(self, request: TrainRequest) -> Requests[list[Standing]]:
+        results = yield from self._ask(request)
         kind = self.plan.score if self.plan.score in request.kinds else "raw"
         standings = []
         for result in results:

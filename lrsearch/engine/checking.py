@@ -1,37 +1,40 @@
 """Trying a study without running it."""
 
 import math
-import time
 from dataclasses import dataclass
 
-import torch
-
 from lrsearch.config.source import StudySource
-from lrsearch.controller.strategies import strategy_for
 from lrsearch.core.records import RunInfo
-from lrsearch.engine.preparation import prepare
+from lrsearch.engine.preparation import PreparedRun, prepare
+from lrsearch.engine.timing import step_seconds
 from lrsearch.tracking.trackers import build_trackers
-from lrsearch.training.memory import wait_for
-from lrsearch.training.nested import cloned, size_in_bytes
+from lrsearch.training.footprint import (
+    Footprint,
+    explaining_a_lack_of_memory,
+    free_on_host,
+    measure,
+    plan_memory,
+)
+from lrsearch.training.memory import MemoryPlan, free_bytes
 from lrsearch.training.trials import dry_run
-
-_TIMED_STEPS = 5
-_VALIDATION_SHARE = 0.4
-"""About what a forward pass costs, as a share of a training step."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a study would take, judged from a few steps. Sizes are in bytes."""
+    """What a study would take, judged from a few steps. `free` is the device's memory in bytes.
+
+    `runs` is None if the study has a budget in place of `epochs`.
+    """
 
     info: RunInfo
     parameters: int
     first_loss: float
     branches: int
-    runs: float
-    seconds_per_run: float
-    snapshot_size: int
-    memory: int
+    runs: float | None
+    seconds: float
+    footprint: Footprint
+    free: int | None
+    plan: MemoryPlan
 
 
 def check(source: StudySource) -> Estimate:
@@ -39,38 +42,31 @@ def check(source: StudySource) -> Estimate:
     with source.locating():
         build_trackers(study, source.base)
     with prepare(source, fold=0 if study.folds else None) as run:
-        job, clock = run.job, run.info.clock
-        saved: list[int] = []
-
-        def note(tensor: torch.Tensor) -> torch.Tensor:
-            saved.append(size_in_bytes(tensor))
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            replica = dry_run(job, run.batch_source.training(0), steps=1)
-        first_loss, began = replica.meter.mean("loss"), time.perf_counter()
-        for step in range(1, 1 + _TIMED_STEPS):
-            replica.train_step(cloned(run.batch_source.training(step)), None)
-        wait_for(job.runtime.device)
-        steps = clock.total + clock.epochs * run.batch_source.valid_length * _VALIDATION_SHARE
-        seconds = (time.perf_counter() - began) / _TIMED_STEPS * steps
-        branches = len(run.controller.preview()) if strategy_for(study.search).forks else 1
-        snapshot, weights = (
-            size_in_bytes(replica.snapshot()),
-            size_in_bytes(job.task.model.state_dict()),
-        )
-        runs = study.search.budget_runs or branches
-        if study.search.budget_seconds:
-            runs = max(1, study.search.budget_seconds / seconds)
+        job, batch_source, folds = run.job, run.batch_source, study.folds or 1
+        with explaining_a_lack_of_memory(job, batch_source):
+            first_loss = dry_run(job, batch_source.training(0), steps=1).meter.mean("loss")
+            seconds_per_run = step_seconds(job, batch_source) * job.clock.total
+        branches = len(run.controller.preview()) if run.controller.strategy.forks else 1
+        seconds = _seconds(run, seconds_per_run, branches) * folds
+        footprint, free = measure(job, batch_source), free_bytes(job.runtime.device)
         return Estimate(
             info=run.info,
             parameters=sum(parameter.numel() for parameter in job.task.model.parameters()),
             first_loss=math.nan if first_loss is None else first_loss,
             branches=branches,
-            runs=runs * (study.folds or 1),
-            seconds_per_run=seconds,
-            snapshot_size=snapshot,
-            memory=min(branches, study.max_live or branches) * (snapshot + weights)
-            + weights
-            + sum(saved),
+            runs=seconds / seconds_per_run if study.epochs else None,
+            seconds=seconds,
+            footprint=footprint,
+            free=free,
+            plan=plan_memory(job, footprint, free, free_on_host()),
         )
+
+
+def _seconds(run: PreparedRun, seconds_per_run: float, branches: int) -> float:
+    """The time of one fold."""
+    search, epochs = run.study.search, run.study.epochs
+    if search.budget_seconds:
+        return max(search.budget_seconds, seconds_per_run if epochs else 0)
+    if search.budget_epochs:
+        return seconds_per_run * search.budget_epochs / run.job.clock.epochs
+    return seconds_per_run * (search.budget_runs or branches)

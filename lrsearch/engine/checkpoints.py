@@ -61,7 +61,9 @@ class CheckpointSelector:
         found = [(r, best) for r in results if (best := objective.best_of(r))]
         is_search = self.run.controller.strategy.start_competes
         if is_search and label:
-            starts = ((r, objective.value(r, "raw")) for r in results if not r.step)
+            starts = (
+                (r, objective.value(r, "raw")) for r in results if not r.step and not r.partial
+            )
             found += [(r, ("raw", value)) for r, value in starts if value is not None]
         found.sort(key=lambda pair: pair[0].valid[pair[1][0]].get("loss", 0.0))
         return [

@@ -1,7 +1,6 @@
 """From a study to a job: the task, built and tried, with all that a runner needs."""
 
 import math
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -14,16 +13,16 @@ from lrsearch.config import imports
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.records import Choice, RunInfo, Values
+from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT
 from lrsearch.engine.envelopes import build_envelope
 from lrsearch.engine.objectives import Columns, find_columns
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.training import inspection, runtime, tuning
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
-from lrsearch.training.footprint import does_not_fit
+from lrsearch.training.footprint import explaining_a_lack_of_memory
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.job import Job
-from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.meter import for_metrics
 from lrsearch.training.metrics import Sample, build_metrics
 from lrsearch.training.nested import cloned, copied_to
@@ -97,7 +96,7 @@ def open_job(
             applies=_applies(study, base),
         )
         inspection.materialize(job, batches["validation"])
-        with _explaining_a_lack_of_memory(job, source), undoing_trials(original) as rollback:
+        with explaining_a_lack_of_memory(job, source), undoing_trials(original) as rollback:
             if trains:
                 job.findings.needs_closure = inspection.needs_closure(job, batches["training"])
                 check_batch(job, batches["training"], "train", 0)
@@ -109,22 +108,12 @@ def open_job(
             job, columns = _with_metrics(job, batches, base)
             if trains:
                 check_batch(job, batches["validation"], "valid", 0)
-            frozen = inspection.frozen_parameters(job, source, is_varied=bool(arguments))
+            # Under `optimizer: auto`, the variants have the same weights.
+            own = {OPTIMIZER_ARGUMENT} if task.chooses_optimizer else set()
+            frozen = inspection.frozen_parameters(job, source, bool(arguments.keys() - own))
         batches = copied_to(batches, torch.device("cpu"))
         del original, rollback  # a factory's model would stay in memory for the whole run
         yield OpenJob(replace(job, frozen=frozen), source, choices, columns, batches)
-
-
-@contextmanager
-def _explaining_a_lack_of_memory(job: Job, source: BatchSource) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        traceback.clear_frames(error.__traceback__)  # they hold the replica that did not fit
-        release_memory(job.runtime.device)
-        raise does_not_fit(job, source, str(error)) from None
 
 
 def _applies(study: Study, base: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
+from lrsearch.controller.screening import is_worth_screening
 from lrsearch.controller.space import Space
 from lrsearch.controller.strategies import Strategy, strategy_for
 from lrsearch.core.errors import Fault, InputError, StudyError
@@ -39,6 +40,7 @@ from lrsearch.training.batches import BatchSource
 from lrsearch.training.hyperparameters import HyperparameterSetter, optimizer_settings
 from lrsearch.training.job import Job
 from lrsearch.training.loaders import length_of
+from lrsearch.training.metrics import is_stateful
 from lrsearch.training.nested import to_host
 
 
@@ -112,6 +114,7 @@ def prepare(
                 defaults=plain(optimizer_settings(task.optimizer)),
                 recipe=recipe,
                 timing=timing,
+                may_screen=_may_screen(job, batch_source, objectives["best"]),
                 probe_objective=Objective()
                 if "valid_loss" in opened.columns
                 else objectives["best"],
@@ -155,6 +158,14 @@ def _recipe(study: Study, base: Path) -> Recipe | None:
         return parse_recipe(given.to_dict() if isinstance(given, Schedule) else given)
     except ValueError as error:
         raise StudyError.at(("search", "schedule"), str(error)) from None
+
+
+def _may_screen(job: Job, batch_source: BatchSource, objective: Objective) -> bool:
+    """Callbacks read every branch's scores, and a function may fail on part of the data."""
+    has_functions = not all(map(is_stateful, job.valid_metrics.values()))
+    if job.task.callbacks or (has_functions and objective.monitor != "valid_loss"):
+        return False
+    return is_worth_screening(job.study, job.clock.steps_per_epoch, batch_source.valid_length)
 
 
 def _width(strategy: Strategy) -> int:

@@ -89,6 +89,9 @@ def _trial(round: Round, outcome: Outcome, info: RunInfo, study: Mapping[str, An
     branch, state = outcome.branch, _STATES.get(outcome.state, TrialState.FAIL)
     own = (result for result in round.readings if result.branch == branch.id)
     curve = {result.step: best[1] for result in own if (best := info.objective.best_of(result))}
+    was_screened = any(r.partial and r.step == round.end for r in round.readings)
+    if was_screened and state == TrialState.COMPLETE and outcome.score is not None:
+        curve.setdefault(round.end, outcome.score)
     if state == TrialState.COMPLETE and not curve:
         state = TrialState.FAIL
     if state == TrialState.PRUNED and outcome.score is not None and round.phase == "train":

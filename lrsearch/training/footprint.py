@@ -2,7 +2,9 @@
 
 import logging
 import math
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -144,6 +146,18 @@ def does_not_fit(job: Job, batch_source: BatchSource, cause: str) -> RunError:
         f"Even one branch does not fit in the memory of {device}. It takes "
         f"{in_bytes(size.least)} ({listing}). {lack} {advice} ({cause})"
     )
+
+
+@contextmanager
+def explaining_a_lack_of_memory(job: Job, source: BatchSource) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # they hold the replica that did not fit
+        release_memory(job.runtime.device)
+        raise does_not_fit(job, source, str(error)) from None
 
 
 def _note_activations(job: Job, batch: object, sizes: list[int]) -> None:

@@ -80,7 +80,8 @@ def test_a_run_that_is_stopped_again_and_again_ends_the_same(name):
             assert "running" in set(interrupt.result.history.state)
     assert stops > 3
     assert_same_run(result, whole)
-    assert result.summary | {"seconds": 0} == whole.summary | {"seconds": 0}
+    timeless = {"seconds": 0, "time_split": None}
+    assert result.summary | timeless == whole.summary | timeless
 
 
 def test_an_epoch_longer_than_max_time_still_gets_done():

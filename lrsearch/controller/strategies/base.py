@@ -49,6 +49,11 @@ class Strategy:
         return False
 
     @property
+    def screens(self) -> bool:
+        """Whether it compares branches on part of the validation data, if there is much."""
+        return False
+
+    @property
     def probes(self) -> type[Probes]:
         return Probes if self.rules > 1 else ProbesV1
 

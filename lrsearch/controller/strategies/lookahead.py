@@ -47,6 +47,10 @@ class Lookahead(Strategy):
         return self.rules > 1
 
     @property
+    def screens(self) -> bool:
+        return self.rules > 1
+
+    @property
     def has_variants(self) -> bool:
         return any(name.startswith(ROOT_PREFIX) for name in self.settings.dimensions)
 
