@@ -1,7 +1,11 @@
 """CPU time, bytes written and samples validated, each beside a plain loop's."""
 
+import statistics
 import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -11,8 +15,13 @@ from torch import nn
 
 import lrsearch
 from benchmarks.cost.workloads import make_task, plain_loop, searched
+from lrsearch.config.source import StudySource
+from lrsearch.core.records import Branch, TrainRequest
+from lrsearch.engine.preparation import PreparedRun, prepare
 from lrsearch.engine.rounds import RoundPlayer
+from lrsearch.execution.local import LocalExecutor
 from lrsearch.store import files
+from lrsearch.training.copying import copy_task
 
 
 def cpu_seconds(action: Callable[[], Any]) -> float:
@@ -101,27 +110,29 @@ def many_epochs() -> dict[str, float]:
 
 
 def one_step() -> dict[str, float]:
-    """The quickstart's model and batch size. Two lengths are timed, so that set-up cancels."""
-
-    def task(steps: int) -> lrsearch.Task:
-        torch.manual_seed(0)
-        model = nn.Sequential(*quickstart_layers())
-        batches = [(torch.randn(64, 64), torch.randint(10, (64,)))] * steps
-        optimizer = torch.optim.AdamW(model.parameters())
-        return lrsearch.Task(model, optimizer, nn.CrossEntropyLoss(), batches, batches[:1])
-
-    def per_step(train: Callable[[lrsearch.Task], Any]) -> float:
-        short, long = (cpu_seconds(lambda n=n: train(task(n))) for n in (200, 2200))  # type: ignore[misc]
-        return (long - short) / 2000
-
-    warm_up()
-    pairs = [
-        (per_step(lambda t: search(t, 1, strategy="fixed")), per_step(lambda t: plain_loop(t, 1)))
-        for _ in range(3)
-    ]
-    ours, plain = map(min, zip(*pairs, strict=True))
-    return {"one step over a plain loop's": ours / plain}
+    """The quickstart's model and batches. The two take turns, since a machine's speed drifts."""
+    study = {"epochs": 1000, "data": {"name": "digits", "batch_size": 64}, "model": "mlp"}
+    study["optimizer"] = {"name": "adamw", "lr": 1e-3}
+    figures = {}
+    for label, settings in (("", {"train_metrics": []}), (", with training accuracy", {})):
+        source = StudySource(study | settings | {"device": "cpu"}, Path.cwd())
+        with prepare(source) as run, closing(LocalExecutor(run.job, run.batch_source)) as executor:
+            executor.place([Branch(0, None, {"lr": 1e-3})], None)
+            figures[f"one step over a plain loop's{label}"] = _step_ratio(run, executor)
+    return figures
 
 
-def quickstart_layers() -> list[nn.Module]:
-    return [nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)]
+def _step_ratio(run: PreparedRun, executor: LocalExecutor) -> float:
+    task, steps = copy_task(run.job.task), run.job.clock.steps_per_epoch
+
+    def plain() -> None:
+        for inputs, targets, *_ in task.train_loader:
+            task.optimizer.zero_grad()
+            task.loss(task.model(inputs), targets).backward()
+            task.optimizer.step()
+
+    ratios = []
+    for epoch in range(1, 41):
+        train = partial(executor.train, TrainRequest((0,), epoch * steps), steps)
+        ratios.append(cpu_seconds(train) / cpu_seconds(plain))
+    return statistics.median(ratios)
