@@ -17,8 +17,8 @@ from lrsearch.controller.space import Parent, Space
 from lrsearch.core.protocols import Requests
 
 _RATIO = 2.2
-_UNBIASED_FROM = 1 / 3
-"""A race that ends before this share of the run favours a higher rate than the whole run does."""
+_UNBIASED_FROM = 0.25
+"""A race that ends before this share of the run favours too high a rate, in proportion."""
 
 Measure = Callable[[Standing], float]
 
@@ -90,7 +90,7 @@ class RateRace:
             if any(o.state == "diverged" for o in round.outcomes.values()):
                 rate = min(rate, max(each.branch.lr for each in round.finishers.values()))
         if best.branch.lr != self.space.dimensions["lr"].high:  # else the best may lie far above
-            rate *= min(1, math.sqrt(round.end / round.plan.total / _UNBIASED_FROM))
+            rate *= min(1, round.end / round.plan.total / _UNBIASED_FROM)
         rate = self.space.child(self.parent, {"lr": _rounded(rate)}).values["lr"]
         reason = (
             f"the best of {len(round.outcomes)} rates, at {best.score:.4g}; going on at {rate:.3g}"
