@@ -1,6 +1,7 @@
 """Memory in parameter bytes. The device is the test suite's pretend GPU, which counts tensors."""
 
 import gc
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,8 +41,8 @@ def device() -> dict[str, float]:
     with pretend_gpu() as gpu:
         plain_loop(small_task(), 1, "cuda")
     peak, (history, weights) = on_device()
-    least = 6.0
-    for room in (5.0, 4.5, 4.25, 4.1):
+    least = math.inf
+    for room in (4.5, 4.1):
         try:
             _, (own_history, own) = on_device(room=room)
         except RunError:
@@ -49,16 +50,17 @@ def device() -> dict[str, float]:
         if own_history != history or not all(torch.equal(own[n], weights[n]) for n in weights):
             raise AssertionError(f"With room for {room} times the parameters, the result differs.")
         least = room
-    variants = {"task.lr": {"choices": [5e-4, 1e-3, 2e-3]}}
+    variants: dict[str, Any] = {
+        "max_live": 1,
+        "space": {"task.lr": {"choices": [5e-4, 1e-3, 2e-3]}},
+    }
     return {
         "device: a plain loop's peak": gpu.peak / size,
         "device: least room with the same result": least,
         "device: peak with room to spare": peak,
         "device: peak under optimizer: auto": on_device(replace(small_task(), optimizer="auto"))[0],
         "device: peak with one branch at a time": on_device(max_live=1)[0],
-        "device: the same with three variants": on_device(small_task, max_live=1, space=variants)[
-            0
-        ],
+        "device: the same with three variants": on_device(small_task, **variants)[0],
     }
 
 
@@ -80,6 +82,11 @@ def counting_host_copies() -> Iterator[list[int]]:
 
 def host() -> dict[str, float]:
     """With a checkpoint after every epoch, which is when most snapshots exist at once."""
-    task = small_task()
-    with counting_host_copies() as totals, searched(task, 12, device="cpu", checkpoint_every=0):
-        return {"host: snapshots and kept weights": max(totals) / parameter_bytes(task)}
+    figures = {}
+    tasks = {"AdamW": small_task(), "optimizer: auto": replace(small_task(), optimizer="auto")}
+    for name, task in tasks.items():
+        with counting_host_copies() as totals, searched(task, 12, device="cpu", checkpoint_every=0):
+            figures[f"host: snapshots and kept weights, {name}"] = max(totals) / parameter_bytes(
+                task
+            )
+    return figures

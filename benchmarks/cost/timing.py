@@ -3,13 +3,12 @@
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import psutil
 import torch
 from torch import nn
 
@@ -18,7 +17,6 @@ from benchmarks.cost.workloads import make_task, plain_loop, searched
 from lrsearch.config.source import StudySource
 from lrsearch.core.records import Branch, TrainRequest
 from lrsearch.engine.preparation import PreparedRun, prepare
-from lrsearch.engine.rounds import RoundPlayer
 from lrsearch.execution.local import LocalExecutor
 from lrsearch.store import files
 from lrsearch.training.copying import copy_task
@@ -44,18 +42,25 @@ def warm_up() -> None:
 def large_model() -> dict[str, float]:
     """25 M parameters, for 4 epochs of 10 steps."""
     warm_up()
-    tasks, process = [make_task(2040), make_task(2040)], psutil.Process()
-    plain = cpu_seconds(lambda: plain_loop(tasks.pop(), 4))
-    before = process.io_counters().write_chars
-    seconds = cpu_seconds(lambda: search(tasks.pop(), 4))
+    written, write = [], files.write_atomically
+
+    def counted(path: Path, content: Any) -> int:
+        checksum = write(path, content)
+        written.append(path.stat().st_size)
+        return checksum
+
+    before = cpu_seconds(partial(plain_loop, make_task(2040), 4))
+    with patch.object(files, "write_atomically", counted):
+        seconds = cpu_seconds(partial(search, make_task(2040), 4))
+    plain = (before + cpu_seconds(partial(plain_loop, make_task(2040), 4))) / 2
     return {
         "25 M parameters: CPU time over a plain loop's": seconds / plain,
-        "25 M parameters: GB written": (process.io_counters().write_chars - before) / 1e9,
+        "25 M parameters: GB written": sum(written) / 1e9,
     }
 
 
 def checkpoints() -> dict[str, float]:
-    """6 M parameters for about two minutes: the time to take checkpoints, and to write them."""
+    """6 M parameters for 800 steps: the time to copy snapshots and best weights, and to write them."""
     spent: list[float] = []
 
     def timed(owner: Any, name: str) -> Any:
@@ -72,8 +77,11 @@ def checkpoints() -> dict[str, float]:
 
     warm_up()
     task = make_task(1000, train=50)
-    with timed(files, "write_atomically"), timed(RoundPlayer, "_checkpoint"):
-        seconds = cpu_seconds(lambda: search(task, 40))
+    with ExitStack() as stack:
+        stack.enter_context(timed(files, "write_atomically"))
+        for name in ("snapshot", "finalize", "export"):
+            stack.enter_context(timed(LocalExecutor, name))
+        seconds = cpu_seconds(lambda: search(task, 16))
     return {
         "checkpoints: length of the run in CPU seconds": seconds,
         "checkpoints: their share of it in percent": 100 * sum(spent) / seconds,

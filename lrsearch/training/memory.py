@@ -27,9 +27,10 @@ def free_bytes(device: torch.device) -> int | None:
     try:
         if device.type == "mps":
             return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    except (RuntimeError, AssertionError):
+        (free, total), used = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + torch.cuda.memory_reserved(device), allowed) - used
+    except Exception:  # a run does not need the answer: without it, running out tightens the plan
         return None
 
 

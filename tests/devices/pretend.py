@@ -324,6 +324,7 @@ def _module_functions(gpu, capability):
         "is_current_stream_capturing": lambda: False,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "forbids_waits", mode == "error"),
         "mem_get_info": lambda device=None: (gpu.capacity - used(device), gpu.capacity),
+        "get_per_process_memory_fraction": lambda *_: 1.0,
         "memory_allocated": used,
         "memory_reserved": used,
         "max_memory_allocated": lambda *_: gpu.peak,
