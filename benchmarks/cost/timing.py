@@ -60,7 +60,7 @@ def large_model() -> dict[str, float]:
 
 
 def checkpoints() -> dict[str, float]:
-    """6 M parameters for 800 steps: the time to copy snapshots and best weights, and to write them."""
+    """6 M parameters for 800 steps: the time to copy and write snapshots and best weights."""
     spent: list[float] = []
 
     def timed(owner: Any, name: str) -> Any:

@@ -59,7 +59,9 @@ def _time_split(recorded: dict[str, float], seconds: float) -> dict[str, float] 
 
 def _scores_at(run: StoredRun, ref: CheckpointRef) -> Scores:
     results = (r for round in run.rounds[ref.round - 1 : ref.round] for r in round.readings)
-    matching = (r for r in results if (r.branch, r.step) == (ref.branch, ref.step))
+    matching = (
+        r for r in results if (r.branch, r.step) == (ref.branch, ref.step) and not r.partial
+    )
     return next((result.columns(ref.kind) for result in matching), {})
 
 

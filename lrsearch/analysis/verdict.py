@@ -6,6 +6,8 @@ from lrsearch.analysis import rows, winners
 from lrsearch.core.words import counted, listed, printable
 from lrsearch.store.reader import StoredRun
 
+SCREENED = "Rounds' scores are on part of the validation data; the best value is on all of it."
+
 
 def verdict(run: StoredRun) -> dict[str, str]:
     """A short paragraph under each of the report's opening headings."""
@@ -56,6 +58,8 @@ def _sure(run: StoredRun) -> Iterator[str]:
             f"In {sum(measured)} of {counted(len(measured), 'fork')} the two best branches were "
             f"further apart than the noise{rest}."
         )
+    if winners.was_screened(run):
+        yield SCREENED
     if run.progress.results.get("test"):
         yield "The search never saw the test data, so the test score is the one to quote."
     else:

@@ -51,6 +51,11 @@ def untrained(run: StoredRun, column: str) -> float | None:
     return next((r.columns(kind).get(column) for r in initial for kind in r.valid), None)
 
 
+def was_screened(run: StoredRun) -> bool:
+    """Whether rounds were decided on part of the validation data."""
+    return any(r.partial and not r.step for round in run.rounds[:1] for r in round.readings)
+
+
 def is_clear(round: Round, errors: float = 1) -> bool | None:
     """Whether the two best branches differ by over `errors` standard errors; None if unknown."""
     if round.margin is None or round.noise is None:

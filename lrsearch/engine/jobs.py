@@ -109,8 +109,8 @@ def open_job(
             if trains:
                 check_batch(job, batches["validation"], "valid", 0)
             # Under `optimizer: auto`, the variants have the same weights.
-            own = {OPTIMIZER_ARGUMENT} if task.chooses_optimizer else set()
-            frozen = inspection.frozen_parameters(job, source, bool(arguments.keys() - own))
+            alike = {OPTIMIZER_ARGUMENT} if task.chooses_optimizer else set()
+            frozen = inspection.frozen_parameters(job, source, bool(arguments.keys() - alike))
         batches = copied_to(batches, torch.device("cpu"))
         del original, rollback  # a factory's model would stay in memory for the whole run
         yield OpenJob(replace(job, frozen=frozen), source, choices, columns, batches)

@@ -42,6 +42,8 @@ def test_every_figure_that_is_shown_comes_from_all_the_data(screened):
     result, _ = screened
     expected = tiny.valid_loss(result.model, much_to_validate())
     assert result.summary["best_value"] == pytest.approx(expected, rel=1e-5)
+    assert result.summary["best_scores"]["valid_loss"] == result.summary["best_value"]
+    assert "on part of the validation data" in tiny.command("show", result.folder).out
     assert result.history.valid_loss.min() == result.summary["best_value"]
     assert set(result.history.dropna(subset="valid_loss").epoch) == {1, 2, 3, 4, 5}
     assert result.history.train_loss.notna().all()

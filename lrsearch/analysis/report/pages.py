@@ -79,7 +79,7 @@ def comparison_card(summary: Summary) -> str:
 
 def _opening(summary: Summary, runs: Sequence[StoredRun]) -> dict[str, Any]:
     folds = summary.get("folds", ())
-    time = {"Where the time went": shares(summary["time_split"])} if summary["time_split"] else {}
+    time = {"What took time": shares(summary["time_split"])} if summary["time_split"] else {}
     return {
         "summary": summary,
         "tiles": list(_tiles(summary)),
