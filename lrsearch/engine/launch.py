@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from rich.console import Console
 
 from lrsearch.analysis.summary import summarize
 from lrsearch.config import imports
+from lrsearch.config.resolved import redact
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock
@@ -20,6 +22,7 @@ from lrsearch.engine.resume_check import check_same_run
 from lrsearch.engine.stopping import Interrupted, Stopper
 from lrsearch.execution import choice
 from lrsearch.store import files, layout
+from lrsearch.store.mirror.lock import locked
 from lrsearch.store.mirror.remote import OccupiedError
 from lrsearch.store.mirror.restore import restore
 from lrsearch.store.reader import StoredRun, fold_count, is_run
@@ -81,7 +84,8 @@ def launch(order: Launch, open_executor: OpenExecutor = executor_for) -> Launche
                 if has_folds:
                     log.info("Fold %d of %d", (fold or 0) + 1, len(folders))
                 one = replace(order, folder=own, fold=fold)
-                task = _run(one, study, has_folds, open_executor, stopper, console)
+                with ExitStack() as locks:
+                    task = _run(one, study, has_folds, open_executor, stopper, console, locks)
                 if has_folds and StoredRun.read(own).progress.status != "finished":
                     break
         except Interrupted:
@@ -98,12 +102,13 @@ def _run(
     open_executor: OpenExecutor,
     stopper: Stopper,
     console: Console,
+    locks: ExitStack,
 ) -> Task:
     folder, base, fold = order.folder, order.source.base, order.fold if is_one_of_many else None
     observers: list[Observer] = [] if order.quiet else [Display(console)]
     with order.source.locating():
-        study = _restore_from_mirror(order, study, fold)
-        observers += build_trackers(study, base, fold, lambda: stopper.signal)
+        study, lock = _take_mirror(order, study, fold, locks)
+        observers += build_trackers(study, base, fold, lambda: stopper.signal, lock)
     stored = StoredRun.read(folder) if is_run(folder) else None
     earlier = like.info if (like := stored or order.like) else None
     if fold and not earlier:
@@ -114,7 +119,7 @@ def _run(
             check_same_run(run, stored)
         if stored and _is_complete(stored, run.info.clock):
             log.info("%s is already finished; this is its result. Use --fresh to run anew.", folder)
-            complete_copies(study, base, fold, stored, summarize(stored))
+            complete_copies(study, base, fold, stored, summarize(stored), lock)
         else:
             if is_one_of_many:
                 _mark_as_folded(folder.parent, study)
@@ -138,18 +143,25 @@ def _mark_as_folded(folder: Path, study: Study) -> None:
             files.write_text(folder / layout.FOLDS, files.to_json(record))
 
 
-def _restore_from_mirror(order: Launch, study: Study, fold: int | None) -> Study:
-    """Bring the folder up to its mirror. Returns the study, less a mirror that is not its own."""
+def _take_mirror(
+    order: Launch, study: Study, fold: int | None, locks: ExitStack
+) -> tuple[Study, str]:
+    """Lock the mirror, and bring the folder up to it.
+
+    Returns the study, less a mirror that is not its own, and the name of the lock.
+    """
     if not study.mirror:
-        return study
+        return study, ""
     try:
         remote = mirror_of(study.mirror, order.source.base, fold)
+        remote = locks.enter_context(locked(remote, redact(study.mirror)))
         if restore(remote, study, order.folder, order.resume) and fold is not None:
             _mark_as_folded(order.folder.parent, study)
     except OccupiedError:
+        locks.close()
         if study.search.schedule is None:
             raise
         # A replay inherits the study of its run, and that run's mirror with it.
         log.warning("The mirror belongs to another run, so this one is not mirrored.")
-        return study.model_copy(update={"mirror": None})
-    return study
+        return study.model_copy(update={"mirror": None}), ""
+    return study, remote.lock

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,12 @@ _HUNG_AFTER = 300.0
 
 
 def build_trackers(
-    study: Study, base: Path, fold: int | None = None, signal: Signal = lambda: None
+    study: Study, base: Path, fold: int | None = None, signal: Signal = lambda: None, lock: str = ""
 ) -> list[Observer]:
-    """Check the trackers' settings. Nothing is written, started or sent until the run starts."""
+    """Check the trackers' settings. Nothing is written, started or sent until the run starts.
+
+    `lock` names the run's lock in its mirror.
+    """
     threads = [TrackerThread("The Optuna journal", OptunaTracker())]
     if study.tensorboard:
         with _blaming_key("tensorboard"):
@@ -45,14 +49,19 @@ def build_trackers(
             for url in study.notify.urls:
                 service_at(url)
         threads.append(_isolated("Notification", Notifier(study.notify), study.notify.urls))
-    return _with_copies(threads, study, base, fold, signal)
+    return _with_copies(threads, study, base, fold, signal, lock)
 
 
 def complete_copies(
-    study: Study, base: Path, fold: int | None, run: StoredRun, summary: Mapping[str, Any]
+    study: Study,
+    base: Path,
+    fold: int | None,
+    run: StoredRun,
+    summary: Mapping[str, Any],
+    lock: str,
 ) -> None:
     """Give the mirror and the storage of a finished run whatever they missed."""
-    observers = Observers(_with_copies([], study, base, fold, lambda: None))
+    observers = Observers(_with_copies([], study, base, fold, lambda: None, lock))
     observers.run_started(RunStart(run.folder, run.info, run.study, run.rounds))
     observers.run_ended(summary)
 
@@ -63,7 +72,12 @@ def mirror_of(template: str, base: Path, fold: int | None) -> Mirror:
 
 
 def _with_copies(
-    threads: list[TrackerThread], study: Study, base: Path, fold: int | None, signal: Signal
+    threads: list[TrackerThread],
+    study: Study,
+    base: Path,
+    fold: int | None,
+    signal: Signal,
+    lock: str,
 ) -> list[Observer]:
     if study.storage:
         with _blaming_key("storage"):
@@ -71,7 +85,7 @@ def _with_copies(
         threads.append(_isolated("The Optuna storage", trials, [study.storage]))
     if not study.mirror:
         return [TrackerThreads(threads, signal)]
-    remote = mirror_of(study.mirror, base, fold)
+    remote = replace(mirror_of(study.mirror, base, fold), lock=lock)
     make_thread = _isolated if remote.needs_network else TrackerThread
     threads.append(make_thread("The mirror", Uploader(remote), [study.mirror]))
     return [OutboxWriter(), TrackerThreads(threads, signal), OutboxCleaner()]

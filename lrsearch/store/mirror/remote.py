@@ -3,7 +3,10 @@
 import importlib.util
 import posixpath
 import tempfile
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +20,8 @@ from lrsearch.store.reader import StoredRun
 RECORDS = (layout.MANIFEST, layout.ROUNDS, layout.OPEN_ROUND, layout.STATUS)
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
 _CHUNK = 2**20
+_SLOWEST_LINK = 100_000
+"""In bytes a second."""
 
 
 class OccupiedError(InputError):
@@ -25,10 +30,14 @@ class OccupiedError(InputError):
 
 @dataclass(frozen=True)
 class Mirror:
-    """The copy of one run: at `url`, or for one of several folds, in its folder beneath that."""
+    """The copy of one run: at `url`, or for one of several folds, in its folder beneath that.
+
+    `lock` is the name of this writer's lock file there.
+    """
 
     url: str
     fold: int | None = None
+    lock: str = ""
 
     @classmethod
     def at(cls, url: str, base: Path, fold: int | None) -> Self:
@@ -97,7 +106,11 @@ class Mirror:
                 raise OccupiedError(str(error).replace(scratch, "mirror")) from None
 
     def get(self, name: str, target: Path, alive: Alive) -> None:
-        with self._fs[0].open(self.path(name), "rb") as source, target.open("wb") as file:
+        with (
+            self._fs[0].open(self.path(name), "rb") as source,
+            target.open("wb") as file,
+            _allowing_time_for(getattr(source, "size", 0) or 0, alive),
+        ):
             _copy(source, file, alive)
 
     def put(self, source: Path, name: str, alive: Alive) -> None:
@@ -106,7 +119,8 @@ class Mirror:
             from fsspec.callbacks import Callback
 
             progress = Callback(hooks={"alive": lambda *_, **__: alive()})
-            system.put_file(str(source), target, callback=progress)
+            with _allowing_time_for(source.stat().st_size, alive):
+                system.put_file(str(source), target, callback=progress)
             return
         system.makedirs(posixpath.dirname(target), exist_ok=True)
         with source.open("rb") as file, system.open(target + layout.TEMPORARY, "wb") as copy:
@@ -134,6 +148,27 @@ def checkpoints_of(run: StoredRun, commits: int) -> dict[str, int]:
 def progress_of(run: StoredRun) -> tuple[int, int]:
     """How far a run has come, to compare two copies of it."""
     return len(run.commits), run.open_round.round.steps if run.open_round else 0
+
+
+@contextmanager
+def _allowing_time_for(size: int, alive: Alive) -> Iterator[None]:
+    """Count a transfer as alive for as long as it would take on a slow link.
+
+    s3fs is silent until a file of up to 100 MB, or a part of 50 MB, is through. If a connection is
+    dead, its own timeouts end the transfer.
+    """
+    deadline, has_ended = time.monotonic() + size / _SLOWEST_LINK, threading.Event()
+
+    def report() -> None:
+        while not has_ended.wait(0.5) and time.monotonic() < deadline:
+            alive()
+
+    (reporter := threading.Thread(target=report, daemon=True)).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        reporter.join()
 
 
 def _copy(source: IO[bytes], target: IO[bytes], alive: Alive) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 from lrsearch.core.protocols import Observer, RunStart
 from lrsearch.core.trackers import Alive, RunState
 from lrsearch.store import files, layout
+from lrsearch.store.mirror.lock import check_lock
 from lrsearch.store.mirror.remote import (
     RECORDS,
     Mirror,
@@ -114,6 +115,7 @@ class Uploader:
     def send(self, run: StoredRun, alive: Alive) -> None:
         mirror = self._mirror
         # Asked each time, for another machine may have taken the run over since.
+        check_lock(mirror, alive)
         if (there := mirror.read_run(alive)) is None:
             # Mark the mirror as this run's before anything else arrives, with an empty manifest.
             self._sent.clear()
@@ -131,6 +133,7 @@ class Uploader:
         for name, checksum in checkpoints_of(run, commits=1).items():
             if name not in present or known.get(name) != checksum:
                 self._put(run, f"{layout.CHECKPOINTS}/{name}", alive)
+        check_lock(mirror, alive)  # checkpoints may have taken long
         if there is None or there.manifest != run.manifest:
             mirror.remove(layout.STATUS)  # "finished" is no longer true of a run made longer
             self._put(run, layout.MANIFEST, alive)
