@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow gpu-check lint
 
 run: .venv/.base
 	$(BIN)/lrsearch run studies/quickstart.yaml
@@ -12,6 +12,10 @@ test: .venv/.dev
 # These also need Chromium and PostgreSQL; .ci/run installs them.
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m slow
+
+# All that needs a real GPU, in one table: gpu-check.md.
+gpu-check: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

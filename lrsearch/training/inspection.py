@@ -19,7 +19,7 @@ from lrsearch.training.denominators import Reduction
 from lrsearch.training.forward import Forward
 from lrsearch.training.hyperparameters import optimizer_settings, own_rates
 from lrsearch.training.job import Job
-from lrsearch.training.memory import is_out_of_memory
+from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.nested import cloned, map_tensors, tensors_in
 from lrsearch.training.optimizer_state import is_stock
 from lrsearch.training.randomness import seed_globals
@@ -104,11 +104,20 @@ def first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None
     try:
         return _first_output(job, batch)
     except RuntimeError as error:
-        if job.runtime.precision == "fp32" or is_out_of_memory(error):
+        if job.runtime.precision == "fp32":
             raise
+        lacks_memory = is_out_of_memory(error)
     # Weights in half precision, say, need autocast to take inputs in full precision.
     job.findings.validation_needs_autocast, job.findings.validation_needs_gradients = True, False
-    return _first_output(job, batch)
+    if not lacks_memory:
+        return _first_output(job, batch)
+    release_memory(job.runtime.device)
+    output = _first_output(job, batch)
+    job.findings.warn(
+        f"A validation batch fits in memory only in {job.runtime.precision}, so scores differ a "
+        "little from those of the returned model in fp32. Smaller validation batches avoid that."
+    )
+    return output
 
 
 def _first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None]:

@@ -52,7 +52,7 @@ class _LayerByLayer:
             layer.flatten_parameters()
 
     def __call__(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
-        rnn, count, ends = self._rnn, len(self._layers), []
+        rnn, count, ends = self._rnn, len(self._layers), list[Any]()
         if hx is None:
             starts: Any = [None] * count
         elif isinstance(rnn, nn.LSTM):

@@ -52,6 +52,7 @@ class PretendGpu:
 
     def __init__(self, kind, count, capacity):
         self.kind, self.count, self.capacity, self.current = kind, count, capacity, 0
+        self.share_allowed = 1.0
         self.used_on, self.peak, self.peak_at = Counter(), 0, ""
         self.waits, self.forbids_waits = Counter(), False
         self.is_dead, self._dropout_seed = False, None
@@ -83,7 +84,7 @@ class PretendGpu:
         if self.device_of(tensor) != HOST or (storage := _storage(tensor)) is None:
             return
         size = storage.nbytes()
-        if self.used_on[device] + size > self.capacity:
+        if self.used_on[device] + size > self.capacity * self.share_allowed:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         storage.pretend_device = device
         weakref.finalize(storage, self.used_on.subtract, {device: size})
@@ -324,7 +325,8 @@ def _module_functions(gpu, capability):
         "is_current_stream_capturing": lambda: False,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "forbids_waits", mode == "error"),
         "mem_get_info": lambda device=None: (gpu.capacity - used(device), gpu.capacity),
-        "get_per_process_memory_fraction": lambda *_: 1.0,
+        "get_per_process_memory_fraction": lambda *_: gpu.share_allowed,
+        "set_per_process_memory_fraction": lambda share: setattr(gpu, "share_allowed", share),
         "memory_allocated": used,
         "memory_reserved": used,
         "max_memory_allocated": lambda *_: gpu.peak,

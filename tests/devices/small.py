@@ -29,6 +29,17 @@ def binary_task(lr=0.1):
     return task_of(model, sgd(model, lr), None, step=step)
 
 
+def sampling_task():
+    """A branch that diverges fails an assertion on the device."""
+
+    def step(model, batch):
+        scores = model(batch[0])
+        torch.multinomial((scores * scores).softmax(1), 1)
+        return functional.cross_entropy(scores, batch[1])
+
+    return task_of(loss=None, step=step)
+
+
 class Reader(nn.Module):
     def __init__(self):
         super().__init__()

@@ -14,7 +14,7 @@ from lrsearch.execution.server import WorkerServer
 from lrsearch.training import assertions
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
-from tests.devices.small import binary_task, fixed
+from tests.devices.small import binary_task, fixed, sampling_task
 from tests.training.plain import task_of
 
 
@@ -43,16 +43,10 @@ def test_the_guarded_loss_is_torchs_for_numbers(reduction):
     assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in pair))
 
 
-def sampling_step(model, batch):
-    scores = model(batch[0])
-    torch.multinomial((scores * scores).softmax(1), 1)  # it asserts that there is no NaN
-    return functional.cross_entropy(scores, batch[1])
-
-
 def test_a_resume_does_not_play_the_branch_that_killed_the_device():
     def run():
         with pretend_gpu():
-            task = task_of(loss=None, step=sampling_step)
+            task = sampling_task()
             return tiny.greedy(task, epochs=2, planned_lrs=[[0.1], [0.1, 1e30, 0.2]], output="run")
 
     with pytest.raises(RunError, match=r"running branch \d \(lr 1e\+30\).*resumes the run without"):

@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from lrsearch.training.runtime import RuntimeOptions, configured
+from tests import tiny
 from tests.devices.pretend import pretend_gpu
 from tests.devices.small import binary_task, choice, fixed
 from tests.training.plain import VALID, network, task_of, train
@@ -38,6 +39,13 @@ def test_the_best_value_is_that_of_the_returned_model(gpu):
 def test_a_model_that_needs_autocast_validates_under_it(gpu):
     result = fixed(task_of(network().bfloat16()), precision="bf16", fused=False)
     assert result.summary["best_value"] < 2
+
+
+def test_a_validation_batch_that_fits_only_in_half_precision_is_validated_so(capfd):
+    model = nn.Sequential(nn.Linear(8, 500), nn.ReLU(inplace=True), nn.Linear(500, 3))
+    with pretend_gpu(capacity=1000 * 500 * 3):
+        fixed(task_of(model, valid=[tiny.points(1000, 1)]))
+    assert "fits in memory only in bf16" in capfd.readouterr().err
 
 
 class LateBloomer(nn.Module):

@@ -19,7 +19,7 @@ def track(monkeypatch):
     """Give runs a tracker of the test's own."""
 
     def install(tracker, urls=()):
-        def build(study, base, fold, signal):
+        def build(study, base, fold, signal, lock):
             return [TrackerThreads([TrackerThread("Mine", tracker, urls)], signal)]
 
         monkeypatch.setattr("lrsearch.engine.launch.build_trackers", build)
