@@ -55,6 +55,6 @@ def last_branch_on(device: torch.device) -> int | None:
 def binary_cross_entropy(inputs: Tensor, targets: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """torch's own, but it passes NaN on as other losses do, where torch's would assert."""
     is_nan = inputs.isnan() | targets.isnan()
-    harmless = (tensor.where(~is_nan, 0.5) for tensor in (inputs, targets))
-    loss = functional.binary_cross_entropy(*harmless, *args, **kwargs)
+    inputs, targets = inputs.where(~is_nan, 0.5), targets.where(~is_nan, 0.5)
+    loss = functional.binary_cross_entropy(inputs, targets, *args, **kwargs)
     return loss.where(~(is_nan if loss.dim() else is_nan.any()), torch.nan)
