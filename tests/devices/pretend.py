@@ -10,6 +10,7 @@ generator, and is dead after a failed assertion. It knows nothing of kernels, st
 fragmentation or time, and it exists only in the thread that made it.
 """
 
+import gc
 import traceback
 import weakref
 from collections import Counter
@@ -359,6 +360,9 @@ def pretend_gpu(capacity=16 * 2**30, kind="cuda", count=1, capability=(8, 0)):
         mock.patch.object(torch._C, "_group_tensors_by_device_and_dtype", group_by_device),
     ]
     with ExitStack() as stack:
+        # Freeing a device's memory runs the garbage collector, which need not scan all of torch.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         for context in (*patches, _Kernels(gpu), _Functions(gpu)):
             stack.enter_context(context)
         yield gpu

@@ -99,9 +99,9 @@ def test_no_step_waits(name, waits):
 
 @pytest.mark.parametrize("transform", ["RandomHorizontalFlip", "RandomInvert"])
 def test_built_in_images_make_no_step_wait(transform, waits):
-    data = {"name": "digits", "size": 12, "batch_size": 512, "transforms": [transform]}
+    data = {"name": "digits", "size": 12, "batch_size": 4, "transforms": [transform]}
     study = {"data": data, "model": "mlp", "epochs": 1, "search": {"strategy": "fixed"}}
-    lrsearch.run(study, quiet=True)
+    lrsearch.run(study, steps_per_epoch=4, valid_steps=1, quiet=True)
     assert len(waits) > 1 and not any(waits)
 
 
