@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
 import lrsearch
+from lrsearch.engine import rounds
 from lrsearch.store import files, pace, writer
 from tests import tiny
 
@@ -37,11 +39,11 @@ def test_a_kill_while_several_rounds_are_appended_resumes(spaced, monkeypatch, l
     finish = writer.RunWriter._finish_commit
 
     def copy_the_folder(self, *arguments):
-        rounds = (self.folder / "rounds.jsonl").read_bytes().splitlines(keepends=True)
-        if len(rounds) >= lines and not Path("killed").exists():
+        records = (self.folder / "rounds.jsonl").read_bytes().splitlines(keepends=True)
+        if len(records) >= lines and not Path("killed").exists():
             shutil.copytree(self.folder, "killed")
-            torn = b"".join(rounds[lines:])[:50]
-            Path("killed/rounds.jsonl").write_bytes(b"".join(rounds[:lines]) + torn)
+            torn = b"".join(records[lines:])[:50]
+            Path("killed/rounds.jsonl").write_bytes(b"".join(records[:lines]) + torn)
         finish(self, *arguments)
 
     monkeypatch.setattr(writer.RunWriter, "_finish_commit", copy_the_folder)
@@ -58,6 +60,29 @@ def test_a_damaged_checkpoint_goes_back_to_the_one_before(spaced, caplog):
     resumed = tiny.greedy(output="damaged", **longer)
     assert "Going back to the start of round 4" in caplog.text
     tiny.assert_same_run(resumed, tiny.greedy(**longer))
+
+
+def test_a_stop_writes_the_rounds_that_were_held_back(spaced):
+    class Interrupt(lrsearch.Callback):
+        def on_round_start(self, state):
+            if state.step == 24 and not spaced.count("best.pt"):
+                signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(lrsearch.Interrupted) as stop:
+        tiny.greedy(tiny.make_task(callbacks=[Interrupt()]), output="run", gammas=[1], epochs=4)
+    assert stop.value.result.summary["rounds"] == 2
+    resumed = tiny.greedy(
+        tiny.make_task(callbacks=[Interrupt()]), output="run", gammas=[1], epochs=4
+    )
+    tiny.assert_same_run(resumed, tiny.greedy(gammas=[1], epochs=4))
+
+
+def test_a_long_epoch_has_checkpoints_in_its_middle(spaced, monkeypatch):
+    settings = {"epochs": 1, "strategy": "fixed", "checkpoint_every": 0}
+    expected = tiny.search(**settings)
+    monkeypatch.setattr(rounds, "_MID_EPOCH_SECONDS", 0)
+    tiny.assert_same_run(tiny.search(**settings), expected)
+    assert "live0-branch0-step1.pt" in spaced
 
 
 def test_frozen_weights_are_written_at_the_start_and_the_end(spaced):
