@@ -103,7 +103,6 @@ def measure(job: Job, batch_source: BatchSource) -> Footprint:
     try:
         [batch] = batch_source.opening(1)
         _note_activations(trial, batch, sizes)
-        release_memory(job.runtime.device)
         optimizer = _state_after_a_step(trial, batch)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):

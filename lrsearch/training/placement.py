@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 from lrsearch.task import Task
 from lrsearch.training.recurrent import ready_for_cudnn
-from lrsearch.training.runtime import RuntimeOptions, overruns_onednn
+from lrsearch.training.runtime import FUSABLE, RuntimeOptions, overruns_onednn
 
 
 def apply_fast_paths(task: Task, runtime: RuntimeOptions) -> None:
@@ -14,7 +14,7 @@ def apply_fast_paths(task: Task, runtime: RuntimeOptions) -> None:
         task.model.to(memory_format=torch.channels_last)
     if runtime.device.type == "cuda":
         ready_for_cudnn(task.model)
-    if runtime.fused:
+    if runtime.fused and type(task.optimizer) in FUSABLE:  # a variant may have another optimizer
         _fuse(task.optimizer)
 
 

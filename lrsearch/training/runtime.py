@@ -22,7 +22,7 @@ from lrsearch.training.randomness import preserved_device_randomness
 log = logging.getLogger(__name__)
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 _STACK_PARAMETERS = 100_000
 _SHORT_STEPS, _SHORT_BYTES = 50, 4 * 2**20
 """CPU epochs below both limits gain nothing from fast paths, so these stay off."""
@@ -103,7 +103,7 @@ def choose(
         plain = "a short or unforked CPU run equals a plain loop exactly without it"
     rules = {
         "channels_last": _channels_last(task.model, where),
-        "fused": _fused(task),
+        "fused": _fused(task, where),
         "tf32": _tf32(where),
         "stack": _stack(task.model, width),
     }
@@ -187,9 +187,11 @@ def _stack(model: nn.Module, width: int) -> Choice:
     return Choice(True, "the model is a small dense network")
 
 
-def _fused(task: Task) -> Choice:
+def _fused(task: Task, device: torch.device) -> Choice:
     optimizer = task.optimizer
-    if type(optimizer) not in _FUSABLE:
+    # Unfused, AdamW takes one more copy of the weights on CUDA, even as another's challenger.
+    has_variants = device.type == "cuda" and getattr(task, "chooses_optimizer", False)
+    if type(optimizer) not in FUSABLE and not has_variants:
         return Choice(False, f"{type(optimizer).__name__} has no fused kernel")
     if any(getattr(module, "sparse", False) is True for module in task.model.modules()):
         return Choice(False, "the model has sparse gradients")
@@ -198,7 +200,8 @@ def _fused(task: Task) -> Choice:
         return Choice(False, "some parameters are not real floating point")
     if any(group.get("momentum") and group.get("dampening") for group in groups):
         return Choice(False, "fused SGD cannot start a dampened momentum late")
-    return Choice(True, f"{type(optimizer).__name__} has a fused kernel")
+    name = "AdamW" if has_variants else type(optimizer).__name__
+    return Choice(True, f"{name} has a fused kernel")
 
 
 def _threads(study: Study) -> Choice:

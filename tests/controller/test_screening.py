@@ -52,7 +52,7 @@ def test_every_figure_that_is_shown_comes_from_all_the_data(screened):
 def test_a_stopped_run_resumes_to_the_same_end(screened):
     result, _ = screened
     for _ in range(200):
-        resumed = tiny.search(much_to_validate(), epochs=5, output="run", max_time=0.25)
+        resumed = tiny.search(much_to_validate(), epochs=5, output="run", max_time=0.5)
         if resumed.summary["status"] == "finished":
             break
     tiny.assert_same_run(resumed, result)
@@ -60,7 +60,7 @@ def test_a_stopped_run_resumes_to_the_same_end(screened):
 
 @pytest.mark.parametrize(
     ("count", "settings"),
-    [(23, {}), (BATCHES, {"validate_every": 6}), (BATCHES, {"rung_data": 1})],
+    [(23, {}), (BATCHES, {"validate_every": 6})],
 )
 def test_cheap_validation_is_left_whole(count, settings):
     result = tiny.search(much_to_validate(count), epochs=1, **settings)

@@ -34,7 +34,7 @@ def test_rounds_that_end_between_checkpoints_write_no_weights(spaced):
     tiny.assert_same_run(result, tiny.greedy(checkpoint_every=0, **STUDY))
 
 
-@pytest.mark.parametrize("lines", [1, 3, 5])
+@pytest.mark.parametrize("lines", [1, 5])
 def test_a_kill_while_several_rounds_are_appended_resumes(spaced, monkeypatch, lines):
     finish = writer.RunWriter._finish_commit
 

@@ -1,15 +1,18 @@
 """Where branches are kept, on a pretend GPU. Sizes are in multiples of the parameters' bytes."""
 
-import gc
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from benchmarks.cost.workloads import make_task, parameter_bytes
+from lrsearch.config.source import StudySource
 from lrsearch.core.errors import RunError
+from lrsearch.engine.preparation import prepare
 from lrsearch.execution import local
 from lrsearch.training import memory
+from lrsearch.training.pool import on_device
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
 
@@ -28,7 +31,6 @@ LONG = {"epochs": 1, "horizon": 1, "steps_per_epoch": 32}
 
 
 def on_gpu(room=100, given=None, **settings):
-    gc.collect()
     with pretend_gpu(int(room * SIZE)) as gpu:
         return tiny.search(given or task(), **FORKS | settings), gpu.peak / SIZE
 
@@ -49,6 +51,15 @@ def test_a_plan_that_proves_too_hopeful_is_tightened(roomy, monkeypatch, caplog)
     tiny.assert_same_run(on_gpu(4.3, **LONG)[0], roomy[0])
     assert "1 branches at a time" in caplog.text
     assert "mean weights in host memory" in caplog.text
+
+
+def test_each_optimizer_to_choose_from_is_fused_if_it_can_be():
+    source = StudySource({"task": replace(task(), optimizer="auto"), "epochs": 1}, Path.cwd())
+    with pretend_gpu(), prepare(source) as run:
+        variants = (run.job.variant({"optimizer.name": name}) for name in ("adamw", "muon"))
+        adamw, muon = (on_device(each, run.job.runtime).optimizer for each in variants)
+    assert adamw.param_groups[0]["fused"]
+    assert not hasattr(muon, "_step_supports_amp_scaling")  # it would not skip an overflowed step
 
 
 def test_variants_of_the_task_take_no_more_room_than_one():
