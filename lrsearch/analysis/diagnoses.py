@@ -48,7 +48,7 @@ def diagnose(run: StoredRun) -> list[Diagnosis]:
         return [*overfitting, *improving]
     if untrained := list(_never_improved(run)):  # any other advice would be beside the point
         return untrained
-    if flat := list(_flat_monitor(run, curve)):
+    if flat := list(_flat_monitor(run, curve)) or list(_stalled(run, curve)):
         return flat
     collapse = list(_collapse(run))
     # Either of these makes the lowest rate win, and wider gammas would cure neither.
@@ -83,6 +83,23 @@ def _flat_monitor(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagn
         yield Diagnosis(
             "flat monitor", finding, "Check the metric, or set monitor to another.", "monitor"
         )
+
+
+def _stalled(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
+    probes, losses = winners.bracket(run), [point.scores.get("valid_loss") for point in curve]
+    if not (probes and losses and run.progress.status == "finished") or None in losses:
+        return
+    probed, best = probes.winner.score or 0.0, min(loss or 0.0 for loss in losses)
+    if abs(probed - best) < _NEGLIGIBLE * abs(best) and all(
+        abs(point.scores.get("train_loss", best) - best) < 10 * _NEGLIGIBLE * abs(best)
+        for point in curve[1:]
+    ):
+        finding = (
+            f"The whole run got no further than a probe of {probes.end} steps. "
+            "Unless the task is that easy, the model is stuck on a plateau."
+        )
+        advice = "Raise epochs, try the optimizer auto, or check the model's initialization."
+        yield Diagnosis("stalled", finding, advice, "epochs")
 
 
 def _collapse(run: StoredRun) -> Iterator[Diagnosis]:

@@ -75,6 +75,15 @@ class SearchHistory:
         return [result for round in self.rounds[:1] for result in round.readings if not result.step]
 
     @property
+    def probed_loss(self) -> float | None:
+        """The best probe's validation loss."""
+        results = (r for round in self.rounds[:1] if round.phase == "probe" for r in round.readings)
+        return min(
+            (s["loss"] for r in results if r.step for s in r.valid.values() if "loss" in s),
+            default=None,
+        )
+
+    @property
     def survivors(self) -> list[Branch]:
         last = self.rounds[-1]
         return [last.outcome(id).branch for id in last.survivors]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lrsearch.controller.noise import paired_noise
+from lrsearch.controller.noise import paired_noise, standard_error
 from lrsearch.controller.overfitting import GAP_WEIGHT, gap
 from lrsearch.controller.parabola import lowest_point
 from lrsearch.controller.round_state import RoundState, Verdict
@@ -27,12 +27,14 @@ Measure = Callable[[Standing], float]
 class RateRace:
     """`width` branches are planned for. More run only if the answer is still open after those.
 
-    The budget for `later` branches, which another script will add to the round, is left alone.
+    `probed` is the best probe's validation loss. The budget for `later` branches, which another
+    script will add to the round, is left alone.
     """
 
     space: Space
     parent: Parent
     width: int
+    probed: float | None = None
     later: int = 0
 
     def play(self, round: RoundState) -> Requests[Verdict]:
@@ -40,7 +42,7 @@ class RateRace:
         rates = [self.parent.values["lr"] * _RATIO ** (k - (first - 1) / 2) for k in range(first)]
         while True:
             tried = {outcome.branch.lr for outcome in round.outcomes.values()}
-            children = (self.space.child(self.parent, {"lr": _rounded(rate)}) for rate in rates)
+            children = (self.space.child(self.parent, {"lr": rounded(rate)}) for rate in rates)
             new = {c.values["lr"]: c for c in children if c.values["lr"] not in tried}
             if not new or (tried and not round.can_afford_another(self.later)):
                 return self._verdict(round, is_settled=not new)
@@ -51,6 +53,9 @@ class RateRace:
         tried = sorted(outcome.branch.lr for outcome in round.outcomes.values())
         if not round.finishers:
             return [tried[0] / 10 ** (len(tried) - 1)] if len(tried) < 8 else []
+        if boldest := self._boldest_on_a_plateau(round):
+            is_top = boldest.branch.lr == tried[-1] and len(tried) <= self.width
+            return [tried[-1] * _RATIO**1.5] if is_top else []
         if _is_stalled(round):
             return self._after_a_stall(round, tried)
         measure = _outlook(round)
@@ -65,6 +70,27 @@ class RateRace:
                 return []
         return [rate * _RATIO if rate == tried[-1] else rate / _RATIO]
 
+    def _boldest_on_a_plateau(self, round: RoundState) -> Standing | None:
+        """On a plateau low rates lead by a hair, but only high ones will ever leave it."""
+        standings = list(round.finishers.values())
+        if self.probed is None or not all("valid_loss" in each.columns for each in standings):
+            return None
+        best = min(standings, key=lambda standing: standing.columns["valid_loss"])
+        level, noise = best.columns["valid_loss"], standard_error(best.batch_losses) or 0.0
+        if abs(level - self.probed) >= noise:
+            return None
+        fitted = min(map(_training_loss, standings))
+        diverged = (o.branch.lr for o in round.outcomes.values() if o.state == "diverged")
+        limit = min(diverged, default=math.inf)
+        harmless = (
+            each
+            for each in standings
+            if each.branch.lr < limit
+            and each.columns["valid_loss"] <= level + noise
+            and _training_loss(each) <= fitted + 3 * noise
+        )
+        return max(harmless, key=lambda standing: standing.branch.lr, default=None)
+
     def _after_a_stall(self, round: RoundState, tried: list[float]) -> list[float]:
         """Nothing beat the start. Go where the training loss falls, and then try far gentler."""
         rate = min(round.finishers.values(), key=_training_loss).branch.lr
@@ -75,6 +101,9 @@ class RateRace:
     def _verdict(self, round: RoundState, is_settled: bool) -> Verdict:
         if not round.finishers:
             return Verdict()
+        if boldest := self._boldest_on_a_plateau(round):
+            reason = "no rate got further than the probes, so the highest that does no harm goes on"
+            return Verdict(reason, boldest.branch.id)
         if _is_stalled(round):
             best = min(round.finishers.values(), key=_training_loss)
             reason = (
@@ -91,7 +120,7 @@ class RateRace:
                 rate = min(rate, max(each.branch.lr for each in round.finishers.values()))
         if best.branch.lr != self.space.dimensions["lr"].high:  # else the best may lie far above
             rate *= min(1, round.end / round.plan.total / _UNBIASED_FROM)
-        rate = self.space.child(self.parent, {"lr": _rounded(rate)}).values["lr"]
+        rate = self.space.child(self.parent, {"lr": rounded(rate)}).values["lr"]
         reason = (
             f"the best of {len(round.outcomes)} rates, at {best.score:.4g}; going on at {rate:.3g}"
         )
@@ -139,5 +168,5 @@ def _training_loss(standing: Standing) -> float:
     return standing.columns.get("train_loss", math.inf)
 
 
-def _rounded(rate: float) -> float:
+def rounded(rate: float) -> float:
     return float(f"{rate:.3g}")

@@ -8,13 +8,12 @@ import math
 
 from lrsearch.config.base import Spec
 from lrsearch.config.search import STRATEGIES
-from lrsearch.config.space import tidy
 from lrsearch.controller.factorial import Factorial, untried_moves
 from lrsearch.controller.forks import ForkScript
 from lrsearch.controller.optimizer_race import OptimizerRace
 from lrsearch.controller.overfitting import overfits
 from lrsearch.controller.planner import NARROWEST, ForkPoint, Lineup, RoundPlanner
-from lrsearch.controller.rate_race import RateRace
+from lrsearch.controller.rate_race import RateRace, rounded
 from lrsearch.controller.selection import NoiseAwareRanking, Ranking, Selector
 from lrsearch.controller.strategies.base import Strategy
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Objective, root_arguments
@@ -83,7 +82,7 @@ class Lookahead(Strategy):
             if noise > _NOISE_OVER_GAIN * gain:
                 divisor = 2 if noise < 2 * _NOISE_OVER_GAIN * gain else 3
                 lower = at.space.child(
-                    at.parents[0], {"lr": tidy(at.parents[0].values["lr"] / divisor)}
+                    at.parents[0], {"lr": rounded(at.parents[0].values["lr"] / divisor)}
                 )
                 reason = "noise outweighed progress, so the rate was lowered"
                 return Lineup((), length, ForkScript([lower], reason))
@@ -118,7 +117,9 @@ class Lookahead(Strategy):
         if length < 1:
             return Lineup([at.space.child(favourite, {})], planner.steps_left)
         script = OptimizerRace(
-            RateRace(at.space, favourite, NARROWEST, len(challengers)), challengers, at.step_cost
+            RateRace(at.space, favourite, NARROWEST, at.history.probed_loss, len(challengers)),
+            challengers,
+            at.step_cost,
         )
         is_timed = len({at.step_cost(parent.values) for parent in at.parents}) > 1
         return Lineup((), planner.aligned(int(length)), script, validates_halfway=is_timed)
@@ -139,7 +140,11 @@ class Lookahead(Strategy):
         if at.history.step + length <= planner.warm_up:
             return Lineup((), planner.warm_up - at.history.step)
         width = max(NARROWEST, 1 + int(min(routine / length, _WIDEST_RACE - 1)))
-        return Lineup((), planner.aligned(length), RateRace(at.space, at.parents[0], width))
+        return Lineup(
+            (),
+            planner.aligned(length),
+            RateRace(at.space, at.parents[0], width, at.history.probed_loss),
+        )
 
     def _factorial(self, planner: RoundPlanner, at: ForkPoint) -> Lineup | None:
         parent, history, total = at.parents[0], at.history, planner.total
