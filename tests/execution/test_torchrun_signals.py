@@ -49,7 +49,7 @@ def test_the_documented_script_requeues():
     [script] = [block for block in blocks if "scontrol requeue" in block]
     Path("launcher.py").write_text(loopback.TORCHRUN)
     commands = {
-        "torchrun": f'shift 2; exec "{sys.executable}" launcher.py "$@"',  # it sets the count itself
+        "torchrun": f'shift 2; exec "{sys.executable}" launcher.py "$@"',  # it sets two ranks
         "scontrol": 'echo "$@" > requeued',
     }
     for name, text in commands.items():
