@@ -2,8 +2,8 @@
 
     python docs/draw_tree.py [DIR]
 
-Without a run folder it searches the quickstart study with a budget of four runs. It needs the
-dev extra, and Chromium or Chrome on the PATH.
+Without a run folder it searches the quickstart study. It needs the dev extra, and Chromium or
+Chrome on the PATH.
 """
 
 import shutil
@@ -29,7 +29,7 @@ def main() -> None:
         if sys.argv[1:]:
             result = lrsearch.load(sys.argv[1])
         else:
-            result = lrsearch.run(study, output=Path(scratch, "run"), budget=4)
+            result = lrsearch.run(study, output=Path(scratch, "run"))
         figure = result.plot.tree().update_layout(width=WIDTH, height=HEIGHT)
         figure.write_html(html := Path(scratch, "tree.html"), config={"staticPlot": True})
         page = playwright.chromium.launch(executable_path=browser).new_page(device_scale_factor=2)

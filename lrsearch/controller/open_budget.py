@@ -34,7 +34,7 @@ class OpenBudget(Budget):
     def end(self, history: SearchHistory) -> int:
         left = self._steps_left(history) - self._still_to_search(history)
         if self.seconds and history.trained:  # even when time has run out, the rate must decay
-            left = max(left, history.step * _SHORTEST_DECAY * self._level(history))
+            left = max(left, math.ceil(history.step * _SHORTEST_DECAY * self._level(history)))
         return min(self.total, max(1, history.step + math.floor(left)))
 
     def spare(self, history: SearchHistory) -> float:
@@ -84,7 +84,7 @@ def budget_for(
     if study.epochs:
         return Budget(clock.total, runs, seconds, rungs, beam)
     if timing and seconds:
-        seconds = max(seconds - timing.setup_seconds, seconds / 10)
+        seconds = max(seconds - timing.setup_seconds, seconds / 2)
         steps = seconds / max(timing.step_seconds.values())
     else:
         steps = (epochs or 0) * clock.steps_per_epoch
