@@ -18,7 +18,7 @@ LOSS_PREFIX = "(loss)"
 """What the names of the loss's modules and parameters begin with. The model's have no prefix."""
 
 
-class Parts(Protocol):
+class Trainable(Protocol):
     """A `Task`, or a `BranchState`."""
 
     @property
@@ -31,14 +31,14 @@ class Parts(Protocol):
     def callbacks(self) -> Any: ...
 
 
-def named_modules(parts: Parts) -> dict[str, nn.Module]:
+def named_modules(parts: Trainable) -> dict[str, nn.Module]:
     found = dict(parts.model.named_modules())
     if isinstance(parts.loss, nn.Module):
         found |= parts.loss.named_modules(set(found.values()), LOSS_PREFIX)
     return found
 
 
-def named_parameters(parts: Parts) -> dict[str, nn.Parameter]:
+def named_parameters(parts: Trainable) -> dict[str, nn.Parameter]:
     found = dict(parts.model.named_parameters())
     if isinstance(parts.loss, nn.Module):
         known = set(found.values())
@@ -46,11 +46,11 @@ def named_parameters(parts: Parts) -> dict[str, nn.Parameter]:
     return found
 
 
-def loss_state(parts: Parts) -> dict[str, Any]:
+def loss_state(parts: Trainable) -> dict[str, Any]:
     return dict(parts.loss.state_dict(keep_vars=True)) if isinstance(parts.loss, nn.Module) else {}
 
 
-def initial_state(parts: Parts) -> Export:
+def initial_state(parts: Trainable) -> Export:
     """The weights and optimizer state that a task starts from."""
     is_module = isinstance(parts.loss, nn.Module)
     loss = dict(parts.loss.named_parameters()) if is_module else {}
@@ -58,14 +58,14 @@ def initial_state(parts: Parts) -> Export:
     return to_host({"model": model, "optimizer": optimizer, "loss": loss})
 
 
-def load_initial(parts: Parts, initial: Export) -> None:
+def load_initial(parts: Trainable, initial: Export) -> None:
     parts.model.load_state_dict(initial["model"])
     load_optimizer(parts.optimizer, initial["optimizer"])
     if initial.get("loss") and isinstance(parts.loss, nn.Module):
         parts.loss.load_state_dict(initial["loss"], strict=False)
 
 
-def modules_in_eval(parts: Parts) -> list[str]:
+def modules_in_eval(parts: Trainable) -> list[str]:
     """The modules that stay in eval mode in training, such as a frozen BatchNorm.
 
     A model that is in eval mode as a whole was only left so by an evaluation or by its loader.
@@ -74,14 +74,14 @@ def modules_in_eval(parts: Parts) -> list[str]:
     return [name for name in in_eval if parts.model.training or name.startswith(LOSS_PREFIX)]
 
 
-def start_training(parts: Parts, in_eval: list[str]) -> None:
+def start_training(parts: Trainable, in_eval: list[str]) -> None:
     set_mode(parts, training=True)
     modules = named_modules(parts) if in_eval else {}
     for name in modules.keys() & in_eval:
         modules[name].training = False
 
 
-def set_mode(parts: Parts, training: bool) -> None:
+def set_mode(parts: Trainable, training: bool) -> None:
     for module in (parts.model, parts.loss):
         if isinstance(module, nn.Module):
             module.train(training)
@@ -113,7 +113,7 @@ def load_callbacks(callbacks: Sequence[Callback], snapshot: Snapshot, device: to
 class ExtraState:
     """Saves and restores what `state_dict` leaves out, such as a step counter or a hidden state."""
 
-    def __init__(self, parts: Parts, device: torch.device) -> None:
+    def __init__(self, parts: Trainable, device: torch.device) -> None:
         self._parts, self._device = parts, device
         holders = self._holders(named_modules(parts), whole=True)
         self._original = {name: set(vars(holder)) for name, holder in holders.items()}
@@ -168,7 +168,7 @@ class ExtraState:
                     del own[added]
             decode.attributes(holder, attributes)
 
-    def changes_since(self, original: Parts) -> Export:
+    def changes_since(self, original: Trainable) -> Export:
         """What an export needs beside the model's `state_dict`: only what training has changed.
 
         So the weights can also be tested with a loss, say, that is set up differently.
