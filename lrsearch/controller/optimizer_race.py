@@ -27,7 +27,8 @@ class OptimizerRace:
 
     def play(self, round: RoundState) -> Requests[Verdict]:
         verdict = yield from self.favourite.play(round)
-        own = round.finishers.get(verdict.winner) if verdict.winner is not None else None
+        badness = round.plan.ranking.objective.badness
+        own = min(round.finishers.values(), key=lambda each: badness(each.score), default=None)
         rivals = []
         for candidate in self.challengers:
             if round.can_afford_another():

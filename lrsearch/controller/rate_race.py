@@ -17,6 +17,7 @@ from lrsearch.controller.space import Parent, Space
 from lrsearch.core.protocols import Requests
 
 _RATIO = 2.2
+_FEWEST_STEPS_OF_A_PLATEAU = 20
 _UNBIASED_FROM = 0.25
 """A race that ends before this share of the run favours too high a rate, in proportion."""
 
@@ -75,6 +76,8 @@ class RateRace:
         standings = list(round.finishers.values())
         if self.probed is None or not all("valid_loss" in each.columns for each in standings):
             return None
+        if round.end < _FEWEST_STEPS_OF_A_PLATEAU:
+            return None
         best = min(standings, key=lambda standing: standing.columns["valid_loss"])
         level, noise = best.columns["valid_loss"], standard_error(best.batch_losses) or 0.0
         if abs(level - self.probed) >= noise:
@@ -121,10 +124,18 @@ class RateRace:
         if best.branch.lr != self.space.dimensions["lr"].high:  # else the best may lie far above
             rate *= min(1, round.end / round.plan.total / _UNBIASED_FROM)
         rate = self.space.child(self.parent, {"lr": rounded(rate)}).values["lr"]
-        reason = (
-            f"the best of {len(round.outcomes)} rates, at {best.score:.4g}; going on at {rate:.3g}"
+        # The leader may owe its lead to a rate that has already harmed its weights for good.
+        nearest = min(
+            round.finishers.values(), key=lambda each: abs(math.log(each.branch.lr / rate))
         )
-        return Verdict(reason, best.branch.id, {"lr": rate}, is_open=not is_settled)
+        chosen = nearest if nearest.branch.lr < best.branch.lr else best
+        reason = f"{best.branch.lr:.3g} was the best of {len(round.outcomes)} rates"
+        return Verdict(
+            f"{reason}; going on at {rate:.3g}",
+            chosen.branch.id,
+            {"lr": rate},
+            is_open=not is_settled,
+        )
 
 
 def _measure(round: RoundState) -> Measure:
