@@ -28,7 +28,7 @@ OPTIMIZERS = {
     "adamw": "AdamW betas eps weight_decay amsgrad",
     "asgd": "ASGD lambd alpha t0 weight_decay",
     "lbfgs": "LBFGS max_iter max_eval tolerance_grad tolerance_change history_size line_search_fn",
-    "muon": "Muon weight_decay momentum betas nesterov ns_coefficients eps ns_steps adjust_lr_fn",
+    "muon": "Muon weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
     "nadam": "NAdam betas eps weight_decay momentum_decay decoupled_weight_decay",
     "radam": "RAdam betas eps weight_decay decoupled_weight_decay",
     "rmsprop": "RMSprop alpha eps weight_decay momentum centered",

@@ -167,7 +167,12 @@ def test_what_cannot_work_is_refused(settings, message):
 
 @pytest.mark.parametrize("strategy", ["lookahead", "greedy"])
 def test_a_run_that_never_beats_its_start_returns_it_and_says_so_first(strategy):
-    model = search(epochs=8, output="good").model
+    model, (_, valid) = mlp(), loaders()
+    fitting = torch.optim.Adam(model.parameters(), 0.01)
+    for x, y in valid * 60:
+        fitting.zero_grad()
+        LOSS(model(x), y).backward()
+        fitting.step()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     result = search(model, optimizer, loaders(flipped=1), epochs=3, strategy=strategy)
     assert same_weights(result.state_dict(), model.state_dict())
