@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from lrsearch.controller.noise import paired_noise
 from lrsearch.controller.rate_race import RateRace
 from lrsearch.controller.round_state import RoundState, Verdict
 from lrsearch.controller.selection import Standing
@@ -42,8 +41,7 @@ class OptimizerRace:
         best = min(rivals, key=lambda standing: scores[standing.branch.id])
         listing = ", ".join(f"{s.branch.values[OPTIMIZER]} {s.score:.4g}" for s in entrants)
         if own:
-            is_loss = round.plan.ranking.objective.monitor == "valid_loss"
-            noise = paired_noise(own.batch_losses, best.batch_losses) if is_loss else 0.0
+            noise = round.plan.ranking.noise(own, best)
             if scores[own.branch.id] - scores[best.branch.id] <= 2 * noise:
                 return replace(verdict, reason=f"{listing}; {verdict.reason}")
         name = best.branch.values[OPTIMIZER]

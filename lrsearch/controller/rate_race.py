@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lrsearch.controller.noise import paired_noise, standard_error
+from lrsearch.controller.noise import standard_error
 from lrsearch.controller.overfitting import GAP_WEIGHT, gap
 from lrsearch.controller.parabola import lowest_point
 from lrsearch.controller.round_state import RoundState, Verdict
@@ -65,7 +65,9 @@ class RateRace:
         if tried[0] < rate < tried[-1]:
             return []
         if len(tried) >= self.width and others:
-            is_near_tie = measure(others[0]) - measure(best) <= _noise(round, best, others[0])
+            is_near_tie = measure(others[0]) - measure(best) <= round.plan.ranking.noise(
+                best, others[0]
+            )
             bottom = lowest_point(_by_rate(round, measure))
             if is_near_tie or rate / math.sqrt(_RATIO) < bottom < rate * math.sqrt(_RATIO):
                 return []
@@ -159,18 +161,13 @@ def _by_rate(round: RoundState, measure: Measure) -> dict[float, float]:
     return {standing.branch.lr: measure(standing) for standing in round.finishers.values()}
 
 
-def _noise(round: RoundState, one: Standing, other: Standing) -> float:
-    is_loss = round.plan.ranking.objective.monitor == "valid_loss"
-    return paired_noise(one.batch_losses, other.batch_losses) if is_loss else 0.0
-
-
 def _is_stalled(round: RoundState) -> bool:
     """Whether no branch is better than the starting weights by more than chance."""
     if (start := round.starting_point()) is None:
         return False
     measure = _measure(round)
     return all(
-        measure(start) - measure(standing) <= 2 * _noise(round, start, standing)
+        measure(start) - measure(standing) <= 2 * round.plan.ranking.noise(start, standing)
         for standing in round.finishers.values()
     )
 

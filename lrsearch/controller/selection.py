@@ -85,6 +85,11 @@ class Ranking:
             return ordered, f"the higher {bolder} in a near-tie: {scores}"
         return ordered, f"the best {name}: {winner.score:.4g} against {ordered[1].score:.4g}"
 
+    def noise(self, one: Standing, other: Standing) -> float:
+        """The standard error of the gap between two scores. It is known only for the loss."""
+        is_loss = self.objective.monitor == "valid_loss"
+        return paired_noise(one.batch_losses, other.batch_losses) if is_loss else 0.0
+
     def _credit_for_decay(self, standings: Sequence[Standing], left: float) -> dict[int, float]:
         """Weight decay, too, costs at once and pays later: each doubling is worth some ties."""
         decays = {s.branch.id: _decay(s.branch) for s in standings}
@@ -124,8 +129,7 @@ class NoiseAwareRanking(Ranking):
         return other.score != leader.score
 
     def _tie(self, leader: Standing, other: Standing) -> float:
-        is_loss = self.objective.monitor == "valid_loss"
-        noise = paired_noise(leader.batch_losses, other.batch_losses) if is_loss else 0.0
+        noise = self.noise(leader, other)
         before = leader.score if self.before is None else self.before
         return noise + self.tie * max(0.0, self.objective.badness(before) - self._badness(leader))
 
