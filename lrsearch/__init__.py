@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from lrsearch.adapters.huggingface import from_trainer as from_trainer
+    from lrsearch.adapters.lightning import from_lightning as from_lightning
     from lrsearch.api.comparing import compare as compare
+    from lrsearch.api.extending import extend as extend
     from lrsearch.api.predicting import predict as predict
     from lrsearch.api.profiling import profile as profile
     from lrsearch.api.replaying import find_lr as find_lr
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from lrsearch.api.searching import run as run
     from lrsearch.api.searching import search as search
     from lrsearch.api.testing import test as test
+    from lrsearch.api.verifying import verify as verify
     from lrsearch.core.errors import InputError as InputError
     from lrsearch.core.errors import RunError as RunError
     from lrsearch.core.schedule import Schedule as Schedule
@@ -25,6 +29,10 @@ if TYPE_CHECKING:
 
 # Names are imported when first used, since torch alone takes seconds.
 _HOMES = {
+    "adapters.huggingface": ("from_trainer",),
+    "adapters.lightning": ("from_lightning",),
+    "api.extending": ("extend",),
+    "api.verifying": ("verify",),
     "core.schedule": ("Schedule",),
     "api.comparing": ("compare",),
     "api.predicting": ("predict",),

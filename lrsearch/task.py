@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import nn
@@ -48,12 +48,32 @@ class Task:
     about: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Scheduler:
+    """A framework's own scheduler. A search sets it aside, and `verify` trains with it.
+
+    Args:
+        description: What the user is told that it is, such as "a linear decay".
+        make: `make(optimizer, updates)` gives the scheduler, for a run of so many optimizer steps.
+        every: It is stepped after so many of the `interval`.
+        monitor: The history column whose value its `step` takes, if it watches for a plateau.
+    """
+
+    description: str
+    make: Callable[[Optimizer, int], Any]
+    interval: Literal["step", "epoch"] = "step"
+    every: int = 1
+    monitor: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class PreparedTask(Task):
     """A task that lrsearch has built or copied, with what lrsearch itself needs to know of it.
 
     Args:
         notes: Sentences about the task that the user is shown before training.
+        settings: Values of the study's `TASK_KEYS`, which apply unless the study has its own.
+        schedulers: Those of the framework that the task was taken from.
         ignore_index: The target that metrics leave out, where the loss does not name it.
         data_digest: A checksum of built-in data, so that a resume notices other data.
         head: The names of a built-in model's last layers.
@@ -61,6 +81,8 @@ class PreparedTask(Task):
     """
 
     notes: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    schedulers: tuple[Scheduler, ...] = ()
     ignore_index: int | None = None
     data_digest: str | None = None
     head: tuple[str, ...] = ()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.config.resolved import needs_python
 from lrsearch.config.search import without_search
 from lrsearch.config.source import StudySource
+from lrsearch.config.study import TASK_KEYS
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import InputError
 from lrsearch.store.reader import StoredRun
@@ -35,7 +36,8 @@ class OpenedRun:
     def source_to_rerun(self, task: Any = None) -> StudySource:
         """The run's study, to be run again: on this machine, without its search and trackers."""
         if self.source:
-            data, base = dict(self.source.data), self.source.base
+            brought = {key: self.stored.study[key] for key in TASK_KEYS}
+            data, base = brought | dict(self.source.data), self.source.base
             space = self.source.validate().search.space
         else:
             data, base = dict(self.stored.study), self._study_dir()

@@ -49,6 +49,5 @@ def job_of(result: Result, weights: str, task: Any, settings: dict[str, Any]) ->
     run = opened(result)
     source = run.source_to_rerun(task).with_keywords({"checkpoint": None} | settings)
     arguments, info = root_arguments(run.stored.values_of(weights)), run.stored.info
-    study = source.validate()
-    with open_job(study, source.base, arguments, fold=info.fold, earlier=info, trains=False) as job:
+    with open_job(source, arguments, fold=info.fold, earlier=info, trains=False) as job:
         yield job

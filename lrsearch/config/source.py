@@ -11,17 +11,21 @@ from pydantic import ValidationError
 from lrsearch.config import yaml
 from lrsearch.config.base import faults_of
 from lrsearch.config.data import DataSettings
-from lrsearch.config.study import Study, with_keywords
+from lrsearch.config.study import AWAITS_TASK, Study, with_keywords
 from lrsearch.core.errors import Fault, InputError, Key, StudyError
 
 
 @dataclass(frozen=True)
 class StudySource:
-    """A study as it was written. Its relative paths start at `base`."""
+    """A study as it was written. Its relative paths start at `base`.
+
+    `awaits_task` says that the task, which may bring settings of its own, has not been made yet.
+    """
 
     data: Mapping[str, Any]
     base: Path
     places: Mapping[Key, str] = field(default_factory=dict)
+    awaits_task: bool = True
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -51,10 +55,20 @@ class StudySource:
             places = {k: v for k, v in places.items() if k[: len(key)] != key} | {key: "--set"}
         return replace(self, data=data, places=places)
 
+    def with_defaults(self, settings: Mapping[str, Any]) -> Self:
+        """Take the settings that the task brings, wherever the study has none."""
+        own = self.data.keys() - {"epochs"}
+        if "monitor" in own:
+            own.add("direction")
+        if self.validate().has_length:
+            own.add("epochs")
+        taken = {key: value for key, value in settings.items() if key not in own}
+        return replace(self, data={**self.data, **taken}, awaits_task=False)
+
     def validate(self) -> Study:
         with self.locating():
             try:
-                study = Study.model_validate(self.data)
+                study = Study.model_validate(self.data, context=self.awaits_task and AWAITS_TASK)
             except ValidationError as error:
                 raise StudyError(*faults_of(error)) from None
             if study.data and not study.folds and self._asks_for_no_validation():

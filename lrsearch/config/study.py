@@ -4,7 +4,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
 
 from lrsearch.config.base import (
     Count,
@@ -27,6 +34,13 @@ METRICS = (
     *("accuracy", "f1", "precision", "recall", "auroc", "iou", "mae", "mse", "rmse", "r2"),
     *(f"top{k}_accuracy" for k in (2, 3, 5, 10)),
 )
+TASK_KEYS = (
+    *("epochs", "seed", "steps_per_epoch", "valid_steps", "validate_every", "accumulate"),
+    *("clip_norm", "clip_value", "precision", "deterministic", "monitor", "direction"),
+)
+"""The keys that a task may bring values for, as one that was taken from a framework does."""
+AWAITS_TASK = "awaits_task"
+"""The context of a validation before the task is made, which may yet bring `epochs`."""
 
 
 def _named_metrics(value: Any) -> Any:
@@ -150,8 +164,13 @@ class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettin
     def suggestions(cls) -> Iterable[str]:
         return [*cls.model_fields, *(f"search.{key}" for key in SearchSettings.model_fields)]
 
+    @property
+    def has_length(self) -> bool:
+        """Whether it says how long to train: by `epochs`, or by a budget in their place."""
+        return bool(self.epochs) or isinstance(self.search.budget, str)
+
     @model_validator(mode="after")
-    def _parts_fit_together(self) -> Self:
+    def _parts_fit_together(self, info: ValidationInfo) -> Self:
         faults = self.builtin_faults(has_task=self.task is not None)
         if self.search.score == "ema" and not self.ema:
             faults.append(Fault(("search", "score"), "needs a moving average: set ema"))
@@ -170,6 +189,8 @@ class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettin
             ]
         if faults:
             raise invalid(*faults)
+        if not self.has_length and self.task is not None and info.context == AWAITS_TASK:
+            return self
         return self.model_copy(update={"search": self.search.for_a_run_of(self.epochs)})
 
 

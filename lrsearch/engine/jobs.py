@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lrsearch.config import imports
+from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.records import Choice, RunInfo, Values
@@ -17,6 +18,7 @@ from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT
 from lrsearch.engine.envelopes import build_envelope
 from lrsearch.engine.objectives import Columns, find_columns
 from lrsearch.engine.tasks import TaskMaker
+from lrsearch.task import PreparedTask, Task
 from lrsearch.training import inspection, runtime, tuning
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
@@ -43,8 +45,7 @@ class OpenJob:
 
 @contextmanager
 def open_job(
-    study: Study,
-    base: Path,
+    source: StudySource,
     arguments: Values,
     *,
     fold: int | None = None,
@@ -62,25 +63,27 @@ def open_job(
         width: About how many branches will train at once.
         trains: False skips the check before training, for a job that only evaluates.
     """
+    study, base = source.validate(), source.base
     with imports.scope(), preserved_randomness(), ExitStack() as stack:
         wanted = study.devices[0] if study.devices else study.device
-        choice, maker = runtime.choose_device(wanted), TaskMaker.of(study, base, fold, earlier)
-        original = maker.original(arguments)
+        choice = runtime.choose_device(wanted)
+        maker, original = _made(TaskMaker.of(study, base, fold, earlier), source, arguments)
+        study = maker.study
         choice = runtime.device_for(original.model, choice, wanted)
         stack.enter_context(preserved_device_randomness(device := torch.device(choice.value)))
         task = maker.copy_of(original)
         task.model.cpu()  # it is only copied from, so it takes no room on the device
 
-        source = stack.enter_context(
+        batch_source = stack.enter_context(
             closing(BatchSource(task, study.seed, device, study.valid_steps))
         )
         batches = {
-            "training": source.opening(1)[0],
-            "validation": cloned(source.first_validation()),
+            "training": batch_source.opening(1)[0],
+            "validation": cloned(batch_source.first_validation()),
         }
-        steps = study.steps_per_epoch or source.count_training()
+        steps = study.steps_per_epoch or batch_source.count_training()
         if earlier and not study.steps_per_epoch:
-            steps = source.keep_lengths(earlier.fingerprint.get("data", {}), steps)
+            steps = batch_source.keep_lengths(earlier.fingerprint.get("data", {}), steps)
         rate = next(rate for rate in own_rates(task.optimizer) if rate)
         epochs = study.epochs or math.ceil(study.search.budget_epochs or 1)
         own = build_envelope(study.search.envelope, epochs, steps, rate, base)
@@ -96,12 +99,12 @@ def open_job(
             applies=_applies(study, base),
         )
         inspection.materialize(job, batches["validation"])
-        with explaining_a_lack_of_memory(job, source), undoing_trials(original) as rollback:
+        with explaining_a_lack_of_memory(job, batch_source), undoing_trials(original) as rollback:
             if trains:
                 job.findings.needs_closure = inspection.needs_closure(job, batches["training"])
                 check_batch(job, batches["training"], "train", 0)
             kept = earlier.choices if earlier else {}
-            job, choices = tuning.tune(job, source, choice, width, kept)
+            job, choices = tuning.tune(job, batch_source, choice, width, kept)
             stack.enter_context(runtime.configured(job.runtime, study.deterministic))
             if trains:
                 self_check(original, job, batches["training"], rollback)
@@ -110,10 +113,19 @@ def open_job(
                 check_batch(job, batches["validation"], "valid", 0)
             # Under `optimizer: auto`, the variants have the same weights.
             alike = {OPTIMIZER_ARGUMENT} if task.chooses_optimizer else set()
-            frozen = inspection.frozen_parameters(job, source, bool(arguments.keys() - alike))
+            frozen = inspection.frozen_parameters(job, batch_source, bool(arguments.keys() - alike))
         batches = copied_to(batches, torch.device("cpu"))
         del original, rollback  # a factory's model would stay in memory for the whole run
-        yield OpenJob(replace(job, frozen=frozen), source, choices, columns, batches)
+        yield OpenJob(replace(job, frozen=frozen), batch_source, choices, columns, batches)
+
+
+def _made(maker: TaskMaker, source: StudySource, arguments: Values) -> tuple[TaskMaker, Task]:
+    """The task, and its maker under the study as the task's own settings complete it."""
+    task, seed = maker.original(arguments), maker.study.seed
+    settings = task.settings if isinstance(task, PreparedTask) else {}
+    maker = replace(maker, study=source.with_defaults(settings).validate())
+    # A stored study names the task's seed, so this is how every later call will make the task.
+    return maker, task if maker.study.seed == seed else maker.original(arguments)
 
 
 def _applies(study: Study, base: Path) -> dict[str, Any]:

@@ -87,8 +87,7 @@ def prepare(
             first = recipe.segments[0].values
             roots = [{name: first[name] for name in first if name.startswith(ROOT_PREFIX)}]
         with open_job(
-            study,
-            base,
+            source,
             root_arguments(roots[0]),
             fold=fold,
             earlier=earlier,
@@ -96,6 +95,8 @@ def prepare(
             width=_width(strategy),
         ) as opened:
             job, batch_source, task = opened.job, opened.batch_source, opened.job.task
+            study = job.study  # with the settings that the task has brought
+            strategy = replace(strategy, settings=study.search)
             objectives = objectives_for(study, opened.columns)
             added = added_dimensions(task, strategy, follows_a_schedule=bool(recipe))
             parts = build_parts(strategy, objectives["best"], base, added)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from lrsearch.child_process import IsolatedFunction
 from lrsearch.config.resolved import differences, redact, resolved
 from lrsearch.config.secrets import describe
-from lrsearch.config.study import Study
+from lrsearch.config.study import TASK_KEYS, Study
 from lrsearch.core.errors import InputError
 from lrsearch.core.trackers import Alive
 from lrsearch.store import files, layout
@@ -82,7 +82,9 @@ def _is_ahead(there: StoredRun, here: StoredRun | None, study: Study, resume: bo
     if here:
         theirs, ours = ((progress_of(r), r.progress.status == "finished") for r in (there, here))
         return theirs > ours
-    wanted = resolved(study) | {"epochs": there.study.get("epochs")}
+    # A run can be made longer, and a task that has not been made yet may bring settings.
+    unknown = set(TASK_KEYS) - study.model_fields_set if study.task is not None else set()
+    wanted = resolved(study) | {key: there.study.get(key) for key in {"epochs", *unknown}}
     if difference := next(differences(there.study, wanted), None):
         raise OccupiedError(f"it holds a different run ({difference})")
     return True
