@@ -27,12 +27,17 @@ from lrsearch.training.state import modules_in_eval, named_parameters, set_mode,
 from lrsearch.training.trials import dry_run, scratch_replica, simplified
 
 _IMPLEMENTATION_FLAGS = ("fused", "foreach", "capturable", "differentiable")
+_ADAPTERS = {("transformers", "Trainer"): "from_trainer(trainer)"} | {
+    (package, name): "from_lightning(module, datamodule)"
+    for package in ("lightning", "pytorch_lightning")
+    for name in ("LightningModule", "Trainer")
+}
 
 
 def check_task(task: Any) -> Task:
     """Refuse a task whose parts are of the wrong type, or do not belong together."""
     if not isinstance(task, Task):
-        raise InputError(f"The task function should return a lrsearch.Task, not {_kind(task)}.")
+        raise InputError(not_a_task(task))
     if not isinstance(task.model, nn.Module):
         raise InputError(f"The model should be a torch.nn.Module, not {_kind(task.model)}.")
     if not isinstance(task.optimizer, Optimizer):
@@ -57,6 +62,16 @@ def check_task(task: Any) -> Task:
         )
     own_rates(task.optimizer)
     return task
+
+
+def not_a_task(value: Any) -> str:
+    """What to tell somebody who gave this in place of a task."""
+    message = f"The task should be a lrsearch.Task, not {_kind(value)}."
+    for part in value if isinstance(value, tuple) else [value]:
+        for kind in type(part).__mro__:
+            if call := _ADAPTERS.get((kind.__module__.partition(".")[0], kind.__name__)):
+                return f"{message} Make one with lrsearch.{call}."
+    return message
 
 
 def _kind(value: Any) -> str:
