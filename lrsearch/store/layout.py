@@ -33,6 +33,8 @@ BEST = "best.pt"
 AVERAGE = "average.pt"
 CHECKPOINTS = "checkpoints"
 INITIAL = "initial.pt"
+VERIFICATION = "verification"
+VERIFICATION_RECORD = "result.json"
 
 OWN_NAMES = (FOLDS, STUDY, ENVIRONMENT, STATUS, ROUNDS, OPEN_ROUND, LOG, JOURNAL, BEST, AVERAGE)
 TEMPORARY = ".lrsearch-tmp"
