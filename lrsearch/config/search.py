@@ -145,6 +145,8 @@ class SearchSettings(Settings):
     """How many branches of a round are forked from."""
     schedule: Any = None
     """For `fixed`: a schedule to follow, or the path of its JSON file."""
+    all_data: bool | None = None
+    """For `fixed`: train on the validation data too, and validate nothing."""
 
     pruner: Annotated[Any, spec_or_object(PRUNERS), Field(validate_default=True)] = "auto"
     rungs: Annotated[tuple[Fraction, ...], Field(max_length=100), BeforeValidator(as_list)] = ()
@@ -228,6 +230,8 @@ class SearchSettings(Settings):
             faults += [Fault((key,), message) for key in _FORKING if getattr(self, key)]
         if self.strategy != "fixed" and self.schedule is not None:
             faults.append(Fault(("schedule",), "needs strategy: fixed"))
+        if self.all_data and self.schedule is None:
+            faults.append(Fault(("all_data",), "needs a schedule to follow: use replay --all-data"))
         if self.gammas and "lr" in self.dimensions:
             faults.append(Fault(("gammas",), "and space.lr both say how the rate moves; keep one"))
         if self.proposer and self.sampler:

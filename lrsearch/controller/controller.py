@@ -222,7 +222,8 @@ class Controller:
         return self._plan(self._schedule.points(start, end), ForkScript([candidate], reason))
 
     def _follow(self, recipe: Recipe) -> Plan | None:
-        if self.history.trained == len(recipe.segments):
+        is_stopped = any(round.stop for round in self.history.rounds[-1:])
+        if is_stopped or self.history.trained == len(recipe.segments):
             return None
         segment = recipe.segments[self.history.trained]
         points = self._schedule.points(segment.start, segment.end)

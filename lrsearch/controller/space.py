@@ -11,7 +11,7 @@ from lrsearch.config.search import SearchSettings
 from lrsearch.config.space import Dimension, check_width, tidy
 from lrsearch.core.envelope import Ramp
 from lrsearch.core.errors import StudyError
-from lrsearch.core.records import ROOT_PREFIX, Values
+from lrsearch.core.records import Values, is_root
 
 _UNDER_ONE = ("momentum", "beta1", "beta2", "alpha", "rho", "p", "dropout", "label_smoothing")
 _TINY = 1e-12
@@ -66,7 +66,7 @@ class Space:
     @property
     def movable(self) -> list[str]:
         """The dimensions that can change in mid-run."""
-        return [name for name in self.dimensions if not name.startswith(ROOT_PREFIX)]
+        return [name for name in self.dimensions if not is_root(name)]
 
     def roots(self) -> list[Values]:
         """Each combination of the task factory's arguments: three points stand for a range."""
@@ -118,7 +118,7 @@ class Space:
         """A candidate with these changes, as far as bounds and the parent's architecture allow."""
         values = dict(parent.values)
         for name, value in changes.items():
-            if parent.id is None or not name.startswith(ROOT_PREFIX):
+            if parent.id is None or not is_root(name):
                 values[name] = self._clamp(name, plain(value))
         gamma = values["lr"] / (parent.trained_at or parent.values["lr"])
         return Candidate(parent.id, values, float(f"{gamma:.10g}"))

@@ -1,5 +1,6 @@
 """What a search decides and measures. These records are the run folder's format."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,7 +22,7 @@ Status = Literal["running", "finished", "interrupted", "failed"]
 ROOT_PREFIX = "task."
 """Values named so are arguments of the task factory, which cannot change in mid-run."""
 
-OPTIMIZER = f"{ROOT_PREFIX}optimizer.name"
+OPTIMIZER = "optimizer.name"
 """Under `optimizer: auto`, each optimizer is a variant of the task, named by this value."""
 AUTO_MOMENTUM = 0.9
 """That of the SGD among them."""
@@ -30,8 +31,22 @@ RULES = 2
 """The version of the rules by which a search decides. Each run records its own."""
 
 
+def is_root(name: str, root_keys: Collection[str] = ()) -> bool:
+    """Whether a value is chosen at the root, since it cannot change in mid-run.
+
+    Some names say so themselves. Whether `model.width` does depends on the model, so each run
+    records its `root_keys`.
+    """
+    return name in root_keys or name == OPTIMIZER or name.startswith(ROOT_PREFIX)
+
+
+def variant_of(values: Values, root_keys: Collection[str]) -> Values:
+    """Those of a branch's values that say which variant of the task it trains."""
+    return {name: values[name] for name in sorted(values) if is_root(name, root_keys)}
+
+
 def root_arguments(values: Values) -> Values:
-    return {k.removeprefix(ROOT_PREFIX): v for k, v in values.items() if k.startswith(ROOT_PREFIX)}
+    return variant_of(values, ())
 
 
 @dataclass(frozen=True)
@@ -202,6 +217,18 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """One combination of the values that are searched at the root.
+
+    `about` holds the entries of its task's `about` that differ from the first variant's.
+    """
+
+    values: Values
+    steps_per_epoch: int
+    about: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class RunInfo:
     """What is known of a run before its first step.
 
@@ -229,3 +256,22 @@ class RunInfo:
     timing: Timing | None = None
     is_open_ended: bool = False
     """Whether the run has a budget in place of `epochs`. Its `clock` is then only a limit."""
+    root_keys: tuple[str, ...] = ()
+    variants: tuple[Variant, ...] = ()
+    """If their batch sizes differ, `clock` and all records count in steps of the smallest."""
+
+    def variant_of(self, values: Values) -> Values:
+        return variant_of(values, self.root_keys)
+
+    def steps_per_epoch_of(self, values: Values) -> int:
+        """The batches in an epoch of a branch with these values."""
+        return self._variant(values).steps_per_epoch
+
+    def about_of(self, values: Values) -> dict[str, Any]:
+        """`Task.about` for a branch with these values."""
+        return self.about | self._variant(values).about
+
+    def _variant(self, values: Values) -> Variant:
+        own = self.variant_of(values)
+        usual = Variant(own, self.clock.steps_per_epoch)
+        return next((each for each in self.variants if each.values == own), usual)

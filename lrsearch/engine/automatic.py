@@ -10,14 +10,14 @@ from lrsearch.config.space import Dimension
 from lrsearch.config.study import Study
 from lrsearch.controller.strategies import Strategy
 from lrsearch.core.errors import InputError
-from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER, ROOT_PREFIX
+from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.muon import Muon, muon_groups
 from lrsearch.training.natural_groups import decays_by_itself, embedding_factor, is_pretrained
 
 T = TypeVar("T", bound=Task)
 
-OPTIMIZER_ARGUMENT = OPTIMIZER.removeprefix(ROOT_PREFIX)
+OPTIMIZER_ARGUMENT = OPTIMIZER
 _GROUP_GAMMAS = {"embeddings": (3.0, 1 / 3), "lower": (0.3, 3.0), "head": (2.5, 0.4)}
 """The likelier direction comes first. Embeddings are rarely visited, and a pretrained model's lower
 layers have the least to learn."""

@@ -22,11 +22,11 @@ from lrsearch.controller.strategies import Strategy, strategy_for
 from lrsearch.core.errors import Fault, InputError, StudyError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import (
-    ROOT_PREFIX,
     RULES,
     Objective,
     RunInfo,
     Values,
+    is_root,
     root_arguments,
 )
 from lrsearch.core.schedule import Schedule, parse_recipe
@@ -85,7 +85,7 @@ def prepare(
         recipe, roots = _recipe(study, base), space.roots()
         if recipe:
             first = recipe.segments[0].values
-            roots = [{name: first[name] for name in first if name.startswith(ROOT_PREFIX)}]
+            roots = [root_arguments(first)]
         with open_job(
             source,
             root_arguments(roots[0]),
@@ -199,7 +199,7 @@ def _own_values(setter: HyperparameterSetter, names: Any) -> Values:
     """The task's value for each name. All names that it does not have are refused at once."""
     values: Values = {}
     faults: list[Fault] = []
-    for name in (name for name in names if not name.startswith(ROOT_PREFIX)):
+    for name in (name for name in names if not is_root(name)):
         try:
             values[name] = setter.own_value(name)
         except StudyError as error:

@@ -6,15 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from lrsearch.config import imports
 from lrsearch.config.base import Spec
 from lrsearch.config.study import Study
-from lrsearch.core.errors import StudyError
+from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import ROOT_PREFIX, RunInfo, Values
 from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT, wants_a_choice, with_optimizer
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
-from lrsearch.training.inspection import check_task
+from lrsearch.training.inspection import check_task, not_a_task
 from lrsearch.training.natural_groups import split_groups
 from lrsearch.training.randomness import seeded_for_construction
 from lrsearch.training.state import LOSS_PREFIX, modules_in_eval
@@ -40,11 +42,18 @@ class TaskMaker:
     def __call__(self, arguments: Values) -> PreparedTask:
         return self.copy_of(self.original(arguments))
 
-    def original(self, arguments: Values) -> Task:
-        """The task with the study's steps and callbacks. These may be the caller's own objects."""
+    def original(self, arguments: Values, seed: int | None = None) -> Task:
+        """The task with the study's steps and callbacks. These may be the caller's own objects.
+
+        Another `seed` draws other initial weights, and leaves the split of built-in data as it is.
+        """
         study = self.study
-        own = {name: value for name, value in arguments.items() if name != OPTIMIZER_ARGUMENT}
-        with seeded_for_construction(study.seed, on_gpus=study.device != "cpu"):
+        own = {
+            n.removeprefix(ROOT_PREFIX): v for n, v in arguments.items() if n != OPTIMIZER_ARGUMENT
+        }
+        with seeded_for_construction(
+            study.seed if seed is None else seed, on_gpus=study.device != "cpu"
+        ):
             task = self._made(own)
         if wants_a_choice(task, study):
             task = replace(_as_prepared(task), chooses_optimizer=True)
@@ -106,8 +115,8 @@ class TaskMaker:
             return build_task(self.study, self.base, self.fold, recorded)
         if isinstance(self.factory, Task):
             return self.factory
-        if not callable(self.factory):
-            raise StudyError.at(("task",), "should be a function that returns a lrsearch.Task")
+        if not callable(self.factory) or isinstance(self.factory, nn.Module):
+            raise InputError(not_a_task(self.factory))
         given = self.study.task.arguments if isinstance(self.study.task, Spec) else {}
         folded = {} if self.fold is None else {"fold": self.fold}
         try:

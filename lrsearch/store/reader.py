@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, did_you_mean
+from lrsearch.core.lineage import Recipe, recipe_of
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import CheckpointRef, Round, RunInfo, Values
 from lrsearch.store import files, layout
@@ -113,6 +114,13 @@ class StoredRun:
         ramps = (outcome.branch.ramp for outcome in trained[-1].outcomes)
         end = max(trained[-1].end, *(ramp.end for ramp in ramps if ramp), 1)
         return replace(self.info.clock, epochs=self.info.clock.epoch_of(end))
+
+    def recipe(self, mark: CheckpointRef | None = None) -> Recipe:
+        """How the weights at `mark`, or else the last winner's, were trained, in their steps."""
+        recipe = recipe_of(self.clock, self.rounds, mark)
+        values = recipe.segments[0].values if recipe.segments else self.info.start
+        steps = self.info.steps_per_epoch_of(values)
+        return recipe.stretched(replace(self.clock, steps_per_epoch=steps))
 
     @cached_property
     def rounds(self) -> tuple[Round, ...]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lrsearch.core.errors import InputError, StudyError, did_you_mean
-from lrsearch.core.records import ROOT_PREFIX, Values
+from lrsearch.core.records import Values, is_root
 from lrsearch.task import BranchState
 
 Apply = Callable[[BranchState, Any], None]
@@ -60,7 +60,7 @@ class HyperparameterSetter:
         return self._accessor(name).own
 
     def apply(self, state: BranchState, values: Values) -> None:
-        named = {name: self._accessor(name) for name in values if not name.startswith(ROOT_PREFIX)}
+        named = {name: self._accessor(name) for name in values if not is_root(name)}
         for name, accessor in self._accessors.items():
             if name not in named:
                 accessor.reset(state)

@@ -60,9 +60,9 @@ def test_a_budget_in_epochs_is_a_ceiling_and_ends_with_the_decay():
 
 def test_the_winning_optimizer_is_returned_loaded_and_replayed():
     result = search(epochs=8)
-    assert set(result.branches["task.optimizer.name"]) == {"muon", "adamw", "sgd"}
+    assert set(result.branches["optimizer.name"]) == {"muon", "adamw", "sgd"}
     kinds = {"muon": Muon, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
-    winner = kinds[result.summary["last_values"]["task.optimizer.name"]]
+    winner = kinds[result.summary["last_values"]["optimizer.name"]]
     task = lrsearch.Task(mlp(), "auto", LOSS, *loaders())
     for each in (result, lrsearch.load("run", task=task)):
         assert type(each.optimizer) is winner
