@@ -6,6 +6,8 @@ from typing import Literal
 
 Shape = Literal["constant", "linear", "cosine", "polynomial", "step", "wsd", "table"]
 
+_UNDECAYED = 0.8
+
 
 @dataclass(frozen=True)
 class Envelope:
@@ -59,13 +61,19 @@ class Envelope:
 class Ramp:
     """A straight line that replaces the envelope for one branch: a warm-up or a decay.
 
-    It is level before `start` and after `end`.
+    It is level before `start` and after `end`. One that `is_envelope` is no line: it stands for the
+    envelope as it was laid out over `end` steps, before the run was made longer.
     """
 
     start: int
     end: int
     first: float
     last: float
+    is_envelope: bool = False
+
+    @classmethod
+    def envelope_over(cls, steps: int) -> "Ramp":
+        return cls(0, steps, 1.0, 1.0, is_envelope=True)
 
     def at(self, step: int) -> float:
         share = min(1.0, max(0, step - self.start) / max(1, self.end - self.start))
@@ -89,4 +97,10 @@ class Clock:
         return max(1, math.ceil(step / self.steps_per_epoch))
 
     def factor(self, step: int, ramp: Ramp | None = None) -> float:
-        return ramp.at(step) if ramp else self.envelope.at(step, self.total)
+        if ramp and not ramp.is_envelope:
+            return ramp.at(step)
+        return self.envelope.at(step, ramp.end if ramp else self.total)
+
+    def is_undecayed(self, step: int, ramp: Ramp | None, level: float = 1.0) -> bool:
+        """Whether the factor at this step is near enough to `level` to go on at that."""
+        return self.factor(step, ramp) >= _UNDECAYED * level

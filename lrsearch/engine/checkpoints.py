@@ -56,8 +56,10 @@ class CheckpointSelector:
     ) -> list[CheckpointRef]:
         """The best weights of each branch, sorted by loss, which breaks ties of the objective."""
         if label == "best" and (recipe := self.run.recipe):  # a replay keeps its last weights
-            final = [r for r in results if r.step == recipe.segments[-1].end and not r.fault]
-            return [_ref(round, r, recipe.kind, objective.value(r, recipe.kind)) for r in final]
+            end = recipe.segments[-1].end
+            final = (r for r in results if (r.step == end or r.wants_stop) and not r.fault)
+            kinds = ((r, recipe.kind if recipe.kind in r.valid else "raw") for r in final)
+            return [_ref(round, r, kind, objective.value(r, kind)) for r, kind in kinds]
         found = [(r, best) for r in results if (best := objective.best_of(r))]
         is_search = self.run.controller.strategy.start_competes
         if is_search and label:
