@@ -24,11 +24,21 @@ from lrsearch.controller.selection import Ranking
 from lrsearch.controller.space import Candidate, Parent, distinct
 from lrsearch.core.envelope import Clock, Ramp
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER, Kind, Objective, Timing, Values
+from lrsearch.core.records import (
+    AUTO_MOMENTUM,
+    OPTIMIZER,
+    Extension,
+    Kind,
+    Objective,
+    Timing,
+    Values,
+)
 from lrsearch.core.seeds import derive_seed
 
 _COOL_DOWN = 0.1
 """When patience runs out under an envelope, the decay lasts this share of the steps so far."""
+_WARM_UP_AGAIN = 0.05
+"""An extension of a run whose rate has decayed warms up over this share of its steps."""
 
 
 class Controller:
@@ -40,6 +50,7 @@ class Controller:
         recipe: A schedule to follow, in place of a search.
         probe_objective: What probes are judged by; the loss moves before any metric does.
         timing: For a run whose length is a duration.
+        extension: For a run that goes on from a finished one.
         may_screen: Whether branches may be compared on part of the validation data.
     """
 
@@ -54,6 +65,7 @@ class Controller:
         recipe: Recipe | None = None,
         probe_objective: Objective = Objective(),  # noqa: B008 (it is frozen)
         timing: Timing | None = None,
+        extension: Extension | None = None,
         may_screen: bool = False,
     ) -> None:
         self._study, self._settings, self._parts, self._clock = study, study.search, parts, clock
@@ -68,10 +80,10 @@ class Controller:
         )
         # Under skip_after, candidates run in turn, so no rung can halve them.
         rungs = study.search.rungs if parts.pruner and not study.search.skip_after else ()
-        self._budget = budget_for(study, clock, timing, rungs, parts.strategy.beam)
+        self._budget = budget_for(study, clock, timing, rungs, parts.strategy.beam, extension)
         wait = (study.search.patience or math.inf) * clock.steps_per_epoch
         self.history = SearchHistory(
-            Patience(parts.ranking.objective, wait, study.search.min_delta)
+            Patience(parts.ranking.objective, wait, study.search.min_delta), extension
         )
 
     def next_round(self) -> RoundState | None:
@@ -98,6 +110,8 @@ class Controller:
             return None
         if not history.trained:
             return self._fork()
+        if history.starts_an_extension:
+            return self._warm_up_again() or self._fork()
         ramp, stop = history.survivors[0].ramp, history.rounds[-1].stop
         if ramp and not ramp.last and ramp.end <= history.step:  # the rate has decayed to zero
             return None
@@ -138,7 +152,7 @@ class Controller:
     def _fork(self) -> Plan:
         history, parts, start = self.history, self._parts, self.history.step
         strategy, parents = parts.strategy, self._parents()
-        if history.trained and (changes := history.rounds[-1].next_values):
+        if history.trained and (changes := history.tip.next_values):
             parents[0] = Parent(parents[0].id, parents[0].values | changes, parents[0].values["lr"])
         planner = RoundPlanner(self._study, self._clock, self._budget, history)
         at = ForkPoint(
@@ -221,8 +235,19 @@ class Controller:
         reason = "the monitor has stopped improving, so the run ends with a short decay"
         return self._plan(self._schedule.points(start, end), ForkScript([candidate], reason))
 
+    def _warm_up_again(self) -> Plan | None:
+        """Raise the rate from where the finished run left it to the longer run's envelope."""
+        clock, start, winner = self._clock, self.history.step, self.history.survivors[0]
+        end = start + max(1, round((self._total - start) * _WARM_UP_AGAIN))
+        if clock.is_undecayed(start, winner.ramp, clock.factor(end)):
+            return None
+        ramp = Ramp(start - 1, end - 1, clock.factor(start, winner.ramp), clock.factor(end))
+        candidate = Candidate(winner.id, winner.values | self.history.tip.next_values, ramp=ramp)
+        reason = "the run was made longer, so the rate warms up again"
+        return self._plan(self._schedule.points(start, end), ForkScript([candidate], reason))
+
     def _follow(self, recipe: Recipe) -> Plan | None:
-        is_stopped = any(round.stop for round in self.history.rounds[-1:])
+        is_stopped = self.history.rounds and self.history.tip.stop
         if is_stopped or self.history.trained == len(recipe.segments):
             return None
         segment = recipe.segments[self.history.trained]
@@ -262,7 +287,7 @@ class Controller:
         """Where a plain loop would validate too: at the ends of epochs, and of the run."""
         steps = [point.request.until for point in plan.points if plan.phase == "train"]
         every = self._clock.steps_per_epoch * self._study.validate_every
-        is_cool_down = any(round.stop for round in self.history.rounds[-1:])
+        is_cool_down = self.history.rounds and self.history.tip.stop
         end = plan.points[-1].request.until if is_cool_down else plan.total
         return frozenset(step for step in steps if step % every == 0 or step >= end)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from lrsearch.core.records import Branch, EvalResult, Objective, Round, Scores
+from lrsearch.core.records import Branch, EvalResult, Extension, Objective, Round, Scores
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class SearchHistory:
     """Running totals, so that planning a round does not get slower as the run gets longer."""
 
     patience: Patience
+    extension: Extension | None = None
     rounds: list[Round] = field(default_factory=list)
     step: int = 0
     spent: int = 0
@@ -63,11 +64,32 @@ class SearchHistory:
             self.since_fork = 0 if forked else self.since_fork + 1
             self.patience = self.patience.after(round.readings)
             self.is_rate_open = round.is_open if forked else self.is_rate_open
-            own = [r for r in round.readings if r.branch == round.survivors[0]]
-            # If it was scored on part of the data and on all, later rounds compare with the part.
-            last = next(r for r in own if r.step == own[-1].step and (r.partial or r is own[-1]))
-            self.raw_scores = last.columns("raw")
-            self.lineage_scores.append(last.columns(next(reversed(last.valid), "raw")))
+            self._note_scores(round)
+        if self.extension and self.starts_an_extension:
+            # The search starts afresh from there, and the finished run is no part of its budget.
+            self.step = self.spent = self.extension.step
+            self.forks, self.is_rate_open, self.lineage_scores = 0, True, []
+            self.patience = replace(self.patience, step=self.step)
+            self._note_scores(self.tip)
+
+    def _note_scores(self, round: Round) -> None:
+        own = [r for r in round.readings if r.branch == round.survivors[0]]
+        # If it was scored on part of the data and on all, later rounds compare with the part.
+        last = next(r for r in own if r.step == own[-1].step and (r.partial or r is own[-1]))
+        self.raw_scores = last.columns("raw")
+        self.lineage_scores.append(last.columns(next(reversed(last.valid), "raw")))
+
+    @property
+    def starts_an_extension(self) -> bool:
+        return bool(self.extension and len(self.rounds) == self.extension.rounds)
+
+    @property
+    def tip(self) -> Round:
+        """The round that the next one goes on from."""
+        if self.extension and self.starts_an_extension:
+            place = self.rounds[self.extension.after - 1]
+            return replace(place, survivors=place.survivors[:1], stop=None)
+        return self.rounds[-1]
 
     @property
     def start_results(self) -> list[EvalResult]:
@@ -85,5 +107,4 @@ class SearchHistory:
 
     @property
     def survivors(self) -> list[Branch]:
-        last = self.rounds[-1]
-        return [last.outcome(id).branch for id in last.survivors]
+        return [self.tip.outcome(id).branch for id in self.tip.survivors]

@@ -12,7 +12,7 @@ from lrsearch.config.study import Study
 from lrsearch.controller.budget import Budget
 from lrsearch.controller.history import SearchHistory
 from lrsearch.core.envelope import Clock, Ramp
-from lrsearch.core.records import Timing
+from lrsearch.core.records import Extension, Timing
 
 _SEARCH_SHARE = 0.37
 _SEARCHING_UNTIL = 0.25
@@ -77,10 +77,17 @@ class OpenBudget(Budget):
 
 
 def budget_for(
-    study: Study, clock: Clock, timing: Timing | None, rungs: Sequence[float], beam: int
+    study: Study,
+    clock: Clock,
+    timing: Timing | None,
+    rungs: Sequence[float],
+    beam: int,
+    extension: Extension | None = None,
 ) -> Budget:
     settings = study.search
     runs, seconds, epochs = settings.budget_runs, settings.budget_seconds, settings.budget_epochs
+    if runs and extension:  # a "run" is then the steps that it adds
+        runs = 1 + (runs - 1) * (1 - extension.step / clock.total)
     if study.epochs:
         return Budget(clock.total, runs, seconds, rungs, beam)
     if timing and seconds:

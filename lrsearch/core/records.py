@@ -229,6 +229,20 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Extension:
+    """A run that makes a finished one longer.
+
+    `origin` is the uid of that run, whose `rounds` rounds are this one's first. It goes on from the
+    winner of round number `after`, at `step`.
+    """
+
+    origin: str
+    rounds: int
+    after: int
+    step: int
+
+
+@dataclass(frozen=True)
 class RunInfo:
     """What is known of a run before its first step.
 
@@ -254,6 +268,7 @@ class RunInfo:
     created: str = ""
     rules: int = 1
     timing: Timing | None = None
+    extension: Extension | None = None
     is_open_ended: bool = False
     """Whether the run has a budget in place of `epochs`. Its `clock` is then only a limit."""
     root_keys: tuple[str, ...] = ()

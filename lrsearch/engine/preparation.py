@@ -83,6 +83,8 @@ def prepare(
         strategy = strategy_for(study.search, earlier.rules if earlier else RULES)
         space = build_parts(strategy, Objective(), base).space  # its faults are quick to find
         recipe, roots = _recipe(study, base), space.roots()
+        extension = earlier.extension if earlier else None
+        envelope = earlier.clock.envelope if earlier and extension else None
         if recipe:
             first = recipe.segments[0].values
             roots = [root_arguments(first)]
@@ -91,7 +93,7 @@ def prepare(
             root_arguments(roots[0]),
             fold=fold,
             earlier=earlier,
-            envelope=recipe.clock.envelope if recipe else None,
+            envelope=recipe.clock.envelope if recipe else envelope,
             width=_width(strategy),
         ) as opened:
             job, batch_source, task = opened.job, opened.batch_source, opened.job.task
@@ -115,6 +117,7 @@ def prepare(
                 defaults=plain(optimizer_settings(task.optimizer)),
                 recipe=recipe,
                 timing=timing,
+                extension=extension,
                 may_screen=_may_screen(job, batch_source, objectives["best"]),
                 probe_objective=Objective()
                 if "valid_loss" in opened.columns
@@ -142,6 +145,7 @@ def prepare(
                 fold=fold,
                 rules=strategy.rules,
                 timing=timing,
+                extension=extension,
                 is_open_ended=not study.epochs,
                 uid=uuid.uuid4().hex[:8],
                 created=datetime.now().astimezone().isoformat(timespec="seconds"),
