@@ -78,8 +78,13 @@ class Engine:
                         self._observer.round_ended(decided)
                     if probes_only:
                         writer.end(self._progress("interrupted", "only the probes were asked for"))
-                    else:
-                        self._finish(writer, executor)
+                        return
+                    writer.flush()
+                    stored = StoredRun.read(self._folder)
+                    with run.job.stopwatch.on("validation"):
+                        results, average = final_scores(run, stored, executor)
+                call_run_end(run, stored)  # only now is there room for it on the device
+                writer.end(replace(self._ending(stored), results=results), average)
 
     @contextmanager
     def _executor(self) -> Iterator[Executor]:
@@ -125,12 +130,7 @@ class Engine:
         if stored.rounds:
             log.info("Resuming in round %d.", len(rounds) + 1)
 
-    def _finish(self, writer: RunWriter, executor: Executor) -> None:
-        writer.flush()
-        stored = StoredRun.read(self._folder)
-        with self._run.job.stopwatch.on("validation"):
-            results, average = final_scores(self._run, stored, executor)
-        call_run_end(self._run, stored)
+    def _ending(self, stored: StoredRun) -> Progress:
         stop = next((round.stop for round in stored.rounds[-2:] if round.stop), "")
         reason = _ENDINGS.get(
             stop, "all epochs are done" if self._run.study.epochs else "the budget is spent"
@@ -138,8 +138,7 @@ class Engine:
         if (best := stored.marks.get("best")) and not best.step:
             reason = "training never beat the starting weights"
             log.warning("Training never beat the starting weights, so those are the result.")
-        progress = self._progress("finished", reason)
-        writer.end(replace(progress, results=results), average)
+        return self._progress("finished", reason)
 
     @contextmanager
     def _recording_a_stop(self, writer: RunWriter) -> Iterator[None]:
