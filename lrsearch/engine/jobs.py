@@ -14,7 +14,6 @@ from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.records import Choice, RunInfo, Values
-from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT
 from lrsearch.engine.envelopes import build_envelope
 from lrsearch.engine.objectives import Columns, find_columns
 from lrsearch.engine.tasks import TaskMaker
@@ -23,6 +22,7 @@ from lrsearch.training import inspection, runtime, tuning
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.footprint import explaining_a_lack_of_memory
+from lrsearch.training.frozen import frozen_parameters
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.job import Job
 from lrsearch.training.meter import for_metrics
@@ -111,9 +111,11 @@ def open_job(
             job, columns = _with_metrics(job, batches, base)
             if trains:
                 check_batch(job, batches["validation"], "valid", 0)
-            # Under `optimizer: auto`, the variants have the same weights.
-            alike = {OPTIMIZER_ARGUMENT} if task.chooses_optimizer else set()
-            frozen = inspection.frozen_parameters(job, batch_source, bool(arguments.keys() - alike))
+            # A run of the first release resumes as it began: with any of these, it shared nothing.
+            is_whole = (
+                earlier and earlier.rules == 1 and (task.callbacks or job.applies or arguments)
+            )
+            frozen = frozenset() if is_whole else frozen_parameters(job, batch_source)
         batches = copied_to(batches, torch.device("cpu"))
         del original, rollback  # a factory's model would stay in memory for the whole run
         yield OpenJob(replace(job, frozen=frozen), batch_source, choices, columns, batches)

@@ -37,6 +37,7 @@ from lrsearch.engine.timing import clock_for, time_steps
 from lrsearch.task import BranchState, Task
 from lrsearch.training import inspection
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.frozen import frozen_in_all
 from lrsearch.training.hyperparameters import HyperparameterSetter, optimizer_settings
 from lrsearch.training.job import Job
 from lrsearch.training.loaders import length_of
@@ -108,6 +109,9 @@ def prepare(
                 timing = (earlier and earlier.timing) or time_steps(job, batch_source, roots, began)
                 job = replace(job, clock=clock_for(seconds, timing, job.clock))
             starts = [_start(space, job, root, is_first=root is roots[0]) for root in roots]
+            if job.variant:
+                others = map(job.variant, map(root_arguments, roots[1:]))
+                job = replace(job, frozen=frozen_in_all(job, others))
             recipe = recipe and recipe.stretched(job.clock)
             controller = Controller(
                 study,

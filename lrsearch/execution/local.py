@@ -4,15 +4,18 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
+from lrsearch.training.assertions import is_device_lost
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.footprint import does_not_fit, plan_for
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.runner import Runner
+from lrsearch.training.sharing import SharedWeightsChangedError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -56,60 +59,76 @@ class ReplayLog:
 
 
 class LocalExecutor:
-    """A runner with a plan for its memory. If that runs out all the same, the plan is tightened."""
+    """A runner whose branches are trained again if memory runs out or shared weights change."""
 
     def __init__(self, job: Job, batch_source: BatchSource) -> None:
         self._job, self._batch_source = job, batch_source
-        self._runner = Runner(job, batch_source)
-        self._runner.branches.plan = plan_for(job, batch_source)
+        self._runner = self._open_runner()
         self._histories: dict[int, ReplayLog] = {}
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
-        self._retry_on_oom(lambda: self._runner.place(branches, snapshot))
+        self._recovering(lambda: self._runner.place(branches, snapshot), is_checked=False)
         self._histories |= {branch.id: ReplayLog(branch, snapshot) for branch in branches}
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
-        positions = self._retry_on_oom(lambda: self._runner.train(request, limit))
+        positions = self._recovering(lambda: self._runner.train(request, limit), is_checked=False)
         for id, position in positions.items():
             self._histories[id].record_training(request, position)
         return positions
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
-        results = self._retry_on_oom(lambda: self._runner.score(request))
+        results = self._recovering(lambda: self._runner.score(request))
         for id in request.branches:
             self._histories[id].record_scoring(request)
         return results
 
     def snapshot(self, branch: int) -> Snapshot:
         """Its history does not start anew here, or host memory would hold every branch twice."""
-        return self._retry_on_oom(lambda: self._runner.snapshot(branch))
+        return self._recovering(lambda: self._runner.snapshot(branch))
 
     def finalize(self, branch: int) -> Snapshot:
-        snapshot = self._retry_on_oom(lambda: self._runner.finalize(branch))
+        snapshot = self._recovering(lambda: self._runner.finalize(branch))
         return self._histories[branch].restart_from(snapshot)
 
     def export(self, branch: int, kind: Kind) -> Export:
-        return self._retry_on_oom(lambda: self._runner.export(branch, kind))
+        return self._recovering(lambda: self._runner.export(branch, kind))
 
     def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
-        return self._retry_on_oom(lambda: self._runner.evaluate(values, weights, split))
+        action = partial(self._runner.evaluate, values, weights, split)
+        return self._recovering(action, is_checked=False)  # it loads the frozen weights too
 
     def drop(self, branches: Sequence[int]) -> None:
         self._runner.drop(branches)
         for id in branches:
             self._histories.pop(id, None)
 
+    def release_if_idle(self) -> None:
+        """Free the device if no branch is left, so that another runner has room there."""
+        if not self._histories:
+            self._runner.close()
+            release_memory(self._job.runtime.device)
+
     def close(self) -> None:
         self._runner.close()
 
-    def _retry_on_oom(self, action: Callable[[], T]) -> T:
+    def _open_runner(self) -> Runner:
+        runner = Runner(self._job, self._batch_source)
+        runner.branches.plan = plan_for(self._job, self._batch_source)
+        return runner
+
+    def _recovering(self, action: Callable[[], T], is_checked: bool = True) -> T:
+        """The action's result. If it `is_checked`, no change to shared weights has spoilt it."""
         is_lost = False
         while True:
+            cause = None
             try:
-                for history in self._histories.values() if is_lost else ():
-                    self._runner.place([history.branch], history.snapshot)
-                    history.replay(lambda method, *args: getattr(self._runner, method)(*args))
-                return action()
+                return self._attempt(action, is_lost, is_checked)
+            except SharedWeightsChangedError as error:
+                log.info(
+                    "Training changes the frozen %s. So each branch gets its own copy, and is "
+                    "trained again from its last fork.",
+                    str(error),
+                )
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -118,7 +137,24 @@ class LocalExecutor:
             is_lost = True
             self._runner.close()
             release_memory(self._job.runtime.device)
-            self._tighten_the_plan(cause)
+            if cause is not None:
+                self._tighten_the_plan(cause)
+
+    def _attempt(self, action: Callable[[], T], is_lost: bool, is_checked: bool) -> T:
+        runner = self._runner
+        try:
+            for history in self._histories.values() if is_lost else ():
+                runner.place([history.branch], history.snapshot)
+                history.replay(lambda method, *args: getattr(runner, method)(*args))
+            result = action()
+        except Exception as error:
+            is_known = isinstance(error, SharedWeightsChangedError)
+            if not (is_known or is_out_of_memory(error) or is_device_lost(error)):
+                runner.branches.check_shared_weights()  # a sibling may have written NaN to them
+            raise
+        if is_checked:
+            runner.branches.check_shared_weights()
+        return result
 
     def _tighten_the_plan(self, cause: str) -> None:
         job, branches = self._job, self._runner.branches
@@ -130,6 +166,8 @@ class LocalExecutor:
         elif has_a_mean and not plan.mean_on_host:
             branches.plan = replace(plan, live=1, mean_on_host=True)
             log.warning("Out of memory: going on with the mean weights in host memory.")
+        elif branches.shared.stop_sharing_the_copied():
+            log.warning("Out of memory: going on without the originals of unfrozen weights.")
         else:
             raise does_not_fit(job, self._batch_source, cause)
 

@@ -20,15 +20,20 @@ class Average:
 
     is_on_host = False
 
-    def __init__(self, parameters: Mapping[str, Tensor], model: nn.Module | None = None) -> None:
+    def __init__(self, model: nn.Module | None = None) -> None:
         """With a `model`, its running statistics are averaged too."""
-        self._parameters = dict(parameters)
+        self._parameters: dict[str, Tensor] = {}
         modules = {} if model is None else dict(model.named_modules())
         names = () if model is None else running_statistics(model)
         paths = {name: name.rpartition(".") for name in names}
         self._buffers = {name: (modules[owner], own) for name, (owner, _, own) in paths.items()}
         self._values: dict[str, Tensor] = {}
         self.count = 0
+
+    def track(self, parameters: Mapping[str, Tensor]) -> None:
+        """One that is new must not have changed so far, since its average starts at its value."""
+        self._parameters = dict(parameters)
+        self.load(self.named(), self.count)
 
     def _live(self) -> dict[str, Tensor]:
         """A module may assign a new tensor to a buffer, so those are looked up each time."""

@@ -23,13 +23,16 @@ T = TypeVar("T", bound=Task)
 def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
     """Copy the model, optimizer, loss and callbacks, and point their functions at the copies.
 
-    The model's parameters that are named in `shared` are replaced by those, and not copied.
+    The model's parameters that are named in `shared` use the memory of those, and are not copied.
     """
     named = dict(task.model.named_parameters(remove_duplicate=False))
-    memo: dict[int, Any] = {id(named[name]): other for name, other in (shared or {}).items()}
-    parameters = [p for p in named_parameters(task).values() if id(p) not in memo]
+    memo: dict[int, Any] = {
+        id(named[name]): alias_of(other, named[name].requires_grad)
+        for name, other in (shared or {}).items()
+    }
+    parameters = list(named_parameters(task).values())
     modules, optimizers = named_modules(task).values(), optimizers_in(task.optimizer)
-    for parameter in parameters:
+    for parameter in (each for each in parameters if id(each) not in memo):
         _copy_parameter(parameter, memo)
     for optimizer in optimizers:
         memo[id(optimizer)] = object.__new__(type(optimizer))
@@ -57,6 +60,13 @@ def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
     functions = {name: rebind(getattr(task, name)) for name in ("step", "eval_step", "postprocess")}
     parts = {"optimizer": memo[id(task.optimizer)], "loss": rebind(loss), "callbacks": callbacks}
     return replace(task, model=model, **parts | functions)
+
+
+def alias_of(parameter: nn.Parameter, requires_grad: bool = False) -> nn.Parameter:
+    """Another parameter over the same memory. One of a special kind can only stand for itself."""
+    if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
+        return nn.Parameter(parameter.data, requires_grad)
+    return parameter
 
 
 def _deep_copy(task: Task, part: str, memo: dict[int, Any]) -> Any:

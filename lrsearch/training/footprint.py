@@ -5,7 +5,7 @@ import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -74,17 +74,21 @@ def plan_memory(job: Job, footprint: Footprint, on_device: int | None, on_host: 
     return MemoryPlan(live, waiting, mean_on_host=fitting < 1)
 
 
-def plan_for(job: Job, batch_source: BatchSource) -> MemoryPlan:
-    """Measure one branch, and plan for the memory that is free now."""
+def plan_for(job: Job, batch_source: BatchSource, ranks: int = 1) -> MemoryPlan:
+    """Measure one branch, and plan for the memory that is free now. `ranks` may share the host."""
     unplanned, device = MemoryPlan(job.study.max_live or math.inf), job.runtime.device
-    if device.type == "cpu" and _AMPLE * _bytes_of(job.task.model.state_dict()) < free_on_host():
+    is_cpu, model_bytes = device.type == "cpu", _bytes_of(job.task.model.state_dict())
+    if is_cpu and _AMPLE * model_bytes * ranks < free_on_host():
         return unplanned
     try:
         footprint = measure(job, batch_source)
     except Exception as error:  # if the fault is the task's own, training will show it
         log.debug("A branch could not be measured: %s", error)
         return unplanned
-    return plan_memory(job, footprint, free_bytes(device), free_on_host())
+    if ranks > 1:  # DDP keeps buckets of the gradients' size for each branch
+        footprint = replace(footprint, weights=footprint.weights + footprint.gradients)
+    on_host = free_on_host() // ranks
+    return plan_memory(job, footprint, on_host if is_cpu else free_bytes(device), on_host)
 
 
 def free_on_host() -> int:

@@ -18,35 +18,40 @@ from lrsearch.training.placement import apply_fast_paths
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 from lrsearch.training.runtime import RuntimeOptions
+from lrsearch.training.sharing import SharedWeights
 
 MakeReplica = Callable[[Task, Job, HyperparameterSetter], Replica]
 
 
 class ReplicaPool:
-    """`frozen` holds the frozen parameters on the device. The job's first pool fills it."""
+    """The job's first pool puts the `shared` weights on the device."""
 
-    def __init__(
-        self, task: Task, job: Job, make: MakeReplica, frozen: dict[str, nn.Parameter]
-    ) -> None:
-        self._job, self._make, self._frozen = job, make, frozen
+    def __init__(self, task: Task, job: Job, make: MakeReplica, shared: SharedWeights) -> None:
+        self._job, self._make, self._shared = job, make, shared
         self.setter = setter_for(task, job)
-        first = make(own := on_device(task, job.runtime, frozen), job, self.setter)
+        shared.adopt((own := on_device(task, job.runtime, shared.on_device)).model)
+        first = self._replica_of(own)
         seed_globals(derive_seed(job.study.seed, "start"), job.runtime.device)
         first.call_hooks("on_run_start")
+        shared.check([first.shared])
         self.initial = first.snapshot()
         self._idle = [first]
-        frozen |= {n: p for n, p in own.model.named_parameters() if n in job.frozen}
         self._template = task
         if task.callbacks:  # `on_run_start` may have done what no snapshot holds: set a hook, say
-            self._template = copy_task(own)
+            self._template = copy_task(own, {n: shared.originals[n] for n in shared.on_device})
             self._template.model.cpu()
         _share_equal(self.initial["model"], self._template.model.state_dict())
 
     def take(self) -> Replica:
         if self._idle:
             return self._idle.pop(0)
-        task = on_device(self._template, self._job.runtime, self._frozen)
-        return self._make(task, self._job, self.setter)
+        task = on_device(self._template, self._job.runtime, self._shared.on_device)
+        return self._replica_of(task)
+
+    def _replica_of(self, task: Task) -> Replica:
+        replica = self._make(task, self._job, self.setter)
+        replica.share(self._shared)
+        return replica
 
     def give_back(self, replica: Replica) -> None:
         replica.release()

@@ -21,6 +21,7 @@ from lrsearch.training.meter import Meter
 from lrsearch.training.nested import cloned, copied, map_tensors, to_host
 from lrsearch.training.optimizer_state import group_members, optimizers_in
 from lrsearch.training.rates import GroupRates
+from lrsearch.training.sharing import SharedParameters, SharedWeights
 from lrsearch.training.structure import Structure
 from lrsearch.training.updater import Updater
 
@@ -41,7 +42,7 @@ class Replica:
         states.start_training(task, self._in_eval)
         self._parameters = states.named_parameters(task)
         self._structure = Structure(task, job.findings)
-        self._learned = {n: p for n, p in self._parameters.items() if n not in job.frozen}
+        self.shared = SharedParameters(task.model, SharedWeights(task.model, ()))
         self.extra = states.ExtraState(task, job.runtime.device)
         self.forward = Forward(task, job.findings)
         self.updater = Updater(task.optimizer, self._parameters, job)
@@ -49,20 +50,35 @@ class Replica:
         self.net: Any = compiled(task.model, job) if job.study.compile else task.model
         self.meter = Meter(job.train_metrics, task.postprocess, job, is_training=True)
         self.valid_meter = Meter(job.valid_metrics, task.postprocess, job, is_training=False)
-        floats = {
+        self._floats = {
             name: p
-            for name, p in self._learned.items()
+            for name, p in self._parameters.items()
             if p.is_floating_point()
             and (p.requires_grad or not name.startswith(states.LOSS_PREFIX))
         }
-        self.mean = WindowMean(floats)
-        self.ema = MovingAverage(floats, task.model)
+        self.mean, self.ema = WindowMean(), MovingAverage(task.model)
+        self._follow_sharing()
         self._hooks = {
             event: [getattr(each, event) for each in task.callbacks if _overrides(each, event)]
             for event in vars(Callback)
             if event.startswith("on_")
         }
         self.born, self.diverged = 0, False
+
+    def share(self, weights: SharedWeights) -> None:
+        self.shared = SharedParameters(self._task.model, weights)
+        self._follow_sharing()
+
+    def _follow_sharing(self) -> None:
+        """Shared parameters are in no snapshot, backup or average."""
+        shared = self.shared.in_use
+        self._learned = {name: p for name, p in self._parameters.items() if name not in shared}
+        for average in (self.mean, self.ema):
+            average.track({name: p for name, p in self._floats.items() if name not in shared})
+
+    def _copy_unfrozen(self) -> None:
+        if self.shared.copy_unfrozen():
+            self._follow_sharing()
 
     def call_hooks(self, event: str) -> None:
         for hook in self._hooks[event]:
@@ -91,6 +107,7 @@ class Replica:
         if updater.held >= self.accumulate or state.step % per_epoch == 0:
             updater.prepare()
             self.call_hooks("on_step_start")
+            self._copy_unfrozen()
             updater.step(output["loss"], lambda: self.train_forward(cloned(untouched))["loss"])
             if job.study.ema:
                 self.ema.observe(job.study.ema)
@@ -149,6 +166,7 @@ class Replica:
         """Switch to eval mode and the raw, mean or EMA weights. On exit, restore all exactly."""
         self._structure.check(self.state)
         self._note_modes()
+        self._copy_unfrozen()
         parameters = list(self._learned.values())
         values, extra = to_host(parameters), copied(self.extra.capture())
         gradients = [parameter.grad for parameter in parameters]
@@ -183,6 +201,7 @@ class Replica:
     def snapshot(self) -> Snapshot:
         self._structure.check(self.state)
         self._note_modes()
+        self._copy_unfrozen()
         state = self.state
         progress = {"branch": state.branch, "step": state.step, "born": self.born}
         return to_host(
@@ -209,8 +228,12 @@ class Replica:
     def load(self, snapshot: Snapshot) -> None:
         """Older snapshots lack some entries, and leave those parts as they are."""
         state = self.state
+        self.shared.reset(snapshot["model"])
+        self._follow_sharing()
         self.extra.load_weights(snapshot, strict=False)
-        for parameter, flag in zip(self._learned.values(), snapshot["requires_grad"], strict=False):
+        left_out = self._job.frozen - snapshot["model"].keys()
+        saved = [parameter for name, parameter in self._parameters.items() if name not in left_out]
+        for parameter, flag in zip(saved, snapshot["requires_grad"], strict=False):
             parameter.requires_grad_(flag)
         self.updater.load_state_dict(snapshot)
         if "state" in snapshot:
@@ -270,7 +293,7 @@ class Replica:
 
     def _model_state(self) -> dict[str, Any]:
         entries = self._task.model.state_dict(keep_vars=True)
-        return {name: value for name, value in entries.items() if name not in self._job.frozen}
+        return {name: value for name, value in entries.items() if name not in self.shared.in_use}
 
 
 def _overrides(callback: Callback, event: str) -> bool:

@@ -7,18 +7,19 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import nn
-
 from lrsearch.core.protocols import Position, Snapshot
 from lrsearch.core.records import Branch, TrainRequest, Values, root_arguments
 from lrsearch.core.seeds import derive_seed
 from lrsearch.core.stopwatch import BOOKKEEPING
+from lrsearch.task import Task
+from lrsearch.training.copying import copy_task
 from lrsearch.training.job import Job
 from lrsearch.training.memory import DiskShelf, MemoryPlan
 from lrsearch.training.nested import size_in_bytes
 from lrsearch.training.pool import MakeReplica, ReplicaPool
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
+from lrsearch.training.sharing import SharedWeights, SharedWeightsChangedError
 
 _SMALL_BYTES = 2**20
 """On the CPU, a model below this size is cheaper to keep than to make again."""
@@ -40,7 +41,7 @@ class Residency:
     def __init__(self, job: Job, make_replica: MakeReplica) -> None:
         self._job, self._make_replica = job, make_replica
         self._pools: dict[str, ReplicaPool] = {}
-        self._frozen: dict[str, nn.Parameter] = {}
+        self.shared = SharedWeights(job.task.model, job.frozen)
         self._slots: dict[int, _Slot] = {}
         self._shelf, self._widest = DiskShelf(), 1
         is_small = size_in_bytes(job.task.model.state_dict()) < _SMALL_BYTES
@@ -98,10 +99,14 @@ class Residency:
             if isinstance(slot.holder, Replica):
                 slot.pool.give_back(slot.holder)
 
+    def check_shared_weights(self) -> None:
+        holders = (slot.holder for slot in self._slots.values())
+        self.shared.check(holder.shared for holder in holders if isinstance(holder, Replica))
+
     def close(self) -> None:
         self._slots.clear()
         self._pools.clear()
-        self._frozen.clear()
+        self.shared.close()
         self._shelf.close()
 
     def _pool(self, values: Values) -> ReplicaPool:
@@ -109,9 +114,20 @@ class Residency:
         if (key := repr(sorted(arguments.items()))) not in self._pools:
             task = job.variant(arguments) if arguments and job.variant else job.task
             task.model.cpu()  # it is only copied from
+            if task is not job.task and job.frozen:  # so that the host too has them once
+                task = copy_task(task, self.shared.originals)
             self._make_room()
-            self._pools[key] = ReplicaPool(task, job, self._make_replica, self._frozen)
+            self._pools[key] = self._new_pool(task)
         return self._pools[key]
+
+    def _new_pool(self, task: Task) -> ReplicaPool:
+        while True:
+            try:
+                return ReplicaPool(task, self._job, self._make_replica, self.shared)
+            except SharedWeightsChangedError:  # by `on_run_start`
+                if self._pools:
+                    raise
+            self.shared.close()  # no branch has used them yet, so none is lost
 
     def _make_room(self) -> None:
         """A replica is about to be made, so one that is idle in another pool can go."""
@@ -123,6 +139,7 @@ class Residency:
     def _park(self, slot: _Slot) -> None:
         replica = slot.holder
         assert isinstance(replica, Replica)
+        self.shared.check([replica.shared])
         in_memory = sum(each.is_in_host_memory for each in self._slots.values())
         slot.is_in_host_memory = in_memory < self.plan.on_host
         slot.holder = replica.snapshot()

@@ -27,7 +27,7 @@ import lrsearch
 from lrsearch.api.launching import result_of, start
 from lrsearch.config.source import StudySource
 from lrsearch.engine.launch import Launch, launch
-from lrsearch.execution.ranks.executor import RankExecutor
+from lrsearch.execution.ranks.executor import RankExecutor, RankRunner
 from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.replica import RankReplica
 from tests.execution.contract import CLAUSES, Subject
@@ -248,6 +248,31 @@ class Unfreeze(lrsearch.Callback):
 @scenario
 def a_callback_may_unfreeze_parameters():
     assert_as_alone(make_task(callbacks=[Unfreeze()]))
+
+
+class EditsAndUnfreezes(lrsearch.Callback):
+    def on_epoch_end(self, state):
+        state.model[0].bias.data.mul_(0.5)
+        state.model[0].weight.requires_grad_(True)
+
+
+@scenario
+def a_callback_may_change_shared_frozen_weights():
+    task = make_task(callbacks=[EditsAndUnfreezes()])
+    task.model[0].requires_grad_(False)
+    assert_as_alone(task)
+
+
+@scenario
+def all_ranks_keep_the_plan_of_the_one_with_the_least_memory():
+    made, new_replica = [], RankRunner._new_replica
+    with (
+        patch("lrsearch.training.footprint.free_on_host", lambda: 2**40 * (1 - RANK)),
+        patch.object(RankRunner, "_new_replica", lambda *a: made.append(1) or new_replica(*a)),
+    ):
+        result = together(make_task())
+    assert len(made) == 1
+    assert_agree(result, alone(make_task()))
 
 
 class Mishap(lrsearch.Callback):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import lrsearch
 from benchmarks.cost.workloads import make_task, parameter_bytes
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import RunError
@@ -75,10 +76,25 @@ def test_the_error_says_how_much_is_missing(room):
     assert missing / SIZE == pytest.approx(4 - room, abs=0.1)
 
 
-def test_frozen_weights_are_on_the_device_once():
-    frozen = task()
-    frozen.model[:-1].requires_grad_(False)
-    assert on_gpu(given=frozen)[1] < 1.5
+def frozen_task(lr=1e-3, callback=lrsearch.Callback):
+    made = task(lr)
+    made.model[:-1].requires_grad_(False)
+    return replace(made, callbacks=[callback()])
+
+
+def test_frozen_weights_are_on_the_device_once_also_with_callbacks_and_variants():
+    space = {"task.lr": {"choices": [1e-3, 2e-3]}}
+    assert on_gpu(given=frozen_task, gammas=[1], space=space)[1] < 1.5
+
+
+def test_unfreezing_everything_fits_where_a_plain_loop_does(caplog):
+    class Unfreeze(lrsearch.Callback):
+        def on_epoch_end(self, state):
+            state.model.requires_grad_(True)
+
+    result, _ = on_gpu(4.3, frozen_task(callback=Unfreeze), gammas=[1])
+    assert result.summary["status"] == "finished"
+    assert "without the originals" in caplog.text
 
 
 def test_branches_that_wait_on_disk_train_the_same(monkeypatch):

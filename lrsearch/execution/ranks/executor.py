@@ -1,29 +1,32 @@
 """The leader's executor, whose every call is also made on the other ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partialmethod
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from lrsearch.config.resolved import differences
-from lrsearch.core.errors import InputError
+from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import EvalResult, Kind, Scores, TrainRequest, Values
-from lrsearch.execution.local import evaluate_once
+from lrsearch.execution.local import LocalExecutor, evaluate_once
 from lrsearch.execution.ranks.batches import RankBatchSource, is_sharded
 from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.replica import RankReplica
 from lrsearch.task import Task
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.footprint import plan_for
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.inspection import fingerprint
 from lrsearch.training.job import Job
 from lrsearch.training.optimizer_state import load_optimizer
 from lrsearch.training.replica import Replica
 from lrsearch.training.runner import Runner
+
+T = TypeVar("T")
 
 
 class RankRunner(Runner):
@@ -67,6 +70,32 @@ class RankRunner(Runner):
             replica.diverged = any(flags)
 
 
+class _OneRank(LocalExecutor):
+    """All ranks keep the same plan and train branches again together, so their calls match."""
+
+    def __init__(self, job: Job, batch_source: BatchSource, group: ProcessGroup) -> None:
+        self._group = group
+        super().__init__(job, batch_source)
+
+    def _open_runner(self) -> Runner:
+        job, source, group = self._job, self._batch_source, self._group
+        runner = RankRunner(job, RankBatchSource(job, source, group), group)
+        plans = group.gather(plan_for(job, source, ranks=group.size))
+        runner.branches.plan = min(plans, key=lambda plan: (plan.live, not plan.mean_on_host))
+        return runner
+
+    def _attempt(self, action: Callable[[], T], is_lost: bool, is_checked: bool) -> T:
+        with self._group.together():
+            return super()._attempt(action, is_lost, is_checked)
+
+    def _tighten_the_plan(self, cause: str) -> None:
+        """Other ranks may be inside a collective that this one has missed, so none can go on."""
+        raise RunError(
+            f"A rank ran out of memory ({cause}). The same command resumes the run; add "
+            "`max_live: 1`, or start anew with smaller batches."
+        )
+
+
 class RankExecutor:
     """Every rank makes one, at the same time. The leader calls its methods; the others `serve`."""
 
@@ -77,7 +106,7 @@ class RankExecutor:
         with group.together():
             _check_same_task(job, batch_source, group)
             _take_leaders_state(job.task, group)
-            self._runner = RankRunner(job, RankBatchSource(job, batch_source, group), group)
+            self._local = _OneRank(job, batch_source, group)
 
     def serve(self) -> None:
         """Follow the leader until it closes. An error is the leader's to report."""
@@ -87,23 +116,24 @@ class RankExecutor:
             except Exception:
                 if self._group.is_broken:
                     raise
-        self._runner.close()
+        self._local.close()
 
     def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
         """On the leader alone, so any loader or metric works. The others wait in `serve`."""
+        self._call_on_all("release_if_idle")
         return evaluate_once(self._job, self._batch_source, values, weights, split)
 
     def close(self) -> None:
         if not self._group.is_broken:
             self._group.broadcast(None)
-        self._runner.close()
+        self._local.close()
 
     def _call_on_all(self, method: str, *arguments: Any) -> Any:
         return self._call_here(*self._group.broadcast((method, arguments)))
 
     def _call_here(self, method: str, arguments: Sequence[Any]) -> Any:
         with self._group.together():
-            return getattr(self._runner, method)(*arguments)
+            return getattr(self._local, method)(*arguments)
 
     place = partialmethod(_call_on_all, "place")
     train = partialmethod(_call_on_all, "train")
