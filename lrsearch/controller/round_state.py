@@ -16,7 +16,7 @@ from lrsearch.controller.screening import Screen
 from lrsearch.controller.selection import Ranking, Standing
 from lrsearch.controller.space import Candidate
 from lrsearch.core.envelope import Ramp
-from lrsearch.core.errors import RunError
+from lrsearch.core.errors import DivergedError, RunError
 from lrsearch.core.protocols import Drop, Fork, Requests
 from lrsearch.core.records import (
     Branch,
@@ -285,6 +285,6 @@ class RoundState:
         advice = "Look for values that are not finite in the loss or the monitor, or set clip_norm."
         if not self.can_afford_another():
             advice = "The budget leaves no room to try again: raise it, or start at a lower rate."
-        return RunError(
+        return DivergedError(
             f"Every branch of {where} diverged, down to the rate {lowest:.3g}. {advice}"
         )

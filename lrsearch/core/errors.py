@@ -17,6 +17,10 @@ class RunError(RuntimeError):
     """The run cannot go on, for a reason that the message gives. The command exits with 1."""
 
 
+class DivergedError(RunError):
+    """Every branch of a round has diverged."""
+
+
 @dataclass(frozen=True)
 class Fault:
     """One thing wrong with a study. `where` is "file:line", once that is known."""

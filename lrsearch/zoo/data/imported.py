@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 from lrsearch.config import imports
 from lrsearch.config.data import ImportedData
 from lrsearch.core.errors import StudyError
+from lrsearch.training.joining import transformed_like
 from lrsearch.zoo.data.loader import DataSource, Rows, seeded
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import SPLITS, Splitter
@@ -28,6 +29,11 @@ class DatasetSource(DataSource):
     """The user's map-style data sets, concatenated. Their transforms may use global generators."""
 
     items: torch.utils.data.ConcatDataset[Any]
+    train: torch.utils.data.Dataset[Any]
+
+    def augmenting_all(self) -> "DatasetSource":
+        parts = [transformed_like(self.train, part) for part in self.items.datasets]
+        return DatasetSource(torch.utils.data.ConcatDataset(parts), self.train)
 
     def finish(self, fetched: Rows, seed: int, device: torch.device) -> Any:
         with seeded(seed):
@@ -58,7 +64,7 @@ def prepare(settings: ImportedData, base: Path, splitter: Splitter) -> PreparedD
         loaders, dataset = parts, parts["train"].dataset
     else:
         dataset = parts["train"]
-        source = DatasetSource(torch.utils.data.ConcatDataset(list(parts.values())))
+        source = DatasetSource(torch.utils.data.ConcatDataset(list(parts.values())), dataset)
         given = [name for name, part in parts.items() for _ in range(len(part))]
         splits = splitter.split(given, labels=_labels(parts.values(), len(given)))
         loaders = {name: loader_for(name, source, rows, settings) for name, rows in splits.items()}

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,10 @@ class DataSource:
     def finish(self, fetched: Any, seed: int, device: torch.device) -> Any:
         """The batch. This runs in the thread that trains."""
         raise NotImplementedError
+
+    def augmenting_all(self) -> "DataSource":
+        """This training source, made to treat the rows of other splits as it does its own."""
+        return self
 
     def check_readable(self) -> None:
         """Raise InputError if this machine lacks the files."""
@@ -65,6 +69,10 @@ class Loader:
 
         for fetched, batch_seed in prefetch(fetch, range(start, len(self)), self.workers):
             yield self.source.finish(fetched, batch_seed, torch.device(device))
+
+    def joined_with(self, valid: "Loader") -> "Loader":
+        rows = np.concatenate([self.rows, valid.rows])
+        return replace(self, source=self.source.augmenting_all(), rows=rows)
 
     def check_readable(self) -> None:
         self.source.check_readable()

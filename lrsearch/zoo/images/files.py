@@ -40,23 +40,26 @@ _SAMPLE = 64
 
 @dataclass
 class ImageCache:
-    """Keeps images until it is full. Evicting gains nothing: each epoch reads each image once."""
+    """Keeps images until it is full. Evicting gains nothing: each epoch reads each image once.
+
+    Images are kept by split and row, since each split's pipeline has its own first steps.
+    """
 
     limit: int
     used: int = 0
-    images: dict[int, ImageBatch] = field(default_factory=dict)
+    images: dict[tuple[str, int], ImageBatch] = field(default_factory=dict)
     full: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ImageCache, (self.limit,)  # a worker fills its own
 
-    def offer(self, row: int, batch: ImageBatch) -> None:
+    def offer(self, key: tuple[str, int], batch: ImageBatch) -> None:
         size = sum(each.nbytes for each in batch if each is not None)
         if self.used + size > self.limit:
             self.full = True
         else:
             self.used += size
-            self.images[row] = batch
+            self.images[key] = batch
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class ImageFileSource(DataSource):
     """Image files with `targets`, or with `masks` whose values `classes` turns into targets."""
 
     images: Sequence[Path]
+    split: str
     pipeline: Pipeline
     cache: ImageCache
     targets: Tensor | None = None
@@ -72,7 +76,7 @@ class ImageFileSource(DataSource):
 
     def load(self, row: int) -> ImageBatch:
         """One image after the deterministic first steps, from the cache if it is there."""
-        if (known := self.cache.images.get(row)) is not None:
+        if (known := self.cache.images.get((self.split, row))) is not None:
             return known
         pipeline = self.pipeline
         if self.masks:
@@ -87,7 +91,7 @@ class ImageFileSource(DataSource):
             (batch,) = pipeline.run(pipeline.cached, [batch], pipeline.draws(0, 1))
             # A crop is a view, which would keep the whole image in memory.
             batch = batch.map(lambda each: each.clone(memory_format=torch.channels_last))
-        self.cache.offer(row, batch)
+        self.cache.offer((self.split, row), batch)
         return batch
 
     def fetch(self, rows: Rows, seed: int) -> tuple[Rows, Sequence[ImageBatch], Draws]:
@@ -168,7 +172,9 @@ def prepare(
     plan = Preprocessing.plan(settings, expected, _shared_size(some), bool(found.masks), base)
     cache = ImageCache(settings.cache)
     sources = {
-        split: ImageFileSource(found.images, plan.of(split), cache, found.values, found.masks)
+        split: ImageFileSource(
+            found.images, split, plan.of(split), cache, found.values, found.masks
+        )
         for split in found.splits
     }
     checksums, pixels = _scan(sources, found.splits, workers)
