@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,18 +35,27 @@ class OpenedRun:
 
     def source_to_rerun(self, task: Any = None) -> StudySource:
         """The run's study, to be run again: on this machine, without its search and trackers."""
+        source = self.source_to_continue(task)
+        space = (
+            self.source.validate().search.space
+            if self.source
+            else source.data["search"].get("space")
+        )
+        return replace(source, data={**source.data, "search": without_search(space)})
+
+    def source_to_continue(self, task: Any = None) -> StudySource:
+        """The same with its search, less whatever came from Python and is no longer at hand."""
         if self.source:
             brought = {key: self.stored.study[key] for key in TASK_KEYS}
             data, base = brought | dict(self.source.data), self.source.base
-            space = self.source.validate().search.space
         else:
             data, base = dict(self.stored.study), self._study_dir()
-            space = self.stored.study["search"]["space"]
-            if isinstance(space, dict):
-                space = {
+            search = dict(data["search"])
+            if isinstance(space := search["space"], dict):
+                search["space"] = {
                     n: d for n, d in space.items() if isinstance(d, dict) and not needs_python(d)
                 }
-        data["search"] = without_search(space)
+            data["search"] = {k: v for k, v in search.items() if not needs_python(v)}
         data["epochs"] = data.get("epochs") or self.stored.clock.epochs
         if (task := task or (None if self.source else self.task)) is not None:
             data["task"] = task

@@ -53,6 +53,18 @@ def replay(
     _train_and_print(lambda: replaying.replay(folder, to=to.value, quiet=quiet, **given))
 
 
+def extend(
+    folder: RunFolder,
+    epochs: Annotated[int, typer.Option(help="The new total, with those already trained.")],
+    output: Annotated[Path | None, output_option("DIR", "By default DIR-N-epochs.")] = None,
+    quiet: Quiet = False,
+) -> None:
+    """Go on with a finished search for more epochs, in a new folder."""
+    from lrsearch.api import extending
+
+    _train_and_print(lambda: extending.extend(folder, epochs=epochs, output=output, quiet=quiet))
+
+
 def find_lr(
     study: StudyFile, assignments: Assignments = None, as_json: AsJson = False, quiet: Quiet = False
 ) -> None:
