@@ -27,6 +27,9 @@ OPTIMIZER = "optimizer.name"
 AUTO_MOMENTUM = 0.9
 """That of the SGD among them."""
 
+FEWEST_RUNG_BATCHES = 8
+"""A validation on part of the data uses at least so many batches."""
+
 RULES = 2
 """The version of the rules by which a search decides. Each run records its own."""
 
@@ -271,6 +274,8 @@ class RunInfo:
     extension: Extension | None = None
     is_open_ended: bool = False
     """Whether the run has a budget in place of `epochs`. Its `clock` is then only a limit."""
+    brought: tuple[str, ...] = ()
+    """The study keys for which the task has values of its own, as a framework's does."""
     root_keys: tuple[str, ...] = ()
     variants: tuple[Variant, ...] = ()
     """If their batch sizes differ, `clock` and all records count in steps of the smallest."""

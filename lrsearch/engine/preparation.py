@@ -19,6 +19,7 @@ from lrsearch.controller.parts import build_parts
 from lrsearch.controller.screening import is_worth_screening
 from lrsearch.controller.space import Space
 from lrsearch.controller.strategies import Strategy, strategy_for
+from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import Fault, InputError, StudyError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import (
@@ -94,7 +95,7 @@ def prepare(
             root_arguments(roots[0]),
             fold=fold,
             earlier=earlier,
-            envelope=recipe.clock.envelope if recipe else envelope,
+            envelope=_envelope_of(recipe) if recipe else envelope,
             width=_width(strategy),
         ) as opened:
             job, batch_source, task = opened.job, opened.batch_source, opened.job.task
@@ -151,6 +152,7 @@ def prepare(
                 timing=timing,
                 extension=extension,
                 is_open_ended=not study.epochs,
+                brought=tuple(task.settings),
                 uid=uuid.uuid4().hex[:8],
                 created=datetime.now().astimezone().isoformat(timespec="seconds"),
             )
@@ -169,10 +171,17 @@ def _recipe(study: Study, base: Path) -> Recipe | None:
         raise StudyError.at(("search", "schedule"), str(error)) from None
 
 
+def _envelope_of(recipe: Recipe | None) -> Envelope | None:
+    """A schedule may leave out its table of factors, which the study's envelope then fills."""
+    envelope = recipe and recipe.clock.envelope
+    return None if envelope and envelope.shape == "table" and not envelope.table else envelope
+
+
 def _may_screen(job: Job, batch_source: BatchSource, objective: Objective) -> bool:
-    """Callbacks read every branch's scores, and a function may fail on part of the data."""
+    """A callback may read every branch's scores, and a function may fail on part of the data."""
     has_functions = not all(map(is_stateful, job.valid_metrics.values()))
-    if job.task.callbacks or (has_functions and objective.monitor != "valid_loss"):
+    is_watched = any(getattr(each, "watches_validation", True) for each in job.task.callbacks)
+    if is_watched or (has_functions and objective.monitor != "valid_loss"):
         return False
     return is_worth_screening(job.study, job.clock.steps_per_epoch, batch_source.valid_length)
 

@@ -90,6 +90,7 @@ class WorkerServer:
         """Test data is not sent with the job, but only to the one worker that needs it."""
         if test_loader is None:
             return executor.evaluate(*arguments)
+        executor.release_if_idle()
         job = replace(self._job, task=replace(self._job.task, test_loader=test_loader))
         with closing(batches_for(job)) as batches:
             return evaluate_once(job, batches, *arguments)

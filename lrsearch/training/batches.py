@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lrsearch.core.errors import InputError
+from lrsearch.core.records import FEWEST_RUNG_BATCHES
 from lrsearch.core.seeds import derive_seed
 from lrsearch.task import Task
 from lrsearch.training.loaders import (
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 * 2**20
 """How much validation data is kept in memory after its first pass."""
-_FEWEST_RUNG_BATCHES = 8
 _COUNT_LIMIT, _COUNT_SECONDS = 1_000_000, 120
 _LONGEST_RECOUNT = 2000
 """A training loader that claims more batches is believed, rather than read once more to count."""
@@ -111,7 +111,7 @@ class BatchSource:
     def validation(self, share: float = 1.0) -> Iterator[tuple[int, Any]]:
         """(index, batch) pairs. A `share` of them is spread evenly, in case the data is sorted."""
         length = self.valid_length
-        count = min(length, max(_FEWEST_RUNG_BATCHES, round(length * share)))
+        count = min(length, max(FEWEST_RUNG_BATCHES, round(length * share)))
         wanted = {number * length // count for number in range(count)}
         if wanted <= self._cache.keys():
             batches: Iterable[Any] = ((index, self._cache[index]) for index in sorted(wanted))
