@@ -2,14 +2,19 @@
 
 import itertools
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lrsearch.api.result import FoldedResult, Result
+from lrsearch.config.resolved import differences, resolved
 from lrsearch.config.source import StudySource
+from lrsearch.core.errors import InputError
 from lrsearch.engine.ranks import rank_and_size
 from lrsearch.engine.stopping import Interrupted
+from lrsearch.store.reader import StoredRun
 
 if TYPE_CHECKING:
     from lrsearch.engine.launch import Launched
@@ -45,6 +50,14 @@ def result_of(launched: "Launched", source: StudySource) -> Result:
     raise interrupt
 
 
+def check_finished(result: Result) -> None:
+    if (status := result.summary["status"]) != "finished":
+        raise InputError(
+            f"{result.folder} has not finished: it is {status}. To resume it, repeat the command "
+            "or call that started it."
+        )
+
+
 def default_folder(name: str, timestamped: bool = False) -> Path:
     safe = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "study"
     if not timestamped:
@@ -54,7 +67,27 @@ def default_folder(name: str, timestamped: bool = False) -> Path:
 
 def unused_beside(folder: Path) -> Path:
     """`folder` if nothing is in it; otherwise the first free one of folder-2, folder-3, ..."""
+    return next(filter(_is_unused, _numbered(folder)))
+
+
+def interrupted_or_unused(folder: Path, source: StudySource) -> Path:
+    """Like `unused_beside`, unless one of those folders holds an interrupted run of this study."""
+    study = resolved(source.validate())
+
+    def resumes(option: Path) -> bool:
+        with suppress(InputError):  # it holds something else
+            run = StoredRun.read(option)
+            return run.progress.status == "interrupted" and not any(differences(run.study, study))
+        return False
+
+    return next(each for each in _numbered(folder) if _is_unused(each) or resumes(each))
+
+
+def _numbered(folder: Path) -> Iterator[Path]:
     folder = folder if folder.name not in ("", "..") else folder.resolve()
-    numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
-    options = itertools.chain([folder], numbered)
-    return next(p for p in options if not p.exists() or (p.is_dir() and not any(p.iterdir())))
+    yield folder
+    yield from (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+
+
+def _is_unused(path: Path) -> bool:
+    return not path.exists() or (path.is_dir() and not any(path.iterdir()))

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from lrsearch.api.launching import start, unused_beside
-from lrsearch.api.result import Result, as_result, opened
+from lrsearch.api.all_data import announce, on_all_data, typical_fold
+from lrsearch.api.launching import check_finished, interrupted_or_unused, start
+from lrsearch.api.result import Result, as_result, opened, stored_runs
 from lrsearch.api.searching import PathLike, source_from_objects, source_from_study
 from lrsearch.config.search import Bracket, following, without_search
 from lrsearch.config.source import StudySource
@@ -15,10 +16,11 @@ from lrsearch.config.tracking import TrackingSettings
 from lrsearch.controller.probes import Probes
 from lrsearch.controller.space import Space
 from lrsearch.core.errors import InputError
-from lrsearch.core.lineage import recipe_of
-from lrsearch.core.records import OPTIMIZER, Objective, root_arguments
+from lrsearch.core.lineage import Recipe
+from lrsearch.core.records import OPTIMIZER, Objective
 from lrsearch.core.schedule import Schedule
 from lrsearch.store.reader import StoredRun
+from lrsearch.tracking.display import make_console, messages_on
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +30,7 @@ def replay(
     run: PathLike | Result,
     *,
     to: Literal["latest", "best"] = "latest",
+    all_data: bool = False,
     study: PathLike | Mapping[str, Any] | None = None,
     task: Any = None,
     output: PathLike | None = None,
@@ -37,26 +40,23 @@ def replay(
     """Train a run's schedule without searching. The result's model holds the weights it ends at.
 
     Left as it was, that is the winning lineage's last weights, or with `to="best"` the run's best.
-    Another `seed`, number of `epochs` or `study` applies the same schedule to that. Like running a
-    study, this runs the code that the study names.
+    Another `seed`, number of `epochs` or `study` applies the same schedule to that. With
+    `all_data`, it trains on the validation data too, and validates nothing. The same call resumes.
+    Like running a study, this runs the code that the study names.
     """
     result = as_result(run)
-    if result.folds:
+    if to not in ("latest", "best"):
+        raise InputError(f"Replay goes to 'latest' or 'best', not {to!r}.")
+    if all_data:
+        check_finished(result)
+    elif result.folds:
         raise InputError(
             f"Each fold has its own schedule: replay one, such as {result.folds[0].folder}."
         )
-    if to not in ("latest", "best"):
-        raise InputError(f"Replay goes to 'latest' or 'best', not {to!r}.")
-    stored = opened(result).stored
-    recipe = recipe_of(
-        stored.clock, stored.rounds, stored.marks.get("best") if to == "best" else None
-    )
-    if to == "best" and (best := stored.marks.get("best")) and not best.step:
-        raise InputError(f"The best weights of {stored.folder} are those that it started from.")
-    if not recipe.segments:
-        raise InputError(f"{stored.folder} has no finished round of training to replay.")
+    chosen = opened(typical_fold(result))
+    stored, recipe = chosen.stored, _recipe(chosen.stored, to)
     source = (
-        opened(result).source_to_rerun(task)
+        chosen.source_to_rerun(task)
         if study is None
         else _unsearched(source_from_study(study), stored)
     )
@@ -67,17 +67,40 @@ def replay(
     checked = source.validate()
     if recipe.kind == "ema" and not checked.ema:
         raise InputError("The best weights are a moving average, so the study needs `ema`.")
-    # The folder holds the initial weights of the first variant; the seed makes the others again.
+    fold = stored.info.fold if checked.folds else None
+    if study is None and stored.study["search"].get("all_data"):
+        source = source.with_keywords({"all_data": True})
+    elif all_data:
+        # In time order, only the last fold holds all the rows.
+        fold = checked.folds and checked.folds - 1
+        source = on_all_data(source, stored, fold).with_keywords(settings)
+        with messages_on(make_console(), quiet):
+            announce(result, stored, to)
+    like = None
+    if study is None and checked.seed == stored.study["seed"]:
+        like = next((each for each in stored_runs(result) if _starts(each, recipe, fold)), None)
+    own = result.folder.resolve()
+    beside = own.with_name(f"{own.name}-{'all-data' if all_data else 'replay'}")
+    folder = Path(output) if output else interrupted_or_unused(beside, source)
+    return start(source, folder, quiet=quiet, like=like, fold=fold)
+
+
+def _recipe(stored: StoredRun, to: str) -> Recipe:
+    best = stored.marks.get("best") if to == "best" else None
+    if best and not best.step:
+        raise InputError(f"The best weights of {stored.folder} are those that it started from.")
+    if not (recipe := stored.recipe(best)).segments:
+        raise InputError(f"{stored.folder} has no finished round of training to replay.")
+    return recipe
+
+
+def _starts(stored: StoredRun, recipe: Recipe, fold: int | None) -> bool:
+    """A folder holds the initial weights of its first variant; the seed makes the others again."""
     own, first = (
-        root_arguments(values | {OPTIMIZER: None})
+        stored.info.variant_of(values | {OPTIMIZER: None})
         for values in (recipe.segments[0].values, stored.info.start)
     )
-    is_first = own == first
-    is_same_start = is_first and study is None and checked.seed == stored.study["seed"]
-    beside = stored.folder.resolve().with_name(f"{stored.folder.resolve().name}-replay")
-    folder = Path(output) if output else unused_beside(beside)
-    like, fold = stored if is_same_start else None, stored.info.fold if checked.folds else None
-    return start(source, folder, quiet=quiet, like=like, fold=fold)
+    return own == first and fold in (None, stored.info.fold)
 
 
 def _unsearched(source: StudySource, stored: StoredRun) -> StudySource:

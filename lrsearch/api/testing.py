@@ -30,6 +30,11 @@ def test(
     if split not in _SPLITS:
         raise InputError(f"There is no split {split!r}{did_you_mean(split, _SPLITS)}")
     result = as_result(run)
+    if split == "valid" and opened(result).stored.study["search"].get("all_data"):
+        raise InputError(
+            f"{result.folder} was trained on its validation data too, so a score on that would "
+            "flatter it. Use the test split."
+        )
     found = []
     for each in result.folds or [result]:
         state = opened(each).stored.export(weights)

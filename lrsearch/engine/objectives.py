@@ -41,6 +41,11 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
 
 def objectives_for(study: Study, columns: Columns) -> dict[str, Objective]:
     """What weights are kept by: the monitor as "best", and each of `keep_best_of`."""
+    if study.search.all_data:
+        for key in ("keep_best_of", "average_best"):
+            if getattr(study, key):
+                raise StudyError.at((key,), "needs validation scores, and all_data leaves none")
+        return {"best": Objective("train_loss")}
     objectives = {"best": _objective(study.monitor, study.direction, columns, ("monitor",))}
     for place, name in enumerate(study.keep_best_of):
         other = _objective(name, None, columns, ("keep_best_of", place))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lrsearch.controller.round_state import RoundState
 from lrsearch.core.protocols import Drop, Executor, Fork, Observer, Position
-from lrsearch.core.records import Branch, EvalResult, Round, TrainRequest
+from lrsearch.core.records import Branch, EvalResult, Round, Scores, TrainRequest
 from lrsearch.engine.checkpoints import CheckpointSelector
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.engine.ranks import rank_and_size
@@ -180,11 +180,19 @@ class RoundPlayer:
             self._stopper.at_once() if is_long else nullcontext(),
             self._stopwatch.on("validation"),
         ):
-            results = tuple(self._executor.score(request))
+            results = self._results(request)
         self._has_scored = True
         if request.kinds and not request.partial:
             self._scoring_seconds = time.monotonic() - began
         return results
+
+    def _results(self, request: TrainRequest) -> tuple[EvalResult, ...]:
+        """Data that is trained on is never validated, so no record can hold a score of it."""
+        if not self._run.study.search.all_data:
+            return tuple(self._executor.score(request))
+        results = self._executor.score(replace(request, kinds=()))
+        unscored = {kind: Scores() for kind in request.kinds}
+        return tuple(replace(each, valid=unscored, window=request.window) for each in results)
 
     def _checkpoint(self, request: TrainRequest, positions: Mapping[int, Position]) -> None:
         """Save the round as it stands before or during `request`. A failed branch starts over."""

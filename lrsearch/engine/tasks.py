@@ -17,6 +17,7 @@ from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT, wants_a_choice, with_o
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.inspection import check_task, not_a_task
+from lrsearch.training.joining import with_all_data
 from lrsearch.training.natural_groups import split_groups
 from lrsearch.training.randomness import seeded_for_construction
 from lrsearch.training.state import LOSS_PREFIX, modules_in_eval
@@ -96,7 +97,8 @@ class TaskMaker:
             split_groups(task)
         classes = task.class_to_index or _classes_of(task.train_loader)
         about = {**task.about, "notes": notes}
-        return replace(task, class_to_index=classes, notes=tuple(notes), about=about)
+        task = replace(task, class_to_index=classes, notes=tuple(notes), about=about)
+        return with_all_data(task) if study.search.all_data else task
 
     def variants(self, task: PreparedTask) -> Callable[[Values], PreparedTask] | None:
         """What makes `task` for other arguments, if anything can."""

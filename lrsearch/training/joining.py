@@ -21,7 +21,7 @@ from torch.utils.data import (
 )
 
 from lrsearch.core.errors import InputError
-from lrsearch.task import PreparedTask
+from lrsearch.task import PreparedTask, Task
 from lrsearch.training.loaders import length_of
 from lrsearch.training.randomness import preserved_randomness
 
@@ -42,6 +42,12 @@ def with_all_data(task: PreparedTask) -> PreparedTask:
     )
     notes = (*task.notes, note)
     return replace(task, train_loader=loader, notes=notes, about={**task.about, "notes": notes})
+
+
+def growth(task: Task) -> float:
+    """How many times as long a pass over all the data is as one over the training data."""
+    loader = joined(task.train_loader, task.valid_loader)
+    return (length_of(loader) or 1) / (length_of(task.train_loader) or 1)
 
 
 def joined(train: Any, valid: Any) -> Iterable[Any]:
