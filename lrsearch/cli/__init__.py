@@ -23,15 +23,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(
-        studies.init,
-        studies.check,
-        studies.schema,
-        running.run,
-        running.replay,
-        running.extend,
-        running.find_lr,
-    ),
+    *(studies.init, studies.check, studies.schema, running.run, running.find_lr),
+    *(running.verify, running.extend, running.replay),
     *(viewing.show, viewing.report, viewing.compare, viewing.dashboard),
     *(inference.test, inference.predict, inference.profile),
 ):

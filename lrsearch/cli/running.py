@@ -2,13 +2,23 @@
 
 import enum
 import json
+import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lrsearch.cli.options import AsJson, Assignments, Quiet, RunFolder, StudyFile, output_option
+from lrsearch.cli.options import (
+    AsJson,
+    Assignments,
+    Device,
+    Quiet,
+    RunFolder,
+    StudyFile,
+    output_option,
+)
 
 if TYPE_CHECKING:
     from lrsearch.api.result import Result
@@ -42,7 +52,12 @@ def replay(
     seed: Annotated[int | None, typer.Option(help="Train with this seed.")] = None,
     epochs: Annotated[int | None, typer.Option(help="Stretch to this many epochs.")] = None,
     study: Annotated[Path | None, typer.Option(help="Train this study instead.")] = None,
-    output: Annotated[Path | None, output_option("DIR", "By default DIR-replay.")] = None,
+    all_data: Annotated[
+        bool, typer.Option("--all-data", help="Train on the validation data too.")
+    ] = False,
+    output: Annotated[
+        Path | None, output_option("DIR", "By default DIR-replay, or DIR-all-data.")
+    ] = None,
     quiet: Quiet = False,
 ) -> None:
     """Train a run's schedule again, without searching."""
@@ -50,7 +65,26 @@ def replay(
 
     options: dict[str, Any] = {"seed": seed, "epochs": epochs, "study": study, "output": output}
     given = {key: value for key, value in options.items() if value is not None}
-    _train_and_print(lambda: replaying.replay(folder, to=to.value, quiet=quiet, **given))
+    given |= {"to": to.value, "all_data": all_data}
+    _train_and_print(lambda: replaying.replay(folder, quiet=quiet, **given))
+
+
+def verify(
+    folder: RunFolder,
+    seeds: Annotated[int, typer.Option(help="How many new seeds to train both on.")] = 3,
+    device: Device = "auto",
+    as_json: AsJson = False,
+    quiet: Quiet = False,
+) -> None:
+    """Compare the found schedule with the original recipe, on new seeds."""
+    from lrsearch.api import verifying
+
+    try:
+        found = verifying.verify(folder, seeds, device=device, quiet=quiet)
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes.", file=sys.stderr)
+        raise typer.Exit(_INTERRUPTED) from None
+    print(json.dumps(asdict(found), indent=2) if as_json else found)
 
 
 def extend(

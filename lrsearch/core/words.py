@@ -44,5 +44,5 @@ def in_bytes(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    plural = f"{noun}es" if noun.endswith("ch") else f"{noun}s"
+    plural = f"{noun}es" if noun.endswith(("nch", "tch")) else f"{noun}s"
     return f"{count:,} {noun if count == 1 else plural}"

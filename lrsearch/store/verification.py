@@ -15,6 +15,7 @@ from lrsearch.store.writer import writing
 log = logging.getLogger(__name__)
 
 CONFIDENCE = 0.95
+Conclusion = Literal["better", "worse", "unclear"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Verification:
     original: float | None = None
     difference: float | None = None
     interval: tuple[float, float] | None = None
-    outcome: Literal["better", "worse", "unclear"] = "unclear"
+    outcome: Conclusion = "unclear"
     verdict: str = ""
 
     def __str__(self) -> str:

@@ -52,8 +52,8 @@ def messages_on(console: Console, quiet: bool) -> Iterator[None]:
 class Display(Observer):
     """A line for each finished round, and beneath them the branches of the open one."""
 
-    def __init__(self, console: Console) -> None:
-        self._console = console
+    def __init__(self, console: Console, lists_rounds: bool = True) -> None:
+        self._console, self._lists_rounds = console, lists_rounds
         self._live: Live | None = None
         self._cell: Any = None
         self._since: tuple[float, int] | None = None
@@ -85,6 +85,8 @@ class Display(Observer):
 
     def round_ended(self, round: Round) -> None:
         self._spent += round.steps
+        if not self._lists_rounds:
+            return
         line = wording.round_line(round, self._info)
         if self._live:
             self._live.update(Group())

@@ -1,0 +1,93 @@
+"""Finding out whether a search's result beats the settings that it started from."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lrsearch.analysis.summary import summarize
+from lrsearch.api.launching import check_finished
+from lrsearch.api.result import Result, as_result, opened, stored_runs
+from lrsearch.api.searching import PathLike
+from lrsearch.config import imports
+from lrsearch.config.resolved import HARMLESS, needs_python
+from lrsearch.config.study import ExecutionSettings
+from lrsearch.core.errors import InputError
+from lrsearch.core.words import counted
+from lrsearch.engine.ranks import rank_and_size
+from lrsearch.store.reader import StoredRun
+from lrsearch.store.verification import Verification, read_verification
+from lrsearch.tracking import wording
+from lrsearch.tracking.display import make_console, messages_on
+
+
+def verify(
+    run: PathLike | Result,
+    seeds: int = 3,
+    *,
+    task: Any = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Verification:
+    """Train a run's found schedule and its original recipe on new seeds, and compare the two.
+
+    The result is kept in the run's folder. The same call resumes, and a call with more `seeds`
+    trains only those that are missing. Like running a study, this runs the code that it names.
+
+    Args:
+        task: The task again, for a folder that was made from Python objects.
+        settings: Where to train, such as `device`, and any other Python objects that the search
+            was given, such as `callbacks`.
+    """
+    if isinstance(seeds, bool) or not isinstance(seeds, int) or seeds < 1:
+        raise InputError(f"seeds should be a whole number of 1 or more, not {seeds!r}.")
+    result = as_result(run)
+    runs = stored_runs(result)
+    _check_request(result, settings)
+    earlier = read_verification(result.folder, runs)
+    if earlier and len(earlier.pairs) >= seeds:
+        return earlier
+    sources = [
+        opened(each).source_to_rerun(task).with_keywords(settings)
+        for each in result.folds or [result]
+    ]
+    progress = make_console()
+    progress.quiet = quiet
+    progress.print(_cost(runs, len(earlier.pairs) if earlier else 0, seeds), soft_wrap=True)
+    from lrsearch.engine.verification.pairs import Verifier  # only now is torch imported
+
+    with imports.scope(), messages_on(make_console(), quiet=True):
+        return Verifier(result.folder, runs, sources, progress).run(seeds)
+
+
+def _check_request(result: Result, settings: Mapping[str, Any]) -> None:
+    study = opened(result).stored.study
+    check_finished(result)
+    if study["search"].get("all_data"):
+        raise InputError(
+            f"{result.folder} was trained on all the data, so nothing is left to pick its weights "
+            "by. Verify the run that it replays."
+        )
+    if study["search"]["strategy"] == "fixed" and not study["search"]["schedule"]:
+        raise InputError(f"{result.folder} searched nothing: it is the original recipe itself.")
+    if rank_and_size()[1] > 1:
+        raise InputError("verify runs in one process: start it without torchrun.")
+    for key in settings:
+        is_of_the_occasion = key in HARMLESS and key in ExecutionSettings.model_fields
+        if not (is_of_the_occasion or needs_python(study.get(key))):
+            raise InputError(
+                f"verify trains with the run's own settings, so it takes no {key}. It takes where "
+                "to train, such as device, and the Python objects that the search was given."
+            )
+
+
+def _cost(runs: Sequence[StoredRun], done: int, seeds: int) -> str:
+    """By the pace of the search itself."""
+    summaries = [summarize(runs[number % len(runs)]) for number in range(done, seeds)]
+    lengths = [each["epochs_run"] + each["epochs"] for each in summaries]
+    paces = (each["seconds"] / each["cost_epochs"] for each in summaries)
+    seconds = sum(epochs * pace for epochs, pace in zip(lengths, paces, strict=True))
+    reused = f", beside {counted(done, 'seed')} from before" if done else ""
+    return (
+        f"This will cost {2 * len(summaries)} runs, or {sum(lengths):.0f} epochs, in about "
+        f"{wording.duration(seconds)}: the found schedule and the original recipe on "
+        f"{counted(len(summaries), 'new seed')}{reused}."
+    )

@@ -1,0 +1,83 @@
+"""One of the runs of `verify`: a rival trained on one seed, in a folder that resumes."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from lrsearch.analysis.summary import summarize
+from lrsearch.config.builtin import BuiltinSettings
+from lrsearch.config.resolved import differences, resolved
+from lrsearch.config.search import following
+from lrsearch.config.source import StudySource
+from lrsearch.core.errors import DivergedError
+from lrsearch.core.protocols import Observer
+from lrsearch.core.records import Objective, Scores
+from lrsearch.core.schedule import Schedule
+from lrsearch.engine.launch import executor_for
+from lrsearch.engine.loop import Engine
+from lrsearch.engine.preparation import PreparedRun, prepare
+from lrsearch.engine.stopping import Interrupted, Stopper
+from lrsearch.engine.verification.rivals import Rival
+from lrsearch.store.reader import StoredRun, is_run
+from lrsearch.task import BranchState, Callback, PreparedTask
+from lrsearch.training.schedulers import SchedulerCallback
+
+_IN_THE_TASK = (*BuiltinSettings.model_fields, "callbacks", "step", "eval_step")
+_UNUSED = ("keep_epochs", "keep_best_of", "average_best")
+
+
+def study_for(rival: Rival, task: PreparedTask, seed: int) -> StudySource:
+    """The run's study, with a task that is made already: the seed can no longer move its split."""
+    data = {k: v for k, v in rival.source.data.items() if k not in (*_IN_THE_TASK, *_UNUSED)}
+    keywords = {"task": task, "seed": seed} | following(Schedule(rival.recipe).to_dict())
+    return StudySource(data, rival.source.base).with_keywords(keywords)
+
+
+def train(
+    rival: Rival, source: StudySource, folder: Path, observers: Sequence[Observer], stopper: Stopper
+) -> Scores | None:
+    """The scores of the best weights, on validation and test data. None if training diverged."""
+    stored = StoredRun.read(folder) if is_run(folder) else None
+    if stored and any(differences(stored.study, resolved(source.validate()))):
+        shutil.rmtree(folder)  # it was begun before the run was made longer
+        stored = None
+    if not stored or stored.progress.status != "finished":
+        with prepare(source, earlier=stored and stored.info) as run:
+            try:
+                Engine(_as_given(run, rival), folder, executor_for, observers, stopper).run()
+            except DivergedError:
+                return None
+    summary = summarize(StoredRun.read(folder))
+    if summary["status"] != "finished":
+        raise Interrupted(summary["reason"])
+    return None if summary["test"] == {} else summary["best_scores"] | (summary["test"] or {})
+
+
+def _as_given(run: PreparedRun, rival: Rival) -> PreparedRun:
+    job, added = run.job, list[Callback]()
+    if rival.schedulers:
+        updates = job.clock.epochs * math.ceil(job.clock.steps_per_epoch / job.study.accumulate)
+        added.append(SchedulerCallback(rival.schedulers, job.task.optimizer, updates))
+    if rival.patience:
+        added.append(_EarlyStopping(run.info.objective, rival.patience, rival.min_delta))
+    job = replace(job, task=replace(job.task, callbacks=(*job.task.callbacks, *added)))
+    # The controller still follows the recipe, but the best weights are kept, and not the last.
+    return replace(run, job=job, recipe=None)
+
+
+class _EarlyStopping(Callback):
+    """A run that follows a schedule ignores the study's `patience`."""
+
+    def __init__(self, objective: Objective, patience: int, min_delta: float) -> None:
+        self._objective, self._patience, self._min_delta = objective, patience, min_delta
+        self._best, self._best_epoch = math.inf, 0
+
+    def on_epoch_end(self, state: BranchState) -> None:
+        if (value := state.scores.get(self._objective.monitor)) is None:
+            return
+        if (badness := self._objective.badness(value)) < self._best - self._min_delta:
+            self._best, self._best_epoch = badness, state.epoch
+        elif state.epoch - self._best_epoch >= self._patience:
+            state.stop()

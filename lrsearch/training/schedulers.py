@@ -1,0 +1,94 @@
+"""Training under a framework's own schedulers, as its loop would step them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from lrsearch.task import BranchState, Callback, Scheduler
+from lrsearch.training.hyperparameters import own_rates
+
+
+class SchedulerCallback(Callback):
+    """Gives each step of the optimizer the settings that the schedulers have come to.
+
+    A scheduler's state need not fit in a checkpoint, so none is saved. The schedulers run on a
+    stand-in optimizer, and after a resume they are made anew and stepped through the same history.
+    """
+
+    def __init__(self, schedulers: Sequence[Scheduler], optimizer: Optimizer, updates: int) -> None:
+        """`updates` is the number of optimizer steps in the whole run."""
+        self._schedulers, self._total, self._defaults = schedulers, updates, optimizer.defaults
+        self._groups = [
+            {key: value for key, value in group.items() if key not in ("params", "param_names")}
+            | {"lr": rate}
+            for group, rate in zip(optimizer.param_groups, own_rates(optimizer), strict=True)
+        ]
+        self._updates = 0
+        self._epoch_ends: dict[int, dict[str, float]] = {}  # the scores, by the updates so far
+        self._running: _RunningSchedulers | None = None
+        self._replaced: list[dict[str, Any]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self._updates, "epoch_ends": dict(self._epoch_ends)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state != self.state_dict():
+            self._updates, self._epoch_ends = state["updates"], dict(state["epoch_ends"])
+            self._running = None
+
+    def on_step_start(self, state: BranchState) -> None:
+        if self._running is None:
+            groups = [group | {"params": [torch.zeros(0)]} for group in self._groups]
+            stand_in = Optimizer(groups, dict(self._defaults))
+            self._running = _RunningSchedulers(self._schedulers, stand_in, self._total)
+        self._replaced = []
+        scheduled = self._running.groups_after(self._updates, self._epoch_ends)
+        for group, first, now in zip(
+            state.optimizer.param_groups, self._groups, scheduled, strict=False
+        ):
+            changed = {k: now[k] for k in first if k == "lr" or now[k] is not first[k]}
+            self._replaced.append({key: group[key] for key in changed})
+            group.update(changed)
+
+    def on_step_end(self, state: BranchState) -> None:
+        """Put the settings back, or the runner would take the rate for one that the user set."""
+        for group, replaced in zip(state.optimizer.param_groups, self._replaced, strict=False):
+            group.update(replaced)
+        self._updates += 1
+
+    def on_epoch_end(self, state: BranchState) -> None:
+        self._epoch_ends[self._updates] = dict(state.scores)
+
+
+class _RunningSchedulers:
+    def __init__(self, schedulers: Sequence[Scheduler], optimizer: Optimizer, total: int) -> None:
+        self._optimizer, self._counts = optimizer, {"step": 0, "epoch": 0}
+        self._made = [(each, each.make(optimizer, total)) for each in schedulers]
+        self._scores: Mapping[str, float] = {}
+
+    def groups_after(
+        self, updates: int, epoch_ends: Mapping[int, Mapping[str, float]]
+    ) -> list[dict[str, Any]]:
+        while self._counts["step"] < updates:
+            self._count("step")
+            if (scores := epoch_ends.get(self._counts["step"])) is not None:
+                self._scores = scores
+                self._count("epoch")
+        return self._optimizer.param_groups
+
+    def _count(self, interval: str) -> None:
+        self._counts[interval] += 1
+        for settings, scheduler in self._made:
+            if settings.interval != interval or self._counts[interval] % settings.every:
+                continue
+            with warnings.catch_warnings(action="ignore"):  # that the stand-in is never stepped
+                if settings.monitor is None:
+                    scheduler.step()
+                elif settings.monitor in self._scores:  # not every epoch is validated
+                    scheduler.step(self._scores[settings.monitor])

@@ -1,0 +1,299 @@
+import json
+import shutil
+from dataclasses import fields, replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from scipy import stats
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+import lrsearch
+from lrsearch import InputError
+from lrsearch.analysis.paired import judged
+from lrsearch.store.verification import SeedPair, Verification
+from lrsearch.task import PreparedTask, Scheduler, Task
+from tests import tiny
+from tests.zoo.samples import houses
+
+
+def steady_task(lr=0.05, schedulers=(), **options):
+    """No seed changes this task, so a plain loop gives the right scores."""
+    task = tiny.make_task(lr, **options)
+    data = {
+        f"{split}_loader": tiny.batches(count, 16, seed)
+        for seed, (split, count) in enumerate({"train": 80, "valid": 32, "test": 32}.items())
+    }
+    parts = {field.name: getattr(task, field.name) for field in fields(Task)}
+    return PreparedTask(**parts | data, schedulers=tuple(schedulers))
+
+
+def mean_loss(task, loader):
+    with torch.no_grad():
+        return sum(task.loss(task.model(x), y).item() for x, y in loader) / len(loader)
+
+
+def plain_test_loss(task, epochs, after_step=None, after_epoch=None, accumulate=1, patience=99):
+    """The test loss of the epoch with the best validation loss."""
+    scores, batches = [], task.train_loader
+    for _ in range(epochs):
+        for first in range(0, len(batches), accumulate):
+            x, y = map(torch.cat, zip(*batches[first : first + accumulate], strict=True))
+            task.optimizer.zero_grad()
+            task.loss(task.model(x), y).backward()
+            task.optimizer.step()
+            after_step and after_step()
+        scores.append((mean_loss(task, task.valid_loader), mean_loss(task, task.test_loader)))
+        after_epoch and after_epoch(scores[-1][0])
+        if len(scores) - 1 - scores.index(min(scores)) >= patience:
+            break
+    return min(scores)[1]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_both_recipes_score_as_in_a_plain_loop_even_if_the_users_model_has_trained_since():
+    task = steady_task(lr=0.003, optimizer="adamw")
+    result = tiny.greedy(task, epochs=4)
+    original = plain_test_loss(task, 4)  # this trains the objects that the search was given
+    fresh = steady_task(optimizer="adamw")
+    found = plain_test_loss(fresh, 4, result.schedule.scheduler(fresh.optimizer).step)
+
+    verification = lrsearch.verify(result, seeds=2, quiet=True)
+    assert (verification.found, verification.original) == pytest.approx((found, original))
+    assert verification.difference == pytest.approx(found - original)
+    assert (verification.column, verification.outcome) == ("test_loss", "better")
+    assert "noise is unknown" in verification.verdict
+    assert verification.recipe == (
+        "AdamW (lr 0.003, weight_decay 0.01), at a constant rate, for 4 epochs"
+    )
+    assert "not the model's starting weights" in verification.seeds_change
+
+
+def one_cycle(optimizer, updates):
+    return lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=updates)
+
+
+def on_a_plateau(optimizer, _):
+    return lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.3, patience=0, threshold=0.3)
+
+
+def halving(optimizer, _):
+    return lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+
+@pytest.mark.parametrize(
+    "schedulers",
+    [
+        [Scheduler("one cycle", one_cycle)],
+        pytest.param(
+            [
+                Scheduler("a plateau", on_a_plateau, "epoch", monitor="valid_loss"),
+                Scheduler("halving", halving, "epoch", every=2),
+            ],
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=lambda schedulers: schedulers[0].description,
+)
+def test_the_original_steps_its_frameworks_schedulers_also_across_resumes(schedulers):
+    result = tiny.greedy(steady_task(schedulers=schedulers), epochs=4, accumulate=2, gammas=[2])
+    stops = 0
+    while True:
+        try:
+            verification = lrsearch.verify(result, seeds=1, quiet=True, max_time=1e-6)
+            break
+        except lrsearch.Interrupted:
+            stops += 1
+    task, seen = steady_task(), []
+    first, *others = (each.make(task.optimizer, 12) for each in schedulers)
+
+    def after_epoch(loss):
+        first.step(loss)
+        seen.append(loss)
+        if len(seen) % 2 == 0:
+            others[0].step()
+
+    hooks = {"after_epoch": after_epoch} if others else {"after_step": first.step}
+    expected = plain_test_loss(task, 4, accumulate=2, **hooks)
+    assert stops > 2
+    assert verification.original == pytest.approx(expected, rel=1e-5)
+    assert expected != pytest.approx(plain_test_loss(steady_task(), 4, accumulate=2), rel=1e-2)
+    assert schedulers[-1].description in verification.recipe
+
+
+def test_the_original_has_the_users_envelope_but_not_the_searchs():
+    task = steady_task()
+    decay = lr_scheduler.LambdaLR(task.optimizer, lambda step: 1 - step / 15)
+    given = tiny.greedy(steady_task(), envelope=lambda progress: 1 - progress)
+    verification = lrsearch.verify(given.folder, 1, task=steady_task(), quiet=True)
+    assert verification.original == pytest.approx(plain_test_loss(task, 3, decay.step))
+    assert "a constant rate" in lrsearch.verify(tiny.search(steady_task()), 1, quiet=True).recipe
+
+
+def test_the_original_keeps_the_users_patience():
+    result = tiny.greedy(steady_task(lr=0.6), epochs=12, patience=1, gammas=[1])
+    expected = plain_test_loss(steady_task(lr=0.6), 12, patience=1)
+    assert lrsearch.verify(result, 1, quiet=True).original == pytest.approx(expected)
+
+
+def test_auto_is_compared_with_adamws_defaults_over_the_same_length():
+    result = tiny.search(replace(steady_task(), optimizer="auto"), epochs=None, budget="8 epochs")
+    verification = lrsearch.verify(result, 1, quiet=True)
+    task = steady_task(lr=1e-3, optimizer="adamw")
+    steps = [batch for _ in range(8) for batch in task.train_loader][: result.schedule.steps]
+    expected = plain_test_loss(replace(task, train_loader=steps), 1)
+    assert verification.original == pytest.approx(expected)
+    assert "AdamW (lr 0.001, weight_decay 0.01) in place of auto" in verification.recipe
+
+
+class Recorder(lrsearch.Callback):
+    """Notes, for each whole run, its first weight and the rows of its first epoch."""
+
+    def on_run_start(self, state):
+        self.first, self.rows = next(state.model.parameters()).flatten()[0].item(), []
+
+    def on_batch_start(self, state):
+        self.rows = [*getattr(self, "rows", []), *state.batch[0][:, 0].tolist()]
+
+    def on_run_end(self, state):
+        with Path("seen.jsonl").open("a") as file:
+            print(json.dumps([self.first, self.rows]), file=file)
+
+
+def split_by_the_seed(width):
+    train, valid, test = random_split(TensorDataset(*tiny.points(40, 0)), [24, 8, 8])
+    model = nn.Sequential(nn.Linear(8, width), nn.Linear(width, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    loaders = DataLoader(train, 8, shuffle=True), DataLoader(valid, 8)
+    return Task(model, optimizer, nn.CrossEntropyLoss(), *loaders, test_loader=DataLoader(test, 8))
+
+
+@pytest.mark.parametrize("kind", ["function", pytest.param("table", marks=pytest.mark.slow)])
+def test_a_seed_changes_the_weights_and_order_for_both_recipes_but_never_the_split(kind):
+    study = {"task": split_by_the_seed, "search": {"space": {"task.width": [3]}}}
+    if kind == "table":
+        Path("houses.csv").write_text(houses(40), "utf-8")
+        data = {"name": "table", "path": "houses.csv", "target": "price", "test": 0.2}
+        study = {"data": data | {"batch_size": 8}, "model": "mlp"}
+    result = lrsearch.run(study, epochs=1, strategy="greedy", callbacks=[Recorder()], quiet=True)
+    verification = lrsearch.verify(result, seeds=2, quiet=True)
+
+    searched, *runs = map(json.loads, Path("seen.jsonl").read_text().splitlines())
+    assert runs[0] == runs[1] and runs[2] == runs[3]
+    for part in (0, 1):
+        assert searched[part] != runs[0][part] != runs[2][part]
+    assert sorted(searched[1]) == sorted(runs[0][1]) == sorted(runs[2][1])
+    assert len(searched[1]) == 24
+    assert "and the starting weights" in verification.seeds_change
+
+
+def test_the_command_says_the_cost_first_reuses_seeds_and_leaves_the_runs_files_alone():
+    shutil.copytree(tiny.ROOT / "tests/compatibility/format-1", ".", dirs_exist_ok=True)
+    before = contents("run")
+    assert "has not finished" in tiny.command("verify", "run").err
+    assert contents("run") == before
+    assert tiny.command("run", "study.yaml", "--output", "run").code == 0
+    before = contents("run")
+
+    first = tiny.command("verify", "run", "--seeds", 2)
+    assert first.err.startswith("This will cost 4 runs, or 32 epochs")
+    assert "favours the search" in first.out and "SGD (lr 0.01, momentum 0.9)" in first.out
+    second = tiny.command("verify", "run", "--json")
+    assert "cost 2 runs" in second.err and "seed 2" not in second.err
+    record = json.loads(second.out)
+    found, original = ([p[n]["valid_loss"] for p in record["pairs"]] for n in ("found", "original"))
+    assert record["interval"] == pytest.approx(
+        stats.ttest_rel(found, original).confidence_interval()
+    )
+    assert not tiny.command("verify", "run").err
+    assert before.items() <= contents("run").items()
+    assert not list(Path("run").rglob("seed-*"))
+
+
+def test_a_run_that_was_made_longer_in_its_folder_is_verified_anew():
+    short = lrsearch.verify(tiny.greedy(steady_task(), epochs=1, output="run"), 1, quiet=True)
+    longer = lrsearch.verify(tiny.greedy(steady_task(), epochs=2, output="run"), 1, quiet=True)
+    assert short.original == pytest.approx(plain_test_loss(steady_task(), 1))
+    assert longer.original == pytest.approx(plain_test_loss(steady_task(), 2))
+
+
+def test_seeds_take_the_folds_in_turn():
+    result = tiny.greedy(lambda fold: steady_task(0.01 * (1 + fold)), epochs=1, folds=2)
+    pairs = lrsearch.verify(result, quiet=True).pairs
+    expected = [plain_test_loss(steady_task(lr), 1) for lr in (0.01, 0.02, 0.01)]
+    assert [pair.original["test_loss"] for pair in pairs] == pytest.approx(expected)
+    assert [pair.fold for pair in pairs] == [0, 1, 0]
+
+
+def test_an_original_that_diverges_has_no_score():
+    result = tiny.greedy(steady_task(lr=1e9), planned_lrs=[[0.1]], gammas=[1])
+    verification = lrsearch.verify(result, 2, quiet=True)
+    assert (verification.original, verification.interval) == (None, None)
+    assert verification.verdict == (
+        "The found schedule is better than the original recipe: the original diverged on 2 of 2 "
+        "seeds."
+    )
+    assert "diverged, diverged" in str(verification)
+
+
+def test_bad_requests_change_nothing():
+    folder = tiny.greedy(steady_task(), epochs=1).folder
+    before = contents(folder)
+    other_data = replace(steady_task(), train_loader=tiny.batches(80, 16, 7))
+    for message, keywords in {
+        "task=": {},
+        "1 or more": {"seeds": 0},
+        "takes no epochs": {"task": steady_task(), "epochs": 5},
+        "optimizer.lr: was": {"task": steady_task(lr=0.5)},
+        "first training batch": {"task": other_data},
+    }.items():
+        with pytest.raises(InputError, match=message):
+            lrsearch.verify(folder, quiet=True, **keywords)
+    assert contents(folder) == before and not (folder / "verification").exists()
+    with pytest.raises(InputError, match="searched nothing"):
+        lrsearch.verify(tiny.search(steady_task(), epochs=1, strategy="fixed"))
+
+
+def verdict_on(pairs, direction="min"):
+    scores = [[value if value is None else {"score": value} for value in pair] for pair in pairs]
+    pairs = tuple(SeedPair(seed, *pair) for seed, pair in enumerate(scores))
+    return judged(Verification("", "score", direction, "", "", pairs))
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 100), st.integers(0, 100)), min_size=2, max_size=8),
+    st.integers(-150, 150),
+    st.sampled_from(["min", "max"]),
+)
+def test_the_verdict_is_that_of_a_paired_t_test(pairs, shift, direction):
+    assume(len({found - original for found, original in pairs}) > 1)
+    pairs = [((found + shift) / 100, original / 100) for found, original in pairs]
+    test, verification = stats.ttest_rel(*zip(*pairs, strict=True)), verdict_on(pairs, direction)
+    assert verification.interval == pytest.approx(tuple(test.confidence_interval()))
+    clear = "better" if (test.statistic > 0) == (direction == "max") else "worse"
+    assert verification.outcome == (clear if test.pvalue < 0.05 else "unclear")
+    assert ("no clear difference" in verification.verdict) == (test.pvalue >= 0.05)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "outcome"),
+    [
+        ([(0.1, 0.9)], "unclear"),
+        ([(0.5, 0.5)] * 3, "unclear"),
+        ([(0.1, 0.11), (0.2, 0.21)], "unclear"),  # counts that happen to differ alike
+        ([(0.1, 0.9), (0.11, 0.9), (None, 0.9)], "unclear"),
+        ([(0.1, 0.9), (0.11, 0.9), (0.1, None)], "better"),
+        ([(0.9, 0.1), (0.9, 0.11), (0.1, None)], "unclear"),
+        ([(None, 0.9), (None, 0.8)], "worse"),
+        ([(None, None), (0.1, None)], "unclear"),
+    ],
+)
+def test_what_a_t_test_cannot_judge(pairs, outcome):
+    assert verdict_on(pairs).outcome == outcome
