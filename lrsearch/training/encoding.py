@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lrsearch.training.nested import is_plain
 from lrsearch.training.optimizer_state import refill
 from lrsearch.training.randomness import GENERATORS, generator_state, set_generator_state
 from lrsearch.training.user_code import holds_state
@@ -22,6 +23,7 @@ OPAQUE = ("opaque",)
 _ATOMS = frozenset({bool, int, float, str, type(None)})
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque": deque}
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
+_IN_PLACE = ("opaque", "object", "generator", "plain entries")
 _DEEPEST = 12
 
 
@@ -31,6 +33,7 @@ class Encoder:
     def __init__(self, known: Mapping[str, Any], device: torch.device) -> None:
         self._names, self._device = {id(value): name for name, value in known.items()}, device
         self._open: list[int] = []
+        self._lists: dict[int, list[Any]] = {}
 
     def __call__(self, value: Any) -> Any:
         if type(value) in _ATOMS:
@@ -49,6 +52,10 @@ class Encoder:
         kind = type(value)
         if kind in (Tensor, nn.Parameter):
             return "tensor", value, value.is_cpu and self._device.type != "cpu"
+        if kind is list and id(value) in self._lists:
+            return "list again", [self(item) for item in value]
+        if kind is list:
+            self._lists[id(value)] = value
         if kind in _SEQUENCES.values():
             return kind.__name__, [self(item) for item in value], getattr(value, "maxlen", None)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -58,6 +65,8 @@ class Encoder:
         if kind in _DICTS:
             pairs = [(self(key), self(item)) for key, item in value.items()]
             return OPAQUE if any(key is OPAQUE for key, _ in pairs) else ("dict", pairs)
+        if isinstance(value, dict) and kind.__setitem__ is dict.__setitem__:  # Lightning's hparams
+            return "plain entries", self({k: v for k, v in value.items() if is_plain((k, v))})
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
             raw = torch.from_numpy(np.array(value).reshape(-1).view(np.uint8))
             return "numpy", raw, value.dtype.str, list(value.shape), kind is np.ndarray
@@ -74,6 +83,7 @@ class Decoder:
     def __init__(self, known: Mapping[str, Any], device: torch.device) -> None:
         self._known, self._device = known, device
         self._tensors: dict[int, Tensor] = {}
+        self._reused: dict[int, Any] = {}
 
     def __call__(self, saved: Any, current: Any = None) -> Any:
         """The value to put in the place of `current`, which is reused where it can be."""
@@ -101,6 +111,10 @@ class Decoder:
                     self(item, target.get(k)) for k, (_, item) in zip(keys, pairs, strict=True)
                 ]
                 return refill(target, dict(zip(keys, items, strict=True)))
+            case "plain entries", entries if isinstance(current, dict):
+                current.update(self(entries, dict(current)))
+            case "list again", items:
+                return self._sequence(list, items, None, current)
             case "numpy", raw, dtype, shape, is_array:
                 array = raw.numpy().view(dtype).reshape(shape)
                 if type(current) is np.ndarray and np.array_equal(current, array):
@@ -111,6 +125,8 @@ class Decoder:
             case "object", attributes if holds_state(current):
                 self.attributes(current, attributes)
             case kind, items, longest if kind in _SEQUENCES:
+                if type(current) is list and not self._is_first_use(current):
+                    current = list(current)
                 return self._sequence(_SEQUENCES[kind], items, longest, current)
         return current
 
@@ -120,12 +136,19 @@ class Decoder:
             if name in own or not _needs_object(value):
                 own[name] = self(value, own.get(name))
 
+    def _is_first_use(self, current: Any) -> bool:
+        """Values that were apart when saved must part again, as a MetricCollection's states do."""
+        is_first = id(current) not in self._reused
+        self._reused[id(current)] = current
+        return is_first
+
     def _tensor(self, saved: Tensor, is_on_host: bool, current: Any) -> Tensor:
         if not isinstance(current, Tensor):
             return saved.detach().to("cpu" if is_on_host else self._device, copy=True)
         saved = saved.detach().to(current.device)
         is_alike = (current.shape, current.dtype) == (saved.shape, saved.dtype)
-        if is_alike and current.layout == saved.layout == torch.strided and current.is_leaf:
+        is_dense = current.layout == saved.layout == torch.strided and current.is_leaf
+        if is_alike and is_dense and self._is_first_use(current):
             if torch.equal(current, saved):  # it may be a view of a parameter, and must stay one
                 return current
             if isinstance(current, nn.Parameter):
@@ -147,4 +170,4 @@ class Decoder:
 
 def _needs_object(saved: Any) -> bool:
     """Whether this can be decoded only into an object that exists already."""
-    return isinstance(saved, tuple) and saved[0] in ("opaque", "object", "generator")
+    return isinstance(saved, tuple) and saved[0] in _IN_PLACE
