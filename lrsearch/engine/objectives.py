@@ -1,5 +1,6 @@
 """Which columns a task gives, and which way each of them improves."""
 
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -8,8 +9,11 @@ from lrsearch.config.study import Study
 from lrsearch.core.errors import Key, StudyError, did_you_mean
 from lrsearch.core.records import Objective
 from lrsearch.training.forward import components
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.meter import Meter
+
+log = logging.getLogger(__name__)
 
 Direction = Literal["min", "max"]
 Columns = Mapping[str, Direction | None]
@@ -26,7 +30,9 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
             outputs[prefix],
             task.step if prefix == "train" else task.eval_step or task.step,
         )
-        columns |= {f"{prefix}_{n}": _guess(n) if step else "min" for n in components(output)}
+        columns |= {
+            f"{prefix}_{n}": guess_direction(n) if step else "min" for n in components(output)
+        }
         for name, metric in metrics.items():
             meter = Meter({name: metric}, task.postprocess, job, is_training=False)
             meter.is_lenient = True
@@ -35,7 +41,11 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
                 found = meter.read() or [name]
             rises = getattr(metric, "higher_is_better", None)
             known = None if rises is None else "max" if rises else "min"
-            columns |= {f"{prefix}_{part}": known or _guess(part) for part in found}
+            columns |= {f"{prefix}_{part}": known or guess_direction(part) for part in found}
+    if isinstance(task, FrameworkTask):
+        columns.pop("valid_loss", None)  # only the whole pass tells whether there is one
+        scores = task.find_scores(job).items()
+        columns |= {f"valid_{name}": way or guess_direction(name) for name, way in scores}
     return columns
 
 
@@ -46,11 +56,27 @@ def objectives_for(study: Study, columns: Columns) -> dict[str, Objective]:
             if getattr(study, key):
                 raise StudyError.at((key,), "needs validation scores, and all_data leaves none")
         return {"best": Objective("train_loss")}
-    objectives = {"best": _objective(study.monitor, study.direction, columns, ("monitor",))}
+    monitor = _monitor(study, columns)
+    objectives = {"best": _objective(monitor, study.direction, columns, ("monitor",))}
     for place, name in enumerate(study.keep_best_of):
         other = _objective(name, None, columns, ("keep_best_of", place))
         objectives[f"best-{other.monitor}"] = other
     return objectives
+
+
+def _monitor(study: Study, columns: Columns) -> str:
+    """A task without a validation loss goes by its first score of a known direction."""
+    if study.monitor != "valid_loss" or "valid_loss" in columns:
+        return study.monitor
+    scores = [name for name in columns if name.startswith("valid_")]
+    known = [name for name in scores if columns[name]]
+    chosen = min(known or scores, key=lambda name: columns[name] != "min", default=study.monitor)
+    if len(scores) > 1:
+        others = ", ".join(name for name in scores if name != chosen)
+        log.warning(
+            "There is no valid_loss, so %s picks winners. `monitor` can be %s.", chosen, others
+        )
+    return chosen
 
 
 def _objective(name: str, given: Direction | None, columns: Columns, key: Key) -> Objective:
@@ -62,7 +88,7 @@ def _objective(name: str, given: Direction | None, columns: Columns, key: Key) -
     return Objective(monitor, direction)
 
 
-def _guess(name: str) -> Direction | None:
+def guess_direction(name: str) -> Direction | None:
     words = name.lower().split("_")
     if any(word in _FALLING for word in words):
         return "min"

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
@@ -20,10 +21,15 @@ from lrsearch.training.user_code import gradient_hooks, register_gradient_hooks
 T = TypeVar("T", bound=Task)
 
 
-def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
+def copy_task(
+    task: T,
+    shared: Mapping[str, nn.Parameter] | None = None,
+    replaced: Mapping[int, Any] | None = None,
+) -> T:
     """Copy the model, optimizer, loss and callbacks, and point their functions at the copies.
 
     The model's parameters that are named in `shared` use the memory of those, and are not copied.
+    `replaced` gives, by id, what the copy gets in place of some other objects.
     """
     named = dict(task.model.named_parameters(remove_duplicate=False))
     memo: dict[int, Any] = {
@@ -31,6 +37,7 @@ def copy_task(task: T, shared: Mapping[str, nn.Parameter] | None = None) -> T:
         for name, other in (shared or {}).items()
     }
     parameters = list(named_parameters(task).values())
+    memo |= replaced or {}
     modules, optimizers = named_modules(task).values(), optimizers_in(task.optimizer)
     for parameter in (each for each in parameters if id(each) not in memo):
         _copy_parameter(parameter, memo)
@@ -67,6 +74,12 @@ def alias_of(parameter: nn.Parameter, requires_grad: bool = False) -> nn.Paramet
     if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
         return nn.Parameter(parameter.data, requires_grad)
     return parameter
+
+
+def copy_model(model: nn.Module, replaced: Mapping[int, Any]) -> nn.Module:
+    """The same for a model that has no optimizer yet."""
+    idle = torch.optim.SGD([torch.zeros(1)])
+    return copy_task(Task(model, idle, None, (), ()), replaced=replaced).model
 
 
 def _deep_copy(task: Task, part: str, memo: dict[int, Any]) -> Any:
@@ -106,7 +119,13 @@ def _allow_copying(holder: Any, memo: dict[int, Any]) -> None:
     for name, value in getattr(holder, "__dict__", {}).items():
         is_torchs = name in MODULE_FIELDS or name in ("state", "param_groups")
         for item in _items(value) if name == "_buffers" or not is_torchs else ():
-            if isinstance(item, Tensor) and not item.is_leaf:  # as legacy weight_norm leaves behind
+            if id(item) in memo:
+                continue
+            if isinstance(item, Dataset | DataLoader):  # no branch needs its own data
+                memo[id(item)] = item
+            elif (
+                isinstance(item, Tensor) and not item.is_leaf
+            ):  # as legacy weight_norm leaves behind
                 memo[id(item)] = item.detach().clone()
             elif not isinstance(item, Tensor | nn.Module | Optimizer | int | float | str | None):
                 try:

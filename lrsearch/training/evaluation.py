@@ -93,14 +93,20 @@ def evaluate(
             )
         replica.call_hooks("on_eval_batch_end")
 
-    for replica in replicas:
-        replica.valid_meter.reset()
+    found: dict[Replica, Scores] = {}
+
+    def at_edge(edge: str, act: Callable[[Replica], Any]) -> None:
+        seed = derive_seed(job.study.seed, split, edge)
+        run_on_each(replicas, None, seed, job, lambda replica, _: act(replica), (split, 0))
+
+    at_edge("start", lambda replica: replica.start_evaluation(split))
     for index, batch in batches:
         seed = derive_seed(job.study.seed, split, index)
         run_on_each(replicas, batch, seed, job, score, (split, index))
+    at_edge("end", lambda replica: found.update({replica: replica.finish_evaluation()}))
     results = []
     for replica, own in losses.items():
-        scores = {} if replica.diverged else replica.valid_meter.read()
+        scores = found.get(replica, {})
         # A batch without labels has NaN for its loss, and tells no branch from another.
         by_batch = (
             tuple(torch.stack(own).nan_to_num(0, math.inf, -math.inf).tolist()) if own else ()

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from lrsearch.core.protocols import Export, Snapshot
-from lrsearch.core.records import Branch, Kind
+from lrsearch.core.records import Branch, Kind, Scores
 from lrsearch.task import BranchState, Callback, Task
 from lrsearch.training import state as states
 from lrsearch.training.averages import MovingAverage, WindowMean
@@ -100,24 +100,36 @@ class Replica:
         if state.step % per_epoch == 0:
             self.call_hooks("on_epoch_start")
         self.call_hooks("on_batch_start")
-        untouched = cloned(state.batch) if job.findings.needs_closure else None
-        state.output = output = self.train_forward(state.batch)
-        updater.backward(output["loss"], output["weight"], self.accumulate)
-        state.step += 1
-        if updater.held >= self.accumulate or state.step % per_epoch == 0:
-            updater.prepare()
-            self.call_hooks("on_step_start")
-            self._copy_unfrozen()
-            updater.step(output["loss"], lambda: self.train_forward(cloned(untouched))["loss"])
-            if job.study.ema:
-                self.ema.observe(job.study.ema)
-            self.call_hooks("on_step_end")
+        output = self._learn()
         self.mean.observe(state.step, window)
         if updater.scaler.is_enabled():  # a batch that overflowed was skipped: it did not diverge
             output = output | {"weight": output["weight"] * output["loss"].detach().isfinite()}
         self.meter.add(output, self.forward.sums, state.step - 1)
         self.call_hooks("on_batch_end")
         state.batch, state.output = None, {}
+
+    def _learn(self) -> dict[str, Any]:
+        """Take `state.batch` in, count it in `state.step`, and return the step's output."""
+        state, job, updater = self.state, self._job, self.updater
+        untouched = cloned(state.batch) if job.findings.needs_closure else None
+        state.output = output = self.train_forward(state.batch)
+        updater.backward(output["loss"], output["weight"], self.accumulate)
+        state.step += 1
+        if updater.held >= self.accumulate or state.step % job.clock.steps_per_epoch == 0:
+            updater.prepare()
+            self._before_step()
+            updater.step(output["loss"], lambda: self.train_forward(cloned(untouched))["loss"])
+            self._after_step()
+        return output
+
+    def _before_step(self) -> None:
+        self.call_hooks("on_step_start")
+        self._copy_unfrozen()
+
+    def _after_step(self) -> None:
+        if self._job.study.ema:
+            self.ema.observe(self._job.study.ema)
+        self.call_hooks("on_step_end")
 
     @property
     def accumulate(self) -> int:
@@ -126,6 +138,16 @@ class Replica:
     def train_forward(self, batch: Any) -> dict[str, Any]:
         with self._job.runtime.autocast():
             return self.forward.train(self.net, batch, is_exact=self.accumulate > 1)
+
+    def logged_scores(self) -> Scores:
+        """The training scores that a framework's hooks have logged, beside those of the meter."""
+        return {}
+
+    def start_evaluation(self, split: str) -> None:
+        self.valid_meter.reset()
+
+    def finish_evaluation(self) -> Scores:
+        return self.valid_meter.read()
 
     def eval_forward(self, batch: Any) -> dict[str, Any]:
         """In full precision, so that the scores are those of the model that is returned."""

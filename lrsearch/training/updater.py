@@ -51,14 +51,17 @@ class Updater:
 
     def prepare(self) -> None:
         """Make the gradients what the optimizer should see: unscaled first, then clipped."""
-        if self._scaling:
-            self.scaler.unscale_(self.optimizer)
+        self.unscale()
         if self._weight is not None:
             correction = self._divisor / _or_one(self._weight)
             for parameter in self._parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(correction)
         self._clip()
+
+    def unscale(self) -> None:
+        if self._scaling:
+            self.scaler.unscale_(self.optimizer)
 
     def _clip(self) -> None:
         if self._study.clip_norm:
@@ -67,18 +70,22 @@ class Updater:
             nn.utils.clip_grad_value_(self._parameters, self._study.clip_value)
 
     def step(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
+        self.move(self._closure(loss, recompute) if self._findings.needs_closure else None)
+        if self._clears_itself:
+            self.optimizer.zero_grad()
+        self.clear()
+
+    def move(self, closure: Callable[[], Any] | None, **keywords: Any) -> None:
+        """The optimizer's step alone. It leaves the gradients as they are."""
         if self._is_fused_sgd:
             self._start_momentum()
         if self._scaling:
-            self.scaler.step(self.optimizer)
+            self.scaler.step(self.optimizer, **keywords)
             self.scaler.update()
-        elif self._findings.needs_closure:
-            self.optimizer.step(self._closure(loss, recompute))
+        elif closure:
+            self.optimizer.step(closure, **keywords)
         else:
-            self.optimizer.step()
-        if self._clears_itself:
-            self.optimizer.zero_grad()
-        self._clear()
+            self.optimizer.step(**keywords)
 
     def _start_momentum(self) -> None:
         """Start each momentum at zero, which without dampening gives the usual first step.
@@ -112,7 +119,7 @@ class Updater:
                     f"{type(self.optimizer).__name__} computes the loss again within a step, which "
                     "does not go with accumulate. Use larger batches instead."
                 )
-            self._clear()
+            self.clear()
             (again := recompute()).backward()
             self._clip()
             self.recomputed += 1
@@ -120,7 +127,7 @@ class Updater:
 
         return closure
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self.held = 0
         for parameter in self._named.values():
             parameter.grad = None
@@ -141,7 +148,7 @@ class Updater:
         if self._scaling:
             self.scaler = torch.amp.GradScaler(self._device.type)
             self.scaler.load_state_dict(state["scaler"] or self.scaler.state_dict())
-        self._clear()
+        self.clear()
         if state["waiting"]:
             waiting = map_tensors(lambda t: t.to(self._device, copy=True), state["waiting"])
             self.held, self._divisor, self._weight, gradients = waiting
