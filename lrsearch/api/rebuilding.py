@@ -14,6 +14,7 @@ from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT, with_optimizer
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.task import BranchState, Task
 from lrsearch.training.copying import copy_task
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.optimizer_state import load_optimizer, regroup
 from lrsearch.training.randomness import preserved_randomness
@@ -62,7 +63,8 @@ def _task(run: OpenedRun) -> Task | None:
     }
     if run.task and not (run.source and differing - {OPTIMIZER_ARGUMENT}):
         name = arguments.get(OPTIMIZER_ARGUMENT)
-        return copy_task(with_optimizer(run.task, name) if name else run.task)
+        task = run.task.for_run(stored.study) if isinstance(run.task, FrameworkTask) else run.task
+        return copy_task(with_optimizer(task, name) if name else task)
     if not (run.source or run.trust):
         return None
     source = run.source_to_rerun()

@@ -183,6 +183,8 @@ def _may_screen(job: Job, batch_source: BatchSource, objective: Objective) -> bo
     is_watched = any(getattr(each, "watches_validation", True) for each in job.task.callbacks)
     if is_watched or (has_functions and objective.monitor != "valid_loss"):
         return False
+    if job.findings.needs_whole_validation:
+        return False
     return is_worth_screening(job.study, job.clock.steps_per_epoch, batch_source.valid_length)
 
 

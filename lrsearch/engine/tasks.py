@@ -16,6 +16,7 @@ from lrsearch.core.records import ROOT_PREFIX, RunInfo, Values
 from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT, wants_a_choice, with_optimizer
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
+from lrsearch.training.framework import for_study
 from lrsearch.training.inspection import check_task, not_a_task
 from lrsearch.training.joining import with_all_data
 from lrsearch.training.natural_groups import split_groups
@@ -55,7 +56,7 @@ class TaskMaker:
         with seeded_for_construction(
             study.seed if seed is None else seed, on_gpus=study.device != "cpu"
         ):
-            task = self._made(own)
+            task = for_study(self._made(own), study)
         if wants_a_choice(task, study):
             task = replace(_as_prepared(task), chooses_optimizer=True)
             task = with_optimizer(task, arguments.get(OPTIMIZER_ARGUMENT))

@@ -22,6 +22,7 @@ class Findings:
 
     Attributes:
         needs_closure: The optimizer's `step` takes a function that computes the loss again.
+        needs_whole_validation: The task's own code scores a pass, and may fail on part of one.
         step_sums: The training step's loss is a sum over its batch. None until it has run.
         step_is_uneven: The training step's loss is not a mean over rows, or a fixed multiple.
         step_asserts: The training step calls a function that a NaN would make kill the GPU.
@@ -31,6 +32,7 @@ class Findings:
     needs_closure: bool = False
     validation_needs_gradients: bool = False
     validation_needs_autocast: bool = False
+    needs_whole_validation: bool = False
     step_sums: bool | None = None
     step_is_uneven: bool = False
     step_asserts: bool = False

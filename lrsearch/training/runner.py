@@ -17,6 +17,7 @@ from lrsearch.core.records import (
     Values,
 )
 from lrsearch.core.seeds import derive_seed
+from lrsearch.training import framework
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.evaluation import evaluate, evaluation_mode, run_on_each
@@ -45,7 +46,10 @@ class Runner:
     """`train` returns after this many seconds, even if steps have become slower than foreseen."""
 
     def __init__(
-        self, job: Job, batch_source: BatchSource, make_replica: MakeReplica = Replica
+        self,
+        job: Job,
+        batch_source: BatchSource,
+        make_replica: MakeReplica = framework.make_replica,
     ) -> None:
         self._job, self._batch_source = job, batch_source
         self.branches = Residency(job, make_replica)
@@ -107,7 +111,8 @@ class Runner:
 
     def _score(self, wave: list[Replica], request: TrainRequest) -> Iterator[EvalResult]:
         job = self._job
-        share = job.study.search.rung_data if request.partial else 1.0
+        is_partial = request.partial and not job.findings.needs_whole_validation
+        share = job.study.search.rung_data if is_partial else 1.0
         valid: dict[Replica, dict[Kind, Scores]] = {replica: {} for replica in wave}
         losses: dict[Replica, dict[Kind, tuple[float, ...]]] = {replica: {} for replica in wave}
         for replica in wave:
@@ -154,10 +159,10 @@ class Runner:
         """Start the next row of the history, and tell callbacks if an epoch has ended."""
         replica.meter.reset()
         replica.state.scores = result.columns("raw")
-        if result.step % self._job.clock.steps_per_epoch:
-            return result
-        self._call_hooks(replica, "on_epoch_end")
-        return replace(result, wants_stop=replica.state.wants_stop)
+        if result.step % self._job.clock.steps_per_epoch == 0:
+            self._call_hooks(replica, "on_epoch_end")
+            result = replace(result, wants_stop=replica.state.wants_stop)
+        return replace(result, train=replica.logged_scores() | result.train)
 
     def snapshot(self, branch: int) -> Snapshot:
         return self.branches.snapshot(branch)
