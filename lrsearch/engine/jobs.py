@@ -21,6 +21,7 @@ from lrsearch.task import PreparedTask, Task
 from lrsearch.training import inspection, runtime, tuning
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.evaluation import evaluate, evaluation_mode
 from lrsearch.training.footprint import explaining_a_lack_of_memory
 from lrsearch.training.frozen import frozen_parameters
 from lrsearch.training.hyperparameters import own_rates
@@ -30,6 +31,7 @@ from lrsearch.training.metrics import Sample, build_metrics
 from lrsearch.training.nested import cloned, copied_to
 from lrsearch.training.randomness import preserved_device_randomness, preserved_randomness
 from lrsearch.training.self_check import self_check, undoing_trials
+from lrsearch.training.trials import scratch_replica
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ def open_job(
             stack.enter_context(runtime.configured(job.runtime, study.deterministic))
             if trains:
                 self_check(original, job, batches["training"], rollback)
-            job, columns = _with_metrics(job, batches, base)
+            job, columns = _with_metrics(job, batch_source, batches, base)
             if trains:
                 check_batch(job, batches["validation"], "valid", 0)
             # A run of the first release resumes as it began: with any of these, it shared nothing.
@@ -138,7 +140,9 @@ def _applies(study: Study, base: Path) -> dict[str, Any]:
     }
 
 
-def _with_metrics(job: Job, batches: Mapping[str, Any], base: Path) -> tuple[Job, Columns]:
+def _with_metrics(
+    job: Job, batch_source: BatchSource, batches: Mapping[str, Any], base: Path
+) -> tuple[Job, Columns]:
     study, task = job.study, job.task
     output, call = inspection.first_output(job, batches["validation"])
     outputs = {"train": output, "valid": output}
@@ -159,4 +163,11 @@ def _with_metrics(job: Job, batches: Mapping[str, Any], base: Path) -> tuple[Job
         valid_metrics=build_metrics(valid, sample, base, ("metrics",)),
         train_metrics=build_metrics(train, sample, base, ("train_metrics",)),
     )
-    return job, find_columns(job, outputs)
+    columns = find_columns(job, outputs)
+    wanted = {study.monitor, *study.keep_best_of} - {"valid_loss"}
+    if any(columns.keys().isdisjoint({name, f"valid_{name}"}) for name in wanted):
+        # One batch need not show every score: AUC needs both classes, for example.
+        with evaluation_mode([replica := scratch_replica(job)], "raw", job, batch_source):
+            [(scores, _)] = evaluate([replica], batch_source.validation(), "valid", job)
+        columns = {**find_columns(job, outputs | {"valid": output | scores}), **columns}
+    return job, columns

@@ -42,7 +42,7 @@ def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passe
     if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise InputError(f"{name} should be a loader of batches, not {type(loader).__name__}.")
     if isinstance(loader, SeekableLoader):
-        return lambda seed, _, start: loader.iterate(seed, start, device)
+        return partial(_sought, loader, device)
     if isinstance(loader, list | tuple):
         return lambda _, __, start: itertools.islice(loader, start, None)
     if is_indexed(loader):
@@ -116,6 +116,13 @@ def _seeded(items: Iterable[Any], device: torch.device, seed: int) -> Iterator[A
             yield next(iterator)
         except StopIteration:
             return
+
+
+def _sought(
+    loader: SeekableLoader, device: torch.device, seed: int, number: int, start: int
+) -> Iterator[Any]:
+    getattr(loader, "set_epoch", lambda _: None)(number)
+    return loader.iterate(seed, start, device)
 
 
 def _streamed(
