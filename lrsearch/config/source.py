@@ -57,13 +57,14 @@ class StudySource:
 
     def with_defaults(self, settings: Mapping[str, Any]) -> Self:
         """Take the settings that the task brings, wherever the study has none."""
-        own = self.data.keys() - {"epochs"}
+        study, own = self.validate(), self.data.keys() - {"epochs"}
+        own |= study.search.model_fields_set
         if "monitor" in own:
             own.add("direction")
-        if self.validate().has_length:
+        if study.has_length:
             own.add("epochs")
         taken = {key: value for key, value in settings.items() if key not in own}
-        return replace(self, data={**self.data, **taken}, awaits_task=False)
+        return replace(self, data=with_keywords(self.data, taken), awaits_task=False)
 
     def validate(self) -> Study:
         with self.locating():
