@@ -54,8 +54,26 @@ def test_commands_run(name):
     run_commands("".join(blocks(ROOT / name, "bash")))
 
 
-def test_the_recipes_run_from_top_to_bottom():
+def run_page(name):
     """A block whose first line is a comment with a file's name is saved as that file."""
+    names, page = {}, (ROOT / name).read_text("utf-8")
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S):
+        if saved := re.match(r"# (\w+\.\w+)\n", block):
+            Path(saved[1]).write_text(block, "utf-8")
+        elif language == "bash":
+            run_commands(block)
+        elif language == "python":
+            exec(block, names)
+    return names
+
+
+def test_what_follows_a_search_runs_from_top_to_bottom():
+    names = run_page("docs/after.md")
+    assert len(names["verification"].pairs) == 3
+    assert names["final"].summary["test"]["test_accuracy"] > 0.9
+
+
+def test_the_recipes_run_from_top_to_bottom():
     random = np.random.default_rng(0)
     houses = pd.DataFrame({"area": random.uniform(30, 200, 300), "town": ["a", "b", "c"] * 100})
     houses.assign(price=houses.area * 3).to_csv("houses.csv", index=False)
@@ -65,15 +83,7 @@ def test_the_recipes_run_from_top_to_bottom():
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 255, (16, 16, 3), "u1")).save(folder / f"{number}.png")
 
-    names = {}
-    page = (ROOT / "docs/recipes.md").read_text("utf-8")
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S):
-        if saved := re.match(r"# (\w+\.\w+)\n", block):
-            Path(saved[1]).write_text(block, "utf-8")
-        elif language == "bash":
-            run_commands(block)
-        else:
-            exec(block, names)
+    names = run_page("docs/recipes.md")
     assert names["wider"].summary["status"] == "finished"
     assert (len(pd.read_csv("prices.csv")), len(pd.read_csv("breeds.csv"))) == (5, 20)
     assert lrsearch.compare("runs/long", "runs/plain").summary["best"] == "long"

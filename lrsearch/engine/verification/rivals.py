@@ -108,7 +108,9 @@ def describe(original: Rival, stored: StoredRun) -> str:
     elif not recipe.clock.envelope.is_flat:
         parts.append(f"under the study's {stored.study['search']['envelope']['name']} envelope")
     else:
-        parts.append("at a constant rate")
+        parts.append(f"at a constant rate{' unless a callback sets it' * bool(task.callbacks)}")
+        if any("initial_lr" in group for group in task.optimizer.param_groups):
+            parts.append("without the scheduler on the optimizer, which lrsearch cannot see")
     epochs = recipe.segments[-1].end / recipe.clock.steps_per_epoch
     length = f"{epochs:.3g} epochs like the found schedule"
     parts.append(f"for {length if info.is_open_ended else counted(recipe.clock.epochs, 'epoch')}")
