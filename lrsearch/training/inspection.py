@@ -14,7 +14,6 @@ from lrsearch.config.resolved import plain
 from lrsearch.core.errors import InputError
 from lrsearch.task import Callback, PreparedTask, Task
 from lrsearch.training.bad_data import check_batch
-from lrsearch.training.batches import BatchSource
 from lrsearch.training.denominators import Reduction
 from lrsearch.training.forward import Forward
 from lrsearch.training.hyperparameters import optimizer_settings, own_rates
@@ -166,25 +165,6 @@ def _first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | Non
 def first_training_output(job: Job, batch: Any) -> dict[str, Any]:
     replica = scratch_replica(simplified(job))
     return map_tensors(torch.Tensor.detach, replica.train_forward(cloned(batch)))
-
-
-def frozen_parameters(job: Job, batch_source: BatchSource, is_varied: bool) -> frozenset[str]:
-    """The parameters that branches can share.
-
-    A parameter without gradients may still change. A dry run shows whether the step changes it, as
-    a momentum encoder's does. Callbacks could unfreeze it at any time, so with them none is shared.
-    """
-    model = job.task.model
-    fixed = {n: p for n, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
-    # cuDNN keeps all weights of a recurrent layer in one block, so replicas cannot share a part.
-    for rnn in (module for module in model.modules() if isinstance(module, nn.RNNBase)):
-        if job.runtime.device.type == "cuda" and any(p.requires_grad for p in rnn.parameters()):
-            fixed = {n: p for n, p in fixed.items() if p not in set(rnn.parameters())}
-    if not fixed or job.task.callbacks or job.applies or is_varied:
-        return frozenset()
-    after = dry_run(job, batch_source.opening(1)[0]).state.model.eval()  # LoRA may merge here
-    now = dict(after.named_parameters(remove_duplicate=False))
-    return frozenset(name for name, p in fixed.items() if torch.equal(p.cpu(), now[name].cpu()))
 
 
 def fingerprint(
