@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
+_OWN_OPTIONS: dict[Any, list[str]] = {nn.LSTM: ["proj_size"], nn.RNN: ["nonlinearity"], nn.GRU: []}
+
 
 def ready_for_cudnn(model: nn.Module) -> None:
     for module in model.modules():
@@ -23,11 +25,11 @@ def ready_for_cudnn(model: nn.Module) -> None:
 
 
 def _is_ordinary(rnn: nn.RNNBase) -> bool:
-    """Weight dropout and weight norm compute weights in each step, which must be left to them."""
+    """Another `forward` must run as written, and so must weight dropout and weight norm."""
     own = vars(rnn).get("forward")
     weights = [weight for layer in rnn.all_weights for weight in layer]
     return (
-        type(rnn) in (nn.RNN, nn.GRU, nn.LSTM)
+        type(rnn).forward in (kind.forward for kind in _OWN_OPTIONS)
         and (own is None or isinstance(own, _LayerByLayer))
         and list(map(id, weights)) == list(map(id, rnn.parameters()))
     )
@@ -37,13 +39,13 @@ class _LayerByLayer:
     """The `forward` of a stack of layers, through single layers that share its parameters."""
 
     def __init__(self, rnn: Any) -> None:
-        names = ["hidden_size", "bias", "batch_first", "bidirectional"]
-        names += {nn.LSTM: ["proj_size"], nn.RNN: ["nonlinearity"]}.get(type(rnn), [])
+        kind = next(kind for kind in _OWN_OPTIONS if isinstance(rnn, kind))
+        names = ["hidden_size", "bias", "batch_first", "bidirectional", *_OWN_OPTIONS[kind]]
         options = {name: getattr(rnn, name) for name in names}
         self._rnn, self._layers = rnn, list[Any]()
         for index in range(rnn.num_layers):
             inputs = getattr(rnn, f"weight_ih_l{index}").shape[1]
-            self._layers.append(layer := type(rnn)(inputs, device="meta", **options))
+            self._layers.append(layer := kind(inputs, device="meta", **options))
             for name in dict(layer.named_parameters()):
                 setattr(layer, name, getattr(rnn, name.replace("_l0", f"_l{index}")))
 

@@ -8,7 +8,14 @@ from torch.nn.utils.rnn import pack_sequence
 
 from lrsearch.training.recurrent import ready_for_cudnn
 
+
+class Subclass(nn.GRU):
+    def __init__(self, *sizes, num_layers, dropout):
+        super().__init__(*sizes, num_layers, dropout=dropout)
+
+
 KINDS = {
+    "subclass": Subclass,
     "lstm": partial(nn.LSTM, bidirectional=True, batch_first=True),
     "projected": partial(nn.LSTM, proj_size=2, bias=False),
     "gru": nn.GRU,
