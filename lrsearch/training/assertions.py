@@ -6,7 +6,7 @@ note in host memory of which branch it has got to.
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,13 +37,15 @@ def _note(device: torch.device, branch: int) -> None:
     on_host.copy_(on_device.fill_(branch), non_blocking=True)
 
 
+def on_behalf_of(branch: int, device: torch.device) -> AbstractContextManager[None]:
+    return _noting(device, branch) if device.type == "cuda" else nullcontext()
+
+
 @contextmanager
-def on_behalf_of(branch: int, device: torch.device) -> Iterator[None]:
-    if device.type == "cuda":
-        _note(device, branch)
+def _noting(device: torch.device, branch: int) -> Iterator[None]:
+    _note(device, branch)
     yield
-    if device.type == "cuda":
-        _note(device, _NO_BRANCH)
+    _note(device, _NO_BRANCH)
 
 
 def last_branch_on(device: torch.device) -> int | None:

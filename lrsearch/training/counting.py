@@ -11,18 +11,23 @@ import torch
 from torch import Tensor
 
 
+def only_counts_classes(metric: Any) -> bool:
+    """Whether a metric's state is the same however its samples are divided into batches."""
+    is_pooled = getattr(metric, "multidim_average", "global") == "global"
+    return hasattr(metric, "num_classes") and is_pooled and not hasattr(metric, "thresholds")
+
+
 def count_batch(metric: Any, predictions: Tensor, targets: Tensor) -> bool:
     """Add a batch to the metric's counts. False if it is not a metric that needs this."""
-    is_pooled = getattr(metric, "multidim_average", "global") == "global"
     if hasattr(metric, "confmat") and hasattr(metric, "threshold"):
         _count_flags(metric, predictions, targets)
-    elif hasattr(metric, "confmat") and hasattr(metric, "num_classes"):
+    elif not only_counts_classes(metric):
+        return False
+    elif hasattr(metric, "confmat"):
         chosen, actual, counts = _classes(metric, predictions, targets)
         cells = _histogram(actual * metric.num_classes + chosen, counts, metric.num_classes**2)
         metric.confmat += cells.view_as(metric.confmat)
-    elif hasattr(metric, "tp") and getattr(metric, "top_k", None) == 1 and is_pooled:
-        if metric.average == "micro" and metric.ignore_index is None:
-            return False
+    elif metric.top_k == 1:
         _count_outcomes(metric, *_classes(metric, predictions, targets))
     else:
         return False

@@ -81,9 +81,11 @@ class Forward:
         else:
             predictions, targets = self.predict(model, batch)
             if isinstance(targets, Tensor) and targets.dim() == 1:
-                rows = len(targets)
+                rows = targets.shape[0]
             with watcher:
-                output = _as_output(self._apply_loss(predictions, targets), "loss")
+                loss = self._apply_loss(predictions, targets)
+            with nullcontext() if isinstance(loss, Tensor) and not loss.dim() else watcher:
+                output = _as_output(loss, "loss")  # watching is slow, and a number needs none
             output.setdefault("predictions", predictions)
             output.setdefault("targets", targets)
         self.loss_call = watcher.first_loss

@@ -14,10 +14,11 @@ from torch import Tensor
 from lrsearch.core.records import Scores
 from lrsearch.training import collected
 from lrsearch.training.encoding import Decoder, Encoder
+from lrsearch.training.feeding import MetricFeed
 from lrsearch.training.forward import ROWS, TERMS, WEIGHTS, components, main_output
 from lrsearch.training.job import Job
 from lrsearch.training.memory import wait_for
-from lrsearch.training.metrics import flattened, is_stateful, update
+from lrsearch.training.metrics import flattened, is_stateful
 from lrsearch.training.nested import is_plain, map_tensors
 
 Postprocess = Callable[[Any, Any], tuple[Any, Any]]
@@ -61,7 +62,7 @@ class Meter:
         self.metrics = {
             n: deepcopy(m).to(self._device) for n, m in metrics.items() if is_stateful(m)
         }
-        self._updates = dict.fromkeys(self.metrics, 0)
+        self._feeds = {name: MetricFeed(metric) for name, metric in self.metrics.items()}
         self._functions = {name: m for name, m in metrics.items() if not is_stateful(m)}
         self.has_metrics, self._postprocess = bool(metrics), postprocess
         self.is_lenient = self._is_training = is_training
@@ -77,10 +78,8 @@ class Meter:
         self._unread: list[tuple[str, Any, Any, int]] = []
         self._batches: list[collected.Batch] = []
         self._bytes = 0
-        for name, metric in self.metrics.items():
-            if self._updates[name]:
-                metric.reset()
-                self._updates[name] = 0
+        for feed in self._feeds.values():
+            feed.reset()
 
     def add(self, output: Mapping[str, Any], is_sum: bool = False, step: int = 0) -> None:
         for name, value in components(output).items():
@@ -98,9 +97,8 @@ class Meter:
     def add_predictions(self, output: Mapping[str, Any]) -> None:
         if not (pair := for_metrics(output, self._postprocess)):
             return
-        for name, metric in self.metrics.items():
-            update(metric, *pair)
-            self._updates[name] += 1
+        for feed in self._feeds.values():
+            feed.add(*pair)
         if self._functions:
             self._batches.append(batch := (collected.on_host(pair), output[ROWS]))
             self._bytes += collected.size_of(batch)
@@ -129,9 +127,10 @@ class Meter:
         values: dict[str, Any] = {name: self.mean(name) for name in self.sums}
         self.sums, self.weights, self.undefined, self._batches, self._bytes = before
         _add_up_terms(values)
-        for name, metric in self.metrics.items():
-            if self._updates[name]:
-                values |= flattened(name, _computed(metric))
+        for name, feed in self._feeds.items():
+            if feed.batches:
+                feed.flush()
+                values |= flattened(name, _computed(feed.metric))
         numbers = {k: float(v) for k, v in components(values).items()}
         return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
@@ -176,6 +175,8 @@ class Meter:
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
+        for feed in self._feeds.values():
+            feed.flush()
         batches = self._batches
         if batches:
             wait_for(self._device)
@@ -183,7 +184,7 @@ class Meter:
             "sums": self.sums,
             "weights": self.weights,
             "undefined": sorted(self.undefined),
-            "metrics": {n: (self._updates[n], m.metric_state) for n, m in self.metrics.items()},
+            "metrics": {n: (f.batches, f.metric.metric_state) for n, f in self._feeds.items()},
             "batches": list(map(Encoder({}, _HOST), batches)) if self._is_training else batches,
         }
 
@@ -196,7 +197,7 @@ class Meter:
         self._bytes = sum(map(collected.size_of, self._batches))
         metrics = map_tensors(lambda t: t.to(self._device, copy=True), state["metrics"])
         for name, (count, values) in metrics.items():
-            self._updates[name] = count
+            self._feeds[name].batches = count
             for attribute, value in values.items():
                 setattr(self.metrics[name], attribute, value)
 

@@ -132,6 +132,8 @@ def size_in_bytes(tree: Any) -> int:
 def sample_count(batch: Any) -> int:
     """How many samples a batch holds. Unless it says otherwise, its first tensor tells."""
     first = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if type(first) is Tensor and first is not batch and type(batch[-1]) is Tensor and first.dim():
+        return first.shape[0]  # the usual batch; this runs in every step
     if hasattr(first, "num_graphs"):
         return first.num_graphs
     if isinstance(first, list | tuple) and isinstance(labels := batch[-1], Tensor) and labels.dim():

@@ -64,7 +64,7 @@ CASES = {
     "fp16 with SGD": (task_of, {"precision": "fp16", "accumulate": 2}),
     "metrics": (task_of, {"metrics": ["accuracy", "f1", "recall", "top2_accuracy", agreement]}),
     "flags": (with_flags, {"metrics": ["accuracy", "f1", "iou"]}),
-    "segmentation": (segmentation_task, {"metrics": ["accuracy", "iou", "f1"]}),
+    "segmentation": (segmentation_task, {"metrics": ["accuracy", "iou", "f1", "auroc"]}),
     "recurrent dropout": (sequence_task, {}),
     "masked mean": (with_a_masked_mean_and_penalties, {"accumulate": 2}),
     "binary cross-entropy": (binary_task, {}),

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lrsearch.training.feeding import MetricFeed
 from lrsearch.training.metrics import Sample, build_metrics, update
 from tests.devices.pretend import pretend_gpu
 
@@ -42,6 +43,26 @@ def test_flags_are_counted_as_torchmetrics_counts_them(shape, draw):
     theirs = copy.deepcopy(ours := built("iou", scores, targets))
     update(ours, scores, targets)
     theirs.update(scores, targets)
+    torch.testing.assert_close(ours.metric_state, theirs.metric_state)
+
+
+@given(
+    name=st.sampled_from([*NAMES, "top2_accuracy", "auroc", {"name": "auroc", "thresholds": 9}]),
+    sizes=st.lists(st.sampled_from([1, 7, 3000]), min_size=1, max_size=4),
+    repeats=st.sampled_from([1, 40]),
+    ignored=st.sampled_from([None, 0]),
+)
+def test_batches_that_are_held_back_count_as_if_each_came_at_once(name, sizes, repeats, ignored):
+    torch.manual_seed(0)
+    sizes = [7, *sizes] + [7] * repeats * 2
+    batches = [(torch.randn(size, 4), torch.randint(4, (size,))) for size in sizes]
+    theirs = copy.deepcopy(ours := built(name, *batches[0], ignored))
+    feed = MetricFeed(ours)
+    for scores, targets in batches:
+        theirs.update(scores.clone(), targets.clone())
+        feed.add(scores, targets)
+        scores.zero_()
+    feed.flush()
     torch.testing.assert_close(ours.metric_state, theirs.metric_state)
 
 
