@@ -2,6 +2,7 @@
 
 import gc
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,12 @@ import psutil
 import torch
 
 from lrsearch.core.protocols import Snapshot
+
+_CGROUP_NAMES = {
+    "": ("memory.max", "anon", "shmem"),
+    "memory": ("memory.limit_in_bytes", "total_rss", "total_shmem"),
+}
+"""In cgroups v2 and v1: the limit's file, and the uses of memory that are not just cached files."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -23,7 +30,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def free_bytes(device: torch.device) -> int | None:
     """What this process can still allocate on a device, or None if the device does not tell."""
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return min([psutil.virtual_memory().available, *room_in_cgroups()])
     try:
         if device.type == "mps":
             return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
@@ -32,6 +39,22 @@ def free_bytes(device: torch.device) -> int | None:
         return min(free + torch.cuda.memory_reserved(device), allowed) - used
     except Exception:  # a run does not need the answer: without it, running out tightens the plan
         return None
+
+
+def room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
+    """What is left of each limit that a container or Slurm has set. psutil does not see those."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, own = line.split(":", 2)
+        if controller not in _CGROUP_NAMES:
+            continue
+        limit, *held = _CGROUP_NAMES[controller]
+        for group in (path := Path(own.lstrip("/")), *path.parents):
+            folder = root / "sys/fs/cgroup" / controller / group
+            with suppress(OSError, ValueError):  # a container shows only its own; "max" is no limit
+                used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                room = int((folder / limit).read_text()) - sum(int(used.get(n, 0)) for n in held)
+                yield max(0, room)
 
 
 def release_memory(device: torch.device) -> None:

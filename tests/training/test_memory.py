@@ -105,3 +105,24 @@ def test_branches_that_wait_on_disk_train_the_same(monkeypatch):
     monkeypatch.setattr(memory.DiskShelf, "put", lambda *given: shelved.append(1) or put(*given))
     tiny.assert_same_run(tiny.search(task(), **settings), expected)
     assert shelved
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "unlimited", "stat"),
+    [
+        ("0::/job/step", "", "memory.max", "max", "anon 300\nfile 500\nshmem 100"),
+        ("4:memory:/job/step", "memory", "memory.limit_in_bytes", 2**63, "total_rss 400"),
+    ],
+)
+def test_the_limit_of_a_container_or_of_the_job_above_it_is_seen(
+    line, folder, limit, unlimited, stat, tmp_path
+):
+    assert not list(memory.room_in_cgroups(tmp_path))
+    files = {"proc/self/cgroup": f"5:cpu,cpuacct:/\n{line}\n"}
+    for group, value in {"job": 1000, "job/step": unlimited}.items():
+        place = f"sys/fs/cgroup/{folder}/{group}"
+        files |= {f"{place}/{limit}": f"{value}\n", f"{place}/memory.stat": stat}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert min(memory.room_in_cgroups(tmp_path)) == 600
