@@ -18,8 +18,8 @@ from lrsearch.engine.resume_check import check_same_run, manifest_for
 from lrsearch.engine.rounds import RoundPlayer
 from lrsearch.engine.saved_rounds import OutdatedError
 from lrsearch.engine.stopping import Interrupted, Stopper, StopRequested
-from lrsearch.execution.local import LocalExecutor
-from lrsearch.execution.quarantine import quarantining
+from lrsearch.execution.pool import PoolExecutor
+from lrsearch.execution.quarantine import quarantining, unstacked_if_listed
 from lrsearch.store.layout import Progress
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.writer import RunWriter
@@ -88,11 +88,12 @@ class Engine:
 
     @contextmanager
     def _executor(self) -> Iterator[Executor]:
-        with closing(self._open_executor(self._run)) as executor:
-            if not isinstance(executor, LocalExecutor):  # only that one knows whom to blame
+        run = replace(self._run, job=unstacked_if_listed(self._run.job, self._folder))
+        with closing(self._open_executor(run)) as executor:
+            if isinstance(executor, PoolExecutor):  # it replaces a worker whose device is lost
                 yield executor
                 return
-            with quarantining(executor, self._folder, self._run.job.runtime.device) as guarded:
+            with quarantining(executor, self._folder, run.job.runtime) as guarded:
                 yield guarded
 
     def _set_up(self, writer: RunWriter, initial: Export | None) -> StoredRun:

@@ -7,21 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-import torch
-
 from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Executor, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, TrainRequest
 from lrsearch.store import files, layout
 from lrsearch.training.assertions import is_device_lost, last_branch_on
+from lrsearch.training.job import Job
+from lrsearch.training.runtime import RuntimeOptions
 
 log = logging.getLogger(__name__)
 
+_UNSTACKED = "stack: false"
+"""The line that is listed if no branch could be blamed, because a stack runs them all at once."""
+
+
+def unstacked_if_listed(job: Job, folder: Path) -> Job:
+    if not (job.runtime.stack and _UNSTACKED in _listed(folder)):
+        return job
+    log.warning("Branches are not stacked, so that one that kills the GPU again can be named.")
+    return replace(job, runtime=replace(job.runtime, stack=False))
+
 
 @contextmanager
-def quarantining(executor: Executor, folder: Path, device: torch.device) -> Iterator[Executor]:
+def quarantining(executor: Executor, folder: Path, runtime: RuntimeOptions) -> Iterator[Executor]:
     """If the device is lost in this block, note in the folder which branch is to blame."""
-    guarded = _Quarantine(executor, files.inside(folder, layout.QUARANTINE))
+    guarded, device = _Quarantine(executor, _listed(folder)), runtime.device
     try:
         yield cast(Executor, guarded)
     except Exception as error:
@@ -31,12 +41,15 @@ def quarantining(executor: Executor, folder: Path, device: torch.device) -> Iter
             "The same command resumes the run. If this happens again, look for a label or an "
             "index that is out of range; `device: cpu` names it."
         )
-        if branch := guarded.blame(last_branch_on(device)):
+        if branch := guarded.to_blame(id := last_branch_on(device)):
+            _add_to_list(folder, _description(branch))
             advice = (
                 f"It was running branch {branch.id} (lr {branch.lr:.3g}), which may have diverged. "
-                "The same command resumes the run without that branch. With `workers: 1`, a run "
-                "goes on by itself."
+                "The same command resumes the run without that branch. Outside torchrun, "
+                "`workers: 1` lets a run go on by itself."
             )
+        elif id is None and runtime.stack:
+            _add_to_list(folder, _UNSTACKED)
         cause = str(error).partition("\n")[0]
         raise RunError(f"This process can no longer use the GPU ({cause}). {advice}") from error
 
@@ -44,22 +57,17 @@ def quarantining(executor: Executor, folder: Path, device: torch.device) -> Iter
 class _Quarantine:
     """An executor on which the branches that are listed in a file fail without training."""
 
-    def __init__(self, executor: Executor, path: Path) -> None:
-        self._executor, self._path = executor, path
-        self._listed = path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
+    def __init__(self, executor: Executor, listed: Sequence[str]) -> None:
+        self._executor, self._listed = executor, listed
         self._healthy: dict[int, Branch] = {}
         self._failed_at: dict[int, int] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executor, name)
 
-    def blame(self, id: int | None) -> Branch | None:
+    def to_blame(self, id: int | None) -> Branch | None:
         """The last healthy branch is spared: the fault is then more likely in the data or code."""
-        if id not in self._healthy or len(self._healthy) == 1:
-            return None
-        lines = [*self._listed, _description(self._healthy[id])]
-        files.write_text(self._path, "".join(f"{line}\n" for line in lines))
-        return self._healthy[id]
+        return self._healthy.get(id) if id is not None and len(self._healthy) > 1 else None
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         self._executor.place(branches, snapshot)
@@ -93,6 +101,16 @@ class _Quarantine:
     def _without_failed(self, request: TrainRequest) -> TrainRequest:
         ids = tuple(id for id in request.branches if id not in self._failed_at)
         return replace(request, branches=ids)
+
+
+def _listed(folder: Path) -> list[str]:
+    path = files.inside(folder, layout.QUARANTINE)
+    return path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
+
+
+def _add_to_list(folder: Path, line: str) -> None:
+    text = "".join(f"{each}\n" for each in (*_listed(folder), line))
+    files.write_text(files.inside(folder, layout.QUARANTINE), text)
 
 
 def _description(branch: Branch) -> str:

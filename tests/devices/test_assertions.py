@@ -57,6 +57,23 @@ def test_a_resume_does_not_play_the_branch_that_killed_the_device():
     assert list(result.history.query("state == 'failed'").lr) == [1e30]
 
 
+def test_after_a_stack_killed_the_device_its_branches_run_apart_until_one_is_blamed():
+    def step(model, batch):
+        scores = model(batch[0])
+        scores.gather(1, 3 * ~(scores * scores).sum(1, keepdim=True).isfinite())
+        return functional.cross_entropy(scores, batch[1])
+
+    def run():
+        with pretend_gpu():
+            settings = {"planned_lrs": [[0.1, 1e30, 0.2]], "stack": True, "output": "run"}
+            return tiny.greedy(task_of(loss=None, step=step), epochs=1, **settings)
+
+    for message in ("If this happens again", r"running branch \d \(lr 1e\+30\)"):
+        with pytest.raises(RunError, match=message):
+            run()
+    assert list(run().history.query("state == 'failed'").lr) == [1e30]
+
+
 def test_the_only_branch_is_not_blamed_for_a_bad_label():
     good = tiny.batches(56, 16, 0)
     bad = [*good[:2], (good[2][0], good[2][1] + 3), good[3]]

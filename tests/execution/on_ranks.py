@@ -30,6 +30,8 @@ from lrsearch.engine.launch import Launch, launch
 from lrsearch.execution.ranks.executor import RankExecutor, RankRunner
 from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.replica import RankReplica
+from tests.devices.pretend import pretend_gpu
+from tests.devices.small import sampling_task
 from tests.execution.contract import CLAUSES, Subject
 from tests.execution.stage import prepared, source_for
 from tests.tiny import batches, make_task, points, same_weights, valid_loss
@@ -320,6 +322,19 @@ def a_loss_that_overflows_on_one_rank_ends_the_branch_on_all():
 
     history = together(make_task(callbacks=[Poison()])).history
     assert list(history[history.state == "diverged"].branch) == [0]
+
+
+@scenario
+def a_resume_does_not_play_the_branch_that_killed_the_devices():
+    def run():
+        new_group = torch.distributed.new_group
+        on_gloo = patch("torch.distributed.new_group", lambda backend, **k: new_group(**k))
+        with on_gloo, pretend_gpu():
+            return together(sampling_task(), epochs=1, planned_lrs=[[0.1, 1e30]], device="cuda")
+
+    with pytest.raises(lrsearch.RunError, match=r"running branch \d \(lr 1e\+30\)"):
+        run()
+    assert list(run().history.query("state == 'failed'").lr) == [1e30]
 
 
 @scenario
