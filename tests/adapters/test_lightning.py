@@ -1,0 +1,288 @@
+"""`from_lightning` against Lightning's own Trainer."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch import callbacks, seed_everything
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities import CombinedLoader
+from torch.optim import lr_scheduler
+
+import lrsearch
+from tests.adapters import lightning_modules as modules
+from tests.adapters.lightning_modules import (
+    FIXED,
+    Data,
+    Plain,
+    assert_close,
+    assert_scores_are_lightnings,
+    loader,
+    make_trainer,
+    search,
+)
+from tests.tiny import assert_same_run, same_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (Plain, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}),
+        (Plain, {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}),
+        (Plain, {"precision": "bf16-mixed", "limit_train_batches": 0.5}),
+        (Plain, {"precision": "64-true", "limit_train_batches": 4, "limit_val_batches": 1}),
+        (modules.Counting, {"accumulate_grad_batches": 2}),
+        (modules.Counting, {"max_steps": 10, "accumulate_grad_batches": 2}),
+        (modules.Counting, {"max_steps": 5, "max_epochs": 9}),
+        (modules.Teacher, {"accumulate_grad_batches": 2}),
+        (modules.Thawing, {}),
+        (modules.WarmingUp, {}),
+        (modules.EditingGradients, {}),
+        (modules.Skipping, {"accumulate_grad_batches": 2}),
+        (modules.Listening, {}),
+        (modules.Listening, {"check_val_every_n_epoch": 2}),
+        (modules.Searching, {"max_epochs": 1}),
+    ],
+    ids=lambda each: getattr(each, "__name__", None) or "-".join(each),
+)
+def test_one_branch_ends_with_the_weights_of_fit(kind, arguments):
+    result = search(kind(), trainer=make_trainer(**arguments), **FIXED)
+    make_trainer(**arguments).fit(module := kind(), Data())
+    assert_close(result.state_dict("latest"), module.state_dict())
+
+
+@pytest.mark.parametrize(
+    "kind", [modules.Counting, modules.Teacher, modules.Thawing, modules.Listening, modules.Cooling]
+)
+def test_forks_carry_the_modules_state(kind):
+    """Each of the search's branches has the module's own rate, and moves between replicas."""
+
+    def proposer(parent, context):
+        return [{}, {"weight_decay": 1e-12}]
+
+    forks = {"strategy": "greedy", "envelope": "constant", "max_live": 1, "score": "raw"}
+    result = search(kind(), epochs=3, horizon=0.4, proposer=proposer, **forks)
+    assert len(result.rounds) > 3
+    make_trainer().fit(module := kind(), Data())
+    assert_close(result.state_dict("latest"), module.state_dict())
+
+
+def test_the_returned_model_is_the_one_that_was_scored():
+    result = search(modules.Cooling(), epochs=3, strategy="greedy", max_live=1)
+    assert_scores_are_lightnings(result, {"val_loss": "valid_loss"})
+    assert result.model.outputs == []
+
+
+def test_a_module_with_its_own_data_and_late_layers():
+    torch.manual_seed(0)
+    task = lrsearch.from_lightning(modules.Late())
+    result = lrsearch.search(task=task, epochs=3, quiet=True, **FIXED)
+    make_trainer().fit(module := modules.Late())
+    assert_close(result.state_dict("latest"), module.state_dict())
+
+
+def test_the_other_package_and_plain_loaders():
+    class Old(modules.Steps, pytorch_lightning.LightningModule):
+        pass
+
+    train, valid, trainer = loader(100, 0), loader(40, 1), make_trainer(pytorch_lightning)
+    task = lrsearch.from_lightning(Old(), train_loader=train, valid_loader=valid, trainer=trainer)
+    result = lrsearch.search(task=task, quiet=True, **FIXED)
+    trainer.fit(module := Old(), train, valid)
+    assert_close(result.state_dict("latest"), module.state_dict())
+
+
+@pytest.mark.parametrize("mode", [None, "min_size"])
+def test_several_loaders(mode):
+    class Several(Plain):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch["long"]) + self.loss(batch["short"])
+
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            self.log("val_loss", self.loss(batch) + batch_idx)
+
+    class Both(Data):
+        def train_dataloader(self):
+            both = {"long": loader(100, 0), "short": loader(40, 4)}
+            return CombinedLoader(both, mode) if mode else both
+
+        def val_dataloader(self):
+            return [loader(40, 1), loader(24, 2)]
+
+    result = search(Several(), Both(), epochs=3, **FIXED)
+    make_trainer().fit(module := Several(), Both())
+    assert_close(result.state_dict("latest"), module.state_dict())
+    names = {"val_loss/dataloader_idx_1": "valid_loss_dataloader_idx_1"}
+    assert_scores_are_lightnings(
+        result, names | {"val_loss/dataloader_idx_0": "valid_loss"}, Both()
+    )
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    """A whole search of a module that has been fitted, and so still holds a Trainer."""
+    folder, module, data = tmp_path_factory.mktemp("searched"), modules.Measuring(), Data()
+    logger = CSVLogger(folder)
+    logger.experiment.add_scalar = lambda *_: None
+    make_trainer(max_epochs=1, logger=logger).fit(module, data)
+    before = copy.deepcopy(module.state_dict()), dict(vars(module)), dict(data.parts)
+    result = search(module, data, epochs=4, output=folder / "run")
+    return result, module, data, before, logger
+
+
+def test_validate_and_test_give_our_scores(searched):
+    result = searched[0]
+    names = {f"val_{n}": f"valid_{n}" for n in ("f1", "precision", "auroc", "ap", "even", "worst")}
+    names |= {"Loss/val_epoch": "valid_loss", "val_rows": "valid_rows", "recall": "valid_recall"}
+    assert_scores_are_lightnings(result, names)
+    [theirs] = make_trainer().test(result.model, Data(), verbose=False)
+    assert result.summary["test"] == pytest.approx(theirs)
+
+
+def test_training_logs_are_columns(searched):
+    logger = searched[-1]
+    row = search(modules.Measuring(), epochs=2, **FIXED).history.iloc[-1]
+    (trainer := make_trainer(max_epochs=2, logger=logger)).fit(modules.Measuring(), Data())
+    theirs = [float(trainer.callback_metrics[name]) for name in ("train/acc", "train_size")]
+    assert [row.train_acc, row.train_size] == pytest.approx(theirs)
+
+
+def test_the_callers_objects_are_untouched(searched):
+    _, module, data, (weights, attributes, parts), _ = searched
+    assert same_weights(module.state_dict(), weights)
+    assert all(value is attributes[name] for name, value in vars(module).items())
+    assert data.parts == parts and data.trainer is module.trainer
+
+
+def test_the_returned_model_goes_back_into_lightning(searched):
+    result = lrsearch.load(searched[0].folder, task=lrsearch.from_lightning(searched[1], Data()))
+    model = result.model
+    assert type(model) is modules.Measuring and b"lrsearch" not in pickle.dumps(vars(model))
+    assert vars(model).keys() == vars(searched[1]).keys()
+    (trainer := make_trainer()).validate(model, Data(), verbose=False)
+    trainer.save_checkpoint("best.ckpt")
+    loaded = modules.Measuring.load_from_checkpoint("best.ckpt")
+    assert same_weights(loaded.state_dict(), result.state_dict())
+    make_trainer(max_epochs=1, logger=searched[-1]).fit(model.train(), Data())
+    assert not same_weights(model.state_dict(), result.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("logs", "returns", "monitor"),
+    [(None, "loss", "valid_loss"), ("acc", "acc", "valid_acc"), ("mse", None, "valid_mse")],
+)
+def test_a_module_that_logs_no_loss(logs, returns, monitor):
+    class Quiet(Plain):
+        def validation_step(self, batch, batch_idx):
+            right = (self(batch[0]).argmax(1) == batch[1]).float().mean()
+            values = {"loss": self.loss(batch), "acc": right, "mse": 1 - right}
+            self.log_dict({f"val_{logs}": values[logs]} if logs else {})
+            return values.get(returns)
+
+    result = search(Quiet(), epochs=2, **FIXED)
+    best = result.history[monitor].max() if logs == "acc" else result.history[monitor].min()
+    assert (result.summary["monitor"], result.summary["best_value"]) == (monitor, best)
+
+
+def test_the_trainers_monitor_and_what_is_left_out(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that it is put back
+    monkeypatch.setenv("PL_SEED_WORKERS", "0")
+    seed_everything(7)
+    used = [
+        callbacks.EarlyStopping("val_loss"),
+        callbacks.ModelCheckpoint(monitor="val/acc", mode="max"),
+    ]
+    trainer = make_trainer(callbacks=used, enable_checkpointing=True, logger=CSVLogger("logs"))
+    task = lrsearch.from_lightning(Plain(), Data(), trainer=trainer)
+    result = lrsearch.search(task=task, quiet=True, **FIXED)
+    assert result.summary["best_value"] == result.history.valid_acc.max()
+    assert task.settings["seed"] == 7 and not Path("logs").exists()
+    assert "CSVLogger, ModelCheckpoint" in task.notes[0] and "EarlyStopping" in task.notes[1]
+
+
+FORMS = {
+    "pair": lambda o, s: ([o], [s]),
+    "dict": lambda o, s: {"optimizer": o, "lr_scheduler": s},
+    "step": lambda o, s: {"optimizer": o, "lr_scheduler": {"scheduler": s, "interval": "step"}},
+    "list of dicts": lambda o, s: [{"optimizer": o, "lr_scheduler": s}],
+    "pair with dict": lambda o, s: ([o], [{"scheduler": s, "interval": "step", "frequency": 2}]),
+}
+
+
+class Scheduled(Plain):
+    form = "step"
+
+    def training_step(self, batch, batch_idx):
+        self.log("rate", self.lr_schedulers().get_last_lr()[0])
+        return self.loss(batch)
+
+    def configure_optimizers(self):
+        optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        return FORMS[self.form](optimizer, lr_scheduler.OneCycleLR(optimizer, 0.05, steps))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_scheduler_is_set_aside_and_can_be_made_again(form):
+    (module := Scheduled()).form = form
+    task = lrsearch.from_lightning(module, Data())
+    assert "OneCycleLR" in task.notes[0]
+    assert task.optimizer.state_dict() == Plain().configure_optimizers().state_dict()
+
+    [scheduler], optimizer = task.schedulers, Plain().configure_optimizers()
+    made = scheduler.make(optimizer, 21)
+    for _ in range({"step": 21, "epoch": 3}[scheduler.interval] // scheduler.every * 2 // 3):
+        made.step()
+    (trainer := make_trainer(callbacks=StopAfterTwo())).fit(module, Data())
+    assert optimizer.param_groups[0]["lr"] == trainer.optimizers[0].param_groups[0]["lr"]
+
+
+class StopAfterTwo(callbacks.Callback):
+    def on_train_epoch_end(self, trainer, module):
+        trainer.should_stop = trainer.current_epoch == 1
+
+
+def test_the_search_scales_a_modules_own_warm_up():
+    result = search(modules.WarmingUp(), epochs=3, strategy="greedy", score="raw")
+    assert result.history.lr.nunique() > 3
+
+    class Following(Plain):
+        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+            share = min(1, (self.global_step + 1) / 10)
+            optimizer.param_groups[0]["lr"] = share * result.schedule.lr_at(self.global_step)
+            optimizer.step(closure=optimizer_closure)
+
+    make_trainer().fit(module := Following(), Data())
+    assert_close(result.state_dict("latest"), module.state_dict())
+
+
+def test_a_studys_function_resumes_and_replays():
+    Path("train.py").write_text(
+        "import lrsearch\nfrom tests.adapters.lightning_modules import *\n"
+        "def make(): return lrsearch.from_lightning(Counting(), Data(), trainer=make_trainer())"
+    )
+    study = {"task": "train.py:make", "checkpoint_every": 0}
+    whole = lrsearch.run(study, output="whole", quiet=True)
+    for _ in range(3):
+        part = lrsearch.run(study, output="parts", quiet=True, max_time=0.01)
+    assert part.summary["status"] != "finished"
+    assert_same_run(lrsearch.run(study, output="parts", quiet=True), whole)
+    assert_close(
+        lrsearch.replay(whole, quiet=True).state_dict("latest"), whole.state_dict("latest")
+    )
+
+
+@pytest.mark.parametrize("settings", [{"budget": "8 epochs"}, {"epochs": 3, "space": "auto"}])
+def test_budgets_and_automatic_choices(settings):
+    result = search(Scheduled(), **settings)
+    assert_scores_are_lightnings(result, {"val_loss": "valid_loss", "val/acc": "valid_acc"})
+
+
+@pytest.mark.slow
+def test_workers_give_the_same_run():
+    alone, shared = (search(modules.Teacher(), epochs=3, threads=1, workers=n) for n in (None, 2))
+    assert_same_run(alone, shared)
