@@ -16,6 +16,8 @@ from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor, Observer
+from lrsearch.core.records import RunInfo
+from lrsearch.engine.extensions import check_extends, extended_info, start_extension
 from lrsearch.engine.loop import Engine, OpenExecutor
 from lrsearch.engine.preparation import PreparedRun, prepare
 from lrsearch.engine.resume_check import check_same_run
@@ -38,7 +40,8 @@ log = logging.getLogger(__name__)
 class Launch:
     """A study and where to run it. The run takes the initial state and runtime options of `like`.
 
-    With a `fold`, only that one runs, in `folder` itself.
+    With a `fold`, only that one runs, in `folder` itself. `extends` holds the finished run that it
+    goes on from, or one for each fold.
     """
 
     source: StudySource
@@ -48,6 +51,7 @@ class Launch:
     probes_only: bool = False
     like: StoredRun | None = None
     fold: int | None = None
+    extends: tuple[StoredRun, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -110,13 +114,15 @@ def _run(
         study, lock = _take_mirror(order, study, fold, locks)
         observers += build_trackers(study, base, fold, lambda: stopper.signal, lock)
     stored = StoredRun.read(folder) if is_run(folder) else None
-    earlier = like.info if (like := stored or order.like) else None
-    if fold and not earlier:
-        # All folds read the data and follow the rules as the first did, but choose their options.
-        earlier = replace(StoredRun.read(folder.parent / layout.fold_name(0)).info, choices={})
+    finished = order.extends[fold or 0] if order.extends else None
+    if finished and stored:
+        check_extends(stored, finished)
+    earlier = stored.info if stored else _model_for_a_new_run(order, study, fold, finished)
     with prepare(order.source, fold=order.fold, earlier=earlier) as run:
         if stored:
             check_same_run(run, stored)
+        elif finished:
+            start_extension(run, finished, folder)
         if stored and _is_complete(stored, run.info.clock):
             log.info("%s is already finished; this is its result. Use --fresh to run anew.", folder)
             complete_copies(study, base, fold, stored, summarize(stored), lock)
@@ -126,6 +132,20 @@ def _run(
             engine = Engine(run, folder, open_executor, observers, stopper)
             engine.run(order.like.export("initial") if order.like else None, order.probes_only)
         return run.job.task
+
+
+def _model_for_a_new_run(
+    order: Launch, study: Study, fold: int | None, finished: StoredRun | None
+) -> RunInfo | None:
+    """The run whose runtime options, rules and reading of the data a new one takes."""
+    if finished:
+        return extended_info(finished, study.epochs or 0)
+    if order.like:
+        return replace(order.like.info, extension=None)
+    if fold:  # all folds follow the first, but choose their own options
+        first = StoredRun.read(order.folder.parent / layout.fold_name(0))
+        return replace(first.info, choices={}, extension=None)
+    return None
 
 
 def _is_complete(stored: StoredRun, clock: Clock) -> bool:

@@ -56,7 +56,11 @@ class SavedRound:
 
 
 def saved_parents(stored: StoredRun) -> dict[int, Snapshot]:
-    """The survivors of the last committed round, which the next one forks from."""
+    """The survivors of the last committed round, or the branch that an extension goes on from."""
     if not stored.commits or (last := stored.commits[-1].round).phase == "probe":
         return {}
-    return {id: stored.checkpoint(layout.snapshot_name(id, last.end)) for id in last.survivors}
+    parents = last.survivors
+    if (extension := stored.info.extension) and extension.rounds == last.index:
+        last = stored.rounds[extension.after - 1]
+        parents = last.survivors[:1]
+    return {id: stored.checkpoint(layout.snapshot_name(id, last.end)) for id in parents}

@@ -1,8 +1,9 @@
 """The one writer of a run folder.
 
 A commit writes the new checkpoints atomically, appends the round's record, updates `best.pt`, and
-then deletes the checkpoints that the last two records do not need. A kill at any point leaves a
-folder that resumes. Commits run on a background thread, one at a time, while training goes on.
+then deletes the checkpoints that the last two records do not need, except the last snapshot before
+the rate's decay, which `extend` may go back to. A kill at any point leaves a folder that resumes.
+Commits run on a background thread, one at a time, while training goes on.
 """
 
 import logging
@@ -15,10 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from lrsearch.config import yaml
+from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import CheckpointRef, Round
 from lrsearch.store import environment, files, layout
+from lrsearch.store.extensions import last_before_the_decay, winners_snapshot
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import lock
 from lrsearch.store.pace import LARGE_BYTES, Pace, size_of
@@ -57,6 +60,8 @@ def check_is_free(folder: Path) -> None:
 class RunWriter:
     """Holds the folder's lock until `close`. `changed` is called after each commit."""
 
+    _clock: Clock
+
     def __init__(self, folder: Path, changed: Callable[[], None] = lambda: None) -> None:
         self.folder, self._changed = folder, changed
         with writing(folder, InputError):
@@ -68,6 +73,7 @@ class RunWriter:
         self._pending: Future[None] | None = None
         self._commits: list[Commit] = []
         self._open: OpenRound | None = None
+        self._undecayed: Round | None = None
         self._frozen: Callable[[], dict[str, Any]] = dict
         self._best_waits = False
         self._pace = Pace()
@@ -98,6 +104,8 @@ class RunWriter:
                 (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
             self._truncate_rounds(len(run.commits))
             self._commits, self._open = list(run.resumable[-2:]), run.open_round
+            self._clock = manifest.info.clock
+            self._undecayed = last_before_the_decay(self._clock, [c.round for c in run.resumable])
             # best.pt holds the frozen weights too, so with many of them it is written at the end.
             frozen = [initial["model"].get(name) for name in manifest.frozen]
             self._frozen, self._best_waits = run.frozen, size_of(frozen) >= LARGE_BYTES
@@ -190,6 +198,8 @@ class RunWriter:
                     file.flush()
                     os.fsync(file.fileno())
                 self._commits, self._open = [*self._commits[-1:], record], None
+                if last_before_the_decay(self._clock, [record.round]):
+                    self._undecayed = record.round
                 with suppress(PermissionError):  # it is out of date now, so readers ignore it
                     (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
                 self._finish_commit(last.marks, exports)
@@ -218,7 +228,7 @@ class RunWriter:
     def _finish_commit(self, marks: KeptWeights, exports: Exports) -> None:
         if not self._best_waits:
             self._export_best(marks, exports)
-        needed = self._referenced()
+        needed = {*self._referenced(), self._undecayed and winners_snapshot(self._undecayed)}
         for name in layout.disposable_checkpoints(self.folder):
             if name not in needed:
                 with suppress(PermissionError):  # open in a reader on Windows: retry next commit

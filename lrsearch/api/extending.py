@@ -1,0 +1,66 @@
+"""Training a finished run for longer."""
+
+from pathlib import Path
+from typing import Any
+
+from lrsearch.api.launching import start
+from lrsearch.api.result import Result, as_result, opened, stored_runs
+from lrsearch.api.searching import PathLike
+from lrsearch.core.errors import InputError
+from lrsearch.store.reader import StoredRun
+
+
+def extend(
+    run: PathLike | Result,
+    *,
+    epochs: int,
+    task: Any = None,
+    output: PathLike | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Result:
+    """Go on with a finished search, until it has trained for `epochs` in all.
+
+    The finished run is left as it is, and its best weights stay the result until they are beaten.
+    The same call resumes. Like running a study, this runs the code that the study names.
+
+    Args:
+        task: The task again, for a folder that was made from Python objects.
+        output: By default beside the run, as in runs/digits-30-epochs.
+        settings: The `budget`, where to run (`device`, `workers`), trackers, and any other Python
+            objects that the search was given.
+    """
+    result = as_result(run)
+    if (status := result.summary["status"]) != "finished":
+        raise InputError(
+            f"{result.folder} has not finished: it is {status}. To resume it, repeat the command "
+            "or call that started it."
+        )
+    finished = stored_runs(result)
+    search = finished[0].study["search"]
+    # A budget in epochs or in time has been spent. One in runs now counts the steps that are added.
+    kept = {"budget": search["budget"] if isinstance(search["budget"], float) else None}
+    if search["space"] == "auto":
+        kept["space"] = "auto"
+    source = opened(result).source_to_continue(task)
+    source = source.with_keywords(kept | settings | {"epochs": epochs})
+    for each in finished:
+        _check(each, source.validate().epochs or 0)
+    own = result.folder.resolve()
+    folder = Path(output) if output else own.with_name(f"{own.name}-{epochs}-epochs")
+    fold = None if result.folds else finished[0].info.fold
+    return start(source, folder, quiet=quiet, extends=tuple(finished), fold=fold)
+
+
+def _check(run: StoredRun, epochs: int) -> None:
+    if run.study["search"]["schedule"]:
+        raise InputError(
+            f"{run.folder} followed a schedule, so it has no search to go on with. Extend the run "
+            f"that found the schedule, or stretch it: lrsearch replay with --epochs {epochs}."
+        )
+    trained = run.rounds[-1].end / run.info.clock.steps_per_epoch
+    if epochs <= trained:
+        raise InputError(
+            f"{run.folder} has already trained for {trained:.4g} epochs. `epochs` is the new "
+            f"total, so it must be more than that, not {epochs}."
+        )
