@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lrsearch.api.launching import start
+from lrsearch.api.launching import check_finished, start
 from lrsearch.api.result import Result, as_result, opened, stored_runs
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError
@@ -31,11 +31,7 @@ def extend(
             objects that the search was given.
     """
     result = as_result(run)
-    if (status := result.summary["status"]) != "finished":
-        raise InputError(
-            f"{result.folder} has not finished: it is {status}. To resume it, repeat the command "
-            "or call that started it."
-        )
+    check_finished(result)
     finished = stored_runs(result)
     search = finished[0].study["search"]
     # A budget in epochs or in time has been spent. One in runs now counts the steps that are added.

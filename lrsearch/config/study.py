@@ -36,9 +36,11 @@ METRICS = (
 )
 TASK_KEYS = (
     *("epochs", "seed", "steps_per_epoch", "valid_steps", "validate_every", "accumulate"),
-    *("clip_norm", "clip_value", "precision", "deterministic", "monitor", "direction"),
+    *("clip_norm", "clip_value", "precision", "deterministic", "tf32", "monitor", "direction"),
 )
-"""The keys that a task may bring values for, as one that was taken from a framework does."""
+"""The keys that a task may bring values for, as one that was taken from a framework does.
+
+It may also bring the search's `patience`."""
 AWAITS_TASK = "awaits_task"
 """The context of a validation before the task is made, which may yet bring `epochs`."""
 

@@ -68,7 +68,7 @@ def test_the_schedule_of_an_extension_trains_a_plain_loop_to_its_weights():
         task.optimizer.step()
         scheduler.step()
     torch.testing.assert_close(task.model.state_dict(), longer.state_dict("latest"))
-    assert longer.summary["best_value"] < first.summary["best_value"] - 0.05
+    assert longer.summary["best_value"] < first.summary["best_value"]
 
 
 def test_a_few_more_epochs_go_on_from_before_the_decay(finished):

@@ -36,6 +36,12 @@ def test_the_study_has_the_last_word_and_its_monitor_takes_no_direction(tmp_path
     assert (study["epochs"], study["accumulate"], study["direction"]) == (1, 2, None)
 
 
+def test_a_task_brings_patience_to_the_search(tmp_path):
+    task = make_task({"epochs": 1, "patience": 3})
+    assert study_of(tmp_path / "a", task)["search"]["patience"] == 3
+    assert study_of(tmp_path / "b", task, patience=None)["search"]["patience"] is None
+
+
 def test_a_budget_in_epochs_takes_the_place_of_the_tasks_epochs(tmp_path):
     assert study_of(tmp_path, make_task(), budget="3 epochs")["epochs"] is None
 

@@ -85,6 +85,8 @@ def _is_ahead(there: StoredRun, here: StoredRun | None, study: Study, resume: bo
     # A run can be made longer, and a task that has not been made yet may bring settings.
     unknown = set(TASK_KEYS) - study.model_fields_set if study.task is not None else set()
     wanted = resolved(study) | {key: there.study.get(key) for key in {"epochs", *unknown}}
+    if study.task is not None and not study.search.patience:
+        wanted["search"]["patience"] = there.study["search"]["patience"]
     if difference := next(differences(there.study, wanted), None):
         raise OccupiedError(f"it holds a different run ({difference})")
     return True
