@@ -83,7 +83,7 @@ class Verification:
             "difference": f"{difference}; {better} is better",
             "original recipe": self.recipe,
             "seeds": f"{counted(len(self.pairs), 'new seed')}; {self.seeds_change}",
-            "weights": "each recipe's best by the monitor, validated equally often",
+            "weights": "each recipe's best by the monitor, validated at the same steps",
             "scored": data,
         }
 

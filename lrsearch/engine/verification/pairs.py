@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -29,7 +29,7 @@ from lrsearch.store.verification import (
     write_verification,
 )
 from lrsearch.store.writer import writing
-from lrsearch.task import PreparedTask, Task
+from lrsearch.task import Task
 from lrsearch.tracking.display import Display
 from lrsearch.training.nested import is_equal
 
@@ -108,21 +108,16 @@ def _compared(stored: StoredRun, task: Task) -> Objective:
     return replace(objective, monitor=column)
 
 
-def _what_seeds_change(unseeded: Task, seeded: Sequence[PreparedTask], has_folds: bool) -> str:
-    before, found, original = (task.model.state_dict() for task in (unseeded, *seeded))
-    drawn = [name for name in found if not is_equal(found[name], before[name])]
-    parts = ["each changes the shuffling, augmentation and dropout"]
+def _what_seeds_change(unseeded: Task, seeded: Sequence[Task], has_folds: bool) -> str:
+    before, found, original = (dict(task.model.named_parameters()) for task in (unseeded, *seeded))
+    drawn = sum(p.numel() for name, p in found.items() if not is_equal(p, before[name]))
     if not drawn:
-        parts.append("but not the model's starting weights")
-    elif _size(found[name] for name in drawn) < _size(found.values()) / 2:
-        parts.append("and those starting weights that are not pretrained or fixed")
+        weights = "but not the model's starting weights"
+    elif 2 * drawn < sum(p.numel() for p in found.values()):
+        weights = "and those starting weights that are not pretrained or fixed"
     else:
-        parts.append("and the starting weights")
-    is_shared = is_equal(dict(found), dict(original))
-    shared = "the two recipes share all that" if is_shared else "the recipes' models differ"
+        weights = "and the starting weights"
+    limit = "" if is_equal(found, original) else " as far as their models allow"
     split = "the seeds take the run's folds in turn" if has_folds else "the split is the run's own"
-    return f"{', '.join(parts)}; {shared}; {split}"
-
-
-def _size(weights: Iterable[object]) -> int:
-    return sum(getattr(each, "numel", int)() for each in weights)
+    changed = f"the shuffling, augmentation and dropout {weights}"
+    return f"each changes {changed}, alike for both recipes{limit}; {split}"

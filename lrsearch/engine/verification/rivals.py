@@ -125,6 +125,11 @@ def describe(original: Rival, stored: StoredRun) -> str:
 
 
 def _check_same_task(stored: StoredRun, source: StudySource) -> None:
+    searched = [name for name in stored.info.start if name.startswith(ROOT_PREFIX)]
+    if searched and isinstance(source.data["task"], Task):
+        raise InputError(
+            f"{stored.folder} searched {searched[0]}, so pass the function that makes the task."
+        )
     start = Recipe(stored.clock, (Segment(0, stored.clock.total, stored.info.start),))
     source = source.with_keywords(following(Schedule(start).to_dict()))
     with prepare(source, fold=stored.info.fold, earlier=stored.info) as run:
