@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from lrsearch.controller.eval_schedule import EvalPoint
 from lrsearch.controller.history import Patience
-from lrsearch.controller.noise import paired_gap
+from lrsearch.controller.noise import paired_gap, with_pooled_losses
 from lrsearch.controller.proposers import Context
 from lrsearch.controller.screening import Screen
 from lrsearch.controller.selection import Ranking, Standing
@@ -131,6 +131,7 @@ class RoundState:
             next_values=verdict.next_values,
             is_open=verdict.is_open,
         )
+        decided = with_pooled_losses(decided, self.results, plan.score)
         if plan.phase == "train" and ids[0] in self._asked_to_stop:
             return replace(decided, stop="callback")
         return replace(decided, stop="patience") if self._is_out_of_patience(self.end) else decided
@@ -212,7 +213,7 @@ class RoundState:
     def _ask(self, request: TrainRequest) -> Requests[Sequence[EvalResult]]:
         results = yield request
         self.results += results
-        # Of the losses by batch, only the start's are needed after the round.
+        # Of the losses by batch, only the start's are needed whole after the round.
         self._readings += (replace(r, batch_losses={}) if r.step else r for r in results)
         self._patience = self._patience and self._patience.after(results)
         return results
