@@ -191,7 +191,7 @@ def test_a_seed_changes_the_weights_and_order_for_both_recipes_but_never_the_spl
         assert searched[part] != runs[0][part] != runs[2][part]
     assert sorted(searched[1]) == sorted(runs[0][1]) == sorted(runs[2][1])
     assert len(searched[1]) == 24
-    assert "and the starting weights" in verification.seeds_change
+    assert "changes the starting weights," in verification.seeds_change
 
 
 def test_the_command_says_the_cost_first_reuses_seeds_and_leaves_the_runs_files_alone():
@@ -215,6 +215,23 @@ def test_the_command_says_the_cost_first_reuses_seeds_and_leaves_the_runs_files_
     assert not tiny.command("verify", "run").err
     assert before.items() <= contents("run").items()
     assert not list(Path("run").rglob("seed-*"))
+
+
+def test_an_optimizer_that_has_trained_since_its_groups_were_searched_starts_afresh():
+    task = steady_task(lr=0.003, optimizer="adamw")
+    result = tiny.search(task, epochs=2, space="auto")
+    expected = plain_test_loss(task, 2)
+    assert lrsearch.verify(result, 1, quiet=True).original == pytest.approx(expected)
+
+
+def test_a_model_with_lazy_layers_starts_from_the_runs_weights():
+    def lazy():
+        model = nn.Sequential(nn.LazyLinear(3))
+        return replace(steady_task(), model=model, optimizer=torch.optim.SGD(model.parameters()))
+
+    result = tiny.greedy(lazy(), epochs=1)
+    verification = lrsearch.verify(result.folder, 1, task=lazy(), quiet=True)
+    assert verification.found == pytest.approx(result.summary["test"]["test_loss"])
 
 
 def test_a_run_that_was_made_longer_in_its_folder_is_verified_anew():

@@ -16,7 +16,12 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Objective, Scores
 from lrsearch.core.words import brief, printable
 from lrsearch.engine.stopping import Stopper
-from lrsearch.engine.verification.rivals import Rival, describe, found_and_original
+from lrsearch.engine.verification.rivals import (
+    Rival,
+    describe,
+    found_and_original,
+    shaped_parameters,
+)
 from lrsearch.engine.verification.training import study_for, train
 from lrsearch.store import files, layout
 from lrsearch.store.lock import lock
@@ -109,15 +114,15 @@ def _compared(stored: StoredRun, task: Task) -> Objective:
 
 
 def _what_seeds_change(unseeded: Task, seeded: Sequence[Task], has_folds: bool) -> str:
-    before, found, original = (dict(task.model.named_parameters()) for task in (unseeded, *seeded))
+    before, found, original = map(shaped_parameters, (unseeded, *seeded))
     drawn = sum(p.numel() for name, p in found.items() if not is_equal(p, before[name]))
+    changed = "shuffling, augmentation and dropout"
     if not drawn:
-        weights = "but not the model's starting weights"
+        changed += " (not the model's starting weights)"
     elif 2 * drawn < sum(p.numel() for p in found.values()):
-        weights = "and those starting weights that are not pretrained or fixed"
+        changed = f"starting weights that are not pretrained or fixed, the {changed}"
     else:
-        weights = "and the starting weights"
+        changed = f"starting weights, {changed}"
     limit = "" if is_equal(found, original) else " as far as their models allow"
     split = "the seeds take the run's folds in turn" if has_folds else "the split is the run's own"
-    changed = f"the shuffling, augmentation and dropout {weights}"
-    return f"each changes {changed}, alike for both recipes{limit}; {split}"
+    return f"each changes the {changed}, alike for both recipes{limit}; {split}"

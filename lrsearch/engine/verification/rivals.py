@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -13,6 +14,7 @@ from lrsearch.config.source import StudySource
 from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import Recipe, Segment
+from lrsearch.core.protocols import Export
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Values
 from lrsearch.core.schedule import Schedule
 from lrsearch.core.words import counted, listed
@@ -23,7 +25,7 @@ from lrsearch.store.reader import StoredRun
 from lrsearch.task import PreparedTask, Scheduler, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.hyperparameters import optimizer_settings, own_rates
-from lrsearch.training.state import load_initial, named_parameters
+from lrsearch.training.state import named_parameters
 
 _USUAL_OPTIMIZER, _USUAL_RATE = "adamw", 1e-3
 """The original recipe under `optimizer: auto`: what a study gets if it names no optimizer."""
@@ -31,13 +33,17 @@ _USUAL_OPTIMIZER, _USUAL_RATE = "adamw", 1e-3
 
 @dataclass(frozen=True)
 class Rival:
-    """A way to train. `task` is made with the run's own seed, and so has the run's split."""
+    """A way to train. `task` is made with the run's own seed, and so has the run's split.
+
+    A task that was given as an object starts from the run's `initial` state, whatever the seed.
+    """
 
     source: StudySource
     maker: TaskMaker
     variant: Values
     task: PreparedTask
     recipe: Recipe
+    initial: Export | None = None
     schedulers: tuple[Scheduler, ...] = ()
     patience: int | None = None
     min_delta: float = 0.0
@@ -49,49 +55,54 @@ class Rival:
         too, and keep statistics of that split in buffers.
         """
         task = copy_task(self.task)
-        if isinstance(self.maker.factory, Task):
+        if self.initial:
             return task
-        drawn = named_parameters(self.maker.copy_of(self.maker.original(self.variant, seed)))
-        own = {name: p for name, p in named_parameters(task).items() if not is_lazy(p)}
+        drawn = shaped_parameters(self.maker.copy_of(self.maker.original(self.variant, seed)))
         with torch.no_grad():
-            for name, parameter in own.items():
+            for name, parameter in shaped_parameters(task).items():
                 if name in drawn and drawn[name].shape == parameter.shape:
                     parameter.copy_(drawn[name])
         return task
 
 
+def shaped_parameters(task: Task) -> dict[str, torch.Tensor]:
+    """Not those of lazy layers, which are drawn only when a run starts."""
+    return {name: p for name, p in named_parameters(task).items() if not is_lazy(p)}
+
+
 def found_and_original(stored: StoredRun, source: StudySource) -> tuple[Rival, Rival]:
     """`source` is the run's study, to be run again."""
     _check_same_task(stored, source)
-    recipe, info = stored.recipe(), stored.info
-    maker = TaskMaker.of(source.validate(), source.base, info.fold, info)
-    variant = info.variant_of(recipe.segments[0].values)
-    segments = (
+    found = _found(stored, source)
+    return found, _original(stored, source, found)
+
+
+def _found(stored: StoredRun, source: StudySource) -> Rival:
+    recipe = stored.recipe()
+    variant = stored.info.variant_of(recipe.segments[0].values)
+    segments = (  # the variant is in the task, once that is made
         replace(each, values={k: v for k, v in each.values.items() if k not in variant})
         for each in recipe.segments
     )
-    recipe = replace(recipe, segments=tuple(segments))
-    found = Rival(source, maker, variant, _task(maker, variant, stored), recipe)
+    return _rival(source, stored, variant, replace(recipe, segments=tuple(segments)))
 
-    source = source.with_keywords({"space": None})
-    maker = replace(maker, study=source.validate())
-    variant = _required_arguments(maker, info.variant_of(info.start))
-    if found.task.chooses_optimizer:
-        variant[OPTIMIZER] = _USUAL_OPTIMIZER
-    task, search = _task(maker, variant, stored), stored.study["search"]
-    rate = _USUAL_RATE if task.chooses_optimizer else next(filter(None, own_rates(task.optimizer)))
-    has_envelope = _has_own_envelope(stored) and not task.schedulers
-    clock = replace(recipe.clock, envelope=recipe.clock.envelope if has_envelope else Envelope())
+
+def _original(stored: StoredRun, source: StudySource, found: Rival) -> Rival:
+    info, search, is_auto = stored.info, stored.study["search"], found.task.chooses_optimizer
+    variant = _required_arguments(found.maker, info.variant_of(info.start))
+    variant |= {OPTIMIZER: _USUAL_OPTIMIZER} if is_auto else {}
+    rival = _rival(source.with_keywords({"space": None}), stored, variant, found.recipe)
+    clock, task = found.recipe.clock, rival.task
+    if task.schedulers or not _has_own_envelope(stored):
+        clock = replace(clock, envelope=Envelope())
     # Each round ends with a validation, so the same rounds give both the same chances of a best.
-    ends = [each.end for each in recipe.segments]
+    ends = [each.end for each in found.recipe.segments]
     if not info.is_open_ended and ends[-1] < clock.total:
         ends.append(clock.total)
-    steady = (
-        Segment(start, end, {"lr": rate}) for start, end in zip([0, *ends], ends, strict=False)
-    )
-    stopping = search["patience"], search["min_delta"]
-    recipe = Recipe(clock, tuple(steady))
-    return found, Rival(source, maker, variant, task, recipe, task.schedulers, *stopping)
+    rate = _USUAL_RATE if is_auto else next(filter(None, own_rates(task.optimizer)))
+    segments = tuple(Segment(start, end, {"lr": rate}) for start, end in pairwise([0, *ends]))
+    stopping = {key: search[key] for key in ("patience", "min_delta")}
+    return replace(rival, recipe=Recipe(clock, segments), schedulers=task.schedulers, **stopping)
 
 
 def describe(original: Rival, stored: StoredRun) -> str:
@@ -138,15 +149,15 @@ def _check_same_task(stored: StoredRun, source: StudySource) -> None:
             raise InputError("\n  ".join([heading, *found[:6]]))
 
 
-def _task(maker: TaskMaker, variant: Values, stored: StoredRun) -> PreparedTask:
-    task = maker(variant)
+def _rival(source: StudySource, stored: StoredRun, variant: Values, recipe: Recipe) -> Rival:
+    maker = TaskMaker.of(source.validate(), source.base, stored.info.fold, stored.info)
+    task, initial = replace(maker(variant), notes=(), about={}), None
     if isinstance(maker.factory, Task):  # its objects may have been trained since, or made anew
         initial, own = stored.export("initial"), task.optimizer.state_dict()
-        groups = initial["optimizer"].get("param_groups", ())
-        if task.chooses_optimizer or len(groups) != len(task.optimizer.param_groups):
+        if len(initial["optimizer"].get("param_groups", ())) != len(task.optimizer.param_groups):
+            # `space: auto` had split the groups, so their saved state does not fit.
             initial["optimizer"] = own if initial["optimizer"].get("state") else own | {"state": {}}
-        load_initial(task, initial)
-    return replace(task, notes=(), about={})
+    return Rival(source, maker, variant, task, recipe, initial)
 
 
 def _required_arguments(maker: TaskMaker, first: Values) -> Values:

@@ -44,9 +44,10 @@ def train(
         shutil.rmtree(folder)  # it was begun before the run was made longer
         stored = None
     if not stored or stored.progress.status != "finished":
-        with prepare(source, earlier=stored and stored.info) as run:
+        with prepare(source, earlier=stored.info if stored else None) as run:
+            engine = Engine(_as_given(run, rival), folder, executor_for, observers, stopper)
             try:
-                Engine(_as_given(run, rival), folder, executor_for, observers, stopper).run()
+                engine.run(rival.initial)
             except DivergedError:
                 return None
     summary = summarize(StoredRun.read(folder))
