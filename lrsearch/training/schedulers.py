@@ -52,7 +52,9 @@ class SchedulerCallback(Callback):
         for group, first, now in zip(
             state.optimizer.param_groups, self._groups, scheduled, strict=False
         ):
-            changed = {k: now[k] for k in first if k == "lr" or now[k] is not first[k]}
+            changed = {key: now[key] for key in first if now[key] is not first[key]}
+            # What the user's own code does to the rate, as in a warm-up, still counts.
+            changed["lr"] = now["lr"] * (group["lr"] / first["lr"] if first["lr"] else 1)
             self._replaced.append({key: group[key] for key in changed})
             group.update(changed)
 
