@@ -6,9 +6,11 @@ import bisect
 import csv
 import io
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -81,11 +83,17 @@ class Schedule(Sequence[dict[str, Any]]):
         index = bisect.bisect_right(self._ends, min(step, self.steps - 1))
         return dict(self._recipe.segments[index].values)
 
-    def scheduler(self, optimizer: Optimizer) -> LRScheduler:
-        """A torch scheduler that sets these rates. Step it after each batch."""
+    def scheduler(self, optimizer: Optimizer, *, accumulate: int = 1) -> LRScheduler:
+        """A torch scheduler that sets these rates. Step it after each batch.
+
+        With `accumulate`, step it after each step of the optimizer instead. That comes after so
+        many batches, and at the end of an epoch.
+        """
         from lrsearch.core.scheduler import FoundLR
 
-        return FoundLR(optimizer, self._at)
+        if accumulate < 1:
+            raise InputError(f"accumulate should be 1 or more, not {accumulate}.")
+        return FoundLR(optimizer, partial(self._at, accumulate))
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self._recipe)}
@@ -110,7 +118,11 @@ class Schedule(Sequence[dict[str, Any]]):
 
         return pd.DataFrame(self._rows())
 
-    def _at(self, step: int) -> tuple[float, Mapping[str, Any]]:
+    def _at(self, accumulate: int, update: int) -> tuple[float, Mapping[str, Any]]:
+        """A step of the optimizer has the rate of its last batch."""
+        length = self._recipe.clock.steps_per_epoch
+        epoch, within = divmod(update, math.ceil(length / accumulate))
+        step = epoch * length + min(length, (within + 1) * accumulate) - 1
         return self.lr_at(step), self.values_at(step)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
