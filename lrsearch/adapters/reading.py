@@ -16,7 +16,7 @@ _ONLY_READ = re.compile(
     r"|parameters|buffers|modules|children|state_dict|items|keys|values|optimizers|lr_schedulers"
     r"|detach|cpu|data_ptr|view|reshape|flatten|numpy|forward|all_gather|barrier|broadcast"
     r"|zip|enumerate|list|tuple|dict|iter|next|sorted|reversed|filter|append|extend|setup|teardown"
-    r"|.*_dataloader|generate|sample|predict|encode|decode|to"
+    r"|.*_dataloader|generate|sample|predict|evaluate|encode|decode|to"
 )
 """Calls that change nothing, but whose result may be a part of what they were given."""
 _GIVES_A_COPY = re.compile(
@@ -27,8 +27,11 @@ _GIVES_A_COPY = re.compile(
 _NOT_TRAINING = re.compile(
     r".*metrics|loggers?|.*_dir|current_epoch|global_.*|max_.*|num_.*|is_.*|shape|device|dtype"
     r"|sanity_checking|.*_callbacks?|__class__|.*_idx|stage|checkpoint|exception"
+    r"|logs|log_history|epoch|best_.*|tokenizer|processing_class|should_(log|save|evaluate)"
 )
 """Attributes and arguments through which training cannot be changed."""
+_REQUESTS = ("should_log", "should_save", "should_evaluate")
+"""The flags by which a callback asks a Hugging Face Trainer to do what changes no weight."""
 
 
 def change_by(callback: Any, takes_part: Callable[[Any], bool]) -> str | None:
@@ -155,7 +158,9 @@ class Aliases:
 
     def writes(self, tree: ast.AST) -> Iterator[ast.AST]:
         """The code that assigns to a part of the objects, or changes their tensors in place."""
-        yield from (node for node in assigned(tree) if self.reaches(node.value))
+        for target in assigned(tree):
+            if self.reaches(target.value) and getattr(target, "attr", "") not in _REQUESTS:
+                yield target
         for node in ast.walk(tree):
             if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
                 yield from [node] * self.reaches(node.target)

@@ -1,4 +1,4 @@
-"""Telling the user which parts of a framework's set-up a search refuses, and which it leaves out."""
+"""Telling the user what a search refuses of a framework's set-up, and what it leaves out."""
 
 from dataclasses import dataclass, field
 

@@ -1,0 +1,186 @@
+"""A task from a Trainer has all that any task has, and PEFT's base is held once."""
+
+import copy
+import random
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import lrsearch
+from tests import tiny
+from tests.adapters import trainers
+from tests.adapters.trainers import ONE_BRANCH, assert_follows, model, search, trainer
+from tests.devices.pretend import pretend_gpu
+
+
+def accuracy(prediction):
+    return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids).mean()}
+
+
+def noisy_trainer():
+    """With dropout, a metric, and groups of 3, 3 and 1 batches."""
+    parts = {"model": model("classes", dropout=0.1), "compute_metrics": accuracy}
+    return trainer(parts=parts, gradient_accumulation_steps=3, num_train_epochs=3)
+
+
+def make_task():
+    return lrsearch.from_trainer(noisy_trainer())
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("searched"))
+        return lrsearch.search(task=make_task(), output=folder / "run", quiet=True)
+
+
+def test_the_callers_objects_are_untouched():
+    given = trainer(neftune_noise_alpha=5, parts={"model": model("classes").eval()})
+    weights, attributes = copy.deepcopy(given.model.state_dict()), dict(vars(given))
+    arguments, generators = given.args.to_dict(), (torch.get_rng_state(), random.getstate())
+    search(given, epochs=1)
+    assert tiny.same_weights(given.model.state_dict(), weights)
+    assert (vars(given), given.args.to_dict()) == (attributes, arguments)
+    assert not given.model.training and not given.state.global_step
+    assert all(parameter.grad is None for parameter in given.model.parameters())
+    assert torch.equal(torch.get_rng_state(), generators[0]) and random.getstate() == generators[1]
+
+
+class Crash(lrsearch.Callback):
+    at = None
+
+    def on_batch_end(self, state):
+        if state.step == Crash.at:
+            raise OSError("the power is off")
+
+
+def test_a_resume_inside_a_group_ends_the_same(monkeypatch):
+    settings = {
+        "task": make_task(),
+        "callbacks": [Crash()],
+        "checkpoint_every": 1e-9,
+        "quiet": True,
+    }
+    whole = lrsearch.search(**settings)
+    monkeypatch.setattr(Crash, "at", 17)
+    with pytest.raises(OSError, match="power"):
+        lrsearch.search(output="run", **settings)
+    monkeypatch.setattr(Crash, "at", None)
+    tiny.assert_same_run(lrsearch.search(output="run", **settings | {"task": make_task()}), whole)
+
+
+@pytest.mark.slow
+def test_workers_train_the_same(searched):
+    tiny.assert_same_run(lrsearch.search(task=make_task(), workers=2, quiet=True), searched)
+
+
+def test_a_replay_gives_the_same_weights(searched):
+    replayed = lrsearch.replay(searched, quiet=True)
+    assert tiny.same_weights(replayed.state_dict("latest"), searched.state_dict("latest"))
+    on_all = lrsearch.replay(searched, all_data=True, quiet=True)
+    assert on_all.schedule.steps == 3 * 9  # 36 rows in batches of 4
+
+
+def test_the_training_data_can_be_scored(searched):
+    judge = noisy_trainer()
+    judge.model.load_state_dict(searched.state_dict())
+    wanted = judge.evaluate(judge.train_dataset)
+    scores = lrsearch.test(searched, split="train")
+    assert list(scores.values()) == pytest.approx([wanted["eval_loss"], wanted["eval_accuracy"]])
+
+
+@pytest.mark.parametrize("arguments", [{}, {"max_steps": 8}], ids=["epochs", "max_steps"])
+def test_the_found_schedule_goes_back_into_the_trainer(arguments):
+    given = trainer("causal", gradient_accumulation_steps=3, **arguments)
+    result = search(given)
+    given.create_optimizer()
+    given.lr_scheduler = result.schedule.scheduler(given.optimizer, accumulate=3)
+    given.train()
+    trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict(), 1e-4)
+
+
+@pytest.mark.parametrize("is_given", [False, True], ids=["by name", "as an object"])
+def test_verify_trains_with_the_trainers_own_scheduler(is_given):
+    def make(seed):
+        made = trainer(
+            lr_scheduler_type="cosine", warmup_steps=2, gradient_accumulation_steps=2, seed=seed
+        )
+        if is_given:
+            made.create_optimizer()
+            made.lr_scheduler = hf.get_linear_schedule_with_warmup(made.optimizer, 3, 8)
+        return made
+
+    [scheduler] = (task := lrsearch.from_trainer(make(0))).schedulers
+    optimizer, rates = copy.deepcopy(task.optimizer), []
+    stepped = scheduler.make(optimizer, 8)
+    for _ in range(8):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        stepped.step()
+
+    class Rates(hf.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+            assert optimizer.param_groups[0]["lr"] == rates.pop(0)
+
+    (judge := make(0)).add_callback(Rates)
+    judge.train()
+    assert rates == []
+
+
+def test_each_seed_of_verify_has_another_order():
+    verification = lrsearch.verify(search(trainer(num_train_epochs=1)), seeds=2, quiet=True)
+    first, second = verification.pairs
+    assert first.original["valid_loss"] != second.original["valid_loss"]
+
+
+def test_a_study_names_a_function_and_leaves_the_rest_to_a_budget():
+    Path("study.yaml").write_text(
+        f"task: {__name__}:make_task\nsearch: {{budget: 6 epochs}}\n", "utf-8"
+    )
+    assert tiny.command("run", "study.yaml").code == 0
+    result = lrsearch.load("runs/study", trust=True)
+    assert result.summary["cost_epochs"] <= 6
+    assert {"lr.head", "weight_decay", "valid_accuracy"} <= set(result.history)
+    assert isinstance(result.model, hf.BertForSequenceClassification)
+
+
+def lora(kind, width=16):
+    tasks = {"classes": "SEQ_CLS", "causal": "CAUSAL_LM"}
+    return peft.get_peft_model(
+        model(kind, width=width), peft.LoraConfig(r=2, task_type=tasks[kind])
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Could not find a config file")
+@pytest.mark.parametrize("kind", ["classes", "causal"])
+def test_lora_follows_the_trainer_and_its_adapter_loads(kind):
+    arguments = {"gradient_accumulation_steps": 2, "label_smoothing_factor": 0.1}
+    result = assert_follows(trainer(kind, parts={"model": lora(kind)}, **arguments))
+    result.model.save_pretrained("adapter")
+    loaded = peft.PeftModel.from_pretrained(model(kind), "adapter", is_trainable=True)
+    judged = trainer(kind, parts={"model": loaded}, **arguments).evaluate()
+    trainers.assert_same_scores(result.summary["best_scores"], judged)
+
+
+def test_prompt_tuning_follows_the_trainer():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    assert_follows(trainer("causal", parts={"model": peft.get_peft_model(model("causal"), config)}))
+
+
+def test_the_base_is_on_the_device_once_and_in_no_branchs_checkpoint():
+    short = [{"input_ids": [2, 3], "labels": [2, 3]}] * 2
+    parts = {"model": lora("causal", width=256), "train_dataset": short, "eval_dataset": short}
+    task = lrsearch.from_trainer(trainer("causal", parts=parts))
+    base = sum(p.nbytes for p in task.model.parameters() if not p.requires_grad)
+    settings = ONE_BRANCH | {"strategy": "greedy", "gammas": [0.25, 0.5, 1, 2, 4], "output": "run"}
+    with pretend_gpu() as gpu:
+        result = lrsearch.search(task=task, **settings)
+    assert (result.summary["device"], result.branches.gamma.nunique()) == ("cuda:0", 5)
+    assert base < gpu.peak < 1.5 * base
+    sizes = {path.name: path.stat().st_size / base for path in Path("run").rglob("*.pt")}
+    assert {name for name, size in sizes.items() if size > 0.15} == {"initial.pt", "best.pt"}
+    assert len(sizes) > 2
+    print("PEAK", gpu.peak / base, sizes)

@@ -1,0 +1,248 @@
+"""The real Trainer is the judge: one branch ends with its weights, and has its scores."""
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.metrics import f1_score, roc_auc_score
+from torch.nn import functional
+
+import lrsearch
+from lrsearch.core.seeds import derive_seed
+from tests.adapters import trainers
+from tests.adapters.trainers import assert_follows, model, rows, search, trainer
+
+KINDS = ["classes", "tokens", "causal", "seq2seq"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_accumulation_with_a_short_last_group_and_clipping(kind):
+    result = assert_follows(trainer(kind, gradient_accumulation_steps=3, max_grad_norm=0.5))
+    assert result.summary["epochs_run"] == 2
+
+
+@pytest.mark.slow
+@settings(max_examples=12)
+@given(
+    kind=st.sampled_from(KINDS),
+    arguments=st.fixed_dictionaries(
+        {
+            "gradient_accumulation_steps": st.integers(1, 4),
+            "max_steps": st.sampled_from([-1, 1, 5, 9]),
+            "num_train_epochs": st.sampled_from([1, 1.5]),
+            "label_smoothing_factor": st.sampled_from([0, 0.2]),
+            "max_grad_norm": st.sampled_from([0, 0.1]),
+            "dataloader_drop_last": st.booleans(),
+            "seed": st.integers(0, 99),
+            "data_seed": st.sampled_from([None, 7]),
+            "optim": st.sampled_from(["adamw_torch", "sgd", "adagrad"]),
+        }
+    ),
+)
+def test_any_arguments(kind, arguments):
+    assert_follows(trainer(kind, **arguments), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_max_steps_that_end_inside_a_pass(accumulate):
+    given = trainer(
+        "causal", max_steps=9, gradient_accumulation_steps=accumulate, label_smoothing_factor=0.1
+    )
+    assert "9 steps are no whole number of passes" in lrsearch.from_trainer(given).notes[-1]
+    assert_follows(given)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def test_streams():
+    parts = {"train_dataset": Stream(rows("causal", 18)), "eval_dataset": Stream(rows("causal", 6))}
+    assert_follows(trainer("causal", parts=parts, max_steps=7, gradient_accumulation_steps=2))
+
+
+def test_a_stream_that_datasets_shuffles_for_each_pass():
+    stream = datasets.Dataset.from_list(rows("classes", 18)).to_iterable_dataset(2).shuffle(seed=0)
+    assert_follows(trainer(parts={"train_dataset": stream}, max_steps=12))
+
+
+def scores(prediction):
+    logits, labels = prediction
+    return {
+        "f1": f1_score(labels, logits.argmax(-1), average="macro"),
+        "eval_auc": roc_auc_score(labels == 0, logits[:, 0]),
+        "report": "not a number",
+    }
+
+
+def test_the_returned_model_has_the_best_scores_and_can_be_saved():
+    """The first batch has one class, and so no AUC."""
+    valid = sorted(rows("classes", 22, seed=1), key=lambda row: row["labels"])
+    parts = {"compute_metrics": scores, "eval_dataset": datasets.Dataset.from_list(valid)}
+    parts["train_dataset"] = datasets.Dataset.from_list(rows("classes", 26))
+    model("classes", dropout=0.1).save_pretrained("base")
+    parts["model"] = hf.AutoModelForSequenceClassification.from_pretrained("base")
+    result = search(trainer(parts=parts, metric_for_best_model="auc"))
+    assert (result.summary["monitor"], result.summary["direction"]) == ("valid_auc", "max")
+
+    result.model.save_pretrained("tuned")
+    parts["model"] = hf.AutoModelForSequenceClassification.from_pretrained("tuned")
+    judged = trainer(parts=parts).evaluate()
+    assert judged["eval_auc"] == pytest.approx(result.summary["best_value"])
+    trainers.assert_same_scores(result.summary["best_scores"], judged)
+
+
+def token_scores(prediction):
+    has_label = prediction.label_ids != -100
+    return {
+        "f1": f1_score(
+            prediction.label_ids[has_label], prediction.predictions[has_label], average="macro"
+        ),
+        "padding": float(np.mean(prediction.inputs == -100)),
+        "worst": float(prediction.losses.max()),
+    }
+
+
+def test_several_evaluation_sets_with_preprocessed_logits():
+    parts = {
+        "eval_dataset": {"near": rows("tokens", 10, 1), "far": rows("tokens", 7, 2)},
+        "compute_metrics": token_scores,
+        "preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(-1),
+    }
+    arguments = {"include_for_metrics": ["inputs", "loss"], "metric_for_best_model": "far_loss"}
+    summary = assert_follows(trainer("tokens", parts=parts, **arguments)).summary
+    assert (summary["monitor"], summary["direction"]) == ("valid_far_loss", "min")
+
+
+def test_metrics_that_add_up_batch_by_batch():
+    hits = []
+
+    def accuracy(prediction, compute_result):
+        hits.extend((prediction.predictions.argmax(-1) == prediction.label_ids).tolist())
+        if compute_result:
+            result, hits[:] = {"accuracy": float(np.mean(hits))}, []
+            return result
+        return None
+
+    assert_follows(trainer(parts={"compute_metrics": accuracy}, batch_eval_metrics=True))
+
+
+def test_generation():
+    def generated(prediction):
+        return {
+            "words": float(prediction.predictions.mean()),
+            "width": 1.0 * prediction.predictions.shape[1],
+        }
+
+    arguments = {"generation_max_length": 5, "generation_num_beams": 2, "num_train_epochs": 1}
+    parts = {"compute_metrics": generated}
+    assert_follows(trainer("seq2seq", parts=parts, predict_with_generate=True, **arguments))
+
+
+class Distilling(hf.Trainer):
+    """Its loss has a teacher, class weights, a counter of its own and the Trainer's step."""
+
+    def __init__(self, **parts):
+        super().__init__(**parts)
+        self.teacher, self.weights = model("classes", dropout=0.5).eval(), torch.tensor([1, 2, 4.0])
+        self.calls = 0
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = self.model(**inputs)
+        loss = functional.cross_entropy(outputs.logits, labels, self.weights.to(self.args.device))
+        if model.training:
+            self.calls += 1
+            share = self.state.global_step / self.state.max_steps + self.calls / 10
+            loss = loss + share * functional.mse_loss(outputs.logits, self.teacher(**inputs).logits)
+            self.log({"share": share})
+        return (loss, outputs) if return_outputs else loss
+
+
+def test_a_subclass_with_its_own_loss_and_state():
+    given = trainer(cls=Distilling, gradient_accumulation_steps=2)
+    forked = search(given)
+    assert (given.calls, given.state.log_history) == (0, [])
+    assert len(forked.schedule) > 1
+    assert forked.loss.own_attributes()["calls"] == forked.summary["best_step"]
+    assert_follows(given)
+
+
+def test_compute_loss_func_gets_the_labels_of_the_whole_group():
+    def loss(outputs, labels, num_items_in_batch):
+        logits = outputs.logits.transpose(1, 2)
+        return functional.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
+
+    parts = {"compute_loss_func": loss}
+    assert_follows(trainer("tokens", parts=parts, gradient_accumulation_steps=4, max_grad_norm=0))
+
+
+def test_model_init_is_called_under_the_seed():
+    config = model("classes").config
+    parts = {"model_init": lambda: hf.BertForSequenceClassification(config)}
+    assert_follows(trainer(parts=parts, seed=3))
+
+
+def test_a_given_optimizer_of_the_head_alone_is_clipped_by_all_gradients():
+    own = model("classes")
+    optimizer = torch.optim.SGD(own.classifier.parameters(), lr=0.5, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+    parts = {"model": own, "optimizers": (optimizer, scheduler)}
+    assert_follows(trainer(parts=parts, max_grad_norm=0.05))
+
+
+def test_a_trainer_that_has_run_goes_on_with_its_optimizer():
+    given = trainer(num_train_epochs=1)
+    given.train()
+    given.evaluate()
+    assert_follows(given)
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_gradient_checkpointing():
+    given, calls = trainer("causal", gradient_checkpointing=True), []
+    given.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    task = lrsearch.from_trainer(given)
+    task.step(task.model, next(iter(task.train_loader)))["loss"].backward()
+    assert len(calls) == 2  # the backward pass computes it again
+    assert_follows(given)
+
+
+def test_bf16_also_after_an_evaluation():
+    given = trainer("tokens", bf16=True, label_smoothing_factor=0.1, num_train_epochs=1)
+    given.evaluate()
+    returned = assert_follows(given).model
+    inputs = torch.tensor([[2, 3, 4]])
+    (plain := model("tokens").eval()).load_state_dict(returned.state_dict())
+    assert torch.equal(returned(inputs).logits, plain(inputs).logits)  # no autocast is left in it
+
+
+def test_a_batch_without_labels_is_left_out_of_the_loss():
+    valid = rows("tokens", 10, 1)
+    for row in valid[4:8]:
+        row["labels"] = [-100] * len(row["labels"])
+    assert_follows(trainer("tokens", parts={"eval_dataset": valid}))
+
+
+@pytest.mark.parametrize("source", ["dropout", "neftune"])
+def test_noise_is_the_trainers_given_the_same_random_numbers(source):
+    """lrsearch seeds each step. A Trainer that does so too draws the same masks and noise."""
+
+    class Seeding(hf.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            torch.manual_seed(derive_seed(args.seed, "model", state.global_step))
+
+    noisy = model("classes", dropout=0.3 * (source == "dropout")).eval()
+    given = trainer(parts={"model": noisy}, neftune_noise_alpha=5 if source == "neftune" else None)
+    result = search(given, **trainers.ONE_BRANCH)
+    given.add_callback(Seeding)
+    given.train()
+    trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict())
+    assert not result.model.get_input_embeddings()._forward_hooks
