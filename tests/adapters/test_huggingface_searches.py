@@ -183,4 +183,3 @@ def test_the_base_is_on_the_device_once_and_in_no_branchs_checkpoint():
     sizes = {path.name: path.stat().st_size / base for path in Path("run").rglob("*.pt")}
     assert {name for name, size in sizes.items() if size > 0.15} == {"initial.pt", "best.pt"}
     assert len(sizes) > 2
-    print("PEAK", gpu.peak / base, sizes)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score, roc_auc_score
 from torch.nn import functional
@@ -25,7 +25,7 @@ def test_accumulation_with_a_short_last_group_and_clipping(kind):
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@settings(max_examples=12, phases=[Phase.generate])
 @given(
     kind=st.sampled_from(KINDS),
     arguments=st.fixed_dictionaries(

@@ -41,6 +41,7 @@ def rows(kind, count, seed=0):
     return made
 
 
+@torch.random.fork_rng(devices=[])  # a Trainer shuffles by the seed that was set last
 def model(kind, dropout=0.0, width=16):
     torch.manual_seed(0)
     sizes = {"vocab_size": WORDS, "hidden_size": width, "intermediate_size": width}
@@ -94,6 +95,7 @@ def trainer(kind="classes", cls=None, parts=(), **arguments):
         "processing_class": tokenizer(),
     }
     if kind == "seq2seq":
+        own["data_collator"].model = own["model"]  # it adds the decoder's inputs
         return (cls or hf.Seq2SeqTrainer)(
             args=hf.Seq2SeqTrainingArguments(**arguments), **own | parts
         )
