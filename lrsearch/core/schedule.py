@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
-from lrsearch.core.errors import InputError
+from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.spreadsheet import inert
 
@@ -133,13 +133,20 @@ class Schedule(Sequence[dict[str, Any]]):
 
 def parse_recipe(data: Any) -> Recipe:
     """Raises ValueError, with the reason, unless `data` is what `Schedule.to_dict` gives."""
-    from pydantic import TypeAdapter
+    from pydantic import TypeAdapter, ValidationError
 
     if not isinstance(data, Mapping) or not isinstance(data.get("format"), int):
-        raise ValueError("it is not a schedule that lrsearch wrote")
+        raise ValueError(f"it is not a schedule that lrsearch wrote: it lacks `format: {FORMAT}`")
     if data["format"] > FORMAT:
         raise ValueError(f"its format {data['format']} needs a newer lrsearch")
-    recipe = TypeAdapter(Recipe).validate_json(json.dumps(data))
+    try:
+        recipe = TypeAdapter(Recipe).validate_json(json.dumps(data))
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise ValueError("; ".join(faults)) from None
+    _check_keys({key: data[key] for key in ("clock", "segments")}, asdict(recipe))
+    if recipe.kind == "mean" and not recipe.window:
+        raise ValueError("its kind is mean, so it needs the `window` of steps to average over")
     if min(recipe.clock.epochs, recipe.clock.steps_per_epoch) < 1 or not recipe.segments:
         raise ValueError("it has no steps")
     reached = 0
@@ -151,6 +158,18 @@ def parse_recipe(data: Any) -> Recipe:
             raise ValueError(f"segment {number} should start at step {reached} and end in the run")
         reached = segment.end
     return recipe
+
+
+def _check_keys(given: Any, known: Any) -> None:
+    """A schedule that is pasted into a study gets edited, and a misspelt key would do nothing."""
+    if isinstance(given, Mapping) and isinstance(known, dict):
+        for key, value in given.items():
+            if key not in known:
+                raise ValueError(f"it has the unknown key {key!r}{did_you_mean(key, known)}")
+            _check_keys(value, known[key])
+    elif isinstance(given, list) and isinstance(known, tuple):
+        for pair in zip(given, known, strict=True):
+            _check_keys(*pair)
 
 
 def _saved(text: str, path: str | os.PathLike[str] | None) -> str:
