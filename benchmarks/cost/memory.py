@@ -83,10 +83,14 @@ def counting_host_copies() -> Iterator[list[int]]:
 def host() -> dict[str, float]:
     """With a checkpoint after every epoch, which is when most snapshots exist at once."""
     figures = {}
-    tasks = {"AdamW": small_task(), "optimizer: auto": replace(small_task(), optimizer="auto")}
-    for name, task in tasks.items():
-        with counting_host_copies() as totals, searched(task, 12, device="cpu", checkpoint_every=0):
-            figures[f"host: snapshots and kept weights, {name}"] = max(totals) / parameter_bytes(
-                task
-            )
+    cases: dict[str, tuple[lrsearch.Task, dict[str, Any]]] = {
+        "AdamW": (small_task(), {}),
+        "optimizer: auto": (replace(small_task(), optimizer="auto"), {}),
+        "7 branches": (small_task(), {"gammas": [0.2, 0.4, 0.7, 1, 1.5, 2, 3], "budget": 8}),
+    }
+    for name, (task, settings) in cases.items():
+        search = searched(task, 12, device="cpu", checkpoint_every=0, **settings)
+        with counting_host_copies() as totals, search:
+            peak = max(totals) / parameter_bytes(task)
+        figures[f"host: snapshots and kept weights, {name}"] = peak
     return figures

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from lrsearch.controller.round_state import RoundState
-from lrsearch.core.protocols import Drop, Executor, Fork, Observer, Position
+from lrsearch.core.protocols import Drop, Executor, Fork, Observer, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Round, Scores, TrainRequest
 from lrsearch.engine.checkpoints import CheckpointSelector
 from lrsearch.engine.preparation import PreparedRun
@@ -23,6 +23,8 @@ _SLICE_SECONDS = 0.25
 _LONG_SECONDS = 5.0
 _MID_EPOCH_SECONDS = 60.0
 """An epoch that takes longer than this gets checkpoints in its middle too."""
+_MOST_SNAPSHOTS = 2
+"""A checkpoint holds no more than these in host memory, however many branches there are."""
 _STATE_SIZE = 4
 """A snapshot is about this many times its weights, with Adam's state and the mean weights."""
 
@@ -199,7 +201,13 @@ class RoundPlayer:
         self._writer.flush()  # the last checkpoint's tensors are freed before these are taken
         so_far = self._round.so_far()
         failed = {id for id, position in positions.items() if position.has_failed}
-        snapshots = {id: self._executor.snapshot(id) for id in sorted(self._live - failed)}
+        snapshots, live = dict[int, Snapshot](), dict[int, int]()
+        for id in sorted(self._live - failed):
+            if len(snapshots) == _MOST_SNAPSHOTS:
+                self._writer.write_ahead(snapshots)
+                snapshots.clear()
+            snapshots[id] = self._executor.snapshot(id)
+            live[id] = snapshots[id]["step"]
         outcomes = tuple(
             replace(o, steps=positions[o.branch.id].step - so_far.start)
             if o.branch.id in positions
@@ -208,7 +216,6 @@ class RoundPlayer:
         )
         self._saved_at = time.monotonic()
         so_far = replace(so_far, outcomes=outcomes, seconds=self._saved_at - self._began)
-        live = {id: snapshot["step"] for id, snapshot in snapshots.items()}
         exchanges = (*self._exchanges, (request, None))
         record = OpenRound(so_far, exchanges, live, dict(self._selector.marks))
         record = replace(record, time_split=self._stopwatch.read())

@@ -80,6 +80,7 @@ class RunWriter:
         self._held: list[Commit] = []
         self._held_snapshots: dict[str, Snapshot] = {}
         self._held_exports: dict[CheckpointRef, Export] = {}
+        self._ahead: dict[str, int] = {}
         self._exported: CheckpointRef | None = None
         self._checksums: dict[str, int] = {}
 
@@ -138,17 +139,23 @@ class RunWriter:
         """Whether it is time to write what is held back, and this many bytes more."""
         return self._pace.allows(self._held_bytes + size)
 
+    def write_ahead(self, snapshots: Mapping[int, Snapshot]) -> None:
+        """Write some snapshots of the next `checkpoint` at once, so that they can be freed."""
+        self.flush()
+        with writing(self.folder), self._pace.writing(size_of(snapshots)):
+            self._ahead |= self._store(self._named(snapshots), {}, {})
+
     def checkpoint(
         self, so_far: OpenRound, snapshots: Mapping[int, Snapshot], exports: Exports
     ) -> None:
         """Save a round in progress, with the branches that are still training."""
         self.flush()
-        serial = self._open.serial + 1 if self._open else 0
-        named = {layout.snapshot_name(id, s["step"], serial): s for id, s in snapshots.items()}
+        serial, named = self._next_serial, self._named(snapshots)
+        ahead, self._ahead = self._ahead, {}
 
         def write() -> None:
             with self._pace.writing(size_of(named, exports)):
-                checksums = self._store(named, so_far.marks, exports)
+                checksums = ahead | self._store(named, so_far.marks, exports)
                 record = replace(so_far, serial=serial, checksums=checksums)
                 self._write(layout.OPEN_ROUND, record, indent=None)
                 self._open = record
@@ -177,6 +184,14 @@ class RunWriter:
     def close(self) -> None:
         self._thread.shutdown()
         self._lock.release()
+
+    @property
+    def _next_serial(self) -> int:
+        return self._open.serial + 1 if self._open else 0
+
+    def _named(self, snapshots: Mapping[int, Snapshot]) -> dict[str, Snapshot]:
+        serial = self._next_serial
+        return {layout.snapshot_name(id, s["step"], serial): s for id, s in snapshots.items()}
 
     @property
     def _held_bytes(self) -> int:

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import lrsearch
+from benchmarks.cost.memory import counting_host_copies
+from benchmarks.cost.workloads import parameter_bytes
 from lrsearch.engine import rounds
 from lrsearch.store import files, pace, writer
 from tests import tiny
@@ -119,3 +121,26 @@ def test_the_time_split_adds_up_and_finds_a_slow_loader():
     assert sum(split.values()) == pytest.approx(summary["seconds"], abs=0.01)
     assert split["data"] >= 12 * 0.02
     assert min(split.values()) > 0
+
+
+def test_a_checkpoint_of_many_branches_holds_few_in_memory_and_resumes(monkeypatch):
+    settings = {
+        "epochs": 2,
+        "horizon": 2,
+        "gammas": [0.3, 0.5, 1, 2, 3],
+        "checkpoint_every": 0,
+        "pruner": "none",
+    }
+    finish = writer.RunWriter._finish_commit
+
+    def copy_the_folder(self, *arguments):
+        finish(self, *arguments)
+        if not Path("killed").exists():
+            shutil.copytree(self.folder, "killed")
+
+    monkeypatch.setattr(writer.RunWriter, "_finish_commit", copy_the_folder)
+    with counting_host_copies() as totals:
+        whole = tiny.greedy(tiny.make_task(width=500), **settings)
+    assert max(totals) < 10 * parameter_bytes(tiny.make_task(width=500))
+    assert len(list(Path("killed/checkpoints").glob("live*"))) == 5
+    tiny.assert_same_run(tiny.greedy(tiny.make_task(width=500), output="killed", **settings), whole)
