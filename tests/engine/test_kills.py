@@ -9,6 +9,7 @@ import time
 
 import optuna
 import pytest
+import torch
 from optuna.storages.journal import JournalFileBackend
 
 import lrsearch
@@ -18,7 +19,7 @@ from tests.engine import victims
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")]
 
 KILLS = int(os.environ.get("LRSEARCH_KILLS", "16"))
-SHARES = {name: 0.04 if name == "parallel workers" else 0.32 for name in victims.STUDIES}
+SHARES = {name: 0.04 if name == "parallel workers" else 0.24 for name in victims.STUDIES}
 
 
 def kill_after(name, folder, delay):
@@ -57,6 +58,7 @@ def test_a_killed_run_resumes_to_the_same_history_and_weights(name, tmp_path):
                 assert lrsearch.load(folder).summary["status"] in ("interrupted", "finished")
         result = victims.search(name, folder)
         tiny.assert_same_run(result, whole)
+        assert tiny.same_weights(torch.load(folder / "best.pt"), whole.state_dict())
         storage = optuna.storages.JournalStorage(JournalFileBackend(str(folder / "optuna.journal")))
         trials = optuna.load_study(study_name=None, storage=storage).trials
         assert len(trials) == result.summary["branches"]

@@ -1,11 +1,15 @@
 """Searches for other processes to run, and be killed in."""
 
 import os
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+import lrsearch
+from lrsearch.store import pace, writer
 from tests import tiny
 
 
@@ -38,15 +42,35 @@ STUDIES = {
     "lookahead, loader workers": {"accumulate": 2, "loader_workers": 1},
     "sampler": {"sampler": "tpe", "space": {"momentum": {"low": 0.5, "high": 0.95}}, "budget": 3},
     "parallel workers": {"strategy": "greedy", "workers": 2},
+    "spaced checkpoints, frozen weights": {"strategy": "greedy", "checkpoint_every": 0.01},
 }
 
 
+class ThawsAndEdits(lrsearch.Callback):
+    def on_epoch_end(self, state):
+        state.model[0].weight.requires_grad_(state.epoch >= 2)
+        if state.epoch == 5:
+            state.model[0].bias.data.mul_(0.5)
+
+
+@contextmanager
+def as_if_large(task):
+    """Every checkpoint waits for its turn, and best.pt for the end."""
+    task.model[0].requires_grad_(False)
+    with (
+        patch.object(writer, "LARGE_BYTES", 0),
+        patch.multiple(pace, LARGE_BYTES=0, _SHARE=0.1),
+    ):
+        yield replace(task, callbacks=[ThawsAndEdits()])
+
+
 def search(name, output, began=None):
-    settings = dict(STUDIES[name])
+    settings = {"checkpoint_every": 0} | STUDIES[name]
     task = make_task(settings.pop("loader_workers", 0))
     if began:
         began.set()
-    return tiny.search(task, epochs=8, checkpoint_every=0, output=output, **settings)
+    with (as_if_large if settings["checkpoint_every"] else nullcontext)(task) as task:
+        return tiny.search(task, epochs=8, output=output, **settings)
 
 
 def search_in_own_group(name, output, began):
