@@ -19,6 +19,7 @@ from lrsearch.execution.ranks.replica import RankReplica
 from lrsearch.task import Task
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.footprint import plan_for
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.inspection import fingerprint
 from lrsearch.training.job import Job
@@ -100,6 +101,11 @@ class RankExecutor:
     """Every rank makes one, at the same time. The leader calls its methods; the others `serve`."""
 
     def __init__(self, job: Job, batch_source: BatchSource, group: ProcessGroup) -> None:
+        if isinstance(job.task, FrameworkTask):
+            raise InputError(
+                "A LightningModule cannot be searched under torchrun, since its hooks expect one "
+                "device. Start one process, and set `devices` to train branches side by side."
+            )
         self._group, self._job, self._batch_source = group, job, batch_source
         job = replace(job, runtime=replace(job.runtime, stack=False))
         group.for_device(job.runtime.device)
