@@ -11,6 +11,7 @@ import torch
 from lrsearch.api.result import Result, as_result, opened
 from lrsearch.config import imports
 from lrsearch.config.study import Study
+from lrsearch.config.variants import varied
 from lrsearch.core.errors import InputError
 from lrsearch.training.runtime import choose_device
 from lrsearch.zoo import predict as predictions
@@ -51,23 +52,23 @@ def predict(
         )
     source = first.source_to_rerun().with_keywords({"device": device})
     study = source.validate()
-    assert study.data
     if batch_size is not None and batch_size < 1:
         raise InputError(f"batch_size should be 1 or more, not {batch_size}.")
     base = source.base if trust or first.trust or first.source else None
 
-    unlabelled = Unlabelled.read(inputs, study, first.stored.info.about)
+    trained = [_trained(each, study, weights, base) for each in runs]
+    assert trained[0].study.data
+    unlabelled = Unlabelled.read(inputs, study, trained[0].about)
     for note in unlabelled.notes:
         _log.warning(note)
     path = None if output is None else Path(output)
     if path and path.resolve() in unlabelled.files():
         raise InputError(f"{path} is an input, and would be overwritten; name another output.")
     table = predictions.predict(
-        study,
-        [_trained(each, study, weights, base) for each in runs],
+        trained,
         unlabelled,
         device=torch.device(choose_device(study.device).value),
-        batch_size=batch_size or study.data.batch_size,
+        batch_size=batch_size or trained[0].study.data.batch_size,
         base=base,
         masks=path and path.with_name(f"{path.stem}_masks"),
     )
@@ -81,10 +82,11 @@ def predict(
 
 
 def _trained(run: Result, study: Study, weights: str, base: Path | None) -> predictions.Trained:
-    about = opened(run).stored.info.about
+    info, values = opened(run).stored.info, opened(run).stored.values_of(weights)
+    study, about = varied(study, info.variant_of(values)), info.about_of(values)
     model = rebuild_model(study, about, base)
     try:
         model.load_state_dict(run.state_dict(weights))
     except RuntimeError as error:
         raise InputError(f"The model no longer fits the weights in {run.folder}. {error}") from None
-    return predictions.Trained(model, about)
+    return predictions.Trained(model, study, about)

@@ -7,10 +7,11 @@ from torch import nn
 
 from lrsearch.api.opened import OpenedRun
 from lrsearch.config import imports
+from lrsearch.config.variants import varied
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
-from lrsearch.core.records import root_arguments
-from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT, with_optimizer
+from lrsearch.core.records import OPTIMIZER
+from lrsearch.engine.automatic import with_optimizer
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.task import BranchState, Task
 from lrsearch.training.copying import copy_task
@@ -45,7 +46,7 @@ def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Task | None]:
     applied = {
         n for n in attributes if isinstance(space, dict) and (space.get(n) or {}).get("apply")
     }
-    HyperparameterSetter(state, {}, 1).apply(
+    HyperparameterSetter(state, {}, 1, stored.info.root_keys).apply(
         state, {n: v for n, v in attributes.items() if n not in applied}
     )
     if export["optimizer"]:
@@ -57,15 +58,12 @@ def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Task | None]:
 
 def _task(run: OpenedRun) -> Task | None:
     stored = run.stored
-    arguments = root_arguments(stored.values_of("best"))
-    differing = {
-        n for n, value in root_arguments(stored.info.start).items() if arguments[n] != value
-    }
-    if run.task and not (run.source and differing - {OPTIMIZER_ARGUMENT}):
-        name = arguments.get(OPTIMIZER_ARGUMENT)
+    arguments = stored.info.variant_of(stored.values_of("best"))
+    if isinstance(run.task, Task) and not (run.source and stored.differs_from_the_first(arguments)):
         task = run.task.for_run(stored.study) if isinstance(run.task, FrameworkTask) else run.task
+        name = arguments[OPTIMIZER] if stored.chooses_optimizer else None
         return copy_task(with_optimizer(task, name) if name else task)
-    if not (run.source or run.trust):
+    if not (run.source or run.trust or run.task):
         return None
     source = run.source_to_rerun()
     return TaskMaker.of(source.validate(), source.base, stored.info.fold, stored.info)(arguments)
@@ -81,4 +79,6 @@ def _built_in(run: OpenedRun) -> nn.Module:
             "Use state_dict(), or pass load(..., model=model); or, if you trust the folder as you "
             "would a script, load(..., trust=True)."
         )
-    return rebuild_model(run.source_to_rerun().validate(), stored.info.about, None)
+    values = stored.values_of("best")
+    study = varied(run.source_to_rerun().validate(), stored.info.variant_of(values))
+    return rebuild_model(study, stored.info.about_of(values), None)

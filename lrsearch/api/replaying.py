@@ -17,7 +17,7 @@ from lrsearch.controller.probes import Probes
 from lrsearch.controller.space import Space
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.records import OPTIMIZER, Objective
+from lrsearch.core.records import Objective
 from lrsearch.core.schedule import Schedule
 from lrsearch.store.reader import StoredRun
 from lrsearch.tracking.display import make_console, messages_on
@@ -78,7 +78,7 @@ def replay(
             announce(result, stored, to)
     like = None
     if study is None and checked.seed == stored.study["seed"]:
-        like = next((each for each in stored_runs(result) if _starts(each, recipe, fold)), None)
+        like = next((each for each in stored_runs(result) if fold in (None, each.info.fold)), None)
     own = result.folder.resolve()
     beside = own.with_name(f"{own.name}-{'all-data' if all_data else 'replay'}")
     folder = Path(output) if output else interrupted_or_unused(beside, source)
@@ -92,15 +92,6 @@ def _recipe(stored: StoredRun, to: str) -> Recipe:
     if not (recipe := stored.recipe(best)).segments:
         raise InputError(f"{stored.folder} has no finished round of training to replay.")
     return recipe
-
-
-def _starts(stored: StoredRun, recipe: Recipe, fold: int | None) -> bool:
-    """A folder holds the initial weights of its first variant; the seed makes the others again."""
-    own, first = (
-        stored.info.variant_of(values | {OPTIMIZER: None})
-        for values in (recipe.segments[0].values, stored.info.start)
-    )
-    return own == first and fold in (None, stored.info.fold)
 
 
 def _unsearched(source: StudySource, stored: StoredRun) -> StudySource:

@@ -8,7 +8,6 @@ from lrsearch.analysis.summary import mean_scores
 from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError, did_you_mean
-from lrsearch.core.records import root_arguments
 from lrsearch.engine.jobs import OpenJob, open_job
 from lrsearch.training.runner import Runner
 
@@ -53,6 +52,7 @@ def job_of(result: Result, weights: str, task: Any, settings: dict[str, Any]) ->
     """A stored run's job, in the variant of the task that those weights belong to."""
     run = opened(result)
     source = run.source_to_rerun(task).with_keywords({"checkpoint": None} | settings)
-    arguments, info = root_arguments(run.stored.values_of(weights)), run.stored.info
+    info = run.stored.info
+    arguments = info.variant_of(run.stored.values_of(weights))
     with open_job(source, arguments, fold=info.fold, earlier=info, trains=False) as job:
         yield job

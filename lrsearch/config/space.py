@@ -92,11 +92,15 @@ class Dimension(Settings):
         if self.log and any(bound <= 0 for bound in bounds):
             raise ValueError("a log range needs bounds above 0")
         if not _is_plain([self.start, *(self.choices or ())]):
-            raise ValueError("values must be numbers, text or lists, to be stored with the run")
+            raise ValueError(
+                "values must be numbers, text, lists or mappings, to be stored with the run"
+            )
         return self
 
 
 def _is_plain(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str)

@@ -12,7 +12,7 @@ from lrsearch.config.study import Study
 from lrsearch.controller.eval_schedule import EvalPoint, EvalSchedule, rung_steps
 from lrsearch.controller.forks import ForkScript
 from lrsearch.controller.history import Patience, SearchHistory
-from lrsearch.controller.open_budget import budget_for
+from lrsearch.controller.open_budget import OpenBudget, budget_for
 from lrsearch.controller.overfitting import overfits
 from lrsearch.controller.parts import Parts
 from lrsearch.controller.planner import NARROWEST, ForkPoint, RoundPlanner
@@ -32,6 +32,7 @@ from lrsearch.core.records import (
     Objective,
     Timing,
     Values,
+    Variant,
 )
 from lrsearch.core.seeds import derive_seed
 
@@ -51,6 +52,7 @@ class Controller:
         probe_objective: What probes are judged by; the loss moves before any metric does.
         timing: For a run whose length is a duration.
         extension: For a run that goes on from a finished one.
+        variants: With the batches in an epoch of each, where those may differ.
         may_screen: Whether branches may be compared on part of the validation data.
     """
 
@@ -66,21 +68,26 @@ class Controller:
         probe_objective: Objective = Objective(),  # noqa: B008 (it is frozen)
         timing: Timing | None = None,
         extension: Extension | None = None,
+        variants: Sequence[Variant] = (),
         may_screen: bool = False,
     ) -> None:
         self._study, self._settings, self._parts, self._clock = study, study.search, parts, clock
         self.strategy = parts.strategy
         self._roots, self._defaults = roots, defaults or {}
-        self._recipe, self._timing = recipe, timing
+        self._recipe, self._timing, self._variants = recipe, timing, variants
+        halving = parts.strategy.halves_variants and parts.space.has_variants and len(roots) > 1
         self._screens = may_screen and parts.strategy.screens and not recipe
         bracket = study.search.bracket
         accumulate = roots[0].get("accumulate", study.accumulate) if parts.strategy.rules > 1 else 1
+        coarsest = round(1 / min(map(self._pace, roots)))
         self._probes = bracket and parts.strategy.probes(
-            parts.space, roots, bracket, probe_objective, accumulate
+            parts.space, roots, bracket, probe_objective, accumulate, halving, coarsest
         )
         # Under skip_after, candidates run in turn, so no rung can halve them.
         rungs = study.search.rungs if parts.pruner and not study.search.skip_after else ()
         self._budget = budget_for(study, clock, timing, rungs, parts.strategy.beam, extension)
+        if halving and isinstance(self._budget, OpenBudget):
+            self._budget = self._budget.among_variants(len(roots), self._step_cost)
         wait = (study.search.patience or math.inf) * clock.steps_per_epoch
         self.history = SearchHistory(
             Patience(parts.ranking.objective, wait, study.search.min_delta), extension
@@ -152,8 +159,9 @@ class Controller:
     def _fork(self) -> Plan:
         history, parts, start = self.history, self._parts, self.history.step
         strategy, parents = parts.strategy, self._parents()
-        if history.trained and (changes := history.tip.next_values):
-            parents[0] = Parent(parents[0].id, parents[0].values | changes, parents[0].values["lr"])
+        suggested = (history.tip.next_values, *history.tip.rival_values) if history.trained else ()
+        for place, (parent, changes) in enumerate(zip(parents, suggested, strict=False)):
+            parents[place] = Parent(parent.id, parent.values | changes, parent.values["lr"])
         planner = RoundPlanner(self._study, self._clock, self._budget, history)
         at = ForkPoint(
             history,
@@ -162,8 +170,11 @@ class Controller:
             partial(self._propose, parents),
             self._momentum,
             self._step_cost,
+            self._pace,
         )
-        candidates, length, script, validates_halfway = strategy.lineup(planner, at)
+        candidates, length, script, validates_halfway, compares_variants = strategy.lineup(
+            planner, at
+        )
         script = script or self._side_by_side(
             candidates or [parts.space.child(parents[0], {})], parents[0], length
         )
@@ -171,17 +182,23 @@ class Controller:
             before = history.lineage_scores[-1] if strategy.goes_back and history.trained else None
             script = WithRetries(script, parts.space, parents[0], before)
         pruner = parts.pruner if len(candidates) >= strategy.fewest_to_prune else None
-        shares = self._settings.rungs if pruner else [0.5] * validates_halfway
+        shares = (
+            self._settings.rungs if pruner else [0.5] * (validates_halfway or compares_variants)
+        )
         rungs = rung_steps(start, start + length, shares)
         name = f"{self._study.seed}-{len(history.rounds) + 1}"
+        points = self._schedule.points(start, start + length, rungs)
+        if compares_variants:  # a trend must be measured on the same data throughout
+            points = [EvalPoint(replace(point.request, partial=False)) for point in points]
         return self._plan(
-            self._schedule.points(start, start + length, rungs),
+            points,
             script,
             pruner=RoundPruner(pruner, parts.ranking.objective, name) if pruner else None,
             keeps=self._budget.keeps(len(candidates)) if pruner and self._budget.is_limited else (),
             patience=self._patience(),
             spare=planner.spare_for_repeats if strategy.rules > 1 else math.inf,
             ramp=self._budget.ramp(history, length),
+            compares_variants=compares_variants,
         )
 
     def _side_by_side(self, candidates: Sequence[Candidate], parent: Parent, length: int) -> Script:
@@ -208,14 +225,17 @@ class Controller:
         return replace(patience, wait=max(2 * self._clock.steps_per_epoch, self._total / 6))
 
     def _momentum(self, values: Values) -> float:
-        if OPTIMIZER in values:
+        if self._parts.space.chooses_optimizer:
             return AUTO_MOMENTUM if values[OPTIMIZER] == "sgd" else 0.0
         return 0.0 if "betas" in self._defaults else (self._defaults | values).get("momentum", 0.0)
 
     def _step_cost(self, values: Values) -> float:
-        return (
-            self._timing.step_seconds.get(values.get(OPTIMIZER, ""), 1.0) if self._timing else 1.0
-        )
+        key = Timing.key(self._parts.space.variant_of(values))
+        return self._timing.step_seconds.get(key, 1.0) if self._timing else 1.0
+
+    def _pace(self, values: Values) -> float:
+        variant, usual = self._parts.space.variant_of(values), self._clock.steps_per_epoch
+        return next((v.steps_per_epoch / usual for v in self._variants if v.values == variant), 1.0)
 
     def _propose(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
         settings, space, number = self._settings, self._parts.space, self.history.trained
@@ -279,6 +299,7 @@ class Controller:
             beam=strategy.beam,
             start_kinds=tuple(dict.fromkeys(kinds)) if validates_the_start else (),
             start_results=history.start_results,
+            root_keys=self._parts.space.root_keys,
         )
         plan = replace(plan, **changes)
         return replace(plan, in_full_at=self._in_full_at(plan)) if self._screens else plan

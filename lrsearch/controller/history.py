@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from lrsearch.core.lineage import ancestry
 from lrsearch.core.records import Branch, EvalResult, Extension, Objective, Round, Scores
 
 
@@ -60,20 +61,24 @@ class SearchHistory:
             forked = len(round.outcomes) > 1
             self.step = round.end
             self.trained += 1
-            self.forks += forked
+            self.forks += forked and not round.compares_variants
             self.since_fork = 0 if forked else self.since_fork + 1
             self.patience = self.patience.after(round.readings)
             self.is_rate_open = round.is_open if forked else self.is_rate_open
-            self._note_scores(round)
+            if round.compares_variants:  # the lead may have passed to another variant
+                self.lineage_scores = []
+                for earlier, branch in ancestry(self.rounds, round.survivors[0])[:-1]:
+                    self._note_scores(earlier, branch)
+            self._note_scores(round, round.survivors[0])
         if self.extension and self.starts_an_extension:
             # The search starts afresh from there, and the finished run is no part of its budget.
             self.step = self.spent = self.extension.step
             self.forks, self.is_rate_open, self.lineage_scores = 0, True, []
             self.patience = replace(self.patience, step=self.step)
-            self._note_scores(self.tip)
+            self._note_scores(self.tip, self.tip.survivors[0])
 
-    def _note_scores(self, round: Round) -> None:
-        own = [r for r in round.readings if r.branch == round.survivors[0]]
+    def _note_scores(self, round: Round, branch: int) -> None:
+        own = [r for r in round.readings if r.branch == branch]
         # If it was scored on part of the data and on all, later rounds compare with the part.
         last = next(r for r in own if r.step == own[-1].step and (r.partial or r is own[-1]))
         self.raw_scores = last.columns("raw")

@@ -5,14 +5,15 @@ are ramps on each branch and not an envelope over the run.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from lrsearch.config.study import Study
 from lrsearch.controller.budget import Budget
 from lrsearch.controller.history import SearchHistory
 from lrsearch.core.envelope import Clock, Ramp
-from lrsearch.core.records import Extension, Timing
+from lrsearch.core.records import Extension, Round, Timing, Values
 
 _SEARCH_SHARE = 0.37
 _SEARCHING_UNTIL = 0.25
@@ -23,9 +24,18 @@ _WARM_UP, _DECAY, _SHORTEST_DECAY = 0.1, 0.5, 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class OpenBudget(Budget):
-    """`steps` in all, or `seconds` at first thought to pay for so many. `total` caps the run."""
+    """`steps` in all, or `seconds` at first thought to pay for so many. `total` caps the run.
+
+    `step_cost` compares the steps of variants, if those can differ much in the time they take.
+    """
 
     steps: int
+    search_share: float = _SEARCH_SHARE
+    step_cost: Callable[[Values], float] | None = None
+
+    def among_variants(self, count: int, step_cost: Callable[[Values], float]) -> "OpenBudget":
+        """Variants cannot share their steps, so the search gets more."""
+        return replace(self, search_share=0.5 if count == 2 else 0.6, step_cost=step_cost)
 
     @property
     def is_limited(self) -> bool:
@@ -65,15 +75,24 @@ class OpenBudget(Budget):
         pace = self.seconds / self.steps
         for last in history.rounds[-1:]:
             # Probes validate after a few steps, so they seem slower than training will be.
-            measured = last.seconds / max(1, last.steps)
+            measured = last.seconds / max(1, last.steps) * self._slowdown(last)
             pace = measured if history.trained else min(max(pace, measured), 3 * pace)
         return max(0, self.seconds - history.seconds) / max(pace, 1e-9)
+
+    def _slowdown(self, last: Round) -> float:
+        """How much longer the next steps will take than the last round's did, on average."""
+        if not (self.step_cost and last.compares_variants):
+            return 1.0
+        costs = {o.branch.id: self.step_cost(o.branch.values) for o in last.outcomes}
+        before = statistics.fmean(costs.values(), [o.steps for o in last.outcomes])
+        return statistics.fmean(costs[id] for id in last.survivors) / before
 
     def _still_to_search(self, history: SearchHistory) -> float:
         whole = history.spent + (left := self._steps_left(history))
         if history.step >= _SEARCHING_UNTIL * whole:
             return 0
-        return max(0, min(left / 2, _SEARCH_SHARE * whole - (history.spent - history.step)))
+        unspent = self.search_share * whole - (history.spent - history.step)
+        return max(0, min(left * max(0.5, self.search_share), unspent))
 
 
 def budget_for(

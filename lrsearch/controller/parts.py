@@ -1,6 +1,6 @@
 """The parts of a search: the strategy's own, or those that the study names in their place."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,13 +31,14 @@ def build_parts(
     objective: Objective,
     base: Path,
     added: Mapping[str, Dimension] | None = None,
+    root_keys: Collection[str] = (),
 ) -> Parts:
     """`added` are dimensions that lrsearch found for itself, beside those of the study."""
     settings = strategy.settings
     selector = imports.resolve(settings.selector, base, ("search", "selector"))
     return Parts(
         strategy=strategy,
-        space=Space(settings, added),
+        space=Space(settings, added, root_keys),
         proposer=_proposer(strategy, objective, base),
         ranking=strategy.ranking(objective, selector),
         pruner=build_pruner(settings.pruner, len(settings.rungs), base) if settings.rungs else None,

@@ -24,7 +24,7 @@ class ForkPoint:
     """Where the next round starts, and what is known there.
 
     `momentum` gives an optimizer's heavy-ball momentum, and `step_cost` what its step takes from
-    the budget, for a branch's values.
+    the budget, for a branch's values. `pace` gives the batches that it trains in a step of the run.
     """
 
     history: SearchHistory
@@ -33,6 +33,12 @@ class ForkPoint:
     propose: Propose
     momentum: Callable[[Values], float]
     step_cost: Callable[[Values], float]
+    pace: Callable[[Values], float]
+
+    @property
+    def has_rival_variants(self) -> bool:
+        first, *others = (self.space.variant_of(parent.values) for parent in self.parents)
+        return any(variant != first for variant in others)
 
 
 class Lineup(NamedTuple):
@@ -45,6 +51,7 @@ class Lineup(NamedTuple):
     length: int
     script: Script | None = None
     validates_halfway: bool = False
+    compares_variants: bool = False
 
 
 class RoundPlanner:

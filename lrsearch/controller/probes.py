@@ -19,7 +19,6 @@ from lrsearch.core.records import (
     Outcome,
     Round,
     Values,
-    root_arguments,
 )
 
 _LONGEST_STRIDE = 8
@@ -34,7 +33,8 @@ class Probes:
     """Tries each root's rate times whole powers of `factor`, until the best one is hemmed in.
 
     Probes are `length` steps long, enough for an update at `accumulate` steps each, and each
-    root gets at most `count` of them.
+    root gets at most `count` of them. With `halving`, rounds of successive halving follow them, and
+    the largest batch of any variant takes `coarsest` steps.
     """
 
     space: Space
@@ -42,24 +42,27 @@ class Probes:
     settings: Bracket
     objective: Objective
     accumulate: int = 1
+    halving: bool = False
+    coarsest: int = 1
     length: int = 0
     count: int = 0
 
     @property
     def _probed(self) -> list[Values]:
-        return [root for root in self.roots if _stand_in(root) == root]
+        return [root for root in self.roots if self._stand_in(root) == self.space.variant_of(root)]
 
     def usual_length(self, total: int) -> int:
-        shortest = max(self.accumulate, min(8 * self.accumulate, total // 20))
-        return min(total, max(total // (40 * min(2, len(self._probed))), shortest))
+        shortest = max(self.accumulate, min(8 * self.accumulate * self.coarsest, total // 20))
+        parts = 40 if self.halving else 40 * min(2, len(self._probed))
+        return min(total, max(total // parts, shortest))
 
     def within(self, spare: float, total: int, steps_per_epoch: int) -> "Probes | None":
         """The probes that `spare` steps pay for in a run of `total`, shortened if need be."""
         settings, length = self.settings, self.usual_length(total)
         if settings.length:
             length = min(total, max(1, round(settings.length * steps_per_epoch)))
-        # Variants of the task leave half of the budget for the round that compares them.
-        share = 1 if len(self.roots) == 1 else 0.5 / len(self._probed)
+        # Variants of the task leave half of the budget, or more, for the rounds that compare them.
+        share = 1 if len(self.roots) == 1 else (0.35 if self.halving else 0.5) / len(self._probed)
         allowance = min(spare * share, length * settings.max_probes)
         fewest = 3 if settings.length else min(5, settings.max_probes)
         if (length := min(length, int(allowance / fewest))) < self.accumulate:
@@ -128,12 +131,12 @@ class Probes:
         """By rate. Lower is better, and a probe that diverged has an infinite loss."""
         return {
             o.branch.lr: math.inf if o.score is None else self.objective.badness(o.score)
-            for o in _outcomes_of(probed, root)
+            for o in self._outcomes_of(probed, root)
         }
 
     def _gains(self, probed: Round, root: Values) -> tuple[dict[float, float], float]:
         """How far each rate lowered the loss, and the noise: a change too small to matter."""
-        losses, own = self.losses(probed, root), _outcomes_of(probed, root)
+        losses, own = self.losses(probed, root), self._outcomes_of(probed, root)
         results = [r for r in probed.readings if r.branch in {o.branch.id for o in own}]
         start = next((r for r in results if r.step == 0 and r.valid), None)
         kind = list(start.valid)[-1] if start else "raw"
@@ -164,6 +167,18 @@ class Probes:
             yield Drop(tuple(branch.id for branch in branches))  # nothing is forked from a probe
             powers = self.next_powers(round, root, rates)
         return not powers
+
+    def _stand_in(self, root: Values) -> Values:
+        """The variant whose probes serve for a root. Muon's updates are scaled to AdamW's."""
+        variant = self.space.variant_of(root)
+        if not (self.space.chooses_optimizer and variant[OPTIMIZER] == "muon"):
+            return variant
+        has_adamw = "adamw" in (self.space.dimensions[OPTIMIZER].choices or ())
+        return variant | {OPTIMIZER: "adamw"} if has_adamw else variant
+
+    def _outcomes_of(self, probed: Round, root: Values) -> list[Outcome]:
+        variant = self._stand_in(root)
+        return [o for o in probed.outcomes if self.space.variant_of(o.branch.values) == variant]
 
 
 def next_power(gains: Mapping[int, float], noise: float) -> int | None:
@@ -209,13 +224,3 @@ def _gap_to_training(
     lowest = sorted(own, key=lambda outcome: outcome.branch.lr)[:2]
     gaps = [abs(trained.get(outcome.branch.id, math.inf) - initial) for outcome in lowest]
     return min(gaps) if max(gaps) < 1.5 * min(gaps) else 0.0
-
-
-def _stand_in(root: Values) -> Values:
-    """Muon's updates are scaled to AdamW's, so AdamW's probes serve for both."""
-    return root | {OPTIMIZER: "adamw"} if root.get(OPTIMIZER) == "muon" else root
-
-
-def _outcomes_of(probed: Round, root: Values) -> list[Outcome]:
-    root = _stand_in(root)
-    return [o for o in probed.outcomes if root_arguments(o.branch.values) == root_arguments(root)]

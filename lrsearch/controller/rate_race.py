@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from lrsearch.controller.heat import Heat
 from lrsearch.controller.noise import standard_error
 from lrsearch.controller.overfitting import GAP_WEIGHT, gap
 from lrsearch.controller.parabola import lowest_point
@@ -16,12 +17,15 @@ from lrsearch.controller.selection import Standing
 from lrsearch.controller.space import Parent, Space
 from lrsearch.core.protocols import Requests
 
+SHORTEST_RACE, USUAL_RACE, LONGEST_RACE = 0.14, 0.22, 0.3
+"""As shares of the run."""
 _RATIO = 2.2
 _FEWEST_STEPS_OF_A_PLATEAU = 20
 _UNBIASED_FROM = 0.25
 """A race that ends before this share of the run favours too high a rate, in proportion."""
 
 Measure = Callable[[Standing], float]
+Contest = RoundState | Heat
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class RateRace:
     probed: float | None = None
     later: int = 0
 
-    def play(self, round: RoundState) -> Requests[Verdict]:
+    def play(self, round: Contest) -> Requests[Verdict]:
         first = max(2, self.width - 1)
         rates = [self.parent.values["lr"] * _RATIO ** (k - (first - 1) / 2) for k in range(first)]
         while True:
@@ -50,7 +54,7 @@ class RateRace:
             yield from round.run(list(new.values()))
             rates = self._next_rates(round)
 
-    def _next_rates(self, round: RoundState) -> list[float]:
+    def _next_rates(self, round: Contest) -> list[float]:
         tried = sorted(outcome.branch.lr for outcome in round.outcomes.values())
         if not round.finishers:
             return [tried[0] / 10 ** (len(tried) - 1)] if len(tried) < 8 else []
@@ -73,7 +77,7 @@ class RateRace:
                 return []
         return [rate * _RATIO if rate == tried[-1] else rate / _RATIO]
 
-    def _boldest_on_a_plateau(self, round: RoundState) -> Standing | None:
+    def _boldest_on_a_plateau(self, round: Contest) -> Standing | None:
         """On a plateau low rates lead by a hair, but only high ones will ever leave it."""
         standings = list(round.finishers.values())
         if self.probed is None or not all("valid_loss" in each.columns for each in standings):
@@ -96,14 +100,14 @@ class RateRace:
         )
         return max(harmless, key=lambda standing: standing.branch.lr, default=None)
 
-    def _after_a_stall(self, round: RoundState, tried: list[float]) -> list[float]:
+    def _after_a_stall(self, round: Contest, tried: list[float]) -> list[float]:
         """Nothing beat the start. Go where the training loss falls, and then try far gentler."""
         rate = min(round.finishers.values(), key=_training_loss).branch.lr
         if len(tried) < self.width and rate == tried[-1]:
             return [rate * _RATIO**1.5]
         return [tried[0] / _RATIO**2] if len(tried) <= self.width + 1 else []
 
-    def _verdict(self, round: RoundState, is_settled: bool) -> Verdict:
+    def _verdict(self, round: Contest, is_settled: bool) -> Verdict:
         if not round.finishers:
             return Verdict()
         if boldest := self._boldest_on_a_plateau(round):
@@ -140,7 +144,7 @@ class RateRace:
         )
 
 
-def _measure(round: RoundState) -> Measure:
+def _measure(round: Contest) -> Measure:
     """The monitor, unless it cannot tell the best two branches apart and the loss can."""
     badness = round.plan.ranking.objective.badness
     scores = sorted(badness(standing.score) for standing in round.finishers.values())
@@ -150,18 +154,18 @@ def _measure(round: RoundState) -> Measure:
     return lambda standing: badness(standing.score)
 
 
-def _outlook(round: RoundState) -> Measure:
+def _outlook(round: Contest) -> Measure:
     """A rate that has begun to overfit leads now, and falls behind later."""
     measure, is_loss = _measure(round), round.plan.ranking.objective.monitor == "valid_loss"
     weight = GAP_WEIGHT * round.plan.share_left(round.end) * is_loss
     return lambda standing: measure(standing) + weight * max(0.0, gap(standing.columns))
 
 
-def _by_rate(round: RoundState, measure: Measure) -> dict[float, float]:
+def _by_rate(round: Contest, measure: Measure) -> dict[float, float]:
     return {standing.branch.lr: measure(standing) for standing in round.finishers.values()}
 
 
-def _is_stalled(round: RoundState) -> bool:
+def _is_stalled(round: Contest) -> bool:
     """Whether no branch is better than the starting weights by more than chance."""
     if (start := round.starting_point()) is None:
         return False

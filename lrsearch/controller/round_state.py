@@ -28,7 +28,7 @@ from lrsearch.core.records import (
     State,
     TrainRequest,
     Values,
-    root_arguments,
+    variant_of,
 )
 
 if TYPE_CHECKING:  # `show` reads the strategies, and should not wait for Optuna
@@ -40,12 +40,14 @@ class Verdict:
     """What a script makes of its round. Without a `winner` and a `reason`, the ranking gives them.
 
     The winner goes on with `next_values`. `is_open` says that the rate is still to be settled.
+    `rivals` are branches of other variants that go on too, each with its next values.
     """
 
     reason: str | None = None
     winner: int | None = None
     next_values: Values = field(default_factory=dict)
     is_open: bool = False
+    rivals: dict[int, Values] = field(default_factory=dict)
 
 
 class Script(Protocol):
@@ -82,6 +84,8 @@ class Plan:
     start_kinds: tuple[Kind, ...] = ()
     start_results: Sequence[EvalResult] = ()
     in_full_at: frozenset[int] | None = None
+    root_keys: tuple[str, ...] = ()
+    compares_variants: bool = False
 
     def share_left(self, step: int) -> float:
         return 1 - step / self.total
@@ -114,22 +118,23 @@ class RoundState:
             raise self._nothing_finished()
         standings = list(self.finishers.values())
         ordered, reason = plan.ranking.decide(standings, plan.share_left(self.end), plan.context)
-        ordered.sort(key=lambda standing: verdict.winner not in (None, standing.branch.id))
+        places = {id: place for place, id in enumerate((verdict.winner, *verdict.rivals))}
+        ordered.sort(key=lambda standing: places.get(standing.branch.id, len(places)))
+        beam = len(places) if plan.compares_variants else plan.beam
         ids = tuple(standing.branch.id for standing in ordered)
         for id in ids:
             self.outcomes[id] = replace(self.outcomes[id], state="won" if id == ids[0] else "lost")
-        yield Drop(ids[plan.beam :])
+        yield Drop(ids[beam:])
         losses = [standing.batch_losses for standing in ordered[:2]]
         margin, noise = paired_gap(*losses) if len(ordered) > 1 else (None, None)
-        decided = replace(
-            self.so_far(), survivors=ids[: plan.beam], reason=verdict.reason or reason
-        )
+        decided = replace(self.so_far(), survivors=ids[:beam], reason=verdict.reason or reason)
         decided = replace(
             decided,
             margin=margin,
             noise=noise,
             next_values=verdict.next_values,
             is_open=verdict.is_open,
+            rival_values=tuple(verdict.rivals.values()),
         )
         decided = with_pooled_losses(decided, self.results, plan.score)
         if plan.phase == "train" and ids[0] in self._asked_to_stop:
@@ -197,12 +202,15 @@ class RoundState:
     def so_far(self) -> Round:
         """The round's record."""
         plan, outcomes, results = self.plan, tuple(self.outcomes.values()), tuple(self._readings)
-        return Round(plan.context.round, plan.phase, plan.start, self.end, outcomes, results)
+        record = Round(plan.context.round, plan.phase, plan.start, self.end, outcomes, results)
+        return replace(record, compares_variants=plan.compares_variants)
 
     def _validate_the_start(self, branches: Sequence[Branch]) -> Requests[None]:
         """Once for each variant of the task, on the first branch that has it."""
         for branch in branches if self.plan.start_kinds else ():
-            if (variant := root_arguments(branch.values)) not in self._validated_variants:
+            if (
+                variant := variant_of(branch.values, self.plan.root_keys)
+            ) not in self._validated_variants:
                 self._validated_variants.append(variant)
                 request = TrainRequest((branch.id,), 0, self.plan.start_kinds, closes=False)
                 if self.plan.in_full_at is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lrsearch.controller.noise import paired_noise
 from lrsearch.controller.proposers import Context
 from lrsearch.core.errors import StudyError
-from lrsearch.core.records import Branch, Objective, Scores, root_arguments
+from lrsearch.core.records import Branch, Objective, Scores, variant_of
 
 _TIES_PER_DOUBLING = 2
 
@@ -135,7 +135,7 @@ class NoiseAwareRanking(Ranking):
 
     def _credit_for_decay(self, standings: Sequence[Standing], left: float) -> dict[int, float]:
         """Different optimizers mean different things by weight decay."""
-        variants = {repr(root_arguments(standing.branch.values)) for standing in standings}
+        variants = {repr(variant_of(standing.branch.values, ())) for standing in standings}
         return super()._credit_for_decay(standings, left) if len(variants) == 1 else {}
 
 

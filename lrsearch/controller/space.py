@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from lrsearch.config.search import SearchSettings
 from lrsearch.config.space import Dimension, check_width, tidy
 from lrsearch.core.envelope import Ramp
 from lrsearch.core.errors import StudyError
-from lrsearch.core.records import Values, is_root
+from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Values, is_root, variant_of
 
 _UNDER_ONE = ("momentum", "beta1", "beta2", "alpha", "rho", "p", "dropout", "label_smoothing")
 _TINY = 1e-12
@@ -47,16 +47,25 @@ def spread(width: int) -> tuple[float, ...]:
 
 
 class Space:
-    """The rate and the study's other dimensions."""
+    """The rate and the study's other dimensions.
+
+    Those that are `added` are lrsearch's own. `root_keys` cannot change in mid-run.
+    """
 
     def __init__(
-        self, settings: SearchSettings, added: Mapping[str, Dimension] | None = None
+        self,
+        settings: SearchSettings,
+        added: Mapping[str, Dimension] | None = None,
+        root_keys: Collection[str] = (),
     ) -> None:
+        self.root_keys = tuple(root_keys)
+        self.has_variants = any(is_root(name, root_keys) for name in settings.dimensions)
+        self.chooses_optimizer = OPTIMIZER in (added or ())
         rate = settings.dimensions.get("lr")
         self.has_default_gammas = not (settings.gammas or rate)
         rate = rate or Dimension(gammas=settings.gammas or spread(3))
         limits = {"low": rate.low or settings.min_lr, "high": rate.high or settings.max_lr}
-        others = {n: _bounded(n, d) for n, d in settings.dimensions.items() if n != "lr"}
+        others = {n: _bounded(n, d, root_keys) for n, d in settings.dimensions.items() if n != "lr"}
         self.dimensions = {"lr": rate.model_copy(update=limits)} | others | dict(added or {})
 
     @property
@@ -66,23 +75,30 @@ class Space:
     @property
     def movable(self) -> list[str]:
         """The dimensions that can change in mid-run."""
-        return [name for name in self.dimensions if not is_root(name)]
+        return [name for name in self.dimensions if not is_root(name, self.root_keys)]
+
+    def variant_of(self, values: Values) -> Values:
+        return variant_of(values, self.root_keys)
 
     def roots(self) -> list[Values]:
-        """Each combination of the task factory's arguments: three points stand for a range."""
+        """Each combination of the values at the root: three points stand for a range."""
         options = {}
         for name in self.dimensions.keys() - self.movable:
             d = self.dimensions[name]
             if d.gammas and d.start is None:
                 raise StudyError.at(("search", "space", name), "needs a start for its gammas")
-            if d.choices or d.gammas:
-                options[name] = self.moves(name, d.start)
-            else:
-                options[name] = _unique([self._clamp(name, _along(d, at)) for at in (0, 0.5, 1)])
+            options[name] = self.outline(name)
         check_width(math.prod(map(len, options.values())), ("search", "space"))
         names = sorted(options)
         combinations = itertools.product(*(options[name] for name in names))
         return [dict(zip(names, chosen, strict=True)) for chosen in combinations]
+
+    def outline(self, name: str) -> list[Any]:
+        """A few values that stand for a dimension. Gammas without a start have none."""
+        d = self.dimensions[name]
+        if d.choices or d.gammas:
+            return self.moves(name, d.start) if d.choices or d.start is not None else []
+        return _unique([self._clamp(name, _along(d, at)) for at in (0, 0.5, 1)])
 
     def start(self, own: Mapping[str, Any]) -> Values:
         """The values to begin from, given the task's `own`, brought inside the space."""
@@ -118,7 +134,7 @@ class Space:
         """A candidate with these changes, as far as bounds and the parent's architecture allow."""
         values = dict(parent.values)
         for name, value in changes.items():
-            if parent.id is None or not is_root(name):
+            if parent.id is None or not is_root(name, self.root_keys):
                 values[name] = self._clamp(name, plain(value))
         gamma = values["lr"] / (parent.trained_at or parent.values["lr"])
         return Candidate(parent.id, values, float(f"{gamma:.10g}"))
@@ -142,9 +158,13 @@ def distinct(candidates: Sequence[Candidate]) -> list[Candidate]:
     return list(first.values())
 
 
-def _bounded(name: str, d: Dimension) -> Dimension:
+def _bounded(name: str, d: Dimension, root_keys: Collection[str]) -> Dimension:
     """Give gammas the limits that the setting has by nature."""
     integer = d.integer or name == "accumulate"
+    if name in root_keys and not name.startswith(ROOT_PREFIX):  # such as a width, from 16 to 256
+        ends = [d.start] if d.gammas else [d.low, d.high]
+        is_whole = all(isinstance(end, int | float) and end % 1 == 0 for end in ends)
+        integer |= is_whole and (ends[-1] or 0) > 2
     update: dict[str, Any] = {"integer": integer}
     if d.gammas and d.low is None:
         update["low"] = 1 if integer else _TINY

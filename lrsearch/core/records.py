@@ -48,10 +48,6 @@ def variant_of(values: Values, root_keys: Collection[str]) -> Values:
     return {name: values[name] for name in sorted(values) if is_root(name, root_keys)}
 
 
-def root_arguments(values: Values) -> Values:
-    return variant_of(values, ())
-
-
 @dataclass(frozen=True)
 class Objective:
     """The history column that is monitored (such as "valid_loss"), and which way is better."""
@@ -154,6 +150,9 @@ class Round:
     the gap in validation loss between the winner and the runner-up, and `noise` its standard error
     over paired batches. `stop` says why the search ends early, if it does. The winner goes on with
     `next_values` in place of its own. `is_open` says that the round did not settle the rate.
+
+    After a round that `compares_variants`, each survivor is of another variant. `rival_values` are
+    the `next_values` of those after the winner.
     """
 
     index: int
@@ -170,6 +169,8 @@ class Round:
     seconds: float = 0.0
     next_values: Values = field(default_factory=dict)
     is_open: bool = False
+    compares_variants: bool = False
+    rival_values: tuple[Values, ...] = ()
 
     @property
     def steps(self) -> int:
@@ -212,23 +213,29 @@ class Choice:
 class Timing:
     """What a run whose length is a duration was planned from. A resume measures nothing anew.
 
-    `step_seconds` is the time of a step with its share of validation, by optimizer.
+    `step_seconds` is the time of a step with its share of validation, by variant.
     """
 
     setup_seconds: float
     step_seconds: dict[str, float]
+
+    @staticmethod
+    def key(variant: Values) -> str:
+        return ", ".join(map(str, variant.values()))
 
 
 @dataclass(frozen=True)
 class Variant:
     """One combination of the values that are searched at the root.
 
-    `about` holds the entries of its task's `about` that differ from the first variant's.
+    `about` holds the entries of its task's `about` that differ from the first variant's. It
+    `borrows_loaders` from that one if its own would split the data differently.
     """
 
     values: Values
     steps_per_epoch: int
     about: dict[str, Any] = field(default_factory=dict)
+    borrows_loaders: bool = False
 
 
 @dataclass(frozen=True)
@@ -291,7 +298,13 @@ class RunInfo:
         """`Task.about` for a branch with these values."""
         return self.about | self._variant(values).about
 
+    def borrows_loaders(self, values: Values) -> bool:
+        """Whether a branch with these values gets the loaders of another variant: the first."""
+        is_first = self.variant_of(values) == self.variant_of(self.start)
+        return not is_first and self._variant(values).borrows_loaders
+
     def _variant(self, values: Values) -> Variant:
         own = self.variant_of(values)
-        usual = Variant(own, self.clock.steps_per_epoch)
+        borrows = self.rules == 1 or any(each.borrows_loaders for each in self.variants)
+        usual = Variant(own, self.clock.steps_per_epoch, borrows_loaders=borrows)
         return next((each for each in self.variants if each.values == own), usual)

@@ -9,7 +9,7 @@ from torch import nn
 from lrsearch.config.space import Dimension
 from lrsearch.config.study import Study
 from lrsearch.controller.strategies import Strategy
-from lrsearch.core.errors import InputError
+from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.muon import Muon, muon_groups
@@ -17,7 +17,6 @@ from lrsearch.training.natural_groups import decays_by_itself, embedding_factor,
 
 T = TypeVar("T", bound=Task)
 
-OPTIMIZER_ARGUMENT = OPTIMIZER
 _GROUP_GAMMAS = {"embeddings": (3.0, 1 / 3), "lower": (0.3, 3.0), "head": (2.5, 0.4)}
 """The likelier direction comes first. Embeddings are rarely visited, and a pretrained model's lower
 layers have the least to learn."""
@@ -52,11 +51,14 @@ def with_optimizer(task: T, name: str | None) -> T:
         case "sgd":
             sgd = torch.optim.SGD(parameters, 0.1, momentum=AUTO_MOMENTUM, weight_decay=1e-4)
             return replace(task, optimizer=sgd)
-    return replace(task, optimizer=torch.optim.AdamW(parameters, lr=3e-3))
+        case "adamw":
+            return replace(task, optimizer=torch.optim.AdamW(parameters, lr=3e-3))
+    message = f"the optimizer auto chooses among adamw, muon and sgd, which {name!r} is not"
+    raise StudyError.at(("search", "space", OPTIMIZER), message)
 
 
 def added_dimensions(
-    task: PreparedTask, strategy: Strategy, follows_a_schedule: bool
+    task: PreparedTask, strategy: Strategy, follows_a_schedule: bool, has_variants: bool
 ) -> dict[str, Dimension]:
     """The dimensions that the study leaves to lrsearch."""
     added: dict[str, Dimension] = {}
@@ -65,7 +67,9 @@ def added_dimensions(
     if task.chooses_optimizer:
         if not strategy.forks:
             raise InputError("The optimizer `auto` needs a strategy that searches.")
-        added[OPTIMIZER] = Dimension(choices=optimizer_names(task.model))
+        # Each variant would need probes of its own for SGD, while AdamW's serve Muon too.
+        names = optimizer_names(task.model)[: 2 if has_variants else None]
+        added[OPTIMIZER] = strategy.settings.dimensions.get(OPTIMIZER, Dimension(choices=names))
     if strategy.settings.space == "auto":
         parts = {group.get("part") for group in task.optimizer.param_groups}
         added |= {f"lr.{p}": Dimension(gammas=g) for p, g in _GROUP_GAMMAS.items() if p in parts}

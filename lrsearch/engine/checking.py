@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lrsearch.config.source import StudySource
 from lrsearch.core.records import RunInfo
 from lrsearch.engine.preparation import PreparedRun, prepare
-from lrsearch.engine.timing import step_seconds
+from lrsearch.engine.timing import time_steps
 from lrsearch.tracking.trackers import build_trackers
 from lrsearch.training.footprint import (
     Footprint,
@@ -45,8 +45,11 @@ def check(source: StudySource) -> Estimate:
         job, batch_source, folds = run.job, run.batch_source, study.folds or 1
         with explaining_a_lack_of_memory(job, batch_source):
             first_loss = dry_run(job, batch_source.training(0), steps=1).meter.mean("loss")
-            seconds_per_run = step_seconds(job, batch_source) * job.clock.total
+            roots = [variant.values for variant in job.variants] or [job.arguments]
+            slowest = max(time_steps(job, batch_source, roots, 0).step_seconds.values())
+        seconds_per_run = slowest * job.clock.total
         branches = len(run.controller.preview()) if run.controller.strategy.forks else 1
+        branches = max(branches, len(job.variants))
         seconds = _seconds(run, seconds_per_run, branches) * folds
         footprint, free = measure(job, batch_source), free_bytes(job.runtime.device)
         return Estimate(

@@ -9,7 +9,7 @@ import torch
 
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor
-from lrsearch.core.records import Scores, Values, root_arguments
+from lrsearch.core.records import Scores
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.store.reader import StoredRun
 from lrsearch.training.averages import is_running_statistic
@@ -28,9 +28,11 @@ def final_scores(
     if run.study.average_best:
         values = stored.values_of("top-1")
         tops = [label for label in stored.marks if label.startswith("top-")]
-        alike = [label for label in tops if _same_variant(stored.values_of(label), values)]
+        variant_of = stored.info.variant_of
+        alike = [top for top in tops if variant_of(stored.values_of(top)) == variant_of(values)]
         exports = [stored.export(label) for label in alike]
-        buffers = {name for name, _ in run.job.task.model.named_buffers(remove_duplicate=False)}
+        model = run.job.for_variant(values).task.model
+        buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
         average = _mean([export["model"] for export in exports], buffers)
         scores = executor.evaluate(values, exports[0] | {"model": average}, "valid")
         results["average"] = {f"valid_{name}": value for name, value in scores.items()}
@@ -50,10 +52,6 @@ def call_run_end(run: PreparedRun, stored: StoredRun) -> None:
             winner = stored.rounds[-1].winner.branch
             runner.place([winner], stored.latest())
             runner.replica(winner.id).call_hooks("on_run_end")
-
-
-def _same_variant(one: Values, other: Values) -> bool:
-    return root_arguments(one) == root_arguments(other)
 
 
 def _mean(states: Sequence[Weights], buffers: Collection[str]) -> Weights:

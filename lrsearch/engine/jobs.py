@@ -43,6 +43,7 @@ class OpenJob:
     choices: dict[str, Choice]
     columns: Columns
     first_batches: Mapping[str, Any]
+    maker: TaskMaker
 
 
 @contextmanager
@@ -55,21 +56,24 @@ def open_job(
     envelope: Envelope | None = None,
     width: int = 1,
     trains: bool = True,
+    maker: TaskMaker | None = None,
 ) -> Iterator[OpenJob]:
     """Build the task, and set torch's flags for it until the block ends.
 
     Args:
-        arguments: For the task's factory, where a search varies them.
+        arguments: The values of one variant, where a search has several.
         earlier: The run that this one continues, whose runtime choices and table reading it keeps.
         envelope: In place of the study's own.
         width: About how many branches will train at once.
         trains: False skips the check before training, for a job that only evaluates.
+        maker: One that has made another variant already, and so has read the data.
     """
     study, base = source.validate(), source.base
     with imports.scope(), preserved_randomness(), ExitStack() as stack:
         wanted = study.devices[0] if study.devices else study.device
         choice = runtime.choose_device(wanted)
-        maker, original = _made(TaskMaker.of(study, base, fold, earlier), source, arguments)
+        maker = maker or TaskMaker.of(study, base, fold, earlier)
+        maker, original = _made(maker, source, arguments)
         study = maker.study
         choice = runtime.device_for(original.model, choice, wanted)
         stack.enter_context(preserved_device_randomness(device := torch.device(choice.value)))
@@ -91,13 +95,14 @@ def open_job(
         own = build_envelope(study.search.envelope, epochs, steps, rate, base)
         clock = Clock(epochs, steps, envelope or own)
 
-        variant = maker.variants(task)
+        variant = maker.variants(task, arguments)
         job = Job(
             study,
             task,
             clock,
             runtime.RuntimeOptions(device),
             variant,
+            arguments,
             applies=_applies(study, base),
         )
         inspection.materialize(job, batches["validation"])
@@ -120,7 +125,7 @@ def open_job(
             frozen = frozenset() if is_whole else frozen_parameters(job, batch_source)
         batches = copied_to(batches, torch.device("cpu"))
         del original, rollback  # a factory's model would stay in memory for the whole run
-        yield OpenJob(replace(job, frozen=frozen), batch_source, choices, columns, batches)
+        yield OpenJob(replace(job, frozen=frozen), batch_source, choices, columns, batches, maker)
 
 
 def _made(maker: TaskMaker, source: StudySource, arguments: Values) -> tuple[TaskMaker, Task]:

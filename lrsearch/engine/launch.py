@@ -130,7 +130,10 @@ def _run(
             if is_one_of_many:
                 _mark_as_folded(folder.parent, study)
             engine = Engine(run, folder, open_executor, observers, stopper)
-            engine.run(order.like.export("initial") if order.like else None, order.probes_only)
+            # A folder holds its first variant's initial weights; the seed makes the others again.
+            like = order.like
+            has_start = like and not like.differs_from_the_first(run.info.start)
+            engine.run(like.export("initial") if like and has_start else None, order.probes_only)
         return run.job.task
 
 

@@ -3,10 +3,11 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ from lrsearch.config import imports
 from lrsearch.config.resolved import plain
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
+from lrsearch.config.variants import why_not_in_mid_run
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
 from lrsearch.controller.screening import is_worth_screening
 from lrsearch.controller.space import Space
 from lrsearch.controller.strategies import Strategy, strategy_for
 from lrsearch.core.envelope import Envelope
-from lrsearch.core.errors import Fault, InputError, StudyError
+from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import (
     RULES,
@@ -28,22 +30,25 @@ from lrsearch.core.records import (
     RunInfo,
     Values,
     is_root,
-    root_arguments,
 )
 from lrsearch.core.schedule import Schedule, parse_recipe
+from lrsearch.core.words import listed
 from lrsearch.engine.automatic import added_dimensions
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.objectives import objectives_for
+from lrsearch.engine.root_keys import find_root_keys
+from lrsearch.engine.tasks import TaskMaker
 from lrsearch.engine.timing import clock_for, time_steps
-from lrsearch.task import BranchState, Task
+from lrsearch.engine.variants import Survey, distinct_variants, survey
+from lrsearch.task import Task
 from lrsearch.training import inspection
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.frozen import frozen_in_all
-from lrsearch.training.hyperparameters import HyperparameterSetter, optimizer_settings
+from lrsearch.training.hyperparameters import optimizer_settings
 from lrsearch.training.job import Job
-from lrsearch.training.loaders import length_of
 from lrsearch.training.metrics import is_stateful
 from lrsearch.training.nested import to_host
+from lrsearch.training.pool import setter_for
 
 
 @dataclass(frozen=True)
@@ -83,36 +88,41 @@ def prepare(
     study, base, began = source.validate(), source.base, time.monotonic()
     with source.locating(), imports.scope():
         strategy = strategy_for(study.search, earlier.rules if earlier else RULES)
-        space = build_parts(strategy, Objective(), base).space  # its faults are quick to find
-        recipe, roots = _recipe(study, base), space.roots()
+        build_parts(strategy, Objective(), base)  # its faults are quick to find
+        recipe, maker = _recipe(study, base), TaskMaker.of(study, base, fold, earlier)
+        root_keys = find_root_keys(maker, _options(study, recipe))
+        roots = _roots(study, Space(study.search, root_keys=root_keys), recipe)
         extension = earlier.extension if earlier else None
         envelope = earlier.clock.envelope if earlier and extension else None
-        if recipe:
-            first = recipe.segments[0].values
-            roots = [root_arguments(first)]
-        with open_job(
+        open_variant = partial(
+            open_job,
             source,
-            root_arguments(roots[0]),
             fold=fold,
             earlier=earlier,
             envelope=_envelope_of(recipe) if recipe else envelope,
-            width=_width(strategy),
-        ) as opened:
-            job, batch_source, task = opened.job, opened.batch_source, opened.job.task
-            study = job.study  # with the settings that the task has brought
+            width=_width(strategy, root_keys),
+            maker=maker,
+        )
+        with open_variant(roots[0]) as opened:
+            study, task = opened.job.study, opened.job.task  # with the settings that it has brought
             strategy = replace(strategy, settings=study.search)
             objectives = objectives_for(study, opened.columns)
-            added = added_dimensions(task, strategy, follows_a_schedule=bool(recipe))
-            parts = build_parts(strategy, objectives["best"], base, added)
-            space, roots = parts.space, roots if recipe else parts.space.roots()
+            added = added_dimensions(task, strategy, bool(recipe), has_variants=len(roots) > 1)
+            parts = build_parts(strategy, objectives["best"], base, added, root_keys)
+            space, roots = parts.space, _roots(study, parts.space, recipe)
+            # Under rules 1, all variants took the first one's batches, as optimizers still do.
+            is_surveyed = space.has_variants and len(roots) > 1 and strategy.rules > 1
+            found = survey(opened, roots, open_variant) if is_surveyed else Survey(opened)
+            job, batch_source = found.opened.job, opened.batch_source
             timing = None
             if not study.epochs and (seconds := study.search.budget_seconds):
                 timing = (earlier and earlier.timing) or time_steps(job, batch_source, roots, began)
                 job = replace(job, clock=clock_for(seconds, timing, job.clock))
-            starts = [_start(space, job, root, is_first=root is roots[0]) for root in roots]
-            if job.variant:
-                others = map(job.variant, map(root_arguments, roots[1:]))
-                job = replace(job, frozen=frozen_in_all(job, others))
+            starts = []
+            for root in roots:
+                own = task if root is roots[0] else job.for_variant(root).task
+                starts.append(space.start(_own_values(job, own, space.movable, root)) | root)
+                job = replace(job, frozen=frozen_in_all(job, [own]))
             recipe = recipe and recipe.stretched(job.clock)
             controller = Controller(
                 study,
@@ -123,14 +133,14 @@ def prepare(
                 recipe=recipe,
                 timing=timing,
                 extension=extension,
+                variants=found.variants,
                 may_screen=_may_screen(job, batch_source, objectives["best"]),
                 probe_objective=Objective()
                 if "valid_loss" in opened.columns
                 else objectives["best"],
             )
-            setter = _setter(job, task)
             for candidate in controller.preview():
-                _own_values(setter, candidate.values)
+                _own_values(job, task, candidate.values, {})
 
             lengths = {
                 "steps per epoch": job.clock.steps_per_epoch,
@@ -143,21 +153,39 @@ def prepare(
                 objective=objectives["best"],
                 start=starts[0],
                 bounds=space.bounds,
-                choices=opened.choices,
+                choices=found.opened.choices,
                 class_to_index=plain(task.class_to_index),
-                about=plain(task.about),
-                fingerprint=inspection.fingerprint(task, lengths, opened.first_batches),
+                about=plain({**task.about, "notes": (*task.about["notes"], *found.notes)}),
+                fingerprint=inspection.fingerprint(task, lengths, opened.first_batches)
+                | found.fingerprint,
                 fold=fold,
                 rules=strategy.rules,
                 timing=timing,
                 extension=extension,
                 is_open_ended=not study.epochs,
                 brought=tuple(task.settings),
+                root_keys=root_keys,
+                variants=found.variants,
                 uid=uuid.uuid4().hex[:8],
                 created=datetime.now().astimezone().isoformat(timespec="seconds"),
             )
             sample = to_host(opened.first_batches["training"])
             yield PreparedRun(job, batch_source, controller, info, objectives, recipe, base, sample)
+
+
+def _options(study: Study, recipe: Recipe | None) -> dict[str, list[Any]]:
+    """A few values for each name that might be one of the root."""
+    if recipe:
+        first, *later = (segment.values for segment in recipe.segments)
+        return {n: [v] for n, v in first.items() if all(each.get(n) == v for each in later)}
+    space = Space(study.search, root_keys=study.search.dimensions)
+    return {name: space.outline(name) for name in study.search.dimensions}
+
+
+def _roots(study: Study, space: Space, recipe: Recipe | None) -> list[Values]:
+    if recipe:
+        return [space.variant_of(recipe.segments[0].values)]
+    return distinct_variants(study, space.roots())
 
 
 def _recipe(study: Study, base: Path) -> Recipe | None:
@@ -188,41 +216,26 @@ def _may_screen(job: Job, batch_source: BatchSource, objective: Objective) -> bo
     return is_worth_screening(job.study, job.clock.steps_per_epoch, batch_source.valid_length)
 
 
-def _width(strategy: Strategy) -> int:
+def _width(strategy: Strategy, root_keys: Sequence[str]) -> int:
     """About how many branches a round has."""
     search = strategy.settings
     if not strategy.forks or search.budget_runs == 1:
         return 1
     rates = max([len(search.gammas or range(3)), *map(len, search.planned_lrs)])
-    return (search.branches or rates + 2 * len(search.dimensions)) * search.beam
+    movable = search.dimensions.keys() - set(root_keys)
+    return (search.branches or rates + 2 * len(movable)) * search.beam
 
 
-def _start(space: Space, job: Job, root: Values, is_first: bool) -> Values:
-    """The values that one variant of the task begins from."""
-    task = job.task if is_first or not job.variant else job.variant(root_arguments(root))
-    if length_of(task.train_loader) != length_of(job.task.train_loader):
-        raise InputError(
-            "The task's variants have training loaders of different lengths, but branches share "
-            "their batches. To search the batch size, search `accumulate`."
-        )
-    return space.start(_own_values(_setter(job, task), space.movable)) | root
-
-
-def _setter(job: Job, task: Task) -> HyperparameterSetter:
-    return HyperparameterSetter(
-        BranchState(task.model, task.optimizer, task.loss), job.applies, job.study.accumulate
-    )
-
-
-def _own_values(setter: HyperparameterSetter, names: Any) -> Values:
-    """The task's value for each name. All names that it does not have are refused at once."""
-    values: Values = {}
-    faults: list[Fault] = []
-    for name in (name for name in names if not is_root(name)):
+def _own_values(job: Job, task: Task, names: Iterable[str], variant: Values) -> Values:
+    """A task's value for each name. All names that it does not have are refused at once."""
+    setter, values, faults = setter_for(task, job), {}, list[Fault]()
+    for name in (name for name in names if not is_root(name, job.root_keys)):
         try:
             values[name] = setter.own_value(name)
         except StudyError as error:
-            faults += error.faults
+            which = f" (with {listed(variant)})" if variant else ""
+            why = why_not_in_mid_run(job.study, name)
+            faults += (replace(f, message=why or f.message + which) for f in error.faults)
     if faults:
         raise StudyError(*faults)
     return values

@@ -51,8 +51,8 @@ class RoundPlayer:
         self._exchanges: list[Exchange] = []
         self._live: set[int] = set()
         self._stopwatch, job = run.job.stopwatch, run.job
-        weights = [t for name, t in job.task.model.state_dict().items() if name not in job.frozen]
-        self._snapshot_bytes = _STATE_SIZE * size_of(weights)
+        frozen = [t for name, t in job.task.model.state_dict().items() if name in job.frozen]
+        self._snapshot_bytes = _STATE_SIZE * (job.model_bytes - size_of(frozen))
         self._slice_steps, self._epochs_rested = 1, 0
         self._has_scored, self._scoring_seconds = False, 0.0
         self._began = self._saved_at = self._shown_at = time.monotonic()

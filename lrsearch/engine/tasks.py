@@ -1,7 +1,7 @@
 """From a study to a task that lrsearch owns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,28 +11,36 @@ from torch import nn
 from lrsearch.config import imports
 from lrsearch.config.base import Spec
 from lrsearch.config.study import Study
+from lrsearch.config.variants import BATCH_SIZE, naming_the_space, varied
 from lrsearch.core.errors import InputError, StudyError
-from lrsearch.core.records import ROOT_PREFIX, RunInfo, Values
-from lrsearch.engine.automatic import OPTIMIZER_ARGUMENT, wants_a_choice, with_optimizer
+from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, RunInfo, Values
+from lrsearch.engine.automatic import T, wants_a_choice, with_optimizer
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.framework import for_study
 from lrsearch.training.inspection import check_task, not_a_task
 from lrsearch.training.joining import with_all_data
+from lrsearch.training.loaders import with_batch_size
 from lrsearch.training.natural_groups import split_groups
 from lrsearch.training.randomness import seeded_for_construction
 from lrsearch.training.state import LOSS_PREFIX, modules_in_eval
 
+_LOADERS = ("train_loader", "valid_loader", "test_loader")
+
 
 @dataclass(frozen=True)
 class TaskMaker:
-    """Makes the study's task, as a copy, so that the caller's own objects are never touched."""
+    """Makes the study's task, as a copy, so that the caller's own objects are never touched.
+
+    Built-in data is read once, and kept as `data` for the variants that can use it.
+    """
 
     study: Study
     base: Path
     factory: Any
     fold: int | None = None
     earlier: RunInfo | None = None
+    data: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -49,17 +57,23 @@ class TaskMaker:
 
         Another `seed` draws other initial weights, and leaves the split of built-in data as it is.
         """
-        study = self.study
-        own = {
-            n.removeprefix(ROOT_PREFIX): v for n, v in arguments.items() if n != OPTIMIZER_ARGUMENT
-        }
-        with seeded_for_construction(
-            study.seed if seed is None else seed, on_gpus=study.device != "cpu"
+        study, seed = varied(self.study, arguments), self.study.seed if seed is None else seed
+        task = self._seeded(study, arguments, seed)
+        if (
+            (earlier := self.earlier)
+            and callable(self.factory)
+            and earlier.borrows_loaders(arguments)
         ):
-            task = for_study(self._made(own), study)
+            first = self._seeded(study, earlier.variant_of(earlier.start), study.seed)
+            task = replace(task, **{name: getattr(first, name) for name in _LOADERS})
         if wants_a_choice(task, study):
             task = replace(_as_prepared(task), chooses_optimizer=True)
-            task = with_optimizer(task, arguments.get(OPTIMIZER_ARGUMENT))
+            task = with_optimizer(task, arguments.get(OPTIMIZER))
+        elif OPTIMIZER in arguments and self.factory is not None:
+            advice = 'give "auto" as the optimizer, or search an argument of the task\'s function'
+            raise StudyError.at(("search", "space", OPTIMIZER), f"the task has its own: {advice}")
+        if isinstance(task, Task) and self.factory is not None:
+            task = _rebatched(task, arguments)
         added = [
             imports.instantiate(c, self.base, ("callbacks", i))
             for i, c in enumerate(study.callbacks)
@@ -101,38 +115,42 @@ class TaskMaker:
         task = replace(task, class_to_index=classes, notes=tuple(notes), about=about)
         return with_all_data(task) if study.search.all_data else task
 
-    def variants(self, task: PreparedTask) -> Callable[[Values], PreparedTask] | None:
-        """What makes `task` for other arguments, if anything can."""
-        search = self.study.search
-        if task.chooses_optimizer and not any(n.startswith(ROOT_PREFIX) for n in search.dimensions):
+    def variants(
+        self, task: PreparedTask, arguments: Values
+    ) -> Callable[[Values], PreparedTask] | None:
+        """What makes `task` for other `arguments`, if anything can."""
+        is_a_copy = task.chooses_optimizer and arguments.keys() <= {OPTIMIZER}
+        if is_a_copy or (arguments and isinstance(self.factory, Task)):
             # Workers get this too, and variants need neither test data nor metrics of their own.
             slim = replace(task, test_loader=None, metrics=(), train_metrics=None)
-            return OptimizerVariants(slim, search.space == "auto")
-        return self if callable(self.factory) else None
+            return CopiedVariants(slim, self.study.search.space == "auto")
+        return self if callable(self.factory) or arguments else None
 
-    def _made(self, arguments: Values) -> Any:
+    def _seeded(self, study: Study, arguments: Values, seed: int) -> Any:
+        with naming_the_space(arguments), seeded_for_construction(seed, study.device != "cpu"):
+            return for_study(self._made(study, arguments, seed), study)
+
+    def _made(self, study: Study, arguments: Values, seed: int) -> Any:
         if self.factory is None:
             from lrsearch.zoo.build import build_task
 
             recorded = self.earlier.about if self.earlier else None
-            return build_task(self.study, self.base, self.fold, recorded)
+            kept = self.data if arguments and seed == study.seed else {}
+            return build_task(study, self.base, self.fold, recorded, kept)
         if isinstance(self.factory, Task):
             return self.factory
         if not callable(self.factory) or isinstance(self.factory, nn.Module):
             raise InputError(not_a_task(self.factory))
         given = self.study.task.arguments if isinstance(self.study.task, Spec) else {}
         folded = {} if self.fold is None else {"fold": self.fold}
-        try:
-            return imports.call(self.factory, given | folded | arguments, ("task",))
-        except StudyError as error:  # a searched argument is named in the space, not under task
-            searched = {("task", n): ("search", "space", f"task.{n}") for n in arguments}
-            faults = (replace(f, key=searched.get(f.key, f.key)) for f in error.faults)  # type: ignore[arg-type]
-            raise StudyError(*faults) from None
+        own = (name for name in arguments if name.startswith(ROOT_PREFIX))
+        searched = {name.removeprefix(ROOT_PREFIX): arguments[name] for name in own}
+        return imports.call(self.factory, given | folded | searched, ("task",))
 
 
 @dataclass(frozen=True)
-class OptimizerVariants:
-    """Makes copies of a task with other optimizers.
+class CopiedVariants:
+    """Makes copies of a task with other optimizers or batch sizes.
 
     All start from the task's own weights, also after a resume has loaded those.
     """
@@ -141,16 +159,35 @@ class OptimizerVariants:
     splits_groups: bool
 
     def __call__(self, arguments: Values) -> PreparedTask:
-        task = copy_task(with_optimizer(self.task, arguments.get(OPTIMIZER_ARGUMENT)))
+        task = _rebatched(self.task, arguments)
+        if task.chooses_optimizer:
+            task = with_optimizer(task, arguments.get(OPTIMIZER))
+        task = copy_task(task)
         if self.splits_groups:
             split_groups(task)
         return task
 
 
+def _rebatched(task: T, arguments: Values) -> T:
+    """A task of the user's own, with the training loader's batch size as searched."""
+    if (size := arguments.get(BATCH_SIZE)) is None:
+        return task
+    if type(size) is not int or size < 1:
+        message = f"should be a whole number above 0, not {size!r}"
+    elif (loader := with_batch_size(task.train_loader, size)) is not None:
+        return replace(task, train_loader=loader)
+    else:
+        message = (
+            "needs a plain DataLoader with a batch_size as the training loader; else give a "
+            "function as the task, and search its argument as task.batch_size"
+        )
+    raise StudyError.at(("search", "space", BATCH_SIZE), message)
+
+
 def _as_prepared(task: Task) -> PreparedTask:
     if isinstance(task, PreparedTask):
         return task
-    return PreparedTask(**{field.name: getattr(task, field.name) for field in fields(Task)})
+    return PreparedTask(**{each.name: getattr(task, each.name) for each in fields(Task)})
 
 
 def _classes_of(loader: Any) -> dict[str, int] | None:

@@ -4,15 +4,17 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from lrsearch.core.envelope import Clock
-from lrsearch.core.records import OPTIMIZER, Timing, Values, root_arguments
+from lrsearch.core.records import Timing, Values
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import wait_for
 from lrsearch.training.nested import cloned
 from lrsearch.training.trials import dry_run
+from lrsearch.training.variants import VariantBatches
 
 _TIMED_STEPS = 5
 _VALIDATION_SHARE = 0.4
@@ -36,12 +38,13 @@ def step_seconds(job: Job, batch_source: BatchSource) -> float:
 def time_steps(
     job: Job, batch_source: BatchSource, roots: Sequence[Values], began: float
 ) -> Timing:
-    """Time each optimizer. `began` is when the run's set-up did, by `time.monotonic`."""
+    """Time each variant. `began` is when the run's set-up did, by `time.monotonic`."""
     seconds: dict[str, float] = {}
     for root in roots:
-        if (name := root.get(OPTIMIZER, "")) not in seconds:
-            task = job.variant(root_arguments(root)) if name and job.variant else job.task
-            seconds[name] = step_seconds(replace(job, task=task), batch_source)
+        with closing(VariantBatches(job, batch_source)) as sources:
+            batches = sources.of(root, own := job.for_variant(root))
+            pace = batches.pace.own / batches.pace.usual
+            seconds[Timing.key(root)] = step_seconds(own, batches.training) * pace
     return Timing(time.monotonic() - began, seconds)
 
 

@@ -19,7 +19,6 @@ from lrsearch.config.builtin import BuiltinSettings
 from lrsearch.config.study import Study
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import InputError
-from lrsearch.core.records import ROOT_PREFIX
 from lrsearch.core.version import __version__
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
@@ -122,15 +121,13 @@ class SerializedJob:
     @classmethod
     def of(cls, job: Job, batch_source: BatchSource) -> Self:
         passes = batch_source.train_length, batch_source.passes_are_even
-        names = job.study.search.dimensions
-        is_varied = job.task.chooses_optimizer or any(n.startswith(ROOT_PREFIX) for n in names)
         # The metrics have been built into the job by now.
         task = replace(job.task, test_loader=None, metrics=(), train_metrics=None)
         fields = vars(job) | {"study": _slimmed(job.study), "task": task}
-        packed = _try_to_pack(fields if is_varied else fields | {"variant": None})
+        packed = _try_to_pack(fields if job.has_variants else fields | {"variant": None})
         if isinstance(packed, bytes):
             return cls(packed, None, passes)
-        if job.variant and not is_varied:
+        if job.variant and not job.has_variants:
             del fields["task"]
             if isinstance(packed := _try_to_pack(fields), bytes):
                 return cls(packed, pack(initial_state(task)), passes)

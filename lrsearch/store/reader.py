@@ -11,7 +11,7 @@ from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import Recipe, recipe_of
 from lrsearch.core.protocols import Export, Snapshot
-from lrsearch.core.records import CheckpointRef, Round, RunInfo, Values
+from lrsearch.core.records import OPTIMIZER, CheckpointRef, Round, RunInfo, Values
 from lrsearch.store import files, layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
@@ -207,6 +207,17 @@ class StoredRun:
             return self.rounds[ref.round - 1].outcome(ref.branch).branch.values
         has_winner = self.commits and label == "latest"
         return self.commits[-1].round.winner.branch.values if has_winner else self.info.start
+
+    @property
+    def chooses_optimizer(self) -> bool:
+        """Whether the optimizer was `auto`. A task of the user's own varies it only so."""
+        is_auto = (self.study.get("optimizer") or {}).get("name") == "auto"
+        return OPTIMIZER in self.info.start and (is_auto or self.study.get("task") is not None)
+
+    def differs_from_the_first(self, values: Values) -> bool:
+        """Whether these values are of another task than the first variant's, `auto` apart."""
+        alike = {OPTIMIZER: None} if self.chooses_optimizer else {}
+        return self.info.variant_of(values | alike) != self.info.variant_of(self.info.start | alike)
 
     def frozen(self) -> dict[str, Any]:
         initial = self.checkpoint(layout.INITIAL)["model"] if self.manifest.frozen else {}

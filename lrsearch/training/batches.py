@@ -140,6 +140,10 @@ class BatchSource:
         finally:
             close_passes(passes)
 
+    def end_pass(self) -> None:
+        """Let go of the open pass, before another source uses the same sampler or data set."""
+        self._cursor = None
+
     def leave_device(self) -> None:
         """Free the batches and the built-in data that are kept on the device."""
         self._cursor, self._opening, self._cache, self._cached_bytes = None, [], {}, 0

@@ -5,7 +5,7 @@ import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from lrsearch.training.nested import cloned, size_in_bytes, tensors_in
 from lrsearch.training.optimizer_state import optimizers_in
 from lrsearch.training.state import named_parameters
 from lrsearch.training.trials import dry_run, scratch_replica, simplified
+from lrsearch.training.variants import VariantBatches
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +78,8 @@ def plan_memory(job: Job, footprint: Footprint, on_device: int | None, on_host: 
 def plan_for(job: Job, batch_source: BatchSource, ranks: int = 1) -> MemoryPlan:
     """Measure one branch, and plan for the memory that is free now. `ranks` may share the host."""
     unplanned, device = MemoryPlan(job.study.max_live or math.inf), job.runtime.device
-    is_cpu, model_bytes = device.type == "cpu", _bytes_of(job.task.model.state_dict())
-    if is_cpu and _AMPLE * model_bytes * ranks < free_on_host():
+    is_cpu = device.type == "cpu"
+    if is_cpu and _AMPLE * job.model_bytes * ranks < free_on_host():
         return unplanned
     try:
         footprint = measure(job, batch_source)
@@ -96,6 +97,12 @@ def free_on_host() -> int:
 
 
 def measure(job: Job, batch_source: BatchSource) -> Footprint:
+    """Each size at its largest among the variants, since any of them may be live."""
+    variants = VariantBatches(job, batch_source).each()
+    return Footprint(*map(max, zip(*(astuple(_measure(*each)) for each in variants), strict=True)))
+
+
+def _measure(job: Job, batch_source: BatchSource) -> Footprint:
     """Try a step. What does not fit is estimated, so that an error can say how much is missing."""
     parameters, study = named_parameters(job.task), job.study
     frozen = _bytes_of([p for name, p in parameters.items() if name in job.frozen])

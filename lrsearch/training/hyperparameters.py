@@ -1,6 +1,6 @@
 """Setting a hyperparameter by its name: in the optimizer, the model, the loss, or by `apply`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +49,14 @@ class HyperparameterSetter:
     A name is resolved on first use, so its original value is read before any branch changes it.
     """
 
-    def __init__(self, state: BranchState, applies: Mapping[str, Apply], accumulate: int) -> None:
-        self._original, self._applies = state, applies
+    def __init__(
+        self,
+        state: BranchState,
+        applies: Mapping[str, Apply],
+        accumulate: int,
+        root_keys: Collection[str] = (),
+    ) -> None:
+        self._original, self._applies, self._root_keys = state, applies, root_keys
         self._groups = [dict(group) for group in state.optimizer.param_groups]
         self._rates = own_rates(state.optimizer)
         self._rate = next(rate for rate in self._rates if rate)
@@ -60,7 +66,9 @@ class HyperparameterSetter:
         return self._accessor(name).own
 
     def apply(self, state: BranchState, values: Values) -> None:
-        named = {name: self._accessor(name) for name in values if not is_root(name)}
+        named = {
+            name: self._accessor(name) for name in values if not is_root(name, self._root_keys)
+        }
         for name, accessor in self._accessors.items():
             if name not in named:
                 accessor.reset(state)

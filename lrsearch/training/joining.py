@@ -22,15 +22,10 @@ from torch.utils.data import (
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import PreparedTask, Task
-from lrsearch.training.loaders import length_of
+from lrsearch.training.loaders import LOADER_SETTINGS, length_of
 from lrsearch.training.randomness import preserved_randomness
 
 _TRANSFORMS = ("transform", "target_transform", "transforms")
-_KEPT = (
-    *("batch_size", "drop_last", "collate_fn", "generator", "pin_memory", "timeout"),
-    *("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"),
-    "persistent_workers",
-)
 
 
 def with_all_data(task: PreparedTask) -> PreparedTask:
@@ -71,7 +66,7 @@ def joined(train: Any, valid: Any) -> Iterable[Any]:
     with preserved_randomness():
         _check_batches_mix(train, first[first_rows[0]], second[second_rows[0]])
     dataset = _concatenated([_subset(first, first_rows), _subset(second, second_rows)])
-    kept = {name: getattr(train, name) for name in _KEPT}
+    kept = {name: getattr(train, name) for name in LOADER_SETTINGS}
     return DataLoader(dataset, sampler=_sampler_like(train.sampler, dataset), **kept)
 
 

@@ -24,11 +24,17 @@ from torch.utils.data import (
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import SeekableLoader
 from lrsearch.core.seeds import derive_seed
-from lrsearch.training.nested import to_device
+from lrsearch.training.nested import sample_count, to_device
 from lrsearch.training.randomness import own_generators, seed_generators, seed_globals
 
 Passes = Callable[[int, int, int], Iterator[Any]]
 """`passes(seed, number, start)`: the batches of pass `number` (from 0), from batch `start` on."""
+LOADER_SETTINGS = (
+    *("batch_size", "drop_last", "collate_fn", "generator", "pin_memory", "timeout"),
+    *("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"),
+    "persistent_workers",
+)
+"""The arguments of a DataLoader that do not say which samples it gives."""
 
 
 def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passes:
@@ -74,6 +80,24 @@ def length_of(loader: Any) -> int | None:
         return len(loader)
     except (TypeError, NotImplementedError):
         return None
+
+
+def rows_of(loader: Any) -> int | None:
+    """The samples in a pass, where the loader tells."""
+    if isinstance(loader, list | tuple):
+        return sum(map(sample_count, loader))
+    if is_indexed(loader) and loader.batch_size:
+        return length_of(loader.sampler)
+    return length_of(getattr(loader, "rows", None))
+
+
+def with_batch_size(loader: Any, size: int) -> DataLoader[Any] | None:
+    """A loader that differs in its batch size alone. None unless it is a plain DataLoader."""
+    if type(loader) is not DataLoader or not loader.batch_size:
+        return None
+    settings = {name: getattr(loader, name) for name in LOADER_SETTINGS} | {"batch_size": size}
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return DataLoader(loader.dataset, sampler=None if is_stream else loader.sampler, **settings)
 
 
 def has_exact_length(loader: Any) -> bool:

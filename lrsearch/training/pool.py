@@ -27,7 +27,7 @@ class ReplicaPool:
     """The job's first pool puts the `shared` weights on the device."""
 
     def __init__(self, task: Task, job: Job, make: MakeReplica, shared: SharedWeights) -> None:
-        self._job, self._make, self._shared = job, make, shared
+        self.job, self._make, self._shared = job, make, shared
         self.setter = setter_for(task, job)
         shared.adopt((own := on_device(task, job.runtime, shared.on_device)).model)
         first = self._replica_of(own)
@@ -45,11 +45,11 @@ class ReplicaPool:
     def take(self) -> Replica:
         if self._idle:
             return self._idle.pop(0)
-        task = on_device(self._template, self._job.runtime, self._shared.on_device)
+        task = on_device(self._template, self.job.runtime, self._shared.on_device)
         return self._replica_of(task)
 
     def _replica_of(self, task: Task) -> Replica:
-        replica = self._make(task, self._job, self.setter)
+        replica = self._make(task, self.job, self.setter)
         replica.share(self._shared)
         return replica
 
@@ -78,7 +78,7 @@ def _share_equal(weights: dict[str, Any], originals: Mapping[str, Any]) -> None:
 
 def setter_for(task: Task, job: Job) -> HyperparameterSetter:
     state = BranchState(task.model, task.optimizer, task.loss, task.callbacks)
-    return HyperparameterSetter(state, job.applies, job.study.accumulate)
+    return HyperparameterSetter(state, job.applies, job.study.accumulate, job.root_keys)
 
 
 def on_device(

@@ -87,13 +87,22 @@ def set_generator_state(generator: Any, state: Any) -> None:
 @contextmanager
 def preserved_randomness() -> Iterator[None]:
     """Leave the caller's generators on the CPU as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
+    state = global_state()
     try:
-        with torch.random.fork_rng(devices=[]):
-            yield
+        yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        set_global_state(state)
+
+
+def global_state() -> tuple[Any, ...]:
+    """That of the generators which `seed_globals` seeds on the CPU."""
+    return torch.get_rng_state(), np.random.get_state(), random.getstate()
+
+
+def set_global_state(state: tuple[Any, ...]) -> None:
+    torch.set_rng_state(state[0])
+    np.random.set_state(state[1])
+    random.setstate(state[2])
 
 
 @contextmanager

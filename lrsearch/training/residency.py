@@ -5,17 +5,15 @@ A branch trains the same wherever it has waited, so nothing here changes a resul
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lrsearch.core.protocols import Position, Snapshot
-from lrsearch.core.records import Branch, TrainRequest, Values, root_arguments
+from lrsearch.core.records import Branch, TrainRequest, Values, variant_of
 from lrsearch.core.seeds import derive_seed
 from lrsearch.core.stopwatch import BOOKKEEPING
-from lrsearch.task import Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.job import Job
 from lrsearch.training.memory import DiskShelf, MemoryPlan
-from lrsearch.training.nested import size_in_bytes
 from lrsearch.training.pool import MakeReplica, ReplicaPool
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
@@ -44,8 +42,7 @@ class Residency:
         self.shared = SharedWeights(job.task.model, job.frozen)
         self._slots: dict[int, _Slot] = {}
         self._shelf, self._widest = DiskShelf(), 1
-        is_small = size_in_bytes(job.task.model.state_dict()) < _SMALL_BYTES
-        self._is_ample = is_small and job.runtime.device.type == "cpu"
+        self._is_ample = job.model_bytes < _SMALL_BYTES and job.runtime.device.type == "cpu"
         self.plan = MemoryPlan(job.study.max_live or math.inf)
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
@@ -53,6 +50,18 @@ class Residency:
         for branch in branches:
             pool = self._pool(branch.values)
             self._slots[branch.id] = _Slot(branch, pool, snapshot or pool.initial)
+
+    def job_of(self, branch: int) -> Job:
+        return self._slots[branch].pool.job
+
+    def values_of(self, branch: int) -> Values:
+        return self._slots[branch].branch.values
+
+    def forget_unused_variants(self) -> list[Values]:
+        """Free the variants that no branch is left of. Returns the others."""
+        used = [variant_of(s.branch.values, self._job.root_keys) for s in self._slots.values()]
+        self._pools = {key: pool for key, pool in self._pools.items() if key in map(repr, used)}
+        return used
 
     def is_live(self, branch: int) -> bool:
         return isinstance(self._slots[branch].holder, Replica)
@@ -110,20 +119,19 @@ class Residency:
         self._shelf.close()
 
     def _pool(self, values: Values) -> ReplicaPool:
-        arguments, job = root_arguments(values), self._job
-        if (key := repr(sorted(arguments.items()))) not in self._pools:
-            task = job.variant(arguments) if arguments and job.variant else job.task
-            task.model.cpu()  # it is only copied from
-            if task is not job.task and job.frozen:  # so that the host too has them once
-                task = copy_task(task, self.shared.originals)
+        if (key := repr(variant_of(values, self._job.root_keys))) not in self._pools:
+            job = self._job.for_variant(values)
+            job.task.model.cpu()  # it is only copied from
+            if job.task is not self._job.task and job.frozen:  # so that the host too has them once
+                job = replace(job, task=copy_task(job.task, self.shared.originals))
             self._make_room()
-            self._pools[key] = self._new_pool(task)
+            self._pools[key] = self._new_pool(job)
         return self._pools[key]
 
-    def _new_pool(self, task: Task) -> ReplicaPool:
+    def _new_pool(self, job: Job) -> ReplicaPool:
         while True:
             try:
-                return ReplicaPool(task, self._job, self._make_replica, self.shared)
+                return ReplicaPool(job.task, job, self._make_replica, self.shared)
             except SharedWeightsChangedError:  # by `on_run_start`
                 if self._pools:
                     raise

@@ -28,6 +28,7 @@ from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 from lrsearch.training.residency import Residency
 from lrsearch.training.stacking import Stack, can_stack
+from lrsearch.training.variants import Batches, Pace, VariantBatches
 
 _EARLY_CHECKS = (4, 16, 64)
 _CHECK_EVERY = 256
@@ -51,21 +52,26 @@ class Runner:
         batch_source: BatchSource,
         make_replica: MakeReplica = framework.make_replica,
     ) -> None:
-        self._job, self._batch_source = job, batch_source
+        self._job, self._sources = job, VariantBatches(job, batch_source, self._divided)
         self.branches = Residency(job, make_replica)
         keep_freed_memory()
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
-        self.branches.place(branches, snapshot)
+        own = [Pace.of(self._job, branch.values).branch(branch) for branch in branches]
+        self.branches.place(own, snapshot)
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
-        self.branches.forget_other_means(request)
-        positions = self._positions(request)
-        if waiting := [id for id in request.branches if not positions[id].done]:
-            waiting.sort(key=lambda id: not self.branches.is_live(id))
-            start = positions[waiting[0]].step
-            wave = next(self.branches.waves([id for id in waiting if positions[id].step == start]))
-            self._train_wave(wave, range(start, min(request.until, start + limit)), request.window)
+        waiting = []
+        for own in self._parts(request).values():
+            self.branches.forget_other_means(own)
+            positions = {id: self.branches.position(id, own.until) for id in own.branches}
+            waiting += [(id, at.step, own) for id, at in positions.items() if not at.done]
+        if waiting:
+            waiting.sort(key=lambda entry: not self.branches.is_live(entry[0]))
+            _, start, own = waiting[0]
+            ids = [id for id, step, part in waiting if step == start and part is own]
+            wave = next(self.branches.waves(ids))
+            self._train_wave(wave, range(start, min(own.until, start + limit)), own.window)
         return self._positions(request)
 
     def _train_wave(
@@ -84,15 +90,17 @@ class Runner:
         self, wave: list[Replica], steps: range, window: tuple[int, int] | None, deadline: float
     ) -> int:
         """The epoch loop. Returns the number of steps that the wave has then taken."""
-        job = self._job
+        job, *others = (self.branches.job_of(replica.branch.id) for replica in wave)
+        self._sources.turn_to(batches := self._batches(wave[0].branch.id))
 
         def train_step(replica: Replica, batch: Any) -> None:
             replica.train_step(batch, window)
 
-        stack = Stack(wave, job) if job.runtime.stack and can_stack(wave) else None
+        may_stack = job.runtime.stack and all(other is job for other in others)
+        stack = Stack(wave, job) if may_stack and can_stack(wave) else None
         for step in steps:
             with job.stopwatch.on("data"):
-                batch = self._batch_source.training(step)
+                batch = batches.training.training(step)
             seed = derive_seed(job.study.seed, "model", step)
             if stack:
                 stack.train_step(batch, seed, window)
@@ -105,12 +113,19 @@ class Runner:
         return step + 1
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
-        waves = self.branches.waves(request.branches)
-        results = {each.branch: each for wave in waves for each in self._score(wave, request)}
+        results = {
+            each.branch: each
+            for batches, own in self._parts(request).items()
+            for wave in self.branches.waves(own.branches)
+            for each in self._score(wave, request, batches)
+        }
         return [results[id] for id in request.branches]
 
-    def _score(self, wave: list[Replica], request: TrainRequest) -> Iterator[EvalResult]:
-        job = self._job
+    def _score(
+        self, wave: list[Replica], request: TrainRequest, source: Batches
+    ) -> Iterator[EvalResult]:
+        job = self.branches.job_of(wave[0].branch.id)
+        self._sources.turn_to(source)
         is_partial = request.partial and not job.findings.needs_whole_validation
         share = job.study.search.rung_data if is_partial else 1.0
         valid: dict[Replica, dict[Kind, Scores]] = {replica: {} for replica in wave}
@@ -121,17 +136,17 @@ class Runner:
         for kind in request.kinds:
             if not (healthy := [replica for replica in wave if not replica.diverged]):
                 break
-            with evaluation_mode(healthy, kind, job, self._batch_source):
-                batches = job.stopwatch.loading(self._batch_source.validation(share))
+            with evaluation_mode(healthy, kind, job, source.training):
+                batches = job.stopwatch.loading(source.validation.validation(share))
                 scored = evaluate(healthy, batches, "valid", job)
             for replica, pair in zip(healthy, scored, strict=True):
                 valid[replica][kind], losses[replica][kind] = pair
         if all(replica.diverged or {} in valid[replica].values() for replica in wave):
-            self._look_for_bad_data(wave[0])
+            self._look_for_bad_data(wave[0], job, source)
         for replica in wave:
             result = EvalResult(
                 replica.branch.id,
-                replica.state.step,
+                source.pace.run_step(replica.state.step, request.until),
                 train=replica.meter.read(),
                 valid=valid[replica],
                 partial=request.partial,
@@ -144,16 +159,15 @@ class Runner:
             closes = request.closes and not result.fault
             yield self._close_row(replica, result) if closes else result
 
-    def _look_for_bad_data(self, replica: Replica) -> None:
+    def _look_for_bad_data(self, replica: Replica, job: Job, source: Batches) -> None:
         """When no branch has a score, the cause may be a batch rather than their rates."""
-        source = self._batch_source.undivided
         # A bad gradient shows in the loss only after the optimizer's next step.
         for last in [*replica.meter.bad_steps, replica.state.step - 1]:
             for step in range(max(0, last - replica.accumulate), last + 1):
-                check_batch(self._job, source.training(step), "train", step)
+                check_batch(job, source.training.undivided.training(step), "train", step)
         if not (replica.diverged or replica.has_exploded()):
-            for index, batch in source.validation():
-                check_batch(self._job, batch, "valid", index)
+            for index, batch in source.validation.undivided.validation():
+                check_batch(job, batch, "valid", index)
 
     def _close_row(self, replica: Replica, result: EvalResult) -> EvalResult:
         """Start the next row of the history, and tell callbacks if an epoch has ended."""
@@ -168,6 +182,7 @@ class Runner:
         return self.branches.snapshot(branch)
 
     def finalize(self, branch: int) -> Snapshot:
+        self._sources.close(but=self.branches.forget_unused_variants())
         replica = self.replica(branch)
         self._call_hooks(replica, "on_round_end")
         replica.mean.load(None, 0)  # the mean is never carried into the next round
@@ -175,7 +190,8 @@ class Runner:
 
     def export(self, branch: int, kind: Kind) -> Export:
         replica = self.replica(branch)
-        with evaluation_mode([replica], kind, self._job, self._batch_source):
+        job, source = self.branches.job_of(branch), self._batches(branch).training
+        with evaluation_mode([replica], kind, job, source):
             return replica.export()
 
     def drop(self, branches: Sequence[int]) -> None:
@@ -183,6 +199,7 @@ class Runner:
 
     def close(self) -> None:
         self.branches.close()
+        self._sources.close()
 
     def replica(self, branch: int) -> Replica:
         return next(self.branches.waves([branch]))[0]
@@ -190,15 +207,16 @@ class Runner:
     def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
         """The scores of some weights on the "train", "valid" or "test" data."""
         self.place([Branch(-1, None, values)], None)
-        replica = self.replica(-1)
+        replica, job, batches = self.replica(-1), self.branches.job_of(-1), self._batches(-1)
+        source = batches.training if split == "train" else batches.validation
         with replica.eval_weights("raw"), torch.no_grad():
             replica.extra.load_export(weights)
             replica.setter.restore_loss(replica.state)
             replica.valid_meter.is_lenient = False
-            [(scores, _)] = evaluate([replica], self._batch_source.split(split), split, self._job)
+            [(scores, _)] = evaluate([replica], source.split(split), split, job)
         self.drop([-1])
-        for index, batch in () if scores else self._batch_source.split(split):
-            check_batch(self._job, batch, split, index)
+        for index, batch in () if scores else source.split(split):
+            check_batch(job, batch, split, index)
         return scores
 
     def _call_hooks(self, replica: Replica, event: str) -> None:
@@ -207,4 +225,26 @@ class Runner:
         replica.call_hooks(event)
 
     def _positions(self, request: TrainRequest) -> dict[int, Position]:
-        return {id: self.branches.position(id, request.until) for id in request.branches}
+        positions = {}
+        for id in request.branches:
+            pace = Pace.of(self._job, self.branches.values_of(id))
+            own = self.branches.position(id, pace.own_step(request.until))
+            positions[id] = replace(own, step=pace.run_step(own.step, request.until))
+        return positions
+
+    def _parts(self, request: TrainRequest) -> dict[Batches, TrainRequest]:
+        """The request for each group of branches that share their batches, in its own steps."""
+        groups: dict[Batches, list[int]] = {}
+        for id in request.branches:
+            groups.setdefault(self._batches(id), []).append(id)
+        return {
+            batches: batches.pace.request(replace(request, branches=tuple(ids)))
+            for batches, ids in groups.items()
+        }
+
+    def _batches(self, branch: int) -> Batches:
+        return self._sources.of(self.branches.values_of(branch), self.branches.job_of(branch))
+
+    def _divided(self, job: Job, whole: BatchSource) -> BatchSource:
+        """What this runner takes of a variant's own batches."""
+        return whole

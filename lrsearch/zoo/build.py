@@ -1,7 +1,7 @@
 """From a study to a task, and from what a run recorded back to its model."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from lrsearch.config.resolved import plain
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.task import PreparedTask
+from lrsearch.training.randomness import global_state, set_global_state
 from lrsearch.zoo.data import imported
 from lrsearch.zoo.data.loader import Loader, seeded
-from lrsearch.zoo.data.prepared import PreparedData, listed
+from lrsearch.zoo.data.prepared import PreparedData, listed, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.images import bundled, files
 from lrsearch.zoo.losses import build_loss
@@ -31,15 +32,20 @@ from lrsearch.zoo.tables.prepare import prepare_table
 
 
 def build_task(
-    study: Study, base: Path, fold: int | None = None, recorded: Mapping[str, Any] | None = None
+    study: Study,
+    base: Path,
+    fold: int | None = None,
+    recorded: Mapping[str, Any] | None = None,
+    kept: dict[str, Any] | None = None,
 ) -> PreparedTask:
     """The study's built-in task, on the CPU. Its initial weights come from the global generator.
 
-    `recorded` is the `about` of the stored run that the task is for, if there is one.
+    `recorded` is the `about` of the stored run that the task is for, if there is one. The first
+    call leaves its data in `kept`, for later ones whose study would read the same.
     """
     assert study.model
     old = Format1Columns.of(recorded)
-    data = _prepare(study, base, fold, old)
+    data = _read_once(study, {} if kept is None else kept, lambda: _prepare(study, base, fold, old))
     targets, notes = data.targets, (*_summary(data), *data.notes)
     about = {
         "kind": targets.kind,
@@ -83,6 +89,31 @@ def rebuild_model(study: Study, about: Mapping[str, Any], base: Path | None) -> 
         raise InputError("the run's model is the user's own, not a built-in one")
     with seeded(0):  # leaves the caller's generators as they were
         return _model(study, about, base, download=False)[0]
+
+
+def _read_once(
+    study: Study, kept: dict[str, Any], read: Callable[[], PreparedData]
+) -> PreparedData:
+    settings = study.data
+    assert settings and study.model
+    # The user's own function may take the batch size.
+    ignored = {} if isinstance(settings, sections.ImportedData) else {"batch_size": None}
+    kind = study.loss and study.loss.kind
+    key = repr([plain(settings) | ignored, kind, libraries.expected_by(study.model)])
+    if key not in kept:
+        data = read()
+        if not kept:
+            kept[key] = data, settings.batch_size, global_state()
+        return data
+    data, batch_size, random_state = kept[key]
+    set_global_state(random_state)  # so the model gets the weights that it would get alone
+    if batch_size == settings.batch_size:
+        return data
+    loaders = {
+        split: loader_for(split, each.source, each.rows, settings, each.workers)
+        for split, each in data.loaders.items()
+    }
+    return replace(data, loaders=loaders)
 
 
 def _prepare(

@@ -23,9 +23,10 @@ from lrsearch.zoo.unlabelled import Unlabelled
 
 @dataclass(frozen=True)
 class Trained:
-    """A model with its weights, and the `about` of the task that it was trained on."""
+    """A model with its weights, and the study and the `about` of its variant of the task."""
 
     model: nn.Module
+    study: Study
     about: Mapping[str, Any]
 
     @property
@@ -34,7 +35,6 @@ class Trained:
 
 
 def predict(
-    study: Study,
     folds: Sequence[Trained],
     inputs: Unlabelled,
     *,
@@ -49,9 +49,7 @@ def predict(
         raise InputError("the folds were trained on different classes and cannot be averaged")
     segmenting = targets.kind == "segmentation"
     size = 1 if segmenting else batch_size  # whole images differ in size
-    streams = [
-        _outputs(study, each, inputs.batches(each.about, size, base), device) for each in folds
-    ]
+    streams = [_outputs(each, inputs.batches(each.about, size, base), device) for each in folds]
     means = (torch.stack(outputs).mean(0) for outputs in zip(*streams, strict=True))
     if segmenting:
         return pd.DataFrame(_segments(means, inputs, folds[0], masks))
@@ -70,12 +68,10 @@ def predict(
 
 
 @torch.inference_mode()
-def _outputs(
-    study: Study, fold: Trained, batches: Iterator[Tensor], device: torch.device
-) -> Iterator[Tensor]:
+def _outputs(fold: Trained, batches: Iterator[Tensor], device: torch.device) -> Iterator[Tensor]:
     """Probabilities, or values in the targets' own units."""
     model, targets = fold.model.to(device).eval(), fold.targets
-    loss = study.loss.name if study.loss else targets.default_loss
+    loss = fold.study.loss.name if fold.study.loss else targets.default_loss
     exclusive = not targets.multilabel or loss == "cross_entropy"
     for batch in batches:
         output = main_and_auxiliary(model(batch.to(device)))[0].float().cpu()

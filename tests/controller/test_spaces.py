@@ -80,4 +80,5 @@ def test_what_cannot_change_in_mid_run_is_searched_at_the_root_only():
     controller, _ = controller_for(space={"task.width": [8, 16, 32]}, epochs=16)
     rounds = play(controller, Scripted(lambda b, step: near(0.1)(b, step) / b.values["task.width"]))
     assert set(tried(rounds[1:2], "task.width")) == {8, 16, 32}
-    assert set(tried(rounds[2:], "task.width")) == {32}
+    assert set(tried(rounds[2:3], "task.width")) == {16, 32}
+    assert set(tried(rounds[3:], "task.width")) == {32}

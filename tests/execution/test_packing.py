@@ -61,7 +61,7 @@ def test_the_controllers_objects_and_secrets_are_not_sent(space):
     job, _ = serialized.load("cpu")
     assert b"secret" not in serialized.fields and b"optuna" not in serialized.fields
     assert job.study.clip_norm == 2
-    assert not space or job.variant({"width": 8}).model[0].out_features == 8
+    assert not space or job.variant({"task.width": 8}).model[0].out_features == 8
 
 
 def test_a_task_that_cannot_be_pickled_is_refused_by_its_part():

@@ -54,6 +54,11 @@ class Strategy:
         return False
 
     @property
+    def halves_variants(self) -> bool:
+        """Whether variants are dropped by successive halving, rather than in the first round."""
+        return False
+
+    @property
     def probes(self) -> type[Probes]:
         return Probes if self.rules > 1 else ProbesV1
 

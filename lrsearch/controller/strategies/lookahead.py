@@ -1,7 +1,8 @@
 """A few long rounds, scored on mean weights, each of which settles one question.
 
-Left to itself, it chooses the optimizer (if asked to), the rate, and then the other dimensions, and
-stops forking once these are settled. A study that says what its candidates are gets three forks.
+Left to itself, it chooses the variant or the optimizer (if asked to), the rate, and then the other
+dimensions, and stops forking once these are settled. A study that says what its candidates are gets
+three forks.
 """
 
 import math
@@ -10,13 +11,15 @@ from lrsearch.config.base import Spec
 from lrsearch.config.search import STRATEGIES
 from lrsearch.controller.factorial import Factorial, untried_moves
 from lrsearch.controller.forks import ForkScript
+from lrsearch.controller.halving import halving_round
 from lrsearch.controller.optimizer_race import OptimizerRace
 from lrsearch.controller.overfitting import overfits
 from lrsearch.controller.planner import NARROWEST, ForkPoint, Lineup, RoundPlanner
-from lrsearch.controller.rate_race import RateRace, rounded
+from lrsearch.controller.rate_race import LONGEST_RACE, SHORTEST_RACE, USUAL_RACE, RateRace, rounded
 from lrsearch.controller.selection import NoiseAwareRanking, Ranking, Selector
+from lrsearch.controller.space import Space
 from lrsearch.controller.strategies.base import Strategy
-from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Objective, root_arguments
+from lrsearch.core.records import OPTIMIZER, Objective
 
 _ROUNDS = 4
 _WIDEST_RACE = 5
@@ -34,7 +37,6 @@ _OWN_CANDIDATES = (
 # These are shares of the run's length.
 _RESERVE = 0.47
 """Searching the rate alone leaves this much of the budget, or this share of it, for going back."""
-_SHORTEST_RACE, _USUAL_RACE, _LONGEST_RACE = 0.14, 0.22, 0.3
 _SHORTEST_FORK = 0.05
 _LAST_FORK = 0.7
 """After this, the rate has decayed too far for a choice to matter."""
@@ -50,8 +52,11 @@ class Lookahead(Strategy):
         return self.rules > 1
 
     @property
-    def has_variants(self) -> bool:
-        return any(name.startswith(ROOT_PREFIX) for name in self.settings.dimensions)
+    def halves_variants(self) -> bool:
+        """Planned rates, a selector and a horizon each lay out the first rounds themselves."""
+        settings = self.settings
+        is_laid_out = settings.planned_lrs or settings.selector or settings.horizon
+        return self.rules > 1 and not is_laid_out
 
     def ranking(self, objective: Objective, selector: Selector | None) -> Ranking:
         kind = NoiseAwareRanking if self.rules > 1 else Ranking
@@ -61,9 +66,14 @@ class Lookahead(Strategy):
         return math.ceil(planner.total / _ROUNDS)
 
     def lineup(self, planner: RoundPlanner, at: ForkPoint) -> Lineup:
-        if not at.history.trained and OPTIMIZER in at.parents[0].values and not self.has_variants:
+        space, is_listed = at.space, self._has_own_candidates(at.space)
+        if space.has_variants and self.halves_variants and at.has_rival_variants:
+            leaves_room = is_listed or len(space.movable) > 1
+            may_race = not (self.settings.gammas or space.dimensions["lr"].choices)
+            return halving_round(planner, at, may_race=may_race, leaves_room=leaves_room)
+        if not at.history.trained and space.chooses_optimizer and not space.has_variants:
             return self._optimizer_race(planner, at)
-        if self.rules == 1 or self._has_own_candidates():
+        if self.rules == 1 or is_listed:
             return self._listed_candidates(planner, at)
         history, lineup = at.history, None
         if history.step < _LAST_FORK * planner.total:
@@ -88,13 +98,13 @@ class Lookahead(Strategy):
                 return Lineup((), length, ForkScript([lower], reason))
         return Lineup((), length)
 
-    def _has_own_candidates(self) -> bool:
-        settings, dimensions = self.settings, self.settings.dimensions.values()
+    def _has_own_candidates(self, space: Space) -> bool:
+        settings = self.settings
+        dimensions = (d for name, d in settings.dimensions.items() if name in space.movable)
         is_usual_pruner = isinstance(settings.pruner, Spec) and settings.pruner.name == "auto"
         return (
             any(getattr(settings, key) for key in _OWN_CANDIDATES)
             or any(dimension.gammas or dimension.choices for dimension in dimensions)
-            or self.has_variants
             or settings.has_space_function
             or (settings.beam, settings.candidates) != (1, "one_at_a_time")
             or not is_usual_pruner
@@ -112,7 +122,7 @@ class Lookahead(Strategy):
             at.space.child(p, {}) for p in others[: 1 if planner.is_open_ended else None]
         ]
         length = min(
-            planner.spare / (NARROWEST - 1 + len(challengers)), _LONGEST_RACE * planner.total
+            planner.spare / (NARROWEST - 1 + len(challengers)), LONGEST_RACE * planner.total
         )
         if length < 1:
             return Lineup([at.space.child(favourite, {})], planner.steps_left)
@@ -131,9 +141,9 @@ class Lookahead(Strategy):
             spare if planner.is_open_ended else spare - _RESERVE * min(total, spare + searched)
         )
         if len(at.space.movable) > 1 or planner.is_open_ended:  # the rest is better spent there
-            routine = min(routine, max(2 * _USUAL_RACE * total, routine / 2.5))
-        shortest = min(_SHORTEST_RACE * total, spare / 2)
-        length = int(min(max(routine / 2, shortest), _LONGEST_RACE * total, planner.steps_left))
+            routine = min(routine, max(2 * USUAL_RACE * total, routine / 2.5))
+        shortest = min(SHORTEST_RACE * total, spare / 2)
+        length = int(min(max(routine / 2, shortest), LONGEST_RACE * total, planner.steps_left))
         if length < max(1, _SHORTEST_FORK * total):
             return None
         # During a warm-up the highest rate leads even if it will prove too high.
@@ -148,7 +158,8 @@ class Lookahead(Strategy):
 
     def _factorial(self, planner: RoundPlanner, at: ForkPoint) -> Lineup | None:
         parent, history, total = at.parents[0], at.history, planner.total
-        decay = (1 - at.momentum(parent.values)) / (parent.values["lr"] * total)
+        steps = total * at.pace(parent.values)
+        decay = (1 - at.momentum(parent.values)) / (parent.values["lr"] * steps)
         if not history.trained or not (moves := untried_moves(at.space, parent, history, decay)):
             return None
         script = Factorial(at.space, parent, moves, history.lineage_scores[-1])
@@ -178,7 +189,7 @@ class Lookahead(Strategy):
         only favour the highest rate. Planned rates and variants of the task cannot wait."""
         if at.history.trained or not at.history.rounds or self.settings.planned_lrs:
             return False
-        return not any(root_arguments(candidate.values) for candidate in at.propose(NARROWEST))
+        return not any(at.space.variant_of(each.values) for each in at.propose(NARROWEST))
 
 
 STRATEGY = Lookahead

@@ -45,6 +45,9 @@ class RankRunner(Runner):
         self._replicas.append(RankReplica(task, job, setter, self._group))
         return self._replicas[-1]
 
+    def _divided(self, job: Job, whole: BatchSource) -> BatchSource:
+        return RankBatchSource(job, whole, self._group)
+
     def score(self, request: TrainRequest) -> list[EvalResult]:
         results = super().score(request)
         own = self._rank_batches.validated, [result.batch_losses for result in results]
