@@ -73,7 +73,7 @@ class SearchHistory:
         if self.extension and self.starts_an_extension:
             # The search starts afresh from there, and the finished run is no part of its budget.
             self.step = self.spent = self.extension.step
-            self.forks, self.is_rate_open, self.lineage_scores = 0, True, []
+            self.forks, self.is_rate_open, self.lineage_scores = 0, False, []
             self.patience = replace(self.patience, step=self.step)
             self._note_scores(self.tip, self.tip.survivors[0])
 

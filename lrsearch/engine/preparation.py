@@ -111,7 +111,8 @@ def prepare(
             parts = build_parts(strategy, objectives["best"], base, added, root_keys)
             space, roots = parts.space, _roots(study, parts.space, recipe)
             # Under rules 1, all variants took the first one's batches, as optimizers still do.
-            is_surveyed = space.has_variants and len(roots) > 1 and strategy.rules > 1
+            is_old = earlier and (earlier.rules == 1 or extension) and not earlier.variants
+            is_surveyed = space.has_variants and len(roots) > 1 and not is_old
             found = survey(opened, roots, open_variant) if is_surveyed else Survey(opened)
             job, batch_source = found.opened.job, opened.batch_source
             timing = None
@@ -201,7 +202,7 @@ def _recipe(study: Study, base: Path) -> Recipe | None:
 
 def _envelope_of(recipe: Recipe | None) -> Envelope | None:
     """A schedule may leave out its table of factors, which the study's envelope then fills."""
-    envelope = recipe and recipe.clock.envelope
+    envelope = recipe.clock.envelope if recipe else None
     return None if envelope and envelope.shape == "table" and not envelope.table else envelope
 
 

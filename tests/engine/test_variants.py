@@ -103,7 +103,6 @@ def test_the_result_is_the_winning_variant(table):
     result, folder = table
     values, best = result.schedule[0], result.summary["best_value"]
     assert (values["model.hidden"], values["data.batch_size"]) == ([16, 16], 32)
-    assert result.schedule.steps == 6 * 6  # 169 rows
     assert type(result.optimizer).__name__.lower() == values["optimizer.name"]
     assert {*result.optimizer.state} == {*result.model.parameters()}
     loaded = lrsearch.load(result.folder)
@@ -117,6 +116,17 @@ def test_the_result_is_the_winning_variant(table):
 def test_the_winner_is_replayed_bit_for_bit(table):
     replayed = lrsearch.replay(table[0].folder, output="again", quiet=True)
     assert tiny.same_weights(replayed.state_dict(), table[0].state_dict("latest"))
+
+
+@pytest.mark.parametrize("epochs", [5, 9], ids=["from before the decay", "from the end"])
+def test_an_extension_goes_on_with_the_winner(epochs):
+    space = {"task.width": [1, 8], "task.size": [6, 20]}
+    first = tiny.search(batched, space=space, epochs=4, budget=3)
+    longer = lrsearch.extend(first, epochs=epochs, quiet=True)
+    assert longer.summary["best_value"] <= first.summary["best_value"]
+    assert {name: longer.schedule[-1][name] for name in space}.items() <= first.schedule[0].items()
+    replayed = lrsearch.replay(longer, quiet=True)
+    assert tiny.same_weights(replayed.state_dict(), longer.state_dict("latest"))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from lrsearch.config.search import STRATEGIES
 from lrsearch.controller.factorial import Factorial, untried_moves
 from lrsearch.controller.forks import ForkScript
 from lrsearch.controller.halving import halving_round
+from lrsearch.controller.last_fork import last_fork
 from lrsearch.controller.optimizer_race import OptimizerRace
 from lrsearch.controller.overfitting import overfits
 from lrsearch.controller.planner import NARROWEST, ForkPoint, Lineup, RoundPlanner
@@ -79,6 +80,8 @@ class Lookahead(Strategy):
         if history.step < _LAST_FORK * planner.total:
             is_open = not history.trained or history.is_rate_open
             lineup = (is_open and self._rate_race(planner, at)) or self._factorial(planner, at)
+        if history.extension:
+            lineup = lineup or last_fork(planner, at)
         return lineup or self._alone(planner, at)
 
     def _alone(self, planner: RoundPlanner, at: ForkPoint) -> Lineup:
