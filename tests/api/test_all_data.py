@@ -16,6 +16,23 @@ from lrsearch.training.joining import with_all_data
 from tests import tiny
 from tests.zoo.samples import build, everything, houses, same, write_photos
 
+MARKED = """
+import torch
+
+class Ones(torch.utils.data.Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.transform(torch.ones(1)), index % 2
+
+def splits():
+    return Ones(torch.neg), Ones(torch.abs), Ones(torch.abs)
+"""
+
 
 def in_order():
     return replace(tiny.make_task(lr=0.01, shuffle=False), test_loader=tiny.batches(48, 16, 2))
@@ -108,6 +125,13 @@ def test_a_table_run_of_the_first_release_keeps_its_reading():
     assert final.schedule.steps > found.schedule.steps
     assert len(lrsearch.predict("run-all-data", "new.csv")) == len(pd.read_csv("new.csv"))
     assert lrsearch.verify("run", 1, quiet=True).original > 0
+
+
+def test_a_data_function_lends_its_training_transform_to_validation_rows_only(tmp_path):
+    Path("marked.py").write_text(MARKED)
+    task = with_all_data(build(tmp_path, data={"name": "marked.py:splits"}))
+    assert everything(task.train_loader)[0].flatten().tolist() == [-1] * 8
+    assert everything(task.test_loader)[0].flatten().tolist() == [1] * 4
 
 
 def test_validation_images_are_prepared_as_training_images_are_whatever_is_cached(tmp_path):

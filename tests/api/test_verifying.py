@@ -241,6 +241,15 @@ def test_a_run_that_was_made_longer_in_its_folder_is_verified_anew():
     assert longer.original == pytest.approx(plain_test_loss(steady_task(), 2))
 
 
+def test_an_extended_run_is_verified_and_replayed_over_its_whole_length():
+    longer = lrsearch.extend(tiny.search(steady_task(), epochs=2), epochs=4, quiet=True)
+    verification, task = lrsearch.verify(longer, 1, quiet=True), steady_task()
+    assert verification.original == pytest.approx(plain_test_loss(steady_task(), 4))
+    found = plain_test_loss(task, 4, longer.schedule.scheduler(task.optimizer).step)
+    assert verification.found == pytest.approx(found)
+    assert lrsearch.replay(longer, all_data=True, quiet=True).schedule.steps == 4 * 7
+
+
 def test_seeds_take_the_folds_in_turn():
     result = tiny.greedy(lambda fold: steady_task(0.01 * (1 + fold)), epochs=1, folds=2)
     pairs = lrsearch.verify(result, quiet=True).pairs

@@ -143,7 +143,9 @@ def _check_same_task(stored: StoredRun, source: StudySource) -> None:
         )
     start = Recipe(stored.clock, (Segment(0, stored.clock.total, stored.info.start),))
     source = source.with_keywords(following(Schedule(start).to_dict()))
-    with prepare(source, fold=stored.info.fold, earlier=stored.info) as run:
+    with prepare(
+        source, fold=stored.info.fold, earlier=replace(stored.info, extension=None)
+    ) as run:
         if found := task_differences(run, stored):
             heading = f"{stored.folder} was searched with another task, or other data:"
             raise InputError("\n  ".join([heading, *found[:6]]))
