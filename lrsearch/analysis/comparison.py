@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrsearch.analysis.rows import score_row
+from lrsearch.analysis import winners
+from lrsearch.analysis.rows import Row, score_row
 from lrsearch.analysis.summary import summarize
 from lrsearch.core.errors import InputError
 from lrsearch.core.words import printable
@@ -21,18 +22,19 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """Runs side by side, each under a label. All must monitor the same column."""
+    """Runs side by side, each under a label. Those that validate must monitor one column."""
 
     def __init__(self, runs: Mapping[str, StoredRun]) -> None:
         if not runs:
             raise InputError("Give at least one run to compare.")
-        for (label, run), (other_label, other) in itertools.pairwise(runs.items()):
+        ranked = {label: run for label, run in runs.items() if winners.is_validated(run)} or runs
+        for (label, run), (other_label, other) in itertools.pairwise(ranked.items()):
             if run.info.objective != other.info.objective:
                 raise InputError(
                     f"{printable(label)} monitors {_objective(run)} and {printable(other_label)} "
                     f"monitors {_objective(other)}, so their scores cannot be compared."
                 )
-        self._runs = dict(runs)
+        self._runs, self._objective = dict(runs), next(iter(ranked.values())).info.objective
 
     def __repr__(self) -> str:
         return f"<Comparison of {', '.join(map(printable, self._runs))}>"
@@ -45,8 +47,8 @@ class Comparison:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """What `lrsearch compare --json` prints. `best` is the label of the best run."""
-        objective = next(iter(self._runs.values())).info.objective
-        rows = [{"run": label, **score_row(summarize(run))} for label, run in self._runs.items()]
+        objective = self._objective
+        rows = [{"run": label, **_scores(run)} for label, run in self._runs.items()]
         scored = [row for row in rows if row["best_value"] is not None]
         best = min(scored, key=lambda row: objective.badness(row["best_value"]), default=None)
         return vars(objective) | {"best": best and best["run"], "runs": rows}
@@ -70,6 +72,12 @@ class Comparison:
         from lrsearch.analysis.report.saving import save
 
         return save(comparison_page(self.summary, self.plot()), Path(output))
+
+
+def _scores(run: StoredRun) -> Row:
+    """A replay on all the data has no best: its value is a training loss."""
+    row = score_row(summarize(run))
+    return row if winners.is_validated(run) else row | {"best_value": None, "best_epoch": None}
 
 
 def _objective(run: StoredRun) -> str:

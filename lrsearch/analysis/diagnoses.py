@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.winners import CurvePoint
+from lrsearch.config.resolved import needs_python
 from lrsearch.controller.strategies import strategy_named
 from lrsearch.core.records import Round, Values
 from lrsearch.core.words import printable
@@ -19,6 +20,8 @@ from lrsearch.store.reader import StoredRun
 
 NEVER_IMPROVED = "never improved"
 """The diagnosis that is shown before anything else."""
+EXTEND = "lrsearch extend DIR"
+"""A summary is the same wherever its folder is, so only the terminal puts in the real one."""
 
 _FEWEST_FORKS = 3
 _MANY_FORKS = 6
@@ -42,6 +45,8 @@ class Diagnosis:
 
 
 def diagnose(run: StoredRun) -> list[Diagnosis]:
+    if not winners.is_validated(run):
+        return []
     curve = list(winners.learning_curve(run))
     overfitting, improving = list(_overfitting(run, curve)), list(_still_improving(run, curve))
     if not strategy_named(run.info.strategy).forks:  # it made no choice that could have been wrong
@@ -268,11 +273,18 @@ def _still_improving(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Di
             f"The model was still improving at the end: {printable(objective.monitor)} went from "
             f"{before.value:.4g} to {last.value:.4g} in the last part of the run."
         )
-        advice = f"Raise epochs, say from {clock.epochs} to {2 * clock.epochs}."
-        if not run.info.is_open_ended:
-            yield Diagnosis("improving", finding, advice, "epochs")
-        else:
-            yield Diagnosis("improving", finding, "Raise search.budget.", "search.budget")
+        setting = "search.budget" if run.info.is_open_ended else "epochs"
+        yield Diagnosis("improving", finding, _how_to_train_longer(run, setting), setting)
+
+
+def _how_to_train_longer(run: StoredRun, setting: str) -> str:
+    epochs = run.clock.epochs
+    if run.study["search"].get("schedule"):  # there is no search to go on with
+        return f"Raise epochs, say from {epochs} to {2 * epochs}."
+    how = f"{EXTEND} --epochs {2 * epochs}"
+    if needs_python(run.study):
+        how = f"lrsearch.extend(result, epochs={2 * epochs})"
+    return f"Raise {setting} in a new run, or go on with this one: {how}"
 
 
 def _best(run: StoredRun, points: Sequence[CurvePoint]) -> CurvePoint:

@@ -6,6 +6,7 @@ from typing import Any
 
 from lrsearch.analysis import winners
 from lrsearch.core.records import EvalResult, Outcome, Round, Values
+from lrsearch.core.words import listed
 from lrsearch.store.reader import StoredRun
 
 Row = dict[str, Any]
@@ -22,6 +23,10 @@ BRANCH_COLUMNS = (
 ROUND_COLUMNS = (
     *("round", "phase", "start_epoch", "end_epoch", "branches", *EARLY_ENDS, "winner", "gamma"),
     *("lr", "score", "margin", "noise", "reason", "cost_epochs", "seconds"),
+)
+_OVERVIEW = (
+    *("round", "phase", "end_epoch", "branches", "winner", "values", "score", "margin", "noise"),
+    "reason",
 )
 
 
@@ -86,12 +91,27 @@ def round_rows(run: StoredRun) -> Iterator[Row]:
         yield row
 
 
+def round_overview(run: StoredRun) -> list[Row]:
+    """What the report shows of each round: the main columns, with the winner's values as one."""
+    shown = []
+    for round, row in zip(run.rounds, round_rows(run), strict=True):
+        row["values"] = listed(round.winner.branch.values) if round.survivors else None
+        shown.append({key: row[key] for key in _OVERVIEW})
+    return shown
+
+
 def score_row(summary: Row) -> Row:
     """The row of a run or fold in a comparison."""
     keys = ("strategy", "status", "best_value", "best_epoch", "epochs_run", "cost_runs", "seconds")
     valid = {k: v for k, v in summary["best_scores"].items() if k.startswith("valid_")}
-    rate = (summary["last_values"] or {}).get("lr")
-    return {key: summary[key] for key in keys} | {"last_lr": rate} | valid | (summary["test"] or {})
+    values = {f"best_{k}": v for k, v in summary["best_params"].items() if f"best_{k}" not in keys}
+    values["last_lr"] = (summary["last_values"] or {}).get("lr")
+    return {key: summary[key] for key in keys} | values | valid | (summary["test"] or {})
+
+
+def as_shown(scores: Sequence[Row]) -> list[Row]:
+    """Rows of `score_row` for a reader, who would take the last rate for that of the scores."""
+    return [{key: cell for key, cell in row.items() if key != "last_lr"} for row in scores]
 
 
 def fold_rows(summaries: Sequence[Row]) -> list[Row]:

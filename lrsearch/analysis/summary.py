@@ -5,6 +5,7 @@ from dataclasses import asdict
 from statistics import fmean, stdev
 from typing import Any
 
+from lrsearch.analysis.best import best_params, best_path
 from lrsearch.analysis.diagnoses import diagnose
 from lrsearch.core.records import CheckpointRef, Scores
 from lrsearch.core.stopwatch import ACTIVITIES, BOOKKEEPING
@@ -27,10 +28,12 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "direction": info.objective.direction,
         "best_value": best and best.value,
         "best_epoch": best and best.step and clock.epoch_of(best.step),
-        "best_step": best and best.step,
+        "best_step": best and _own_steps(run, best),
         "best_branch": best and best.branch,
         "best_weights": best and best.kind,
         "best_scores": _scores_at(run, best) if best else {},
+        "best_params": best_params(run),
+        "best_params_path": best_path(run),
         "start_values": info.start,
         "last_values": decided[-1].winner.branch.values if decided else None,
         "epochs": clock.epochs,
@@ -47,6 +50,12 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "average": run.progress.results.get("average"),
         "diagnoses": [asdict(diagnosis) for diagnosis in diagnose(run)],
     }
+
+
+def _own_steps(run: StoredRun, best: CheckpointRef) -> int:
+    """Records count in steps of the smallest batch size that was searched."""
+    own = run.info.steps_per_epoch_of(run.values_of("best"))
+    return round(best.step * own / run.info.clock.steps_per_epoch)
 
 
 def _time_split(recorded: dict[str, float], seconds: float) -> dict[str, float] | None:
@@ -66,11 +75,15 @@ def _scores_at(run: StoredRun, ref: CheckpointRef) -> Scores:
 
 
 def summarize_folds(folds: Sequence[dict[str, Any]], planned: int) -> dict[str, Any]:
-    """Scores are means over the folds so far, with `_std` keys beside them. Costs are totals."""
+    """Scores are means over the folds so far, with `_std` keys beside them. Costs are totals.
+
+    The best values are the first fold's, as the returned weights are.
+    """
     unfinished = next((fold for fold in folds if fold["status"] != "finished"), None)
     if unfinished is None and (done := len(folds)) < planned:
         unfinished = {"status": "interrupted", "reason": f"{done} of {planned} folds are done"}
     summary = {key: folds[0][key] for key in ("name", "strategy", "monitor", "direction", "epochs")}
+    summary |= {key: folds[0][key] for key in ("best_params", "best_params_path")}
     summary |= {key: (unfinished or folds[0])[key] for key in ("status", "reason")}
     for key in ("rounds", "branches", "cost_epochs", "cost_runs", "seconds"):
         summary[key] = sum(fold[key] for fold in folds)

@@ -1,11 +1,13 @@
 """Tidy pandas tables of a run."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from typing import Any
 
 import pandas as pd
 
 from lrsearch.analysis import rows
+from lrsearch.analysis.effects import Effect, measure_effects
 from lrsearch.core.spreadsheet import inert
 from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
@@ -29,6 +31,11 @@ def lineage(run: StoredRun) -> pd.DataFrame:
 def rounds(run: StoredRun) -> pd.DataFrame:
     numbers = dict.fromkeys(("gamma", "lr", "score", "margin", "noise"), "float64")
     return _frame(rows.round_rows(run), rows.ROUND_COLUMNS).astype({"winner": "Int64", **numbers})
+
+
+def effects(run: StoredRun) -> pd.DataFrame:
+    frame = _frame(map(vars, measure_effects(run)), [field.name for field in fields(Effect)])
+    return frame.astype({"effect": float, "noise": float})
 
 
 def fold_scores(summaries: Sequence[rows.Row]) -> pd.DataFrame:

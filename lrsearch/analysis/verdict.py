@@ -3,18 +3,22 @@
 from collections.abc import Iterator
 
 from lrsearch.analysis import rows, winners
+from lrsearch.analysis.best import best_params, best_path, origin, path_text
 from lrsearch.core.words import counted, listed, printable
 from lrsearch.store.reader import StoredRun
 
 SCREENED = "Rounds' scores are on part of the validation data; the best value is on all of it."
+ALL_DATA = "It trained on the training and validation data together, so it has no validation score."
 
 
 def verdict(run: StoredRun) -> dict[str, str]:
     """A short paragraph under each of the report's opening headings."""
     if not run.commits:
         return {"So far": "No round has finished yet."}
-    answers = {"What was tried": _tried(run), "What won": _won(run), "How sure": _sure(run)}
-    return {question: " ".join(sentences) for question, sentences in answers.items()}
+    answers = {"What was tried": _tried(run), "What won": _won(run)}
+    answers |= {"What mattered": _mattered(run), "How sure": _sure(run)}
+    texts = {question: " ".join(sentences) for question, sentences in answers.items()}
+    return {question: text for question, text in texts.items() if text}
 
 
 def _tried(run: StoredRun) -> Iterator[str]:
@@ -37,13 +41,32 @@ def _tried(run: StoredRun) -> Iterator[str]:
 def _won(run: StoredRun) -> Iterator[str]:
     if probes := winners.bracket(run):
         yield f"Among the probes, {printable(probes.reason)}."
-    if path := [outcome.branch.values for _, outcome in winners.lineage(run)]:
-        if all(values == path[0] for values in path):
-            yield f"The winning lineage stayed at {listed(path[0])}."
-        else:
-            yield f"The winning lineage went from {listed(path[0])} to {listed(path[-1])}."
-    for round in winners.forks(run)[-1:]:
-        yield f"The last fork went to branch {round.survivors[0]} ({printable(round.reason)})."
+    if values := best_params(run):
+        moves = "; ".join(path_text(name, path) for name, path in best_path(run).items())
+        verb = "trained with" if "lr" in values else "are those of"
+        yield f"The returned weights {verb} {listed(values)}{f' ({moves})' if moves else ''}."
+    if source := origin(run):
+        yield f"They come from {source}."
+
+
+def _mattered(run: StoredRun) -> Iterator[str]:
+    # Imported here, so that `show` does not wait for NumPy.
+    from lrsearch.analysis.effects import importances, measure_effects
+
+    if not (ranked := importances(measure_effects(run))):
+        return
+    if clear := [each for each in ranked if each.clear]:
+        counts = (f"{e.dimension} in {e.clear} of {counted(e.moves, 'move')}" for e in clear)
+        yield f"Beyond twice the noise: {printable(', '.join(counts))}."
+    measured = [each.dimension for each in ranked]
+    others = {
+        "Within it" if clear else "Within the noise": [
+            each.dimension for each in ranked if not each.clear and each.noise is not None
+        ],
+        "With no measure of the noise": [each.dimension for each in ranked if each.noise is None],
+        "Never compared on its own": [n for n in winners.dimensions(run) if n not in measured],
+    }
+    yield from (f"{how}: {printable(', '.join(names))}." for how, names in others.items() if names)
 
 
 def _sure(run: StoredRun) -> Iterator[str]:
@@ -60,7 +83,9 @@ def _sure(run: StoredRun) -> Iterator[str]:
         )
     if winners.was_screened(run):
         yield SCREENED
-    if run.progress.results.get("test"):
+    if not winners.is_validated(run):
+        yield ALL_DATA
+    elif run.progress.results.get("test"):
         yield "The search never saw the test data, so the test score is the one to quote."
     else:
         yield "The best value was picked on the validation data, so it is a little optimistic."

@@ -1,7 +1,8 @@
 """A run's winning lineage, forks and probes: shared by the diagnoses, tables and figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import ancestry, last_winner
@@ -43,6 +44,31 @@ def forks(run: StoredRun) -> list[Round]:
 def bracket(run: StoredRun) -> Round | None:
     """The round of probes that chose the starting rate, if there is one and it has finished."""
     return next((r for r in run.rounds[:1] if r.phase == "probe" and r.survivors), None)
+
+
+def tried(run: StoredRun, name: str) -> list[Any]:
+    """The values that branches had for one dimension. None stands for those that had none."""
+    return distinct(o.branch.values.get(name) for round in run.rounds for o in round.outcomes)
+
+
+def dimensions(run: StoredRun) -> list[str]:
+    """The rate, and all else that any branch was given a value for."""
+    names = (name for round in run.rounds for o in round.outcomes for name in o.branch.values)
+    return list(dict.fromkeys(["lr", *names]))
+
+
+def distinct(values: Iterable[Any]) -> list[Any]:
+    """Each value once, in order. Lists cannot be hashed, so they go by their text."""
+    return list({repr(v) if isinstance(v, list | dict) else v: v for v in values}.values())
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def is_validated(run: StoredRun) -> bool:
+    """False for a replay on all the data, which has only training scores."""
+    return not run.study["search"].get("all_data")
 
 
 def untrained(run: StoredRun, column: str) -> float | None:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import os
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lrsearch.analysis.best import best_params
 from lrsearch.analysis.summary import summarize, summarize_folds
 from lrsearch.api.opened import OpenedRun
+from lrsearch.config.resolved import plain
 from lrsearch.core.errors import InputError, did_you_mean
-from lrsearch.core.lineage import recipe_of
 from lrsearch.core.schedule import Schedule
 from lrsearch.core.words import printable
 from lrsearch.store import files, layout
 from lrsearch.store.consistency import read_checked
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun, fold_count, is_run
+from lrsearch.store.verification import Verification, read_verification
 
 if TYPE_CHECKING:
     import optuna
@@ -28,7 +32,7 @@ if TYPE_CHECKING:
     from lrsearch.config.source import StudySource
     from lrsearch.task import Task
 
-_TABLES = ("history", "branches", "rounds", "lineage", "fold_scores")
+_TABLES = ("history", "branches", "rounds", "lineage", "effects", "fold_scores")
 
 
 class Result:
@@ -52,7 +56,7 @@ class Result:
     def _repr_html_(self) -> str:
         from lrsearch.analysis.report.pages import result_card
 
-        return result_card(self.summary, self._runs)
+        return result_card(self.summary, self._runs, verification_of(self))
 
     @property
     def folder(self) -> Path:
@@ -63,10 +67,30 @@ class Result:
         """The result of each fold; empty unless the study has `folds`."""
         return ()
 
-    @cached_property
+    @property
     def summary(self) -> dict[str, Any]:
         """What `lrsearch show --json` prints."""
-        return summarize(self._stored)
+        found = verification_of(self)  # read anew, since `verify` may be given this very result
+        self._summary["verification"] = found and plain(asdict(found))
+        return self._summary
+
+    @property
+    def best_params(self) -> dict[str, Any]:
+        """The values that the best weights last trained with, under the keys of the space.
+
+        "lr" is the rate before the envelope. `summary["best_params_path"]` has those that moved.
+        """
+        return copy.deepcopy(best_params(self._stored))
+
+    @property
+    def best_study(self) -> str | None:
+        """A study to paste that trains the best weights again and does not search.
+
+        It is YAML, or a call if the run was given Python objects; None if no weights were trained.
+        """
+        from lrsearch.analysis.best_study import best_study
+
+        return best_study(self._stored)
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -89,6 +113,11 @@ class Result:
         return self._table("lineage")
 
     @cached_property
+    def effects(self) -> pd.DataFrame:
+        """One row per move of a dimension in a round: what it did to the score, and the noise."""
+        return self._table("effects")
+
+    @cached_property
     def fold_scores(self) -> pd.DataFrame:
         """One row per fold; empty unless the study has `folds`."""
         from lrsearch.analysis import tables
@@ -97,7 +126,7 @@ class Result:
 
     @property
     def plot(self) -> Plots:
-        """Plotly figures: `plot.tree()`, `curves`, `schedule`, `sensitivity` and `cost`."""
+        """Plotly figures: `plot.tree()`, `curves`, `effects`, `schedule` and others."""
         from lrsearch.analysis.figures.plots import Plots
 
         return Plots(self._stored)
@@ -107,7 +136,7 @@ class Result:
         from lrsearch.analysis.report import pages, saving
 
         path = saving.default_path(self.folder) if output is None else Path(output)
-        return saving.save(pages.report_page(self.summary, self._runs), path)
+        return saving.save(pages.report_page(self.summary, self._runs, verification_of(self)), path)
 
     def to_csv(self, table: str = "history") -> str:
         """A table, by its name, as CSV text in which nothing is a formula to a spreadsheet."""
@@ -126,7 +155,7 @@ class Result:
     @property
     def schedule(self) -> Schedule:
         """The winning lineage."""
-        return Schedule(recipe_of(self._stored.clock, self._stored.rounds))
+        return Schedule(self._stored.recipe())
 
     @property
     def class_to_index(self) -> dict[str, int] | None:
@@ -155,6 +184,10 @@ class Result:
         if (task := self._trained[1]) is None:
             raise InputError(f"To rebuild the {wanted}, pass load(..., task=task) or trust=True.")
         return task
+
+    @cached_property
+    def _summary(self) -> dict[str, Any]:
+        return summarize(self._stored)
 
     @property
     def _runs(self) -> list[StoredRun]:
@@ -198,7 +231,7 @@ class FoldedResult(Result):
         return self._folds
 
     @cached_property
-    def summary(self) -> dict[str, Any]:
+    def _summary(self) -> dict[str, Any]:
         return summarize_folds([fold.summary for fold in self._folds], self._planned)
 
 
@@ -234,6 +267,10 @@ def as_result(run: str | os.PathLike[str] | Result) -> Result:
 def stored_runs(result: Result) -> list[StoredRun]:
     """The records behind a result: its run's, or those of each fold."""
     return result._runs
+
+
+def verification_of(result: Result) -> Verification | None:
+    return read_verification(result.folder, result._runs)
 
 
 def opened(result: Result) -> OpenedRun:

@@ -17,9 +17,12 @@ from rich.table import Table
 from rich.text import Text
 
 from lrsearch.analysis import rows, winners
-from lrsearch.analysis.diagnoses import NEVER_IMPROVED
-from lrsearch.analysis.verdict import SCREENED
-from lrsearch.api.result import Result, stored_runs
+from lrsearch.analysis.best import SHAPED, is_rate_shaped, origin, path_text
+from lrsearch.analysis.diagnoses import EXTEND, NEVER_IMPROVED
+from lrsearch.analysis.verdict import ALL_DATA, SCREENED
+from lrsearch.api.result import Result, stored_runs, verification_of
+from lrsearch.config.resolved import needs_python
+from lrsearch.controller.strategies import strategy_named
 from lrsearch.core.words import brief, counted, in_bytes, listed, printable, shares
 from lrsearch.store import layout
 from lrsearch.tracking import wording
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
     from lrsearch.engine.checking import Estimate
 
 _MAX_ROUNDS = 40
+_MAX_STUDY_LINES = 30
 
 
 def command(*words: object) -> str:
@@ -40,21 +44,21 @@ def command(*words: object) -> str:
 
 def closing_text(result: Result) -> str:
     """What was found, what it cost, where the model is, and what to type next."""
-    summary = result.summary
-    facts = {}
+    summary, run = result.summary, stored_runs(result)[0]
+    facts: dict[str, str | list[str]] = {}
     if summary["best_value"] is not None:
         spread = summary.get("best_scores_std") or {}
         validated = {k: v for k, v in summary["best_scores"].items() if k.startswith("valid_")}
         scores = _scores({summary["monitor"]: summary["best_value"]} | validated, spread)
         folds = len(result.folds)
         where = f"over {folds} folds" if folds else f"at epoch {summary['best_epoch']}"
-        facts["best"] = f"{scores}, {where}"
+        facts["best" if winners.is_validated(run) else "last"] = f"{scores}, {where}"
+    if not winners.is_validated(run):
+        facts["data"] = ALL_DATA
     for name in ("test", "average"):
         if summary.get(name):
             facts[name] = _scores(summary[name], summary.get(f"{name}_std") or {})
-    if summary.get("last_values"):
-        ends = [listed(summary[key]) for key in ("start_values", "last_values")]
-        facts["found"] = f"from {ends[0]} to {ends[1]}"
+    facts |= _value_facts(result)
     facts["cost"] = (
         f"{summary['cost_runs']:.2f} runs ({summary['cost_epochs']:.1f} epochs over "
         f"{summary['branches']} branches) in {wording.duration(summary['seconds'])}"
@@ -63,20 +67,56 @@ def closing_text(result: Result) -> str:
         facts["time"] = shares(summary["time_split"])
     if summary["best_value"] is not None:
         facts["model"] = str(result.folder / ("fold-*" if result.folds else "") / layout.BEST)
-    is_paused = summary["status"] in ("interrupted", "failed")
-    resume = "run the same command again to resume"
-    facts["next"] = resume if is_paused else command("report", result.folder)
+    verified, study = verification_of(result), _short_study(result)
+    facts |= _next_steps(result, has_study=bool(study))
     heading = f"{summary['name']}: {summary['status']}"
     block = _block(f"{heading}, {summary['reason']}" if summary["reason"] else heading, facts)
-    first = [_warning(d) for d in summary["diagnoses"] if d["name"] == NEVER_IMPROVED]
-    others = [_warning(d) for d in summary["diagnoses"] if d["name"] != NEVER_IMPROVED]
-    return "\n\n".join([*first, block, *others])
+    warnings = [(d["name"], _warning(d, result.folder)) for d in summary["diagnoses"]]
+    first = [text for name, text in warnings if name == NEVER_IMPROVED]
+    others = [text for name, text in warnings if name != NEVER_IMPROVED]
+    parts = [*first, block, str(verified) if verified else None, *others, study]
+    return "\n\n".join(filter(None, parts))
+
+
+def _short_study(result: Result) -> str | None:
+    """The study of a finished search's best weights, unless it would fill the screen."""
+    summary = result.summary
+    if summary["status"] != "finished" or not strategy_named(summary["strategy"]).forks:
+        return None
+    study = result.best_study
+    return study.strip() if study and study.count("\n") <= _MAX_STUDY_LINES else None
+
+
+def _next_steps(result: Result, has_study: bool) -> dict[str, str]:
+    summary, steps = result.summary, {}
+    if strategy_named(summary["strategy"]).forks and "lr" in result.best_params:
+        if not has_study:
+            steps["study"] = command("show", result.folder, "--study")
+        is_unverified = summary["status"] == "finished" and not summary["verification"]
+        if is_unverified and not needs_python(stored_runs(result)[0].study):
+            steps["check"] = command("verify", result.folder)
+    is_paused = summary["status"] in ("interrupted", "failed")
+    resume = "run the same command again to resume"
+    return steps | {"next": resume if is_paused else command("report", result.folder)}
+
+
+def _value_facts(result: Result) -> dict[str, str | list[str]]:
+    """What the returned weights trained with. With folds, those weights are the first fold's."""
+    run, paths = stored_runs(result)[0], result.summary["best_params_path"]
+    values = listed(result.best_params)
+    remarks = ["in fold 1"] * bool(result.folds) + [f"lr is {SHAPED}"] * is_rate_shaped(run)
+    facts: dict[str, str | list[str]] = {
+        "values": f"{values} ({'; '.join(remarks)})" if values and remarks else values,
+        "path": [path_text(name, path) for name, path in paths.items()],
+        "from": origin(run) or "",
+    }
+    return {name: fact for name, fact in facts.items() if fact}
 
 
 def rounds_text(result: Result) -> str:
     """A line for each round, or for each fold. The middle of a long run is left out."""
     if result.folds:
-        return _table(rows.fold_rows(result.summary["folds"]))
+        return _table(rows.as_shown(rows.fold_rows(result.summary["folds"])))
     [run] = stored_runs(result)
     if not run.commits:
         return "No round has finished yet."
@@ -101,7 +141,8 @@ def rounds_text(result: Result) -> str:
 
 def comparison_text(summary: Mapping[str, Any]) -> str:
     repeated = ("best_value",) if summary["monitor"].startswith("valid_") else ()
-    table = _table([{k: v for k, v in row.items() if k not in repeated} for row in summary["runs"]])
+    shown = rows.as_shown(summary["runs"])
+    table = _table([{k: v for k, v in row.items() if k not in repeated} for row in shown])
     if summary["best"] is None:
         return table
     return f"{table}\n\n" + printable(f"The best {summary['monitor']}: {summary['best']}")
@@ -110,8 +151,9 @@ def comparison_text(summary: Mapping[str, Any]) -> str:
 def estimate_text(study: Path, estimate: Estimate) -> str:
     info, runs = estimate.info, estimate.runs
     each = f" ({runs:.3g} runs of {wording.duration(estimate.seconds / runs)})" if runs else ""
+    whose = " in the first variant" if info.variants else ""
     facts = {
-        "model": f"{estimate.parameters:,} parameters; first loss {estimate.first_loss:.4g}",
+        "model": f"{estimate.parameters:,} parameters{whose}; first loss {estimate.first_loss:.4g}",
         "length": wording.length(info),
         "search": f"{info.strategy} on {info.objective.monitor}, {estimate.branches} branches",
         **{name: f"{c.value} ({c.reason})" for name, c in info.choices.items() if c.value},
@@ -151,17 +193,22 @@ def _memory_facts(estimate: Estimate) -> dict[str, str]:
     }
 
 
-def _block(heading: str, facts: Mapping[str, str]) -> str:
+def _block(heading: str, facts: Mapping[str, str | list[str]]) -> str:
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
     for name, fact in facts.items():
-        table.add_row(_cell(name), _cell(fact))
+        lines = [fact] if isinstance(fact, str) else fact
+        table.add_row(_cell(name), Text("\n").join(map(_cell, lines)))
     return f"{printable(heading)}\n{_render(table)}"
 
 
-def _warning(diagnosis: Mapping[str, str]) -> str:
-    text = printable(f"{diagnosis['finding']} {diagnosis['advice']}")
+def _warning(diagnosis: Mapping[str, str], folder: Path) -> str:
+    advice, extend, options = diagnosis["advice"].partition(EXTEND)
+    text = printable(f"{diagnosis['finding']} {advice}")
     width = min(100, max(40, shutil.get_terminal_size().columns - 1))
-    return textwrap.fill(text, width, initial_indent="  ! ", subsequent_indent="    ")
+    lines = textwrap.wrap(text, width, initial_indent="  ! ", subsequent_indent="    ")
+    if extend:  # on a line of its own, so that it can be pasted
+        lines.append(f"    {printable(command('extend', folder))}{options}")
+    return "\n".join(lines)
 
 
 def _table(records: Sequence[Mapping[Any, Any]], float_format: str = ".4g") -> str:

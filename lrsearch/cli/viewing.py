@@ -11,23 +11,29 @@ import typer
 from lrsearch.cli.options import AsJson, RunFolder, output_option
 from lrsearch.core.errors import InputError
 
-_CSV_HELP = "Print history, branches, rounds, lineage or fold_scores as CSV."
+_CSV_HELP = "Print history, branches, rounds, lineage, effects or fold_scores as CSV."
+_STUDY_HELP = "Print a study that trains the best weights again and does not search."
 
 
 def show(
     folder: RunFolder,
     as_json: AsJson = False,
     table: Annotated[str | None, typer.Option("--csv", metavar="TABLE", help=_CSV_HELP)] = None,
+    as_study: Annotated[bool, typer.Option("--study", help=_STUDY_HELP)] = False,
 ) -> None:
-    """Print a run's rounds, summary and warnings."""
+    """Print a run's rounds, its best values and its warnings."""
     from lrsearch.api.result import load
     from lrsearch.cli.text import closing_text, rounds_text
 
-    if as_json and table:
-        raise InputError("Give --json or --csv, not both.")
+    if as_json + as_study + bool(table) > 1:
+        raise InputError("Give only one of --json, --csv and --study.")
     result = load(folder)
     if as_json:
         print(json.dumps(result.summary, indent=2))
+    elif as_study:
+        if (study := result.best_study) is None:
+            raise InputError(f"{folder} has no trained weights that beat those it started from.")
+        print(study, end="")
     elif table is not None:
         print(result.to_csv(table), end="")
     else:

@@ -34,6 +34,22 @@ def resolved(study: Study) -> dict[str, Any]:
     return {key: data[key] for key in (*first, *data)}
 
 
+def as_written(value: Any) -> Any:
+    """Settings as their user would write them: as JSON data, without keys that have the default."""
+    if isinstance(value, list | tuple):
+        return [as_written(item) for item in value]
+    if not isinstance(value, BaseModel):
+        return plain(value)
+    defaults = {key: field.default for key, field in type(value).model_fields.items()}
+    written = {key: as_written(item) for key, item in value}
+    kept = {
+        key: item
+        for key, item in written.items()
+        if key == "name" or key not in defaults or item != as_written(defaults[key])
+    }
+    return kept["name"] if kept.keys() == {"name"} else kept
+
+
 def plain(value: Any) -> Any:
     """`value` as JSON data."""
     if isinstance(value, BaseModel | Mapping):

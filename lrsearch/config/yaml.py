@@ -1,13 +1,16 @@
 """YAML 1.2 to plain data, with the line of every key and within fixed limits."""
 
 import io
+import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.representer import SafeRepresenter
 
 from lrsearch.config.text import open_text
 from lrsearch.core.errors import Fault, Key, StudyError
@@ -41,6 +44,23 @@ def dump(data: Any) -> str:
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(data, text := io.StringIO())
     return text.getvalue()
+
+
+class _QuotingRepresenter(SafeRepresenter):
+    """Only double quotes can hold the escape for a line break or an invisible character."""
+
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"', anchor)
+
+
+def dump_inline(data: Any) -> str:
+    """`data` on one line, with nothing in it that a terminal or a clipboard would change."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer, yaml.default_flow_style, yaml.width = _QuotingRepresenter, True, sys.maxsize
+    yaml.allow_unicode = json.dumps(data, ensure_ascii=False).isprintable()
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump({"key": data}, text := io.StringIO())  # a bare scalar would get an end marker
+    return text.getvalue().removeprefix("{key: ").removesuffix("}\n")
 
 
 class Document:

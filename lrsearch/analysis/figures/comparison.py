@@ -6,11 +6,9 @@ from collections.abc import Mapping
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from lrsearch.analysis import winners
 from lrsearch.analysis.figures import schedules, style
 from lrsearch.store.reader import StoredRun
-
-_COLOURS = (style.BLUE, style.ORANGE, style.GREEN, style.VERMILION, style.PURPLE, style.SKY)
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 
 
 def best_so_far(run: StoredRun) -> list[tuple[float, float]]:
@@ -35,9 +33,10 @@ def best_so_far(run: StoredRun) -> list[tuple[float, float]]:
 def draw(runs: Mapping[str, StoredRun]) -> go.Figure:
     figure = make_subplots(cols=2, column_widths=[0.58, 0.42], horizontal_spacing=0.1)
     values = []
-    lines = zip(itertools.cycle(_COLOURS), itertools.cycle(_DASHES))
+    lines = style.lines()
     for place, ((name, run), (colour, dash)) in enumerate(zip(runs.items(), lines, strict=False)):
-        points, rates = best_so_far(run), schedules.compute(run).optimizer_lr
+        points = best_so_far(run) if winners.is_validated(run) else []
+        rates = schedules.compute(run).optimizer_lr
         values += [value for _, value in points]
         for col, line, shape in ((1, points, "hv"), (2, rates, "linear")):
             figure.add_scatter(
@@ -46,13 +45,13 @@ def draw(runs: Mapping[str, StoredRun]) -> go.Figure:
                 line={"color": colour, "dash": dash, "width": 2.5, "shape": shape},
                 name=style.label(name),
                 legendgroup=str(place),
-                showlegend=col == 1,
+                showlegend=col == 2,
                 hoverinfo="x+y+name",
                 hoverlabel_namelength=-1,
                 row=1,
                 col=col,
             )
-    monitor = style.label(next(iter(runs.values())).info.objective.monitor)
+    monitor = style.label(max(runs.values(), key=winners.is_validated).info.objective.monitor)
     figure.update_xaxes(title="cost in epochs, over all branches", rangemode="tozero", col=1)
     figure.update_yaxes(title=f"best {monitor} so far", col=1, **style.score_axis(values))
     figure.update_xaxes(title="epoch", col=2)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,19 +34,31 @@ def columns(run: StoredRun) -> list[str]:
     return list(dict.fromkeys([run.info.objective.monitor, *valid, *train]))
 
 
-def compute(run: StoredRun, metric: str | None = None) -> Curves:
+def column_for(run: StoredRun, metric: str | None) -> str:
+    """The column that a name such as "accuracy" stands for; by default the monitor."""
     known = columns(run)
     wanted = known[:1] if metric is None else (metric, f"valid_{metric}")
     if not (column := next((name for name in wanted if name in known), None)):
         raise InputError(printable(f"The run has no {metric!r}{did_you_mean(metric, known)}"))
+    return column
+
+
+def by_branch(run: StoredRun, column: str, partial: bool = False) -> dict[int | None, Line]:
+    """Each branch's own points: on all the validation data, or else on a `partial` share of it."""
     own: dict[int | None, Line] = defaultdict(list)
-    trained = [round for round in run.rounds if round.phase == "train"]
-    for result in (result for round in trained for result in round.readings):
-        best = run.info.objective.best_of(result)
-        is_complete = result.closes if column.startswith("train_") else best is not None
-        value = result.columns(best[0] if best else "raw").get(column)
-        if is_complete and value is not None:
-            own[result.branch].append((result.step / run.info.clock.steps_per_epoch, value))
+    for result in (r for round in run.rounds if round.phase == "train" for r in round.readings):
+        if result.partial == partial or column.startswith("train_"):
+            best = run.info.objective.best_of(replace(result, partial=False) if partial else result)
+            is_complete = result.closes if column.startswith("train_") else best is not None
+            value = result.columns(best[0] if best else "raw").get(column)
+            if is_complete and value is not None:
+                own[result.branch].append((result.step / run.info.clock.steps_per_epoch, value))
+    return own
+
+
+def compute(run: StoredRun, metric: str | None = None) -> Curves:
+    column = column_for(run, metric)
+    own, trained = by_branch(run, column), [r for r in run.rounds if r.phase == "train"]
     lineage = dict.fromkeys(winners.lineage_ids(run))
     branches = (outcome.branch for round in trained for outcome in round.outcomes)
     siblings = {

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from plotly.graph_objects import Figure
 
 from lrsearch.analysis import winners
-from lrsearch.analysis.figures import cost, curves, schedules, sensitivity, tree
+from lrsearch.analysis.figures import cost, curves, effects, schedules, sensitivity, tree, variants
 from lrsearch.store.reader import StoredRun
 
 
@@ -16,16 +16,24 @@ class Plots:
         winners.require_a_round(run)
         self._run = run
 
-    def tree(self) -> Figure:
-        """Every branch from its parent: the searched rate against the epoch."""
-        return tree.draw(self._run)
+    def tree(self, dimension: str = "lr") -> Figure:
+        """Every branch from its parent: one searched dimension against the epoch."""
+        return tree.draw(self._run, dimension)
 
     def curves(self, metric: str | None = None) -> Figure:
         """A history column, by default the monitor, of the winning lineage and its siblings."""
         return curves.draw(self._run, metric)
 
+    def variants(self, metric: str | None = None) -> Figure:
+        """The same for each variant of the task, such as each architecture or optimizer."""
+        return variants.draw(self._run, metric)
+
+    def effects(self) -> Figure:
+        """What each dimension's moves did to the score, between siblings, with the noise."""
+        return effects.draw(self._run)
+
     def schedule(self) -> Figure:
-        """Each searched hyperparameter along the winning lineage."""
+        """Each searched hyperparameter along the winning lineage, and up to the best weights."""
         return schedules.draw(self._run)
 
     def sensitivity(self, rounds: Iterable[int] | None = None) -> Figure:

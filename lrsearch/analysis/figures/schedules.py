@@ -1,13 +1,16 @@
 """The values that the winning lineage trained with, one panel for each hyperparameter."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from lrsearch.analysis import winners
+from lrsearch.analysis.best import Stretch, best_recipe, paths_of
 from lrsearch.analysis.figures import style
+from lrsearch.analysis.figures.scales import Scale
+from lrsearch.core.lineage import recipe_of
 from lrsearch.store.reader import StoredRun
 
 _SAMPLES = 400
@@ -15,45 +18,43 @@ _SAMPLES = 400
 
 @dataclass(frozen=True)
 class Schedules:
-    """`searched` maps each hyperparameter to its (first epoch, value) pairs."""
+    """The path of each hyperparameter along the winning lineage, and to the `best` weights."""
 
-    searched: dict[str, list[tuple[float, Any]]]
+    searched: dict[str, list[Stretch]]
+    best: dict[str, list[Stretch]]
     optimizer_lr: list[tuple[float, float]]
 
 
 def compute(run: StoredRun) -> Schedules:
-    clock, path = run.info.clock, winners.lineage(run)
-    per_epoch, stride = clock.steps_per_epoch, max(1, clock.total // _SAMPLES)
-    searched: dict[str, list[tuple[float, Any]]] = {}
+    clock, recipe = run.info.clock, recipe_of(run.info.clock, run.rounds)
+    per_epoch, stride = clock.steps_per_epoch, max(1, run.clock.total // _SAMPLES)
     rates = []
-    for round, outcome in path:
-        branch, end = outcome.branch, min(round.end, clock.total)
-        for name, value in branch.values.items():
-            searched.setdefault(name, []).append((round.start / per_epoch, value))
-        for step in dict.fromkeys([*range(max(0, round.start), end, stride), end - 1]):
-            rates.append((step / per_epoch, branch.lr * clock.factor(step, branch.ramp)))
-    for steps in searched.values():
-        steps.append((path[-1][0].end / per_epoch, steps[-1][1]))
-    return Schedules(searched, rates)
+    for segment in recipe.segments:
+        end, lr = min(segment.end, clock.total), segment.values["lr"]
+        for step in dict.fromkeys([*range(max(0, segment.start), end, stride), end - 1]):
+            rates.append((step / per_epoch, lr * clock.factor(step, segment.ramp)))
+    best = best_recipe(run)
+    return Schedules(paths_of(recipe), paths_of(best) if best else {}, rates)
 
 
 def draw(run: StoredRun) -> go.Figure:
     schedules = compute(run)
     count = max(1, len(schedules.searched))
     figure = make_subplots(rows=count, shared_xaxes=True, vertical_spacing=0.18 / count)
-    for row, (name, steps) in enumerate(schedules.searched.items(), start=1):
-        values, axis = _on_an_axis([value for _, value in steps])
-        figure.add_scatter(
-            x=[epoch for epoch, _ in steps],
-            y=values,
-            mode="lines",
-            line={"color": style.BLUE, "width": 3, "shape": "hv"},
-            name="searched",
-            showlegend=row == 1,
-            hoverinfo="x+y",
-            row=row,
-            col=1,
-        )
+    ref = run.marks.get("best")
+    is_aside = ref is not None and ref.branch not in winners.lineage_ids(run)
+    for row, (name, path) in enumerate(schedules.searched.items(), start=1):
+        best, cell = schedules.best.get(name, []), {"row": row, "col": 1}
+        values = [stretch["value"] for stretch in (*path, *best)]
+        # The rates that were tried span too much to show the path among them.
+        scale = Scale.of(name, values if name == "lr" else [*winners.tried(run, name), *values])
+        figure.add_trace(_steps(path, scale, style.WINNING, style.BLUE, 3), **cell)
+        if best and is_aside:
+            aside = _steps(best, scale, "to the best weights", style.GREEN, 2)
+            figure.add_trace(aside.update(line_dash="dash"), **cell)
+        for last in best[-1:]:
+            figure.add_trace(style.star(last["end_epoch"], scale.place(last["value"])), **cell)
+        axis = scale.axis()
         if name == "lr" and not run.info.clock.envelope.is_flat:
             figure.add_scatter(
                 **style.joined([schedules.optimizer_lr]),
@@ -61,20 +62,25 @@ def draw(run: StoredRun) -> go.Figure:
                 line={"color": style.ORANGE, "width": 2, "dash": "dot"},
                 name="used by the optimizer (searched x envelope)",
                 hoverinfo="x+y",
-                row=row,
-                col=1,
+                **cell,
             )
             # The envelope ends at zero, which a log axis cannot show.
-            if max(values) < 100 * min(values):
-                axis = {"type": "linear", "rangemode": "tozero"}
-        figure.update_yaxes(title=style.label(name), row=row, **axis)
+            is_narrow = max(values) < 100 * min(values)
+            axis = (
+                {"type": "linear", "rangemode": "tozero"} if is_narrow else style.log_axis(values)
+            )
+        figure.update_yaxes(title=style.label(name), **axis, **cell)
     figure.update_xaxes(showgrid=False).update_xaxes(title="epoch", row=count)
-    return style.themed(figure, 160 + 150 * count)
+    return style.themed(style.named_once(figure), 160 + 150 * count)
 
 
-def _on_an_axis(values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-    if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
-        if len(set(values)) == 1 and values[0] > 0:  # Plotly would show it between -1 and 1
-            return values, {"type": "linear", "range": [0, 1.2 * values[0]]}
-        return values, style.score_axis(values)
-    return [style.label(value) for value in values], {"type": "category"}
+def _steps(path: Sequence[Stretch], scale: Scale, name: str, colour: str, width: int) -> go.Scatter:
+    return go.Scatter(
+        x=[*(stretch["start_epoch"] for stretch in path), path[-1]["end_epoch"]],
+        y=[scale.place(stretch["value"]) for stretch in (*path, path[-1])],
+        mode="lines",
+        line={"color": colour, "width": width, "shape": "hv"},
+        name=name,
+        legendgroup=name,
+        hoverinfo="x+y",
+    )

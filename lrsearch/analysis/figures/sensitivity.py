@@ -38,9 +38,7 @@ def compute(run: StoredRun, rounds: Iterable[int] | None = None) -> list[Panel]:
     if rounds is not None:
         return [_panel(run, number) for number in rounds]
     chosen = [*filter(None, [winners.bracket(run)]), *winners.forks(run)]
-    if (last := len(chosen) - 1) >= _MAX_PANELS:
-        chosen = [chosen[place * last // (_MAX_PANELS - 1)] for place in range(_MAX_PANELS)]
-    return [_panel(run, round.index) for round in chosen]
+    return [_panel(run, round.index) for round in style.thinned(chosen, _MAX_PANELS)]
 
 
 def draw(run: StoredRun, rounds: Iterable[int] | None = None) -> go.Figure:
@@ -58,17 +56,13 @@ def draw(run: StoredRun, rounds: Iterable[int] | None = None) -> go.Figure:
     figure.update_annotations(font_size=13)
     for place, panel in enumerate(panels):
         _draw_panel(figure, panel, {"row": place // across + 1, "col": place % across + 1})
-    named = set()
-    for trace in figure.data:
-        trace.showlegend = bool(trace.name) and trace.name not in named
-        named.add(trace.name)
     figure.update_yaxes(title=style.label(run.info.objective.monitor), col=1)
     if panels[0].untrained is not None:
         figure.update_yaxes(title="score", col=1, row=1)
     figure.update_xaxes(title="searched rate", row=down)
     height = 130 + 210 * down
     figure.update_layout(margin_t=72, legend_y=1 + 34 / (height - 120))
-    return style.themed(figure, height)
+    return style.themed(style.named_once(figure), height)
 
 
 def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:

@@ -1,16 +1,19 @@
 """What all figures share. Each state has its own symbol or dash, not just a colour."""
 
 import html
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import plotly.graph_objects as go
 
 from lrsearch.core.records import Outcome, Round
 from lrsearch.core.words import brief, listed, printable
+
+T = TypeVar("T")
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -63,6 +66,44 @@ _LAYOUT = {
 
 def themed(figure: go.Figure, height: int) -> go.Figure:
     return figure.update_layout(template={"layout": _LAYOUT}, height=height)
+
+
+def named_once(figure: go.Figure) -> go.Figure:
+    """Give traces that share a name one entry in the legend, and those with none, none."""
+    named = set()
+    for trace in figure.data:
+        trace.showlegend = bool(trace.name) and trace.name not in named
+        named.add(trace.name)
+    return figure
+
+
+def lines() -> Iterator[tuple[str, str]]:
+    """Colours and dashes for any number of curves."""
+    colours = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY)
+    dashes = ("solid", "dash", "dot", "dashdot", "longdash")
+    return zip(itertools.cycle(colours), itertools.cycle(dashes))
+
+
+def star(x: float, y: float) -> go.Scatter:
+    """The mark of the best weights."""
+    return go.Scatter(
+        x=[x],
+        y=[y],
+        mode="markers",
+        marker={"symbol": "star", "size": 17, "color": "white"},
+        marker_line={"width": 1.6, "color": INK},
+        name="best weights",
+        legendgroup="best weights",
+        hoverinfo="skip",  # keep the hover text of what is under the star
+        cliponaxis=False,
+    )
+
+
+def thinned(items: Sequence[T], most: int) -> list[T]:
+    """At most so many items, evenly spread, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
 
 
 def log_axis(values: Iterable[float]) -> dict[str, Any]:

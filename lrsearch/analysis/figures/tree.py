@@ -1,6 +1,5 @@
-"""The search tree: every branch drawn from its parent, with the rate against the epoch."""
+"""The search tree: every branch drawn from its parent, with one dimension against the epoch."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,11 @@ import plotly.graph_objects as go
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
+from lrsearch.analysis.figures.scales import Scale
 from lrsearch.analysis.figures.style import STYLES, WINNING
+from lrsearch.core.errors import InputError, did_you_mean
+from lrsearch.core.records import Branch, Outcome
+from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
 _CROWDED = 150
@@ -22,64 +25,91 @@ _MAX_RATIO = 1e3
 
 @dataclass(frozen=True)
 class Edge:
-    """A branch from epoch `start` to `end`. Its line has curved to its own rate by epoch `bend`."""
+    """A branch from epoch `start` to `end`. Its line has curved to its `height` by epoch `bend`."""
 
     branch: int
     state: str
     start: float
     bend: float
     end: float
-    parent_lr: float
-    lr: float
+    parent_height: float
+    height: float
+    is_log: bool
     details: str
 
     def height_at(self, epoch: float) -> float:
-        """The rate at which the line is drawn: an S-curve from the parent's rate to its own."""
+        """Where the line is drawn: on an S-curve from the parent's height to its own."""
         share = (epoch - self.start) / (self.bend - self.start) if epoch < self.bend else 1.0
         eased = share * share * (3 - 2 * share)
-        return self.parent_lr ** (1 - eased) * self.lr**eased
+        if self.is_log:
+            return self.parent_height ** (1 - eased) * self.height**eased
+        return self.parent_height * (1 - eased) + self.height * eased
 
 
 @dataclass(frozen=True)
 class Tree:
-    """`best` is the branch and the epoch of the best weights, or None if those are a probe's."""
+    """`best` is the branch and the epoch of the best weights, unless no training round has them."""
 
     probes: list[Edge]
     edges: list[Edge]
     best: tuple[int, float] | None
+    scale: Scale
 
 
-def compute(run: StoredRun) -> Tree:
+def compute(run: StoredRun, dimension: str = "lr") -> Tree:
+    if dimension not in (known := winners.dimensions(run)):
+        hint = did_you_mean(dimension, known)
+        raise InputError(printable(f"The run did not search {dimension!r}{hint}"))
     per_epoch, bracket = run.info.clock.steps_per_epoch, winners.bracket(run)
-    lineage = set(winners.lineage_ids(run))
-    rates: dict[int | None, float] = {}
+    lineage, scale = (
+        set(winners.lineage_ids(run)),
+        Scale.of(dimension, winners.tried(run, dimension)),
+    )
+    heights: dict[int | None, float] = {}
     tree: dict[str, list[Edge]] = {"probe": [], "train": []}
     for round in run.rounds:
         start, bend = round.start, round.start + 0.3 * (round.end - round.start)
         for outcome in round.outcomes:
             branch = outcome.branch
-            rates[branch.id] = branch.lr
+            heights[branch.id] = height = scale.place(branch.values.get(dimension))
             end = start + outcome.steps if outcome.steps else bend
-            leads = branch.id in lineage or (round is bracket and outcome.state == "won")
+            leads = branch.id in lineage or (round is bracket and _leads(run, outcome))
             edge = Edge(
                 branch=branch.id,
                 state=WINNING if leads else outcome.state,
                 start=start / per_epoch,
                 bend=min(bend, end) / per_epoch,
                 end=end / per_epoch,
-                parent_lr=rates.get(branch.parent, branch.lr / branch.gamma),
-                lr=branch.lr,
+                parent_height=heights.get(branch.parent, _root(branch, dimension, height)),
+                height=height,
+                is_log=scale.is_log,
                 details=style.details(round, outcome),
             )
             tree[round.phase].append(edge)
     ref = run.marks.get("best")
     is_drawn = ref and run.rounds[ref.round - 1].phase == "train"
     best = (ref.branch, ref.step / per_epoch) if ref and is_drawn else None
-    return Tree(tree["probe"], tree["train"], best)
+    return Tree(tree["probe"], tree["train"], best, scale)
 
 
-def draw(run: StoredRun) -> go.Figure:
-    tree, figure = _clamp_rates(compute(run)), go.Figure()
+def _leads(run: StoredRun, probe: Outcome) -> bool:
+    """Whether this is the best probe, and training has not gone on with another variant."""
+    variants = [run.info.variant_of(outcome.branch.values) for _, outcome in winners.lineage(run)]
+    return probe.state == "won" and variants[-1:] in (
+        [],
+        [run.info.variant_of(probe.branch.values)],
+    )
+
+
+def _root(branch: Branch, dimension: str, height: float) -> float:
+    """Where a branch with no parent starts. Only for the rate is that recorded, by its gamma."""
+    return height / branch.gamma if dimension == "lr" else height
+
+
+def draw(run: StoredRun, dimension: str = "lr") -> go.Figure:
+    tree, figure = compute(run, dimension), go.Figure()
+    if dimension == "lr":
+        tree = _clamp_rates(tree)
     is_crowded = len(tree.edges) > _CROWDED
     for state in STYLES:
         if edges := [edge for edge in tree.edges if edge.state == state]:
@@ -90,31 +120,29 @@ def draw(run: StoredRun) -> go.Figure:
             figure.add_trace(ends.update(x=[0] * len(probes), xaxis="x2", showlegend=not edges))
     if tree.best:
         branch, epoch = tree.best
-        figure.add_scatter(
-            x=[epoch],
-            y=[edge.height_at(epoch) for edge in tree.edges if edge.branch == branch],
-            mode="markers",
-            marker={"symbol": "star", "size": 17, "color": "white"},
-            marker_line={"width": 1.6, "color": style.INK},
-            name="best weights",
-            hoverinfo="skip",  # keep the hover text of the branch under the star
-            cliponaxis=False,
-        )
-    return style.themed(figure.update_layout(_axes(tree, run.clock.epochs), showlegend=True), 460)
+        [edge] = (edge for edge in tree.edges if edge.branch == branch)
+        figure.add_trace(style.star(epoch, edge.height_at(epoch)))
+    title = "searched rate" if dimension == "lr" else style.label(dimension)
+    figure.update_layout(_axes(tree, run.clock.epochs), yaxis_title=title, showlegend=True)
+    return style.themed(figure, 460)
 
 
 def _clamp_rates(tree: Tree) -> Tree:
     edges = [*tree.probes, *tree.edges]
-    leading = [edge.lr for edge in edges if edge.state == WINNING] or [edge.lr for edge in edges]
+    leading = [edge.height for edge in edges if edge.state == WINNING] or [
+        edge.height for edge in edges
+    ]
     low, high = min(leading) / _MAX_RATIO, max(leading) * _MAX_RATIO
 
     def clamped(edge: Edge) -> Edge:
-        if low <= edge.lr <= high:
+        if low <= edge.height <= high:
             return edge
         details = f"{edge.details}<br>(its true rate is off the scale)"
-        return replace(edge, lr=min(max(edge.lr, low), high), details=details)
+        return replace(edge, height=min(max(edge.height, low), high), details=details)
 
-    return replace(tree, probes=[*map(clamped, tree.probes)], edges=[*map(clamped, tree.edges)])
+    probes, edges = [*map(clamped, tree.probes)], [*map(clamped, tree.edges)]
+    rates = [rate for edge in (*probes, *edges) for rate in (edge.height, edge.parent_height)]
+    return Tree(probes, edges, tree.best, Scale.of("lr", rates))
 
 
 def _lines(edges: Sequence[Edge], state: str, is_crowded: bool) -> go.Scatter:
@@ -137,14 +165,14 @@ def _path(edge: Edge, pieces: int) -> list[tuple[float, float]]:
 
 
 def _end_markers(edges: list[Edge], state: str, among: list[Edge], is_crowded: bool) -> go.Scatter:
-    # Siblings with the same rate end at the same spot, so its hover text lists them all.
+    # Siblings with the same value end at the same spot, so its hover text lists them all.
     at: dict[tuple[float, float], list[str]] = defaultdict(list)
     for edge in among:
-        at[edge.end, edge.lr].append(edge.details)
+        at[edge.end, edge.height].append(edge.details)
     is_faded = is_crowded and state in ("lost", "pruned", "skipped")
     return go.Scatter(
         x=np.array([edge.end for edge in edges]),
-        y=np.array([edge.lr for edge in edges]),
+        y=np.array([edge.height for edge in edges]),
         mode="markers",
         marker={"color": STYLES[state].colour, "symbol": STYLES[state].symbol},
         marker_size=(3 if len(among) > 10 * _CROWDED else 4.5) if is_crowded else 10,
@@ -152,7 +180,7 @@ def _end_markers(edges: list[Edge], state: str, among: list[Edge], is_crowded: b
         name=state,
         legendgroup=state,
         legendrank=1 if state == WINNING else 2,
-        hovertext=[_hover_text(edge.details, at[edge.end, edge.lr]) for edge in edges],
+        hovertext=[_hover_text(edge.details, at[edge.end, edge.height]) for edge in edges],
         hoverinfo="text",
     )
 
@@ -163,15 +191,11 @@ def _hover_text(own: str, sharing: Sequence[str]) -> str:
 
 
 def _axes(tree: Tree, epochs: int) -> dict[str, Any]:
-    rates = [rate for edge in (*tree.probes, *tree.edges) for rate in (edge.lr, edge.parent_lr)]
-    bottom, top = math.log10(min(rates)), math.log10(max(rates))
-    room = max(0.15, 0.05 * (top - bottom))
     axes: dict[str, Any] = {
         "legend": {"itemsizing": "constant", "traceorder": "normal"},
         "xaxis": {"title": "epoch", "range": [0, epochs * 1.015], "showgrid": False},
-        "yaxis": {"title": "searched rate", "range": [bottom - room, top + room]},
+        "yaxis": tree.scale.axis(),
     }
-    axes["yaxis"] |= style.log_axis(rates)
     if tree.probes:  # probes have no children, so they get their own strip left of the epochs
         axes["xaxis"]["domain"] = [0.075, 1]
         axes["yaxis"]["anchor"] = "x2"

@@ -12,11 +12,15 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from lrsearch.analysis import rows, tables, winners
+from lrsearch.analysis.best import SHAPED, is_rate_shaped
+from lrsearch.analysis.best_study import best_study
+from lrsearch.analysis.effects import measure_effects
 from lrsearch.analysis.verdict import verdict
 from lrsearch.config import yaml
 from lrsearch.core.version import __version__
 from lrsearch.core.words import brief, counted, printable, shares
 from lrsearch.store.reader import StoredRun
+from lrsearch.store.verification import Verification
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -25,10 +29,8 @@ Summary = Mapping[str, Any]
 Section = dict[str, Any]
 
 _MAX_CURVES = 12
-_ROUND_COLUMNS = (
-    *("round", "phase", "end_epoch", "branches", "winner", "lr", "score", "margin", "noise"),
-    "reason",
-)
+_MAX_TREE_BRANCHES = 20_000
+"""Over all the trees of one run. A large search gets trees for fewer of its dimensions."""
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     autoescape=True,
@@ -36,11 +38,11 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"brief": brief, "printable": printable}
+_TEMPLATES.filters |= {"brief": brief, "printable": printable, "as_shown": rows.as_shown}
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
-def report_page(summary: Summary, runs: Sequence[StoredRun]) -> str:
+def report_page(summary: Summary, runs: Sequence[StoredRun], verified: Verification | None) -> str:
     """The report of a run, or of its folds. Folds share their study and their environment."""
     is_folded = "folds" in summary
     named = {f"fold {n}" if is_folded else "": run for n, run in enumerate(runs, start=1)}
@@ -49,24 +51,27 @@ def report_page(summary: Summary, runs: Sequence[StoredRun]) -> str:
         winners.require_a_round(runs[0])
     csvs = {
         table.__name__: tables.stacked(map(table, runs)) if is_folded else table(runs[0])
-        for table in (tables.rounds, tables.lineage, tables.branches, tables.history)
+        for table in (
+            tables.rounds,
+            tables.lineage,
+            tables.branches,
+            tables.effects,
+            tables.history,
+        )
     }
     return _page(
         "report.html",
-        **_opening(summary, runs),
+        **_opening(summary, runs, verified),
         sections=list(_sections(drawn, is_folded)),
-        rounds={
-            name: [{key: row[key] for key in _ROUND_COLUMNS} for row in rows.round_rows(run)]
-            for name, run in drawn.items()
-        },
+        rounds={name: rows.round_overview(run) for name, run in drawn.items()},
         downloads={name: _base64(tables.as_csv(table)) for name, table in csvs.items()},
         study="\n".join(map(printable, yaml.dump(_task_first(runs[0].study)).splitlines())),
         environment=_environment(runs[0]),
     )
 
 
-def result_card(summary: Summary, runs: Sequence[StoredRun]) -> str:
-    return _fragment("card.html", **_opening(summary, runs))
+def result_card(summary: Summary, runs: Sequence[StoredRun], verified: Verification | None) -> str:
+    return _fragment("card.html", **_opening(summary, runs, verified))
 
 
 def comparison_page(summary: Summary, figure: Figure) -> str:
@@ -77,71 +82,113 @@ def comparison_card(summary: Summary) -> str:
     return _fragment("comparison-card.html", summary=summary)
 
 
-def _opening(summary: Summary, runs: Sequence[StoredRun]) -> dict[str, Any]:
+def _opening(
+    summary: Summary, runs: Sequence[StoredRun], verified: Verification | None
+) -> dict[str, Any]:
     folds = summary.get("folds", ())
     time = {"What took time": shares(summary["time_split"])} if summary["time_split"] else {}
     return {
         "summary": summary,
-        "tiles": list(_tiles(summary)),
+        "tiles": list(_tiles(summary, winners.is_validated(runs[0]))),
+        "values": list(_value_tiles(summary, is_rate_shaped(runs[0]))),
+        "best_study": best_study(runs[0]),
+        "verified": verified,
+        "is_validated": winners.is_validated(runs[0]),
         "verdict": ({} if folds else verdict(runs[0])) | time,
         "folds": rows.fold_rows(folds),
     }
 
 
-def _tiles(summary: Summary) -> Iterator[tuple[str, str, str]]:
+def _tiles(summary: Summary, is_validated: bool) -> Iterator[tuple[str, str, str]]:
     """The headline numbers, each as (label, value, remark)."""
     monitor, folds = summary["monitor"], summary.get("folds")
     if summary["best_value"] is not None:
         where = f"at epoch {summary['best_epoch']} of {summary['epochs']}"
         if folds:
             where = f"± {brief(summary['best_value_std'], 2)} over {counted(len(folds), 'fold')}"
-        yield f"best {monitor}", brief(summary["best_value"]), where
+        yield f"{'best' if is_validated else 'last'} {monitor}", brief(summary["best_value"]), where
     scores = summary["best_scores"] or {}
     others = [name for name in scores if name.startswith("valid_") and name != monitor]
     for name in others[:1]:
         yield name, brief(scores[name]), "of the same weights"
     for name, value in list((summary["test"] or {}).items())[:2]:
         yield name, brief(value), "of the same weights"
-    if last := summary.get("last_values"):
-        yield "last rate", brief(last["lr"], 3), f"from {brief(summary['start_values']['lr'], 3)}"
     branches, seconds = counted(summary["branches"], "branch"), summary["seconds"]
     duration = f"{seconds:.1f} s" if seconds < 60 else timedelta(seconds=round(seconds))
     yield "cost", f"{summary['cost_runs']:.2f} runs", f"{branches} in {duration}"
 
 
+def _value_tiles(summary: Summary, is_shaped: bool) -> Iterator[tuple[str, str, str]]:
+    """What the returned weights trained with, in the same form."""
+    for name, value in summary["best_params"].items():
+        remark = "throughout"
+        if path := summary["best_params_path"].get(name):
+            remark = (
+                f"from epoch {path[-1]['start_epoch']:.4g}; {brief(path[0]['value'], 3)} at first"
+            )
+        yield f"lr, {SHAPED}" if name == "lr" and is_shaped else name, brief(value, 3), remark
+
+
 def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Section]:
     # Imported here, so that a notebook can show a result without waiting for Plotly.
-    from lrsearch.analysis.figures import comparison, cost, curves, schedules, sensitivity, tree
+    from lrsearch.analysis.figures import (
+        comparison,
+        cost,
+        curves,
+        effects,
+        schedules,
+        sensitivity,
+        tree,
+        variants,
+    )
 
     if is_folded:
         yield _comparison("Folds", comparison.draw(runs))
     trained = {name: run for name, run in runs.items() if winners.lineage(run)}
     yield _section(
         "The search tree",
-        "Each branch continues from its parent with a new rate, and the next round forks from the "
+        "Each branch continues from its parent with new values, and the next round forks from the "
         "winner. Hover over a branch's end for its details; drag to zoom.",
-        {name: tree.draw(run) for name, run in runs.items()},
+        {
+            _joined(name, dimension): tree.draw(run, dimension)
+            for name, run in runs.items()
+            for dimension in _tree_dimensions(run)
+        },
+    )
+    yield _section(
+        "What mattered",
+        "Siblings differ only in their values, so the gaps between them measure each move. Below "
+        "the ranking, a line is one round: the change from the hollow point's value, with bars of "
+        "twice the noise. That is the noise of the validation data, not of another seed.",
+        {name: effects.draw(run) for name, run in runs.items() if measure_effects(run)},
+    )
+    yield _section(
+        "The variants",
+        "Each variant of the task along its best branch, as far as the search let it run.",
+        {name: variants.draw(run) for name, run in runs.items() if len(variants.compute(run)) > 1},
     )
     yield _section(
         "Learning curves",
         "The winning lineage over the siblings that it beat. Where both raw and averaged weights "
         "were validated, a point shows the better.",
         {
-            ", ".join(filter(None, [name, column])): curves.draw(run, column)
+            _joined(name, column): curves.draw(run, column)
             for name, run in trained.items()
             for column in curves.columns(run)[:_MAX_CURVES]
         },
     )
     yield _section(
         "The schedule",
-        "What the winning lineage trained with. lrsearch replay trains it again without searching.",
+        "Each value along the winning lineage, which was trained to the end. The star marks the "
+        "best weights, which are the ones returned.",
         {name: schedules.draw(run) for name, run in trained.items()},
     )
     yield _section(
         "Sensitivity to the rate",
         "A flat line means that the rate mattered little. Pruned branches were scored earlier and "
         "on less data, so they are not joined to the rest; those that diverged have no score, and "
-        "sit at the top. At most twelve rounds are shown.",
+        "sit at the top. Branches at one rate differ in another value. "
+        "At most twelve rounds are shown.",
         {name: sensitivity.draw(run) for name, run in runs.items() if sensitivity.compute(run)},
     )
     yield _section(
@@ -149,6 +196,15 @@ def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Sectio
         "The winning lineage is what a plain run would have cost. The rest is the search's price.",
         {name: cost.draw(run) for name, run in runs.items()},
     )
+
+
+def _tree_dimensions(run: StoredRun) -> list[str]:
+    branches = sum(len(round.outcomes) for round in run.rounds)
+    return winners.dimensions(run)[: max(1, _MAX_TREE_BRANCHES // branches)]
+
+
+def _joined(*names: str) -> str:
+    return ", ".join(filter(None, names))
 
 
 def _comparison(title: str, figure: Figure) -> Section:
