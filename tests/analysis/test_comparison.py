@@ -1,17 +1,19 @@
+import shutil
+
 import pytest
 
 import lrsearch
 from lrsearch.analysis.figures.comparison import best_so_far
-from tests.analysis.simulated import HOSTILE, cut_short, folded, simulate
+from tests.analysis.simulated import HOSTILE, cut_short, simulate
 from tests.tiny import command
 
 
-@pytest.mark.parametrize("monitor", ["valid_loss", "valid_accuracy"])
-def test_the_best_so_far_only_improves_and_ends_at_the_summary(monitor):
-    result = simulate(monitor=monitor, noise=0.1)
+@pytest.mark.parametrize("name", ["spaced", "by accuracy"])
+def test_the_best_so_far_only_improves_and_ends_at_the_summary(runs, name):
+    result = runs(name)
     costs, values = zip(*best_so_far(result._stored), strict=True)
     assert list(costs) == sorted(costs)
-    assert list(values) == sorted(values, reverse=monitor == "valid_loss")
+    assert list(values) == sorted(values, reverse=result.summary["direction"] == "min")
     assert (costs[-1], values[-1]) == (result.summary["cost_epochs"], result.summary["best_value"])
 
 
@@ -38,9 +40,9 @@ def test_labels_are_given_or_else_kept_apart():
     assert "<img" not in named._repr_html_()
 
 
-def test_each_fold_is_a_run():
-    table = lrsearch.compare(folded(count=2, epochs=2)).table
-    assert table.run.tolist() == ["folds/fold-1", "folds/fold-2"]
+def test_each_fold_is_a_run(runs):
+    shutil.copytree(runs("folds").folder, "folds")
+    assert lrsearch.compare("folds").table.run.tolist() == ["folds/fold-1", "folds/fold-2"]
 
 
 def test_a_run_with_no_score_yet_is_listed_and_is_not_the_best():
@@ -50,6 +52,18 @@ def test_a_run_with_no_score_yet_is_listed_and_is_not_the_best():
     assert "interrupted" in comparison.report("both.html").read_text(encoding="utf-8")
 
 
+def test_a_replay_on_all_the_data_is_listed_and_claims_no_validation_score(runs):
+    final = lrsearch.replay(runs("default"), all_data=True, output="final", quiet=True)
+    comparison = lrsearch.compare({"final": final, "search": runs("default")})
+    assert (comparison.summary["monitor"], comparison.summary["best"]) == ("valid_loss", "search")
+    assert comparison.table.best_value.isna().tolist() == [True, False]
+    assert comparison.table.test_loss.notna().all()
+    assert comparison.plot().layout.yaxis.title.text == "best valid_loss so far"
+    report = final.report().read_text("utf-8").partition("The search tree")[0]
+    for text in (command("show", "final").out, final._repr_html_(), report):
+        assert "no validation score" in text and "valid_loss" not in text
+
+
 def test_what_cannot_be_compared_is_refused():
     with pytest.raises(lrsearch.InputError, match=r"monitors valid_loss .* valid_accuracy"):
         lrsearch.compare(simulate("a"), simulate("b", monitor="valid_accuracy"))
@@ -57,9 +71,8 @@ def test_what_cannot_be_compared_is_refused():
         lrsearch.compare()
 
 
-def test_the_test_scores_of_a_real_run_keep_their_names_everywhere():
-    study = {"epochs": 1, "data": {"name": "digits", "test": 0.1, "limit": 200}, "model": "mlp"}
-    result = lrsearch.run(study | {"folds": 2, "search": "fixed"}, output="real", quiet=True)
+def test_the_test_scores_of_a_real_run_keep_their_names_everywhere(runs):
+    result = lrsearch.load(shutil.copytree(runs("folds").folder, "real"))
     expected = [lrsearch.test(fold)["test_loss"] for fold in result.folds]
     comparison = lrsearch.compare(result)
     for table in (comparison.table, result.fold_scores):

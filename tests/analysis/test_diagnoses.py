@@ -1,11 +1,14 @@
 import json
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+import lrsearch
+from tests.analysis import real
 from tests.analysis.simulated import folded, simulate, write
-from tests.tiny import make_task, search
+from tests.tiny import command, make_task, search
 
 DECAY = {"weight_decay": {"gammas": [0.5, 1, 2]}}
 
@@ -97,6 +100,20 @@ def test_another_dimension_at_its_edge_names_its_own_gammas():
     result = write(Path("doubling"), run.manifest, [doubling(round) for round in run.rounds])
     settings = [d["setting"] for d in result.summary["diagnoses"]]
     assert "search.space.weight_decay.gammas" in settings
+
+
+def test_a_run_that_was_still_improving_is_extended_by_the_command_that_it_prints():
+    study = real.SMALL | {"optimizer": {"lr": 1e-3}, "search": {"strategy": "greedy", "gammas": 1}}
+    result = lrsearch.run(study, output="my run", quiet=True)
+    lines = command("show", "my run").out.splitlines()
+    [words] = (shlex.split(line) for line in lines if line.startswith("    lrsearch extend"))
+    assert command(*words[1:], "--quiet").code == 0
+    longer = lrsearch.load("my run-8-epochs")
+    assert longer.summary["best_value"] < result.summary["best_value"]
+    assert (
+        "lrsearch.extend("
+        in found(search(make_task(lr=0.01), strategy="fixed", epochs=2))["improving"]["advice"]
+    )
 
 
 def test_folds_share_what_most_of_them_have():

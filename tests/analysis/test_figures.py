@@ -1,3 +1,4 @@
+import bisect
 import html
 import json
 
@@ -6,34 +7,58 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lrsearch
-from lrsearch.analysis.figures import cost, curves, schedules, sensitivity, style, tree
+from lrsearch.analysis.figures import cost, curves, schedules, sensitivity, style, tree, variants
 from lrsearch.core.words import printable
-from tests.analysis.simulated import cut_short, hostile, simulate
+from tests.analysis import real
+from tests.analysis.simulated import HOSTILE, cut_short, hostile, simulate
+from tests.tiny import make_task, valid_loss
 
-FIGURES = ("tree", "curves", "schedule", "sensitivity", "cost")
+FIGURES = ("tree", "curves", "schedule", "sensitivity", "cost", "effects")
 
 
 @pytest.fixture(scope="module")
-def result(tmp_path_factory):
+def result(runs):
     """It has probes, and branches that won, lost, were pruned and diverged."""
-    return simulate(tmp_path_factory.mktemp("run"), gammas=[0.1, 0.5, 1, 2, 1e9], budget=4)
+    return runs("every state")
 
 
-def test_each_branch_of_the_tree_starts_where_its_parent_ended(result):
-    data = tree.compute(result._stored)
+@pytest.mark.parametrize(
+    ("name", "dimension"),
+    [("every state", "lr"), ("spaced", "model.dropout"), ("release", "momentum")],
+)
+def test_each_branch_of_the_tree_starts_where_its_parent_ended(runs, name, dimension):
+    result = runs(name)
+    data = tree.compute(result._stored, dimension)
     edges = {edge.branch: edge for edge in data.edges}
     assert len(edges) + len(data.probes) == len(result.branches)
-    for row in result.branches.dropna(subset="parent").itertuples():
+    for _, row in result.branches.dropna(subset="parent").iterrows():
         edge, parent = edges[row.branch], edges[row.parent]
-        assert (edge.start, edge.height_at(edge.start)) == (parent.end, parent.lr)
-        assert (edge.end, edge.height_at(edge.end)) == (row.end_epoch, row.lr)
+        assert (edge.start, edge.height_at(edge.start)) == (parent.end, parent.height)
+        assert (edge.end, edge.height_at(edge.end)) == (row.end_epoch, row[dimension])
     assert [t.branch for t in data.edges if t.state == style.WINNING] == list(result.lineage.branch)
     assert data.best[0] == result.summary["best_branch"]
 
 
+@pytest.mark.parametrize(
+    ("name", "dimension"), [("spaced", "betas"), ("optimizers", "optimizer.name")]
+)
+def test_words_and_lists_each_get_a_row_of_the_tree(runs, name, dimension):
+    result = runs(name)
+    axis, values = result.plot.tree(dimension).layout.yaxis, result.branches[dimension]
+    rows = dict(zip(axis.tickvals, axis.ticktext, strict=True))
+    edges = tree.compute(result._stored, dimension).edges
+    assert [rows[edge.height] for edge in edges] == [str(values[edge.branch]) for edge in edges]
+    assert axis.title.text == dimension and len(rows) > 1
+
+
+def test_a_dimension_that_was_not_searched_is_explained(runs):
+    with pytest.raises(lrsearch.InputError, match="did you mean 'weight_decay'"):
+        runs("spaced").plot.tree("weightdecay")
+
+
 def test_the_first_fork_fans_out_from_its_branch_of_gamma_one(result):
     first = result.branches.query("round == 2")
-    roots = [edge.parent_lr for edge in tree.compute(result._stored).edges if edge.start == 0]
+    roots = [edge.parent_height for edge in tree.compute(result._stored).edges if edge.start == 0]
     assert roots == pytest.approx([first.query("gamma == 1").lr.item()] * len(first))
 
 
@@ -51,7 +76,7 @@ def test_a_rate_far_out_is_in_view_and_its_details_are_true(result):
     figure = result.plot.tree()
     tips = next(t for t in figure.data if t.name == "diverged" and t.xaxis != "x2")
     assert max(tips.y) < 10 ** figure.layout.yaxis.range[1] < 1e4
-    assert "gamma 1e+09" in tips.hovertext[0]
+    assert "gamma 1e+30" in tips.hovertext[0]
 
 
 def test_the_winning_lineage_may_pass_through_a_branch_that_lost():
@@ -65,7 +90,7 @@ def test_the_winning_lineage_may_pass_through_a_branch_that_lost():
 def test_the_winners_curve_is_the_historys(result, column):
     data = curves.compute(result._stored, column)
     rows = result.history.query("lineage").dropna(subset=column)
-    assert data.winner == list(zip(rows.step / 20, rows[column], strict=True))
+    assert data.winner == list(zip(rows.step / 12, rows[column], strict=True))
     assert data.siblings and not data.siblings.keys() & set(rows.branch)
 
 
@@ -77,20 +102,67 @@ def test_a_metric_goes_by_its_short_name_and_a_wrong_one_is_explained(result):
 
 def test_the_drawn_rate_is_the_schedules(result):
     rates = schedules.compute(result._stored).optimizer_lr
-    assert [rate for _, rate in rates] == [result.schedule.lr_at(step) for step in range(320)]
+    assert [rate for _, rate in rates] == [result.schedule.lr_at(step) for step in range(96)]
 
 
-def test_every_dimension_has_a_panel_that_suits_its_values():
-    space = {"decay": {"low": 0, "high": 1}, "betas": [[0.9, 0.99], [0.8, 0.9]], "mode": ["a", "b"]}
-    axes = simulate(epochs=4, strategy="greedy", space=space).plot.schedule().select_yaxes()
-    kinds = {axis.title.text: axis.type for axis in axes}
-    assert kinds.keys() == {"lr", *space}
-    assert (kinds["decay"], kinds["betas"], kinds["mode"]) == ("linear", "category", "category")
+def test_every_dimension_has_a_panel_that_suits_its_values(runs):
+    axes = {axis.title.text: axis for axis in runs("spaced").plot.schedule().select_yaxes()}
+    assert axes.keys() == {"lr", *real.SPACE}
+    assert (axes["model.dropout"].type, axes["weight_decay"].type) == ("linear", "log")
+    assert axes["betas"].ticktext == ("[0.9, 0.999]", "[0.8, 0.9]")
+    words = {axis.title.text: axis for axis in runs("optimizers").plot.schedule().select_yaxes()}
+    assert set(words["optimizer.name"].ticktext) == {"muon", "adamw", "sgd"}
+
+
+@pytest.mark.parametrize("name", ["factorial", "release"])
+def test_the_schedule_follows_the_lineage_and_marks_the_best_weights(runs, name):
+    result = runs(name)
+    traces = result.plot.schedule().data
+    stars = [trace.y[0] for trace in traces if trace.name == "best weights"]
+    assert stars == list(result.best_params.values())
+    lines = [trace for trace in traces if trace.name == style.WINNING]
+    for dimension, line in zip(result.best_params, lines, strict=True):
+        for _, row in result.lineage.iterrows():
+            assert line.y[bisect.bisect_right(line.x, row.start_epoch) - 1] == row[dimension]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("widths", "task.width"), ("optimizers", "optimizer.name")]
+)
+def test_each_variant_has_a_curve_of_its_own_scores(runs, name, key):
+    result = runs(name)
+    history = result.history.query("phase == 'train'")
+    found, per_epoch = variants.compute(result._stored), result._stored.clock.steps_per_epoch
+    assert {variant.values[key] for variant in found} == set(history[key])
+    assert found[0].is_winning and found[0].values[key] == result.lineage[key].iloc[-1]
+    for variant in found:
+        own = history[history[key] == variant.values[key]]
+        assert variant.line[-1][0] == own.step.max() / per_epoch
+        rows = set(zip(own.step / per_epoch, own.valid_loss, strict=True))
+        shared = [point for point in variant.line if point[0] in dict(rows)]
+        assert shared and set(shared) <= rows
+    assert [trace.name.startswith(key) for trace in result.plot.variants().data] == [True] * len(
+        found
+    )
+
+
+def test_a_run_without_variants_says_so(result):
+    with pytest.raises(lrsearch.InputError, match="several variants"):
+        result.plot.variants()
+
+
+def test_the_effects_figure_draws_the_table_with_twice_its_noise(runs):
+    result = runs("spaced")
+    figure, table = result.plot.effects(), result.effects
+    assert set(figure.layout.yaxis.ticktext) == {"lr", *real.SPACE}
+    lines = [trace for trace in figure.data if (trace.name or "").startswith("round")]
+    drawn = {pair for t in lines for pair in zip(t.y, t.error_y.array, strict=True)}
+    assert drawn == {(0, 0), *zip(table.effect, 2 * table.noise, strict=True)}
 
 
 def test_sensitivity_has_the_bracket_and_each_fork(result):
     bracket, *forks = sensitivity.compute(result._stored)
-    assert bracket.untrained == pytest.approx(2.3, abs=0.01)
+    assert bracket.untrained == pytest.approx(valid_loss((task := make_task()).model, task))
     assert [panel.round.index for panel in forks] == [3, 4, 5]
     for panel in forks:
         rows = result.branches.query(f"round == {panel.round.index} and state in ['won', 'lost']")
@@ -123,11 +195,16 @@ def test_what_pruning_saved_is_what_it_costs_to_go_without():
     assert data.saved == {"pruned": saved} and saved > 0
 
 
-@pytest.mark.parametrize("decided", [1, 2])
-def test_a_run_in_mid_round_is_drawn(result, decided):
-    plot = cut_short(result, decided).plot
+def test_a_run_in_mid_round_is_drawn(runs):
+    plot = runs("release").plot
     assert "running" in [trace.name for trace in plot.tree().data]
     assert all(getattr(plot, name)().layout.height for name in FIGURES)
+
+
+def test_a_run_in_its_first_round_of_training_is_drawn(result):
+    plot = cut_short(result, decided=1).plot
+    assert "running" in [trace.name for trace in plot.tree().data]
+    assert all(getattr(plot, name)().layout.height for name in FIGURES if name != "effects")
 
 
 def test_a_run_with_no_finished_round_says_so(result):
@@ -136,8 +213,10 @@ def test_a_run_with_no_finished_round_says_so(result):
 
 
 @pytest.mark.parametrize("name", FIGURES)
-def test_names_are_never_markup_in_a_figure(name):
-    text = json.dumps(json.loads(getattr(hostile().plot, name)().to_json()))
+def test_names_are_never_markup_in_a_figure(runs, name):
+    figures = [getattr(each.plot, name)() for each in (hostile(), runs("hostile"))]
+    figures += [runs("hostile").plot.tree(HOSTILE)] if name == "tree" else []
+    text = json.dumps([json.loads(figure.to_json()) for figure in figures])
     assert not [bit for bit in ("<img", "<a ", "</script", "$x$", "\\u001b") if bit in text]
 
 

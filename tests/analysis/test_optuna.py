@@ -2,13 +2,13 @@ import optuna
 import pytest
 from optuna.trial import TrialState
 
-from tests.analysis.simulated import cut_short, simulate
+from tests.analysis.simulated import simulate
 
 SPACE = {"decay": {"low": 0, "high": 1}, "betas": [[0.9, 0.99], [0.8, 0.9]]}
 
 
-def test_a_trial_stands_for_each_branch():
-    result = simulate(gammas=[0.1, 0.5, 1, 2, 1e9], budget=4)
+def test_a_trial_stands_for_each_branch(runs):
+    result = runs("every state")
     trials, branches = result.to_optuna().trials, result.branches
     assert [trial.number for trial in trials] == list(branches.branch)
     assert [trial.params["lr"] for trial in trials] == list(branches.lr)
@@ -22,13 +22,13 @@ def test_a_trial_stands_for_each_branch():
     assert trials[0].distributions["lr"].high == branches.lr.max()
 
 
-def test_the_best_trial_follows_the_monitor():
-    result = simulate(strategy="greedy", epochs=4, monitor="valid_accuracy")
+def test_the_best_trial_follows_the_monitor(runs):
+    result = runs("by accuracy")
     assert result.to_optuna().best_value == result.summary["best_value"]
 
 
-def test_an_open_round_has_no_trials():
-    result = cut_short(simulate(), decided=2)
+def test_an_open_round_has_no_trials(runs):
+    result = runs("release")
     assert len(result.to_optuna().trials) == result.rounds.branches[:2].sum()
 
 

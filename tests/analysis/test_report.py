@@ -1,4 +1,6 @@
 import base64
+import html
+import json
 import re
 import subprocess
 import sys
@@ -7,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import lrsearch
+from tests.analysis import real
 from tests.analysis.browser import chromium, visit
-from tests.analysis.simulated import cut_short, folded, hostile, simulate
-from tests.tiny import ROOT
+from tests.analysis.simulated import cut_short, hostile, simulate
+from tests.tiny import ROOT, command, search
 
 
 def body(path):
@@ -28,6 +31,34 @@ def test_the_verdict_comes_first_and_the_environment_last():
     assert places == sorted(places)
     download = re.search(r'download="rounds.csv" href="[^,]*,([^"]*)"', page)[1]
     assert base64.b64decode(download).decode() == result.to_csv("rounds")
+
+
+def figures(page, title):
+    section = page.partition(f"<h2>{title}</h2>")[2].partition("</section>")[0]
+    return json.loads(re.search(r'"application/json">(.*)</script>', section)[1])
+
+
+def test_the_report_of_a_real_run_shows_every_dimension(runs):
+    page = body(runs("spaced").report("spaced.html"))
+    titles = [tree["layout"]["yaxis"]["title"]["text"] for tree in figures(page, "The search tree")]
+    assert titles == ["searched rate", *real.SPACE]
+    [effects] = figures(page, "What mattered")
+    assert set(effects["layout"]["yaxis"]["ticktext"]) == {"lr", *real.SPACE}
+    assert runs("spaced").best_study in html.unescape(page)
+    assert "The variants" not in page
+    [variants] = figures(body(runs("widths").report("widths.html")), "The variants")
+    assert [line["name"] for line in variants["data"]] == ["task.width 16 (won)", "task.width 2"]
+
+
+def test_a_verification_joins_the_summary_the_report_and_show():
+    result = search(epochs=1)
+    assert result.summary["verification"] is None
+    assert "lrsearch verify" not in command("show", result.folder).out  # it needs the task again
+    verdict = lrsearch.verify(result, seeds=2, quiet=True).verdict
+    assert result.summary["verification"]["verdict"] == verdict
+    assert json.loads(command("show", result.folder, "--json").out) == result.summary
+    pages = [html.unescape(page) for page in (body(result.report()), result._repr_html_())]
+    assert all(verdict in text for text in (*pages, command("show", result.folder).out))
 
 
 def test_a_report_replaces_its_own_file_and_no_other():
@@ -62,22 +93,22 @@ def test_a_run_that_has_only_probed_is_reported_without_curves():
     assert "Sensitivity" in page and "Learning curves" not in page
 
 
-def test_the_notebook_card_is_small_and_holds_the_verdict():
+def test_the_notebook_card_is_small_and_holds_the_verdict(runs):
     card = simulate(overfit=0.03)._repr_html_()
     assert "best valid_loss" in card and "The model overfits" in card
     assert len(card) < 10_000 and "<script" not in card
-    assert "± " in folded(epochs=2)._repr_html_()
+    assert "± " in runs("folds")._repr_html_()
     assert "No round has finished" in cut_short(simulate(), decided=0)._repr_html_()
 
 
-def test_names_are_text_in_the_page_and_the_card():
-    result = hostile()
-    for page in (body(result.report()), result._repr_html_()):
+def test_names_are_text_in_the_page_and_the_card(runs):
+    made_up, trained = hostile(), runs("hostile")
+    for page in (body(made_up.report()), made_up._repr_html_(), trained._repr_html_()):
         assert "&lt;img" in page and "<img" not in page and "\x1b" not in page
 
 
-def test_looking_at_a_run_imports_no_torch():
-    folder = simulate(epochs=2).folder.resolve()
+def test_looking_at_a_run_imports_no_torch(runs):
+    folder = runs("default").folder
     script = """
 import sys, lrsearch
 from lrsearch.cli import app
@@ -106,9 +137,9 @@ def wait_for_figures(page, count):
 
 
 @pytest.mark.slow
-def test_a_browser_draws_every_figure_with_no_error_and_no_request(browser):
-    with visit(browser, folded(count=2).report().resolve().as_uri()) as seen:
-        wait_for_figures(seen.page, 6)
+def test_a_browser_draws_every_figure_with_no_error_and_no_request(browser, runs):
+    with visit(browser, runs("folds").report("folds.html").resolve().as_uri()) as seen:
+        wait_for_figures(seen.page, 7)
         curves = seen.page.locator("section", has_text="Learning curves")
         curves.locator("select").select_option("fold 2, valid_accuracy")
         assert curves.locator(".ytitle").text_content() == "valid_accuracy"
@@ -122,7 +153,7 @@ def test_a_browser_draws_every_figure_with_no_error_and_no_request(browser):
 @pytest.mark.slow
 def test_a_browser_shows_hostile_names_as_text_even_on_hover(browser):
     with visit(browser, hostile().report().resolve().as_uri()) as seen:
-        wait_for_figures(seen.page, 5)
+        wait_for_figures(seen.page, 6)
         tree = seen.page.locator(".plot").first
         tree.locator(".scatterlayer .point").first.hover(force=True)
         details = tree.locator(".hovertext").text_content()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import lrsearch
 from lrsearch.core.words import printable
-from tests.analysis.simulated import cut_short, folded, hostile, simulate, write
+from tests.analysis.simulated import hostile, simulate, write
 from tests.tiny import search
 
 
@@ -25,6 +25,15 @@ from tests.tiny import search
 def test_the_tables_agree_with_each_other(strategy, epochs, lr, beam):
     with tempfile.TemporaryDirectory() as folder:
         result = simulate(folder, strategy=strategy, epochs=epochs, lr=lr, beam=beam, noise=0.05)
+    assert_the_tables_agree(result, epochs)
+
+
+@pytest.mark.parametrize("name", ["default", "spaced", "optimizers", "widths", "every state"])
+def test_the_tables_of_a_real_run_agree_with_each_other(runs, name):
+    assert_the_tables_agree(runs(name), runs(name).summary["epochs_run"])
+
+
+def assert_the_tables_agree(result, epochs):
     branches, rounds, lineage = result.branches, result.rounds, result.lineage
     assert len(branches) == rounds.branches.sum() == result.summary["branches"]
     assert branches.cost_epochs.sum() == pytest.approx(result.summary["cost_epochs"])
@@ -49,11 +58,11 @@ def test_a_dimension_does_not_take_the_place_of_a_column():
     assert set(result.branches.gamma) == {0.5, 1, 2}
 
 
-def test_an_open_round_has_no_winner_and_is_not_in_the_lineage():
-    result = cut_short(simulate(), decided=2)
+def test_an_open_round_has_no_winner_and_is_not_in_the_lineage(runs):
+    result = runs("release")
     assert result.rounds.winner.isna().tolist() == [False, False, True]
     assert result.lineage["round"].tolist() == [2]
-    assert set(result.branches.query("round == 3").state) == {"running"}
+    assert set(result.branches.query("round == 3").state) == {"running", "pruned"}
 
 
 def test_before_any_round_the_tables_are_empty_but_have_their_columns():
@@ -63,17 +72,18 @@ def test_before_any_round_the_tables_are_empty_but_have_their_columns():
     assert result.to_csv("rounds").startswith("round,phase,")
 
 
-def test_folds_are_stacked_and_scored():
-    result = folded(epochs=4)
-    for table in (result.history, result.branches, result.rounds, result.lineage):
-        assert set(table.fold) == {1, 2, 3}
+def test_folds_are_stacked_and_scored(runs):
+    result = runs("folds")
+    for table in (result.history, result.branches, result.rounds, result.lineage, result.effects):
+        assert set(table.fold) == {1, 2}
     assert result.fold_scores.best_value.mean() == pytest.approx(result.summary["best_value"])
     assert result.folds[0].fold_scores.empty
 
 
-@pytest.mark.parametrize("table", ["history", "branches", "rounds", "lineage"])
-def test_no_cell_of_a_csv_is_a_formula(table):
-    cells = [cell for row in csv.reader(io.StringIO(hostile().to_csv(table))) for cell in row]
+@pytest.mark.parametrize("table", ["history", "branches", "rounds", "lineage", "effects"])
+def test_no_cell_of_a_csv_is_a_formula(runs, table):
+    text = runs("hostile").to_csv(table) + hostile().to_csv(table)
+    cells = [cell for row in csv.reader(io.StringIO(text)) for cell in row]
     assert any(cell.startswith("'=1+1") for cell in cells)
     assert not [cell for cell in cells if cell.startswith(("=", "@")) or "\x1b" in cell]
 

@@ -1,0 +1,148 @@
+import itertools
+import math
+import random
+import statistics
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn.linear_model import LinearRegression
+
+import lrsearch
+from lrsearch.analysis.effects import Sample, fit
+from tests.analysis.simulated import simulate
+from tests.tiny import greedy, make_task
+
+
+def fitted(samples, reference=None, noise=None):
+    found = fit(samples, [reference or {}], noise)
+    return {(move.dimension, move.value): (effect, error) for move, effect, error in found}
+
+
+def bowl(values):
+    return 3 * (values["a"] - 1) ** 2 + 0.5 * (values["b"] + 2) ** 2 + len(values["c"])
+
+
+@given(st.lists(st.floats(-100, 100), min_size=2, max_size=2), st.randoms())
+def test_the_effects_in_a_known_quadratic_whatever_the_parents_levels(levels, random):
+    grid = [
+        dict(zip("abc", values, strict=True))
+        for values in itertools.product([0, 1, 3], [-2, 0], [[8], [8, 8]])
+    ]
+    samples = [
+        Sample(parent, values, level + bowl(values))
+        for parent, level in enumerate(levels)
+        for values in random.sample(grid, 10)
+    ]
+    found = {(m.dimension, str(m.value)): e for m, e, _ in fit(samples, [grid[0]], None)}
+    assert found == pytest.approx(
+        {("a", "1"): -3, ("a", "3"): 9, ("b", "0"): 2, ("c", "[8, 8]"): 1}
+    )
+
+
+def test_moves_that_only_come_together_are_not_told_apart():
+    rows = [(0, 0, 0), (1, 1, 0), (0, 0, 1), (1, 1, 1)]
+    samples = [Sample(None, dict(zip("abc", row, strict=True)), sum(row)) for row in rows]
+    assert fitted(samples).keys() == {("c", 1)}
+
+
+def test_branches_of_different_parents_are_not_compared():
+    assert not fitted([Sample(parent, {"a": parent}, parent) for parent in range(3)])
+
+
+def test_drawn_numbers_get_the_line_and_error_of_a_regression():
+    draw = random.Random(0)
+    rates = [10 ** draw.uniform(-4, -1) for _ in range(9)]
+    scores = [0.2 * math.log(rate) + draw.gauss(0, 0.1) for rate in rates]
+    # One branch alone has the second value, so it says nothing of the line.
+    samples = [Sample(None, {"lr": r, "on": False}, s) for r, s in zip(rates, scores, strict=True)]
+    samples.append(Sample(None, {"lr": statistics.median(rates) * 1.1, "on": True}, 5.0))
+    line, span = stats.linregress(np.log(rates), scores), math.log(max(rates) / min(rates))
+    assert fitted(samples)["lr", max(rates)] == pytest.approx(
+        (line.slope * span, line.stderr * span)
+    )
+
+
+def test_the_noise_is_how_far_the_effect_moves_with_other_validation_data():
+    draw, found = random.Random(0), []
+    rows = [{"a": a, "b": b, "c": a ^ b} for a in (0, 1) for b in (0, 1)]
+    for _ in range(300):
+        hard = [draw.gauss(0, 5) for _ in range(12)]  # the same batches are hard for all siblings
+        losses = [tuple(h + row["a"] + draw.gauss(0, 0.3) for h in hard) for row in rows]
+        samples = [Sample(0, r, statistics.fmean(x), x) for r, x in zip(rows, losses, strict=True)]
+        found.append(fitted(samples)["a", 1])
+    effects, errors = zip(*found, strict=True)
+    assert statistics.fmean(effects) == pytest.approx(1, abs=0.02)
+    assert statistics.fmean(errors) == pytest.approx(statistics.stdev(effects), rel=0.15)
+
+
+def test_a_real_factorial_round_agrees_with_scikit_learn(runs):
+    result, names = runs("factorial"), ["lr.head", "weight_decay"]
+    number = result.rounds["round"][result.rounds.reason.str.startswith("tried")].iloc[0]
+    branches = result.branches.query(f"round == {number}")
+    moved = branches[names] != branches[names].iloc[0]
+    assert moved.sum().tolist() == [2, 2]
+    effects = result.effects.query(f"round == {number}").set_index("dimension").loc[names]
+    expected = LinearRegression().fit(moved, branches.score).coef_
+    assert effects.effect.tolist() == pytest.approx(expected)
+    assert (effects.noise > 0).all()
+
+
+def test_the_effect_and_noise_are_those_of_two_plain_runs():
+    result = greedy(epochs=1, gammas=[0.01, 0.1, 1], pruner="none")
+
+    def losses(rate):
+        model = lrsearch.search(task=make_task(rate), epochs=1, strategy="fixed", quiet=True).model
+        with torch.no_grad():
+            each = [(model(x), y) for x, y in make_task().valid_loader]
+        return [torch.nn.functional.cross_entropy(*pair, reduction="none") for pair in each]
+
+    row = result.effects.set_index("value").loc[0.0005]
+    gaps = [low - high for low, high in zip(losses(0.0005), losses(row.reference), strict=True)]
+    assert row.effect == pytest.approx(torch.cat(gaps).mean().item(), rel=1e-4)
+    assert row.noise == pytest.approx(stats.sem([gap.mean() for gap in gaps]), rel=1e-3)
+
+
+def test_pruned_moves_are_measured_where_they_were_pruned(runs):
+    result = runs("spaced")
+    branches = result.branches.query("round == 3")
+    assert "pruned" in set(branches.state)
+    effects = result.effects.query("round == 3")
+    assert len(effects) == len(branches) - 1
+    assert set(effects.epoch) <= set(branches.end_epoch)
+
+
+def test_a_setting_that_does_nothing_has_no_effect_and_the_verdict_says_so(runs):
+    result = runs("hostile")
+    idle = result.effects.query("dimension != 'lr'")
+    assert len(idle) == 2 and not idle.effect.any()
+    assert "Beyond twice the noise: lr in " in (card := result._repr_html_())
+    assert "Within it: =1+1" in card
+
+
+def test_variants_are_compared_at_their_best_rates(runs):
+    result = runs("optimizers")
+    best = result.branches.query("round == 2").groupby("optimizer.name").score.min()
+    rows = list(result.effects.query("dimension == 'optimizer.name'").itertuples())
+    assert [row.effect for row in rows] == pytest.approx(
+        [best[r.value] - best[r.reference] for r in rows]
+    )
+    assert len(rows) == len(best) - 1 > 0
+
+
+def test_a_run_of_the_first_release_has_the_noise_of_its_round(runs):
+    result = runs("release")
+    row = result.effects.set_index("dimension").loc["momentum"]
+    assert (row.effect, row.noise) == pytest.approx(
+        result.rounds.loc[1, ["margin", "noise"]].tolist()
+    )
+
+
+def test_a_run_that_never_forked_has_no_effects():
+    result = simulate(strategy="fixed")
+    assert result.effects.empty and "noise" in result.effects
+    with pytest.raises(lrsearch.InputError, match="no fork"):
+        result.plot.effects()
