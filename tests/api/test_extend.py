@@ -99,11 +99,10 @@ def test_an_extension_can_be_extended_and_reported(finished):
 
 def test_an_extension_resumes_bit_for_bit(finished):
     whole = lrsearch.extend(finished, epochs=12, output="whole", quiet=True)
-    calls = [lrsearch.extend(finished, epochs=12, output="cut", max_time=0, quiet=True)]
-    while calls[-1].summary["status"] != "finished":
-        calls.append(lrsearch.extend(finished, epochs=12, output="cut", max_time=0.1, quiet=True))
-    assert len(calls) > 1
-    tiny.assert_same_run(calls[-1], whole)
+    for _ in range(3):
+        cut = lrsearch.extend(finished, epochs=12, output="cut", max_time=0, quiet=True)
+        assert cut.summary["status"] == "interrupted"
+    tiny.assert_same_run(lrsearch.extend(finished, epochs=12, output="cut", quiet=True), whole)
 
 
 def test_the_command_extends_every_fold():
