@@ -250,6 +250,26 @@ def test_an_extended_run_is_verified_and_replayed_over_its_whole_length():
     assert lrsearch.replay(longer, all_data=True, quiet=True).schedule.steps == 4 * 7
 
 
+def test_the_found_variant_meets_the_studys_own_batch_size_and_clipping():
+    task = replace(steady_task(), train_loader=DataLoader(TensorDataset(*tiny.points(80, 0)), 16))
+    space = {"data.batch_size": [10, 8], "clip_norm": [0.05, 0.1]}
+    result = tiny.search(task, epochs=2, space=space, budget=6)
+    verification = lrsearch.verify(result, 1, quiet=True)
+    assert verification.original == pytest.approx(plain_test_loss(steady_task(), 2))
+    replayed = lrsearch.replay(result, quiet=True).history.valid_loss.min()
+    assert verification.pairs[0].found["valid_loss"] == pytest.approx(replayed)
+    assert "with clip_norm as given, data.batch_size as given" in verification.recipe
+
+    size = result.schedule[0]["data.batch_size"]
+    final = lrsearch.replay(
+        result,
+        all_data=True,
+        task=replace(task, valid_loader=DataLoader(TensorDataset(*tiny.points(40, 1)), 16)),
+        quiet=True,
+    )
+    assert final.schedule.steps == 2 * 120 // size
+
+
 def test_seeds_take_the_folds_in_turn():
     result = tiny.greedy(lambda fold: steady_task(0.01 * (1 + fold)), epochs=1, folds=2)
     pairs = lrsearch.verify(result, quiet=True).pairs

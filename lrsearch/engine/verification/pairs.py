@@ -16,12 +16,8 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Objective, Scores
 from lrsearch.core.words import brief, printable
 from lrsearch.engine.stopping import Stopper
-from lrsearch.engine.verification.rivals import (
-    Rival,
-    describe,
-    found_and_original,
-    shaped_parameters,
-)
+from lrsearch.engine.verification.descriptions import describe_recipe, describe_seeds
+from lrsearch.engine.verification.rivals import Rival, found_and_original
 from lrsearch.engine.verification.training import study_for, train
 from lrsearch.store import files, layout
 from lrsearch.store.lock import lock
@@ -36,7 +32,6 @@ from lrsearch.store.verification import (
 from lrsearch.store.writer import writing
 from lrsearch.task import Task
 from lrsearch.tracking.display import Display
-from lrsearch.training.nested import is_equal
 
 
 @dataclass(frozen=True)
@@ -72,7 +67,7 @@ class Verifier:
     def _first_record(self, original: Rival) -> Verification:
         stored = self.runs[0]
         objective = _compared(stored, original.task)
-        recipe = describe(original, stored)
+        recipe = describe_recipe(original, stored)
         return Verification(identity(self.runs), objective.monitor, objective.direction, recipe, "")
 
     def _add_pair(
@@ -83,7 +78,7 @@ class Verifier:
         tasks = [rival.task_for(seed) for rival in rivals]
         if record.column.startswith("test_") and tasks[0].test_loader is None:
             raise InputError("The earlier seeds were scored on test data, which this task lacks.")
-        change = _what_seeds_change(rivals[0].task, tasks, has_folds=len(self.runs) > 1)
+        change = describe_seeds(rivals[0].task, tasks, has_folds=len(self.runs) > 1)
         for name, rival, task in zip(("found", "original"), rivals, tasks, strict=True):
             source = study_for(rival, task, seed)
             observers = [] if self.console.quiet else [Display(self.console, lists_rounds=False)]
@@ -111,18 +106,3 @@ def _compared(stored: StoredRun, task: Task) -> Objective:
     if column not in stored.progress.results.get("test", [column]):
         return Objective("test_loss")
     return replace(objective, monitor=column)
-
-
-def _what_seeds_change(unseeded: Task, seeded: Sequence[Task], has_folds: bool) -> str:
-    before, found, original = map(shaped_parameters, (unseeded, *seeded))
-    drawn = sum(p.numel() for name, p in found.items() if not is_equal(p, before[name]))
-    changed = "shuffling, augmentation and dropout"
-    if not drawn:
-        changed += " (not the model's starting weights)"
-    elif 2 * drawn < sum(p.numel() for p in found.values()):
-        changed = f"starting weights that are not pretrained or fixed, the {changed}"
-    else:
-        changed = f"starting weights, {changed}"
-    limit = "" if is_equal(found, original) else " as far as their models allow"
-    split = "the seeds take the run's folds in turn" if has_folds else "the split is the run's own"
-    return f"each changes the {changed}, alike for both recipes{limit}; {split}"

@@ -17,18 +17,18 @@ from lrsearch.core.lineage import Recipe, Segment
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Values
 from lrsearch.core.schedule import Schedule
-from lrsearch.core.words import counted, listed
 from lrsearch.engine.preparation import prepare
 from lrsearch.engine.resume_check import task_differences
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.store.reader import StoredRun
 from lrsearch.task import PreparedTask, Scheduler, Task
 from lrsearch.training.copying import copy_task
-from lrsearch.training.hyperparameters import optimizer_settings, own_rates
+from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.state import named_parameters
 
 _USUAL_OPTIMIZER, _USUAL_RATE = "adamw", 1e-3
 """The original recipe under `optimizer: auto`: what a study gets if it names no optimizer."""
+_MOST_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -105,36 +105,6 @@ def _original(stored: StoredRun, source: StudySource, found: Rival) -> Rival:
     return replace(rival, recipe=Recipe(clock, segments), schedulers=task.schedulers, **stopping)
 
 
-def describe(original: Rival, stored: StoredRun) -> str:
-    """The original recipe in words."""
-    task, recipe, info = original.task, original.recipe, stored.info
-    settings = optimizer_settings(task.optimizer)
-    values = {"lr": recipe.segments[0].values["lr"]}
-    values |= {name: settings[name] for name in ("momentum", "weight_decay") if settings.get(name)}
-    parts = [f"{type(task.optimizer).__name__} ({listed(values)})"]
-    if task.chooses_optimizer:
-        parts[0] += " in place of auto"
-    if original.schedulers:
-        parts.append(f"with {' and '.join(each.description for each in original.schedulers)}")
-    elif not recipe.clock.envelope.is_flat:
-        parts.append(f"under the study's {stored.study['search']['envelope']['name']} envelope")
-    else:
-        parts.append(f"at a constant rate{' unless a callback sets it' * bool(task.callbacks)}")
-        if any("initial_lr" in group for group in task.optimizer.param_groups):
-            parts.append("without the scheduler on the optimizer, which lrsearch cannot see")
-    epochs = recipe.segments[-1].end / recipe.clock.steps_per_epoch
-    length = f"{epochs:.3g} epochs like the found schedule"
-    parts.append(f"for {length if info.is_open_ended else counted(recipe.clock.epochs, 'epoch')}")
-    if original.patience:
-        parts.append(f"or until {counted(original.patience, 'epoch')} bring no new best")
-    chosen = {name: value for name, value in original.variant.items() if name != OPTIMIZER}
-    if own := [name for name in info.variant_of(info.start) if name not in original.variant]:
-        parts.append(f"with {', '.join(own)} as in the study")
-    if chosen:
-        parts.append(f"with the first choice where the study has no value: {listed(chosen)}")
-    return ", ".join(parts)
-
-
 def _check_same_task(stored: StoredRun, source: StudySource) -> None:
     searched = [name for name in stored.info.start if name.startswith(ROOT_PREFIX)]
     if searched and isinstance(source.data["task"], Task):
@@ -143,12 +113,14 @@ def _check_same_task(stored: StoredRun, source: StudySource) -> None:
         )
     start = Recipe(stored.clock, (Segment(0, stored.clock.total, stored.info.start),))
     source = source.with_keywords(following(Schedule(start).to_dict()))
-    with prepare(
-        source, fold=stored.info.fold, earlier=replace(stored.info, extension=None)
-    ) as run:
-        if found := task_differences(run, stored):
-            heading = f"{stored.folder} was searched with another task, or other data:"
-            raise InputError("\n  ".join([heading, *found[:6]]))
+    info = replace(stored.info, extension=None)
+    with prepare(source, fold=info.fold, earlier=info) as run:
+        found = task_differences(run, stored)
+    # The first variant stands for the others, but the run counted in steps of its smallest batch.
+    of_variants = ("variants", "data.steps per epoch") if info.variants else ()
+    if found := [line for line in found if not line.startswith(of_variants)]:
+        heading = f"{stored.folder} was searched with another task, or other data:"
+        raise InputError("\n  ".join([heading, *found[:_MOST_SHOWN]]))
 
 
 def _rival(source: StudySource, stored: StoredRun, variant: Values, recipe: Recipe) -> Rival:

@@ -11,6 +11,7 @@ from lrsearch.config.builtin import BuiltinSettings
 from lrsearch.config.resolved import differences, resolved
 from lrsearch.config.search import following
 from lrsearch.config.source import StudySource
+from lrsearch.config.variants import CLIPPING
 from lrsearch.core.errors import DivergedError
 from lrsearch.core.protocols import Observer
 from lrsearch.core.records import Objective, Scores
@@ -32,7 +33,8 @@ def study_for(rival: Rival, task: PreparedTask, seed: int) -> StudySource:
     """The run's study, with a task that is made already: the seed can no longer move its split."""
     data = {k: v for k, v in rival.source.data.items() if k not in (*_IN_THE_TASK, *_UNUSED)}
     keywords = {"task": task, "seed": seed} | following(Schedule(rival.recipe).to_dict())
-    return StudySource(data, rival.source.base).with_keywords(keywords)
+    clipping = {key: rival.variant[key] for key in CLIPPING if key in rival.variant}
+    return StudySource(data | clipping, rival.source.base).with_keywords(keywords)
 
 
 def train(
