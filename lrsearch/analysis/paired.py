@@ -34,6 +34,8 @@ def judged(verification: Verification) -> Verification:
     outcome, reason = _by_scores(verification, scored)
     if len(scored) < len(pairs):
         outcome, reason = _by_divergence(pairs, outcome)
+    elif outcome == "better" and column.startswith("valid_"):
+        reason += ", though on validation data, which favours the search"
     return replace(verification, outcome=outcome, verdict=f"{_OPENINGS[outcome]}: {reason}.")
 
 

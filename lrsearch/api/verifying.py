@@ -13,6 +13,7 @@ from lrsearch.config.study import ExecutionSettings
 from lrsearch.core.errors import InputError
 from lrsearch.core.words import counted
 from lrsearch.engine.ranks import rank_and_size
+from lrsearch.engine.stopping import Interrupted
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.verification import Verification, read_verification
 from lrsearch.tracking import wording
@@ -55,7 +56,12 @@ def verify(
     from lrsearch.engine.verification.pairs import Verifier  # only now is torch imported
 
     with imports.scope(), messages_on(make_console(), quiet=True):
-        return Verifier(result.folder, runs, sources, progress).run(seeds)
+        try:
+            return Verifier(result.folder, runs, sources, progress).run(seeds)
+        except Interrupted:
+            interrupt = Interrupted("the same call resumes")
+            interrupt.result = read_verification(result.folder, runs)
+            raise interrupt from None
 
 
 def _check_request(result: Result, settings: Mapping[str, Any]) -> None:
@@ -72,7 +78,7 @@ def _check_request(result: Result, settings: Mapping[str, Any]) -> None:
         raise InputError("verify runs in one process: start it without torchrun.")
     for key in settings:
         is_of_the_occasion = key in HARMLESS and key in ExecutionSettings.model_fields
-        if not (is_of_the_occasion or needs_python(study.get(key))):
+        if not (is_of_the_occasion or needs_python((study | study["search"]).get(key))):
             raise InputError(
                 f"verify trains with the run's own settings, so it takes no {key}. It takes where "
                 "to train, such as device, and the Python objects that the search was given."

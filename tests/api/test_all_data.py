@@ -69,6 +69,7 @@ def test_it_trains_as_a_plain_loop_over_both_splits_and_validates_nothing(capsys
     assert tiny.same_weights(again.state_dict(), final.state_dict())
 
 
+@pytest.mark.slow
 def test_the_same_call_resumes_and_mean_weights_need_no_validation():
     found = tiny.search(tiny.make_task(dropout=0.1, norm=True), strategy="pbt", score="mean")
     assert found.summary["best_weights"] == "mean"

@@ -88,26 +88,21 @@ def halving(optimizer, _):
     return lr_scheduler.ExponentialLR(optimizer, 0.5)
 
 
-@pytest.mark.parametrize(
-    "schedulers",
-    [
-        [Scheduler("one cycle", one_cycle)],
-        pytest.param(
-            [
-                Scheduler("a plateau", on_a_plateau, "epoch", monitor="valid_loss"),
-                Scheduler("halving", halving, "epoch", every=2),
-            ],
-            marks=pytest.mark.slow,
-        ),
-    ],
-    ids=lambda schedulers: schedulers[0].description,
-)
-def test_the_original_steps_its_frameworks_schedulers_also_across_resumes(schedulers):
+ONE_CYCLE = [Scheduler("one cycle", one_cycle)]
+BY_EPOCH = [
+    Scheduler("a plateau", on_a_plateau, "epoch", monitor="valid_loss"),
+    Scheduler("halving", halving, "epoch", every=2),
+]
+
+
+@pytest.mark.parametrize("max_time", [None, pytest.param(1e-6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("schedulers", [ONE_CYCLE, BY_EPOCH], ids=["by step", "by epoch"])
+def test_the_original_steps_its_frameworks_schedulers_also_across_resumes(schedulers, max_time):
     result = tiny.greedy(steady_task(schedulers=schedulers), epochs=4, accumulate=2, gammas=[2])
     stops = 0
     while True:
         try:
-            verification = lrsearch.verify(result, seeds=1, quiet=True, max_time=1e-6)
+            verification = lrsearch.verify(result, seeds=1, quiet=True, max_time=max_time)
             break
         except lrsearch.Interrupted:
             stops += 1
@@ -122,7 +117,7 @@ def test_the_original_steps_its_frameworks_schedulers_also_across_resumes(schedu
 
     hooks = {"after_epoch": after_epoch} if others else {"after_step": first.step}
     expected = plain_test_loss(task, 4, accumulate=2, **hooks)
-    assert stops > 2
+    assert stops > 2 if max_time else not stops
     assert verification.original == pytest.approx(expected, rel=1e-5)
     assert expected != pytest.approx(plain_test_loss(steady_task(), 4, accumulate=2), rel=1e-2)
     assert schedulers[-1].description in verification.recipe
@@ -212,6 +207,7 @@ def test_the_command_says_the_cost_first_reuses_seeds_and_leaves_the_runs_files_
     assert record["interval"] == pytest.approx(
         stats.ttest_rel(found, original).confidence_interval()
     )
+    assert ("favours the search" in record["verdict"]) == (record["outcome"] == "better")
     assert not tiny.command("verify", "run").err
     assert before.items() <= contents("run").items()
     assert not list(Path("run").rglob("seed-*"))
@@ -234,6 +230,7 @@ def test_a_model_with_lazy_layers_starts_from_the_runs_weights():
     assert verification.found == pytest.approx(result.summary["test"]["test_loss"])
 
 
+@pytest.mark.slow
 def test_a_run_that_was_made_longer_in_its_folder_is_verified_anew():
     short = lrsearch.verify(tiny.greedy(steady_task(), epochs=1, output="run"), 1, quiet=True)
     longer = lrsearch.verify(tiny.greedy(steady_task(), epochs=2, output="run"), 1, quiet=True)
@@ -241,6 +238,7 @@ def test_a_run_that_was_made_longer_in_its_folder_is_verified_anew():
     assert longer.original == pytest.approx(plain_test_loss(steady_task(), 2))
 
 
+@pytest.mark.slow
 def test_an_extended_run_is_verified_and_replayed_over_its_whole_length():
     longer = lrsearch.extend(tiny.search(steady_task(), epochs=2), epochs=4, quiet=True)
     verification, task = lrsearch.verify(longer, 1, quiet=True), steady_task()
@@ -250,6 +248,7 @@ def test_an_extended_run_is_verified_and_replayed_over_its_whole_length():
     assert lrsearch.replay(longer, all_data=True, quiet=True).schedule.steps == 4 * 7
 
 
+@pytest.mark.slow
 def test_the_found_variant_meets_the_studys_own_batch_size_and_clipping():
     task = replace(steady_task(), train_loader=DataLoader(TensorDataset(*tiny.points(80, 0)), 16))
     space = {"data.batch_size": [10, 8], "clip_norm": [0.05, 0.1]}
@@ -270,6 +269,7 @@ def test_the_found_variant_meets_the_studys_own_batch_size_and_clipping():
     assert final.schedule.steps == 2 * 120 // size
 
 
+@pytest.mark.slow
 def test_seeds_take_the_folds_in_turn():
     result = tiny.greedy(lambda fold: steady_task(0.01 * (1 + fold)), epochs=1, folds=2)
     pairs = lrsearch.verify(result, quiet=True).pairs

@@ -54,7 +54,7 @@ def train(
                 return None
     summary = summarize(StoredRun.read(folder))
     if summary["status"] != "finished":
-        raise Interrupted(summary["reason"])
+        raise Interrupted
     return None if summary["test"] == {} else summary["best_scores"] | (summary["test"] or {})
 
 
