@@ -230,7 +230,10 @@ class RoundState:
         if self.plan.in_full_at is None or request.partial or not request.kinds:
             return (yield from self._judge(request))
         if request.until not in self.plan.in_full_at:
-            kinds = (self.plan.score,) if self.plan.score in request.kinds else request.kinds
+            # From the second round's end on, the raw weights show whether the rate is too noisy.
+            needs_all = self.plan.start and request.until == self.plan.points[-1].request.until
+            is_scored = self.plan.score in request.kinds and not needs_all
+            kinds = (self.plan.score,) if is_scored else request.kinds
             return (yield from self._judge(replace(request, kinds=kinds, partial=True)))
         standings = yield from self._judge(replace(request, partial=True, closes=False))
         live = {standing.branch.id for standing in standings}

@@ -49,6 +49,12 @@ def test_every_figure_that_is_shown_comes_from_all_the_data(screened):
     assert result.history.train_loss.notna().all()
 
 
+def test_a_round_that_ends_in_mid_epoch_shows_the_noise_of_its_rate(screened):
+    rounds = [round for round in screened[0]._stored.rounds if round.start and round.end % 12]
+    assert rounds
+    assert all(round.readings[-1].valid.keys() == {"raw", "mean"} for round in rounds)
+
+
 def test_a_stopped_run_resumes_to_the_same_end(screened):
     result, _ = screened
     for _ in range(200):
