@@ -65,17 +65,12 @@ def objectives_for(study: Study, columns: Columns) -> dict[str, Objective]:
 
 
 def _monitor(study: Study, columns: Columns) -> str:
-    """A task without a validation loss goes by its first score of a known direction."""
-    if study.monitor != "valid_loss" or "valid_loss" in columns:
-        return study.monitor
+    """A task without a validation loss goes by the score that is most like one."""
     scores = [name for name in columns if name.startswith("valid_")]
-    known = [name for name in scores if columns[name]]
-    chosen = min(known or scores, key=lambda name: columns[name] != "min", default=study.monitor)
-    if len(scores) > 1:
-        others = ", ".join(name for name in scores if name != chosen)
-        log.warning(
-            "There is no valid_loss, so %s picks winners. `monitor` can be %s.", chosen, others
-        )
+    if study.monitor != "valid_loss" or "valid_loss" in scores or not scores:
+        return study.monitor
+    chosen = min(scores, key=lambda n: (not columns[n], columns[n] != "min", "total" not in n))
+    log.warning("There is no valid_loss, so %s picks winners. To choose, set `monitor`.", chosen)
     return chosen
 
 

@@ -20,9 +20,10 @@ class FrameworkTask(PreparedTask, ABC):
 
     @abstractmethod
     def for_run(self, study: Mapping[str, Any]) -> Self:
-        """The task for a study's `epochs`, `steps_per_epoch` and `accumulate`, where it has them.
+        """The task for a study, since the model may have been set up for a run of another length.
 
-        The model may have been set up for a run of another length. `epochs` is None under a budget.
+        That goes by `steps_per_epoch`, `accumulate`, `search.all_data` and `epochs`, which is None
+        under a budget. Where one is missing, the task's own setting holds.
         """
 
     @abstractmethod
@@ -38,7 +39,8 @@ def for_study(task: T, study: Study) -> T:
     if not isinstance(task, FrameworkTask):
         return task
     given = study.model_dump(include={"steps_per_epoch", "accumulate"}, exclude_unset=True)
-    return task.for_run(given | ({"epochs": study.epochs} if study.has_length else {}))
+    given |= {"epochs": study.epochs} if study.has_length else {}
+    return task.for_run(given | {"search": {"all_data": study.search.all_data}})
 
 
 def make_replica(task: Task, job: Job, setter: HyperparameterSetter) -> Replica:

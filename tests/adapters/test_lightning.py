@@ -227,23 +227,12 @@ class Scheduled(Plain):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_scheduler_is_set_aside_and_can_be_made_again(form):
+def test_a_scheduler_is_set_aside(form):
     (module := Scheduled()).form = form
     task = lrsearch.from_lightning(module, Data())
     assert "OneCycleLR" in task.notes[0]
     assert task.optimizer.state_dict() == Plain().configure_optimizers().state_dict()
-
-    [scheduler], optimizer = task.schedulers, Plain().configure_optimizers()
-    made = scheduler.make(optimizer, 21)
-    for _ in range({"step": 21, "epoch": 3}[scheduler.interval] // scheduler.every * 2 // 3):
-        made.step()
-    (trainer := make_trainer(callbacks=StopAfterTwo())).fit(module, Data())
-    assert optimizer.param_groups[0]["lr"] == trainer.optimizers[0].param_groups[0]["lr"]
-
-
-class StopAfterTwo(callbacks.Callback):
-    def on_train_epoch_end(self, trainer, module):
-        trainer.should_stop = trainer.current_epoch == 1
+    assert len(task.schedulers) == 1
 
 
 def test_the_search_scales_a_modules_own_warm_up():
@@ -260,6 +249,14 @@ def test_the_search_scales_a_modules_own_warm_up():
     assert_close(result.state_dict("latest"), module.state_dict())
 
 
+def test_early_stopping_becomes_patience():
+    trainer = make_trainer(max_epochs=20, callbacks=callbacks.EarlyStopping("val_loss", 1.0, 2))
+    result = search(Plain(), trainer=trainer, **FIXED)
+    trainer.fit(Plain(), Data())
+    assert result.summary["epochs_run"] == trainer.current_epoch == 3
+
+
+@pytest.mark.slow
 def test_a_studys_function_resumes_and_replays():
     Path("train.py").write_text(
         "import lrsearch\nfrom tests.adapters.lightning_modules import *\n"
@@ -276,6 +273,7 @@ def test_a_studys_function_resumes_and_replays():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"budget": "8 epochs"}, {"epochs": 3, "space": "auto"}])
 def test_budgets_and_automatic_choices(settings):
     result = search(Scheduled(), **settings)

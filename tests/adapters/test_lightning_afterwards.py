@@ -9,6 +9,8 @@ import lrsearch
 from tests.adapters.lightning_modules import (
     Data,
     Plain,
+    Teacher,
+    Thawing,
     assert_close,
     loader,
     make_trainer,
@@ -38,6 +40,7 @@ class Scheduled(Plain):
             config = {"scheduler": plateau, "monitor": "val_loss"}
         else:
             config = {"scheduler": lr_scheduler.ExponentialLR(optimizer, 0.5)}
+            config |= {"interval": "step", "frequency": 3} if self.kind == "every third" else {}
         return {"optimizer": optimizer, "lr_scheduler": config}
 
 
@@ -55,6 +58,8 @@ class Losses(Callback):
         ("one cycle", {"accumulate_grad_batches": 2}),
         ("plateau", {}),
         ("each epoch", {}),
+        ("each epoch", {"max_steps": 17}),
+        ("every third", {"accumulate_grad_batches": 2}),
     ],
 )
 def test_the_original_recipe_scores_as_in_fit(kind, arguments):
@@ -66,9 +71,16 @@ def test_the_original_recipe_scores_as_in_fit(kind, arguments):
     assert pair.original["valid_loss"] == pytest.approx(min(losses.seen), rel=1e-5)
 
 
-def test_a_replay_on_all_the_data_ends_with_the_weights_of_fit_on_it():
-    result = search(Plain(), trainer=make_trainer(), strategy="greedy", gammas=[1])
+def test_an_extended_module_is_set_up_for_the_longer_run():
+    longer = lrsearch.extend(search(Teacher(), epochs=2), epochs=4, quiet=True)
+    assert longer.summary["epochs_run"] == 4 and len(longer.model.momenta) == 4 * 7 + 1
+
+
+@pytest.mark.parametrize(("kind", "arguments"), [(Teacher, {}), (Thawing, {"max_steps": 10})])
+def test_a_replay_on_all_the_data_ends_with_the_weights_of_fit_on_it(kind, arguments):
+    result = search(kind(), trainer=make_trainer(**arguments), strategy="greedy", gammas=[1])
     final = lrsearch.replay(result, all_data=True, quiet=True)
     both = DataLoader(ConcatDataset([loader(100, 0).dataset, loader(40, 1).dataset]), 16)
-    make_trainer(limit_val_batches=0).fit(module := Plain(), both)
+    length = dict.fromkeys(arguments, final.schedule.steps)
+    make_trainer(limit_val_batches=0, **length).fit(module := kind(), both)
     assert_close(final.model.state_dict(), module.state_dict())

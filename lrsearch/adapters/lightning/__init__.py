@@ -6,13 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from lrsearch.adapters.lightning import checks
-from lrsearch.adapters.lightning.names import (
-    defines,
-    is_of_training,
-    lightning_bases,
-    package_of,
-    score_name,
-)
+from lrsearch.adapters.lightning.columns import column_of, is_of_training
+from lrsearch.adapters.lightning.library import defines, lightning_bases, package_of
 from lrsearch.adapters.lightning.options import Length, Options, study_settings
 from lrsearch.adapters.lightning.preparation import Preparer, copy_datamodule, copy_module
 from lrsearch.adapters.lightning.stand_in import Plan
@@ -60,12 +55,13 @@ def from_lightning(
         report.raise_if_refused()
         test, notes = _test_loader(task, given)
 
-    notes += _notes(task, callbacks, is_in_eval_mode)
+    watching, remarks = _watching(callbacks, plan.options)
+    notes += remarks + _notes(task, is_in_eval_mode)
     settings = study_settings(plan.options, task.plan.per_pass, has_trainer=trainer is not None)
     return replace(
         task,
         test_loader=test,
-        settings=settings | _monitor(callbacks),
+        settings=settings | watching,
         notes=(*report.notes(*task.plan.schedulers), *notes),
     )
 
@@ -125,23 +121,30 @@ def _test_loader(task: LightningTask, given: Mapping[str, Any]) -> tuple[Any, li
             return None, [f"There will be no test: loading its data raised {error!r}."]
 
 
-def _monitor(callbacks: list[Any]) -> dict[str, str]:
-    """What the best checkpoint is chosen by, or else what early stopping watches."""
-    for kind in ("ModelCheckpoint", "EarlyStopping"):
-        for each in callbacks:
-            if kind in lightning_bases(each) and each.monitor and not is_of_training(each.monitor):
-                name = f"valid_{score_name(each.monitor, 'valid')}"
-                return {"monitor": name, "direction": each.mode}
-    return {}
+def _watching(callbacks: list[Any], options: Options) -> tuple[dict[str, Any], list[str]]:
+    """The settings that take the place of checkpointing and early stopping, and notes on them."""
+    checkpoints, stoppers, timers = (
+        [each for each in callbacks if kind in lightning_bases(each)]
+        for kind in ("ModelCheckpoint", *checks.STOPPERS)
+    )
+    settings, notes = dict[str, Any](), []
+    watchers = [c for c in checkpoints + stoppers if c.monitor and not is_of_training(c.monitor)]
+    if watchers:
+        settings = {"monitor": column_of(watchers[0].monitor), "direction": watchers[0].mode}
+    for each in stoppers:
+        if column_of(each.monitor) == settings.get("monitor"):
+            patience = max(1, each.patience) * (options.check_val_every_n_epoch or 1)
+            settings |= {"patience": patience, "min_delta": abs(float(each.min_delta))}
+            notes.append(f"EarlyStopping becomes the search's `patience` of {patience}.")
+        else:
+            notes.append(f"EarlyStopping is left out: the search does not go by {each.monitor}.")
+    if timers:
+        notes.append("The Trainer's max_time is left out. A search takes a `budget` such as 2h.")
+    return settings, notes
 
 
-def _notes(task: LightningTask, callbacks: list[Any], was_in_eval_mode: bool) -> list[str]:
-    kinds = {kind for callback in callbacks for kind in lightning_bases(callback)}
-    notes = [
-        f"{kind} is left out: the search keeps the best weights. To end it sooner, set `{key}`."
-        for kind, key in checks.STOPPERS.items()
-        if kind in kinds
-    ]
+def _notes(task: LightningTask, was_in_eval_mode: bool) -> list[str]:
+    notes = []
     if task.plan.sets_rates:
         notes.append(
             "The module sets learning rates itself. The searched rate is scaled as the module "

@@ -3,7 +3,7 @@
 import ast
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from lrsearch.adapters import reading
-from lrsearch.adapters.lightning.names import defines, lightning_bases
+from lrsearch.adapters.lightning.library import defines, lightning_bases
 from lrsearch.adapters.support import SupportReport
 
 _PRECISIONS = ("Precision", "MixedPrecision", "DoublePrecision", "HalfPrecision")
@@ -19,8 +19,7 @@ _ONLY_WATCH = {
     *("Checkpoint", "ProgressBar", "ModelSummary", "LearningRateMonitor", "DeviceStatsMonitor"),
     *("ThroughputMonitor", "BasePredictionWriter", "SaveConfigCallback", "SpikeDetection"),
 }
-STOPPERS = {"EarlyStopping": "patience", "Timer": "max_time"}
-"""The callbacks that end a run early, and the keys of a study that do so instead."""
+STOPPERS = ("EarlyStopping", "Timer")
 _INSTEAD = {
     "GradientAccumulationScheduler": "give accumulate_grad_batches, or search `accumulate`",
     "StochasticWeightAveraging": "set `ema` or `average_best`",
@@ -76,7 +75,7 @@ def check_callback(callback: Any, report: SupportReport) -> None:
             f"this callback may alter training, since {found}. If it only logs, remove it from "
             "the Trainer. Otherwise move its code to the module's own hooks.",
         )
-    elif not bases & STOPPERS.keys():
+    elif bases.isdisjoint(STOPPERS):
         report.leave_out(name)
 
 
@@ -110,7 +109,9 @@ def check_module(module: Any, report: SupportReport) -> None:
             report.leave_out(hook)
     for name, tree in reading.reached_from(module, _AFTER_TRAINING):
         for node in reading.Aliases([tree], ["self"]).writes(tree):
-            if re.search(r"\.data\b|\w_\(|load_state_dict|copy_to", ast.unparse(node)):
+            if re.search(
+                r"\.data\b|(?<!requires_grad)_\(|load_state_dict|copy_to", ast.unparse(node)
+            ):
                 reason = "after the last validation, so the search could not score the result."
                 report.refuse(name, f"it changes weights ({reading.quoted(node)}) {reason}")
 
@@ -142,26 +143,33 @@ def check_use_of_data(module: Any, datamodule: Any, report: SupportReport) -> No
     """All branches train on the same batches, so no hook may change the data."""
     roots = [f"self.trainer.{name}" for name in _DATA]
     roots += [f"self.{name}" for name, value in vars(module).items() if _is_data(value)]
-    methods = reading.own_methods(datamodule) if datamodule is not None else {}
-    setters = {name for name, function in methods.items() if _sets_attributes(function)}
     for name, tree in reading.reached_from(module, _loop_hooks(module)):
-        aliases = reading.Aliases([tree], roots)
-        calls = (c for n, c in reading.called(tree) if n in setters and aliases.reaches(c.func))
-        for node in [*aliases.writes(tree), *calls][:1]:
+        if found := next(_changes_to(reading.Aliases([tree], roots), tree), None):
             report.refuse(
                 name,
-                f"it changes the data ({reading.quoted(node)}), which all branches share. "
+                f"it changes the data ({reading.quoted(found)}), which all branches share. "
                 "Give the data set a set_epoch method, or use on_after_batch_transfer.",
             )
-    for name, tree in reading.reached_from(datamodule, _loop_hooks(datamodule)) if methods else ():
-        if any(ast.unparse(node).startswith("self.") for node in reading.assigned(tree)):
+    if datamodule is None:
+        return
+    for name, tree in reading.reached_from(datamodule, _loop_hooks(datamodule)):
+        counters = (node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign))
+        if any(ast.unparse(each).startswith("self.") for each in counters):
             reason = "it keeps state, which forks would lose. Move it to the module."
             report.refuse(f"{type(datamodule).__name__}.{name}", reason)
 
 
-def _sets_attributes(function: Any) -> bool:
-    tree = reading.syntax_of(function)
-    return any(ast.unparse(n).startswith("self.") for n in (reading.assigned(tree) if tree else ()))
+def _changes_to(data: reading.Aliases, tree: ast.AST) -> Iterator[ast.AST]:
+    """A call whose result is thrown away is made for its effect, as `dataset.resample()` is."""
+    for target in reading.assigned(tree):
+        is_direct = isinstance(target, ast.Attribute) or ast.unparse(target).startswith("self.")
+        if is_direct and data.reaches(target.value):
+            yield target
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(owner, name))) if data.reaches(owner):
+                if not re.search("set_epoch|log|print|plot|show|visual|save|write|append", name):
+                    yield node
 
 
 def _loop_hooks(holder: Any) -> list[str]:
@@ -170,7 +178,7 @@ def _loop_hooks(holder: Any) -> list[str]:
 
 def sets_rates(module: Any) -> bool:
     """Whether the module's hooks write an optimizer's `lr`. Without their source, they may."""
-    methods: Mapping[str, Any] = reading.own_methods(module)
+    methods = reading.own_methods(module)
     for hook in _loop_hooks(module):
         if "param_groups" in methods[hook].__code__.co_names and not reading.syntax_of(
             methods[hook]

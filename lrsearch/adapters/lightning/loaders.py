@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lrsearch.adapters.lightning.names import import_from, lightning_bases
+from lrsearch.adapters.lightning.library import import_from, lightning_bases
 from lrsearch.core.errors import InputError
 from lrsearch.training.joining import joined
 from lrsearch.training.loaders import length_of
@@ -53,7 +53,9 @@ class Combined:
 
     def __len__(self) -> int:
         lengths = [len(loader) for loader in self.flattened]
-        return {"min_size": min, "sequential": sum}.get(self.mode, max)(lengths)
+        if self.mode == "sequential":
+            return sum(lengths)
+        return min(lengths) if self.mode == "min_size" else max(lengths)
 
     def __iter__(self) -> Iterator[Any]:
         for item in self._combined():

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lrsearch.adapters.lightning.columns import score_name
+from lrsearch.adapters.lightning.library import defines
 from lrsearch.adapters.lightning.loaders import Numbered
 from lrsearch.adapters.lightning.logs import Logs
-from lrsearch.adapters.lightning.names import defines, score_name
 from lrsearch.adapters.lightning.stand_in import Plan, StandInTrainer, attach
 from lrsearch.core.errors import InputError
 from lrsearch.engine.objectives import guess_direction
@@ -48,7 +49,8 @@ class Loop(StandInTrainer):
             self.new_logs(),
             self.new_logs(),
         )
-        self.is_in_batch, self._outputs, self._evaluated = False, None, 0
+        self.is_in_batch, self._evaluated = False, 0
+        self._outputs: Any = None
         self._takes_index = {
             name: _takes_index(getattr(module, name))
             for name in ("training_step", "validation_step", "test_step")

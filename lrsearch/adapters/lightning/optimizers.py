@@ -1,14 +1,10 @@
-"""What `configure_optimizers` returns: its one optimizer, and the schedulers to set aside."""
+"""What `configure_optimizers` returns: its one optimizer, freed of its schedulers."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lrsearch.adapters.lightning.names import is_of_training, score_name
-from lrsearch.adapters.lightning.stand_in import StandInTrainer
 from lrsearch.core.errors import InputError
 
 _ADDED_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
@@ -40,16 +36,6 @@ def _as_dict(scheduler: Any) -> dict[str, Any]:
     return dict(scheduler) if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
 
 
-def watched_column(config: Mapping[str, Any]) -> str | None:
-    """The history's column for a scheduler that watches for a plateau."""
-    is_plateau = config.get("reduce_on_plateau", isinstance(config["scheduler"], ReduceLROnPlateau))
-    if not (is_plateau and (name := config.get("monitor"))):
-        return None
-    if is_of_training(name):
-        return f"train_{score_name(name, 'train').removesuffix('_epoch')}"
-    return f"valid_{score_name(name, 'valid')}"
-
-
 def undo_schedulers(optimizer: Optimizer) -> None:
     """Making a scheduler sets the rates for the first step. Give each group its full rate again."""
     defaults = optimizer.defaults
@@ -62,36 +48,3 @@ def undo_schedulers(optimizer: Optimizer) -> None:
         for key in _ADDED_BY_SCHEDULERS:
             if key not in defaults:
                 group.pop(key, None)
-
-
-def scheduler_on(optimizer: Optimizer, trainer: StandInTrainer, number: int) -> Any:
-    """The module's scheduler with this number, for another optimizer with the same groups."""
-    [own], configs = unpacked(trainer.call("configure_optimizers"))
-    for group, made in zip(optimizer.param_groups, own.param_groups, strict=True):
-        group.update({key: value for key, value in made.items() if key != "params"})
-    same = {id(own): optimizer, id(trainer.model): trainer.model}
-    return _SteppedByModule(
-        copy.deepcopy(configs[number]["scheduler"], same), trainer, configs[number]
-    )
-
-
-class _SteppedByModule:
-    """`lr_scheduler_step` decides how a scheduler is stepped, and may ask where the run is."""
-
-    def __init__(self, scheduler: Any, trainer: StandInTrainer, config: Mapping[str, Any]) -> None:
-        self._scheduler, self._trainer, self._steps = scheduler, trainer, 0
-        self._every, self._is_by_step = config.get("frequency", 1), config.get("interval") == "step"
-
-    def step(self, metric: float | None = None) -> None:
-        trainer, self._steps = self._trainer, self._steps + self._every
-        per_epoch = trainer.length.updates_per_epoch
-        trainer.global_step = self._steps * (1 if self._is_by_step else per_epoch)
-        trainer.current_epoch = (trainer.global_step - 1) // per_epoch
-        trainer.call("lr_scheduler_step", self._scheduler, metric)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"scheduler": self._scheduler.state_dict(), "steps": self._steps}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._scheduler.load_state_dict(state["scheduler"])
-        self._steps = state["steps"]

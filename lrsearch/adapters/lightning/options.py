@@ -91,8 +91,9 @@ class Length:
     accumulate_grad_batches: int
 
     @property
-    def updates_per_epoch(self) -> int:
-        return math.ceil(self.num_training_batches / self.accumulate_grad_batches)
+    def updates_per_epoch(self) -> float:
+        updates = self.num_training_batches / self.accumulate_grad_batches
+        return math.ceil(updates) if math.isfinite(updates) else updates
 
     @classmethod
     def of(cls, options: Options, per_pass: int | None, study: Mapping[str, Any]) -> Self:

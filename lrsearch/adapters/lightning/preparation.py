@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lrsearch.adapters.lightning.library import defines, lightning_bases
 from lrsearch.adapters.lightning.loaders import Combined, FirstBatches, one_loader, pass_length
-from lrsearch.adapters.lightning.names import defines, lightning_bases
 from lrsearch.adapters.lightning.options import Length
 from lrsearch.adapters.lightning.stand_in import Plan, StandInTrainer, attach
 from lrsearch.core.errors import InputError

@@ -1,7 +1,7 @@
 """Learning rates that a module writes by itself, as for a warm-up in `optimizer_step`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from torch.optim import Optimizer
 
@@ -22,33 +22,39 @@ class ModuleRates:
         self._own = own_rates(optimizer) if is_needed else []
         self._searched: list[float] = []
         self.factors = [1.0] * len(self._own)
-        self._note_factors()
 
     @contextmanager
     def shown(self) -> Iterator[None]:
         """For the module's hooks."""
         self._searched = [group["lr"] for group in self._groups[: len(self._own)]]
-        self._write(self._own, self.factors)
-        try:
+        with self._set_to([own * f for own, f in zip(self._own, self.factors, strict=True)]):
             yield
-        finally:
             self._note_factors()
-            self._write(self._searched, [1.0] * len(self._own))
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
-        """For the optimizer's step, within `shown`."""
+    def hidden(self) -> Iterator[None]:
+        """For lrsearch's callbacks, within `shown`."""
         self._note_factors()
-        self._write(self._searched, self.factors)
+        with self._set_to(self._searched):
+            yield
+
+    def applied(self) -> AbstractContextManager[None]:
+        """For the optimizer's step, within `hidden`."""
+        pairs = zip(self._groups, self.factors, strict=False)
+        return self._set_to([group["lr"] * factor for group, factor in pairs])
+
+    @contextmanager
+    def _set_to(self, rates: Sequence[float]) -> Iterator[None]:
+        groups = self._groups[: len(rates)]
+        before = [group["lr"] for group in groups]
         try:
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
             yield
         finally:
-            self._write(self._own, self.factors)
+            for group, rate in zip(groups, before, strict=True):
+                group["lr"] = rate
 
     def _note_factors(self) -> None:
         pairs = zip(self._groups, self._own, strict=False)
         self.factors = [float(group["lr"] / own) if own else 1.0 for group, own in pairs]
-
-    def _write(self, rates: Sequence[float], factors: Sequence[float]) -> None:
-        for group, rate, factor in zip(self._groups, rates, factors, strict=False):
-            group["lr"] = rate * factor

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lrsearch.adapters.lightning import edits
+from lrsearch.adapters.lightning.columns import score_name
+from lrsearch.adapters.lightning.library import defines
 from lrsearch.adapters.lightning.loop import Loop
-from lrsearch.adapters.lightning.names import defines, score_name
 from lrsearch.adapters.lightning.options import Length
 from lrsearch.adapters.lightning.rates import ModuleRates
 from lrsearch.adapters.lightning.stand_in import Plan, attach
@@ -21,7 +22,7 @@ from lrsearch.task import Task
 from lrsearch.training import state as states
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
-from lrsearch.training.nested import copied, to_host
+from lrsearch.training.nested import cloned, copied, to_host
 from lrsearch.training.replica import Replica
 
 _PASS_HOOKS = tuple(
@@ -32,14 +33,14 @@ _PASS_HOOKS = tuple(
 def plan_for(plan: Plan, job: Job) -> Plan:
     """The plan with the study's length and clipping, which the module may ask for."""
     study, clock = job.study, job.clock
-    run = {"epochs": study.epochs or clock.epochs, "steps_per_epoch": clock.steps_per_epoch}
+    # Trials under a budget have a clock of one epoch, and modules divide by `max_epochs - 1`.
+    run = {"epochs": study.epochs or max(2, clock.epochs), "steps_per_epoch": clock.steps_per_epoch}
     length = Length.of(plan.options, plan.per_pass, run | {"accumulate": study.accumulate})
     options, limit = plan.options, study.clip_norm or study.clip_value
-    how = "value" if study.clip_value and not study.clip_norm else "norm"
-    if limit and (limit, how) != (options.gradient_clip_val, options.gradient_clip_algorithm):
-        how_given = None if how == "norm" and not options.gradient_clip_algorithm else how
-        options = replace(options, gradient_clip_val=limit, gradient_clip_algorithm=how_given)
-    return replace(plan, length=length, options=options)
+    how = "norm" if study.clip_norm else "value"
+    if limit and how != (options.gradient_clip_algorithm or "norm"):
+        options = replace(options, gradient_clip_algorithm=how)
+    return replace(plan, length=length, options=replace(options, gradient_clip_val=limit))
 
 
 class LightningReplica(Replica):
@@ -57,7 +58,8 @@ class LightningReplica(Replica):
         loop.use(task.optimizer, len(plan.schedulers))
         loop.strategy.optimizer_step = self._step_optimizer
         attach(module, loop)
-        vars(module).update({name: vars(module)[name].to(device) for name in plan.placed})
+        self._plan = plan
+        self._place_tensors()
         self._module_rates = ModuleRates(task.optimizer, plan.sets_rates)
         self._keeps_gradients = defines(module, "optimizer_zero_grad")
         self._has_pass_hooks = any(defines(module, hook) for hook in _PASS_HOOKS)
@@ -101,13 +103,15 @@ class LightningReplica(Replica):
 
     def _step_optimizer(self, optimizer: Any, closure: Callable[[], Any], **keywords: Any) -> Any:
         """Where Lightning's wrapper of the optimizer sends `step`."""
-        updater, losses = self.updater, []
+        updater, study, losses = self.updater, self._job.study, []
 
         def compute() -> Any:
             losses.append(closure())
             if has_gradients():
                 updater.unscale()
             self.loop.finish_gradients()
+            if study.clip_norm and study.clip_value:  # a Trainer has only one of them
+                torch.nn.utils.clip_grad_value_(self._learned.values(), study.clip_value)
             return losses[-1]
 
         def has_gradients() -> bool:
@@ -116,10 +120,11 @@ class LightningReplica(Replica):
         needs_closure = self._job.findings.needs_closure
         if not needs_closure:
             compute()
-        with self._module_rates.applied():
+        with self._module_rates.hidden():
             self._before_step()
             if needs_closure or has_gradients():
-                updater.move(compute if needs_closure else None, **keywords)
+                with self._module_rates.applied():
+                    updater.move(compute if needs_closure else None, **keywords)
             self._after_step()
         updater.recomputed += max(0, len(losses) - 1)
         return losses[0] if losses else None
@@ -246,13 +251,26 @@ class LightningReplica(Replica):
 
     def snapshot(self) -> Snapshot:
         return super().snapshot() | to_host(
-            {"lightning": self._loop_state(), "back_to_validation": self._back_to_validation}
+            {
+                "lightning": self._loop_state(),
+                "back_to_validation": self._back_to_validation,
+                "run_length": self._job.clock.total,
+            }
         )
 
     def load(self, snapshot: Snapshot) -> None:
         super().load(snapshot)
         self._load_loop_state(copied(snapshot["lightning"], str(self._job.runtime.device)))
         self._back_to_validation = snapshot["back_to_validation"]
+        if self._plan.from_length and snapshot["run_length"] != self._job.clock.total:
+            # The run has been extended. Lightning too would set the module up again to go on.
+            fresh = vars(self._job.task.model)
+            vars(self.state.model).update({n: cloned(fresh[n]) for n in self._plan.from_length})
+            self._place_tensors()
+
+    def _place_tensors(self) -> None:
+        own = vars(self.state.model)
+        own.update({name: own[name].to(self._job.runtime.device) for name in self._plan.placed})
 
     def export(self) -> Export:
         self.loop.train_logs.reset_metrics()

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch.optim import Optimizer
 
+from lrsearch.adapters.lightning.library import import_from
 from lrsearch.adapters.lightning.logs import Logs
-from lrsearch.adapters.lightning.names import import_from
 from lrsearch.adapters.lightning.options import Length, Options
 
 _LENGTHS = ("max_epochs", "max_steps", "estimated_stepping_batches", "accumulate_grad_batches")
@@ -27,6 +27,7 @@ class Plan:
         per_pass: The batches in a pass over the training data, if known.
         schedulers: The descriptions of those that are set aside.
         sets_rates: Whether the module's own code writes learning rates.
+        from_length: If its set-up asked for the run's length, the plain attributes that it set.
         placed: The module's plain tensors that its set-up made, for `self.device`.
     """
 
@@ -42,6 +43,7 @@ class Plan:
     per_pass: int | None = None
     schedulers: tuple[str, ...] = ()
     sets_rates: bool = False
+    from_length: tuple[str, ...] = ()
     placed: tuple[str, ...] = ()
 
 

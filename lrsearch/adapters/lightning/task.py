@@ -1,29 +1,33 @@
 """A module that has been set up, as a task."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lrsearch.adapters.lightning import checks, loop, optimizers
-from lrsearch.adapters.lightning.names import score_name
+from lrsearch.adapters.lightning.columns import score_name
 from lrsearch.adapters.lightning.options import Length
 from lrsearch.adapters.lightning.preparation import Preparer, RandomState, copy_module
 from lrsearch.adapters.lightning.replica import LightningReplica
-from lrsearch.adapters.lightning.stand_in import Plan, StandInTrainer, attach
+from lrsearch.adapters.lightning.schedulers import set_aside
+from lrsearch.adapters.lightning.stand_in import Plan
 from lrsearch.adapters.support import SupportReport
 from lrsearch.core.errors import InputError
-from lrsearch.task import Scheduler, Task
+from lrsearch.task import Task
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.evaluation import evaluate
 from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
+from lrsearch.training.joining import joined
+from lrsearch.training.loaders import length_of
+from lrsearch.training.nested import is_plain
 from lrsearch.training.randomness import preserved_randomness
 from lrsearch.training.replica import Replica
 from lrsearch.training.trials import dry_run
@@ -31,26 +35,27 @@ from lrsearch.training.trials import dry_run
 
 @dataclass(frozen=True, kw_only=True)
 class LightningTask(FrameworkTask):
-    """Args:
-    redo: Sets the module up again for another study, if its set-up asked for the run's length.
-    keeps_length: Whether that set-up also assigned attributes, which may hold the answer.
-    """
+    """`redo` sets the module up again for another study, if it has asked for the run's length."""
 
     plan: Plan
-    redo: Callable[[Mapping[str, Any]], "LightningTask"] | None = None
-    keeps_length: bool = False
+    redo: Callable[[Plan, Mapping[str, Any]], "LightningTask"] | None = None
 
     def for_run(self, study: Mapping[str, Any]) -> "LightningTask":
-        settings, task = dict(self.settings), self
+        settings, per_pass = dict(self.settings), self.plan.per_pass
         if "epochs" in study:
             settings.pop("steps_per_epoch", None)  # it only served to split `max_steps`
-        if (
-            self.redo
-            and Length.of(self.plan.options, self.plan.per_pass, study) != self.plan.length
-        ):
-            task = self.redo(study)
-        kept = {"notes": self.notes, "test_loader": self.test_loader, "settings": settings}
-        return replace(task, redo=None, **kept)  # type: ignore[arg-type]
+        if study["search"].get("all_data"):
+            per_pass = length_of(joined(self.train_loader, self.valid_loader))
+        length = Length.of(self.plan.options, per_pass, study)
+        plan = replace(self.plan, per_pass=per_pass, length=length)
+        task = (
+            self.redo(plan, study)
+            if self.redo and length != self.plan.length
+            else replace(self, plan=plan)
+        )
+        return replace(
+            task, redo=None, notes=self.notes, test_loader=self.test_loader, settings=settings
+        )
 
     def make_replica(self, task: Task, job: Job, setter: HyperparameterSetter) -> Replica:
         return LightningReplica(task, job, setter, self.plan)
@@ -58,7 +63,7 @@ class LightningTask(FrameworkTask):
     def find_scores(self, job: Job) -> dict[str, Literal["min", "max"] | None]:
         """Only a whole pass shows them, since `on_validation_epoch_end` may need all the data."""
         study = job.study
-        if self.keeps_length and not study.epochs:
+        if self.plan.from_length and not study.epochs:
             job.findings.warn(
                 f"The module was set up for {self.plan.length.max_epochs} epochs, since a budget "
                 "leaves their number open. If its training depends on that number, give `epochs`."
@@ -69,6 +74,7 @@ class LightningTask(FrameworkTask):
             with replica.eval_weights("raw"):
                 [(scores, _)] = evaluate([replica], source.validation(), "valid", job)
                 rises = replica.loop.eval_logs.directions()
+        replica.snapshot()  # this refuses layers that validation has added
         known = {score_name(name, "valid"): value for name, value in rises.items()}
         if not (names := known | scores):
             raise InputError(
@@ -90,36 +96,27 @@ def set_up(
         trainer.use(optimizer, len(configs))
         trainer.start()
         assigned = {n: v for n, v in vars(own).items() if n not in before or v is not before[n]}
+        plain = [n for n, v in assigned.items() if is_plain(v) or isinstance(v, np.ndarray)]
         plan = replace(
             trainer.finished_plan(),
             schedulers=tuple(type(each["scheduler"]).__name__ for each in configs),
             sets_rates=checks.sets_rates(own),
+            from_length=tuple(plain) if trainer.has_told_length else (),
             placed=tuple(name for name, value in assigned.items() if isinstance(value, Tensor)),
         )
         loaders, has_told_length = trainer.loaders, trainer.has_told_length
-    schedulers = (
-        Scheduler(
-            name,
-            partial(_scheduler, own, plan, number),
-            each.get("interval", "epoch"),
-            each.get("frequency", 1),
-            optimizers.watched_column(each),
-        )
-        for number, (name, each) in enumerate(zip(plan.schedulers, configs, strict=True))
-    )
     return LightningTask(
         *(own, optimizer, None, loaders["train"], loaders["valid"]),
         step=partial(loop.training_step, plan),
         eval_step=partial(loop.evaluation_step, plan),
-        schedulers=tuple(schedulers),
+        schedulers=tuple(set_aside(own, plan, *each) for each in enumerate(configs)),
         plan=plan,
-        redo=partial(_redo, module, plan, given, randomness) if has_told_length else None,
-        keeps_length=has_told_length and any(not name.startswith("_") for name in assigned),
+        redo=partial(_redo, module, given, randomness) if has_told_length else None,
     )
 
 
 def _redo(
-    module: Any, plan: Plan, given: Mapping[str, Any], start: RandomState, study: Mapping[str, Any]
+    module: Any, given: Mapping[str, Any], start: RandomState, plan: Plan, study: Mapping[str, Any]
 ) -> LightningTask:
     with preserved_randomness():
         start.restore()
@@ -143,14 +140,3 @@ def _configured(trainer: Preparer) -> tuple[Optimizer, list[dict[str, Any]]]:
     if configs:
         optimizers.undo_schedulers(found[0])
     return found[0], configs
-
-
-def _scheduler(module: Any, plan: Plan, number: int, optimizer: Optimizer, updates: int) -> Any:
-    if updates != (length := plan.length).estimated_stepping_batches:
-        length = replace(length, estimated_stepping_batches=updates)
-        if math.isfinite(length.num_training_batches):
-            length = replace(length, max_epochs=math.ceil(updates / length.updates_per_epoch))
-    own = copy_module(module)
-    attach(own, trainer := StandInTrainer(own, replace(plan, length=length), own.device))
-    with preserved_randomness():
-        return optimizers.scheduler_on(optimizer, trainer, number)

@@ -1,15 +1,9 @@
 """Lightning's own objects, found by name. It is published twice, and the copies share no class."""
 
 import importlib
-import re
 from typing import Any
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_SPLITS = {
-    "train": "training|train|trn",
-    "valid": "validation|valid|val|eval|dev",
-    "test": "test|validation|valid|val|eval",
-}
 
 
 def package_of(kind: Any) -> str | None:
@@ -32,17 +26,3 @@ def defines(holder: Any, hook: str) -> bool:
     method = getattr(holder, hook, None)
     is_default = ".core." in f"{getattr(method, '__module__', None)}." and package_of(method)
     return callable(method) and (hook in vars(holder) or not is_default)
-
-
-def score_name(logged: str, split: str) -> str:
-    """A logged name without its split: "val_acc", "val/acc" and "acc/val" all give "acc"."""
-    words = re.sub(r"[^\w@]+", "_", logged).strip("_")
-    marker = rf"(?i)(?:^|_)(?:{_SPLITS[split]})(?=_|$)"
-    name = re.sub(marker, "", words, count=1).strip("_") or words
-    return "loss" if name.lower() == "loss" else name
-
-
-def is_of_training(logged: str) -> bool:
-    """Whether a monitored name is that of a training value or a counter, not of a score."""
-    is_marked = re.search(rf"(?i)(?<![a-z])(?:{_SPLITS['train']})(?![a-z])", logged)
-    return bool(is_marked) or logged in ("step", "epoch", "global_step")
