@@ -15,7 +15,7 @@ from lrsearch.config import yaml
 from lrsearch.config.search import SearchSettings
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
-from tests.tiny import ROOT, command
+from tests.tiny import ROOT, command, same_weights
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -71,6 +71,15 @@ def test_what_follows_a_search_runs_from_top_to_bottom():
     names = run_page("docs/after.md")
     assert len(names["verification"].pairs) == 3
     assert names["final"].summary["test"]["test_accuracy"] > 0.9
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_the_lightning_page_runs():
+    names = run_page("docs/lightning.md")
+    result, [optimizer] = names["result"], names["trainer"].optimizers
+    assert names["scores"]["val_loss"] == pytest.approx(result.summary["best_value"])
+    assert same_weights(names["best"].state_dict(), result.state_dict())
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(result.schedule.lr_at(39))
 
 
 def test_the_recipes_run_from_top_to_bottom():
