@@ -12,6 +12,7 @@ from lrsearch.config.search import following, without_search
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import TrainingSettings
 from lrsearch.config.tracking import TrackingSettings
+from lrsearch.config.variants import varied
 from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import StudyError
 from lrsearch.core.lineage import Recipe, Segment
@@ -40,11 +41,11 @@ def best_study(run: StoredRun) -> str | None:
     objects = [key for key, value in (study | search).items() if needs_python(value)]
     study["search"] = {key: value for key, value in search.items() if key not in objects}
     try:
-        study = _shortened(study, objects, always=("seed", *run.info.brought))
+        study = _shortened(run, study, objects)
     except StudyError:  # the folder's study is not one that this version can run
         return None
     if "envelope" not in search:  # a scheduler's shape is measured against the optimizer's rate
-        study |= _with_found_values(study, recipe.segments[0].values)
+        study |= _with_found_values(study, recipe.segments[-1].values)
     lines = _as_call(run, study, objects) if objects else _as_yaml(study)
     return "".join(f"{line}\n" for line in lines)
 
@@ -90,13 +91,15 @@ def _without_defaults(record: Any) -> Any:
     }
 
 
-def _shortened(study: Section, objects: Sequence[str], always: Sequence[str]) -> Section:
-    """The study less its Python `objects`, and less the keys that have their default."""
+def _shortened(run: StoredRun, study: Section, objects: Sequence[str]) -> Section:
+    """The study of the best variant, less its Python `objects` and the keys with their default."""
     stand_ins = {key: None for key in objects if key in TrainingSettings.model_fields}
     task = {"task": "stand:in"} if "task" in objects else {}
-    written = as_written(StudySource(study | stand_ins | task, Path()).validate())
+    checked = StudySource(study | stand_ins | task, Path()).validate()
+    written = as_written(varied(checked, run.info.variant_of(run.values_of("best"))))
     search = written.pop("search")
-    written |= {key: study[key] for key in always}
+    # Left out, a key that the task brings would get the task's value, not the default.
+    written = {key: study[key] for key in ("seed", *run.info.brought) if key in study} | written
     keys = dict.fromkeys([*(key for key in _ORDER if key in written), *written])
     return {key: written[key] for key in keys if key not in objects} | {"search": search}
 
@@ -105,7 +108,8 @@ def _with_found_values(study: Section, values: Values) -> Section:
     """The schedule overrides the optimizer's old settings, which would only confuse a reader."""
     if not isinstance(optimizer := study.get("optimizer"), dict):
         return {}
-    return {"optimizer": {key: values.get(key, old) for key, old in optimizer.items()}}
+    # A zero is left to the schedule, since a constructor may refuse it, as for Nesterov momentum.
+    return {"optimizer": {key: values.get(key) or old for key, old in optimizer.items()}}
 
 
 def _as_yaml(study: Section) -> Iterator[str]:

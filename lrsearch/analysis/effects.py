@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lrsearch.analysis import winners
-from lrsearch.controller.noise import standard_error
+from lrsearch.controller.noise import FEWEST_BATCHES
 from lrsearch.core.records import FEWEST_RUNG_BATCHES, Objective, Round, Values
 from lrsearch.store.reader import StoredRun
 
@@ -123,21 +124,26 @@ def fit(
     fitted, determined = inverse @ scores, (inverse * design.T).sum(axis=1)
     freedom = len(samples) - round(determined.sum())  # that sum is the design's rank
     scatter = math.hypot(*(scores - design @ fitted)) / math.sqrt(freedom) if freedom else None
-    lengths = {len(sample.losses) for sample in samples}
-    by_batch = (
-        inverse @ [s.losses for s in samples] if len(lengths) == 1 and 0 not in lengths else None
-    )
+    noises = _noise_by_batch(samples, inverse)
+    is_line = bool(((design > 0) & (design < 1)).any())
+    # The scatter also holds interactions. It counts where a straight line may fit badly, or where
+    # the batches cannot tell the noise.
+    spreads = [scatter, noise] if noises is None else [scatter if is_line else None]
     for place, (move, _) in enumerate(terms):
-        if determined[place] < 1 - 1e-6:  # it is confounded with another term
-            continue
-        # The same fit, batch by batch, gives the noise. Scores that stray further from the fit, as
-        # where two moves interact, widen it.
-        spreads = (scatter, noise if by_batch is None else None)
-        errors = [each * math.hypot(*inverse[place]) for each in spreads if each is not None]
-        if by_batch is not None and (error := standard_error(by_batch[place].tolist())) is not None:
-            errors.append(error)
-        is_dust = abs(fitted[place]) < _ROUNDING * abs(scores).max()
-        yield move, 0.0 if is_dust else float(fitted[place]), max(errors, default=None)
+        if determined[place] > 1 - 1e-6:  # otherwise it is confounded with another term
+            errors = [each * math.hypot(*inverse[place]) for each in spreads if each is not None]
+            errors += [noises[place]] if noises else []
+            is_dust = abs(fitted[place]) < _ROUNDING * abs(scores).max()
+            yield move, 0.0 if is_dust else float(fitted[place]), max(errors, default=None)
+
+
+def _noise_by_batch(samples: Sequence[Sample], inverse: NDArray[Any]) -> list[float] | None:
+    """The standard error of each term, from the same fit on each batch's losses alone."""
+    lengths = {len(sample.losses) for sample in samples}
+    if len(lengths) > 1 or (batches := lengths.pop()) < FEWEST_BATCHES:
+        return None
+    by_batch = inverse @ np.array([sample.losses for sample in samples])
+    return (by_batch.std(axis=1, ddof=1) / math.sqrt(batches)).tolist()
 
 
 def _terms(

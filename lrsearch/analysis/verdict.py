@@ -24,7 +24,8 @@ def verdict(run: StoredRun) -> dict[str, str]:
 def _tried(run: StoredRun) -> Iterator[str]:
     if probes := winners.bracket(run):
         rates = [outcome.branch.lr for outcome in probes.outcomes]
-        yield f"{counted(len(rates), 'short probe')}, from {min(rates):.3g} to {max(rates):.3g}."
+        yield f"{counted(len(rates), 'short probe')}, from {min(rates):.3g} to {max(rates):.3g}:"
+        yield f"{printable(probes.reason)}."
     if forks := winners.forks(run):
         outcomes = [outcome for round in forks for outcome in round.outcomes]
         names = dict.fromkeys(name for outcome in outcomes for name in outcome.branch.values)
@@ -39,8 +40,6 @@ def _tried(run: StoredRun) -> Iterator[str]:
 
 
 def _won(run: StoredRun) -> Iterator[str]:
-    if probes := winners.bracket(run):
-        yield f"Among the probes, {printable(probes.reason)}."
     if values := best_params(run):
         moves = "; ".join(path_text(name, path) for name, path in best_path(run).items())
         verb = "trained with" if "lr" in values else "are those of"
@@ -64,7 +63,7 @@ def _mattered(run: StoredRun) -> Iterator[str]:
             each.dimension for each in ranked if not each.clear and each.noise is not None
         ],
         "With no measure of the noise": [each.dimension for each in ranked if each.noise is None],
-        "Never compared on its own": [n for n in winners.dimensions(run) if n not in measured],
+        "Not measured in any fork": [n for n in winners.dimensions(run) if n not in measured],
     }
     yield from (f"{how}: {printable(', '.join(names))}." for how, names in others.items() if names)
 

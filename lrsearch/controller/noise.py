@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from lrsearch.core.records import EvalResult, Kind, Round
 
-_FEWEST_BATCHES = 3
+FEWEST_BATCHES = 3
 _MOST_POOLS = 16
 
 
 def standard_error(values: Sequence[float]) -> float | None:
     """That of their mean. None if there are too few values to tell."""
-    if len(values) < _FEWEST_BATCHES or not all(map(math.isfinite, values)):
+    if len(values) < FEWEST_BATCHES or not all(map(math.isfinite, values)):
         return None
     return statistics.stdev(values) / math.sqrt(len(values))
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import lrsearch
 from lrsearch.config import yaml
 from lrsearch.core.words import listed
+from lrsearch.task import PreparedTask
 from tests.analysis import real
 from tests.analysis.simulated import HOSTILE
 from tests.tiny import ROOT, command, make_task, same_weights, search
@@ -50,6 +51,19 @@ def test_the_printed_study_trains_the_same_weights(runs, name):
     assert_trains_the_same(again, result)
     for key in ("test", "best_step"):
         assert again.summary[key] == pytest.approx(result.summary[key])
+
+
+def test_the_study_of_a_variant_is_written_with_that_variant(runs):
+    result = runs("variants")
+    study = yaml.Document(result.best_study, "best.yaml").data
+    assert study["model"]["hidden"] == result.best_params["model.hidden"]
+    assert study["data"]["batch_size"] == result.best_params["data.batch_size"]
+
+
+def test_a_default_that_overrode_the_tasks_own_setting_stays_in_the_call():
+    task = PreparedTask(**vars(make_task()), settings={"accumulate": 3, "patience": 9})
+    result = search(task, epochs=1, accumulate=1, strategy="greedy")
+    assert_trains_the_same(paste_call(result, task=task), result)
 
 
 def test_the_values_are_those_in_the_returned_optimizer_and_model():

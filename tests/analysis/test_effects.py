@@ -79,6 +79,13 @@ def test_the_noise_is_how_far_the_effect_moves_with_other_validation_data():
     assert statistics.fmean(errors) == pytest.approx(statistics.stdev(effects), rel=0.15)
 
 
+def test_moves_that_interact_are_not_taken_for_noise():
+    rows = [{"a": a, "b": b} for a in (0, 1) for b in (0, 1)]
+    scores = [row["a"] * (1 + 4 * row["b"]) for row in rows]
+    samples = [Sample(0, r, s, (s - 1, s, s + 1)) for r, s in zip(rows, scores, strict=True)]
+    assert fitted(samples)["a", 1] == pytest.approx((3, 0))
+
+
 def test_a_real_factorial_round_agrees_with_scikit_learn(runs):
     result, names = runs("factorial"), ["lr.head", "weight_decay"]
     number = result.rounds["round"][result.rounds.reason.str.startswith("tried")].iloc[0]

@@ -34,10 +34,11 @@ class Panel:
 
 
 def compute(run: StoredRun, rounds: Iterable[int] | None = None) -> list[Panel]:
-    """A panel for each of `rounds`. By default: the probes and forks, thinned out if many."""
+    """A panel for each of `rounds`. By default: those that compared rates, thinned if many."""
     if rounds is not None:
         return [_panel(run, number) for number in rounds]
-    chosen = [*filter(None, [winners.bracket(run)]), *winners.forks(run)]
+    every = [*filter(None, [winners.bracket(run)]), *winners.forks(run)]
+    chosen = [r for r in every if len({o.branch.lr for o in r.outcomes}) > 1] or every
     return [_panel(run, round.index) for round in style.thinned(chosen, _MAX_PANELS)]
 
 
