@@ -143,6 +143,10 @@ class Replica:
         """The training scores that a framework's hooks have logged, beside those of the meter."""
         return {}
 
+    def awaits_validation(self) -> bool:
+        """Whether a framework's hooks count on the raw weights being validated at this step."""
+        return False
+
     def start_evaluation(self, split: str) -> None:
         self.valid_meter.reset()
 

@@ -66,7 +66,8 @@ class LightningReplica(Replica):
         self._has_finished_validation = False
         self._back_to_validation: edits.Values | None = None
         has_several_loaders = len(plan.num_val_batches) > 1
-        job.findings.needs_whole_validation = self._has_pass_hooks or has_several_loaders
+        self._reads_scores = self._has_pass_hooks or defines(module, "on_train_epoch_end")
+        job.findings.needs_whole_validation = self._reads_scores or has_several_loaders
         if plan.options.precision.endswith("-mixed"):  # as `Trainer.validate` would
             job.findings.validation_needs_autocast = True
 
@@ -208,6 +209,10 @@ class LightningReplica(Replica):
 
     def _write(self, values: edits.Values) -> None:
         edits.write_values(values, self._parameters, self.extra)
+
+    def awaits_validation(self) -> bool:
+        is_validating = not self._job.study.search.all_data
+        return self._reads_scores and is_validating and self._is_validation_due()
 
     def _is_validation_due(self) -> bool:
         loop, study = self.loop, self._job.study
