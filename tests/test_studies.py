@@ -40,6 +40,12 @@ def test_fashion_mnist(tmp_path):
     assert result.class_to_index["Trouser"] == 1
 
 
+def test_architecture(tmp_path):
+    result = run("architecture", tmp_path, epochs=3, data={"limit": 300})
+    assert result.rounds.branches[1] == 8
+    assert result.model.head.in_features == 256
+
+
 def test_table_regression(tmp_path):
     (path := tmp_path / "houses.csv").write_text(houses(200), encoding="utf-8")
     result = run("table_regression", tmp_path, epochs=8, data={"path": str(path)})

@@ -84,6 +84,11 @@ def _space(value: Any) -> Any:
         return value
     if callable(value) or isinstance(value, str):
         return TypeAdapter(Code).validate_python(value)
+    for section in ("model", "data", "optimizer", "loss") if isinstance(value, Mapping) else ():
+        keys = value.get(section)
+        if isinstance(keys, Mapping) and keys and keys.keys().isdisjoint(Dimension.model_fields):
+            message = f"write each key with a dot, as in {section}.{next(iter(keys))}: [...]"
+            raise invalid(Fault((section,), message))
     return TypeAdapter(dict[str, Dimension]).validate_python(value)
 
 

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from lrsearch.config import yaml
 from lrsearch.config.base import faults_of
 from lrsearch.config.data import DataSettings
+from lrsearch.config.space import Dimension
 from lrsearch.config.study import AWAITS_TASK, Study, with_keywords
 from lrsearch.core.errors import Fault, InputError, Key, StudyError
 
@@ -50,7 +51,8 @@ class StudySource:
                 raise InputError(f"--set takes KEY=VALUE, as in epochs=20, not {assignment!r}")
             key = tuple(name.strip().split("."))
             if key[:2] == ("search", "space") and len(key) > 3:  # dimension names hold dots
-                key = (*key[:2], ".".join(key[2:-1]), key[-1])
+                end = len(key) - (key[-1] in Dimension.model_fields)
+                key = (*key[:2], ".".join(key[2:end]), *key[end:])
             data = _assign(data, key, yaml.Document(text, f"--set {name}").data)
             places = {k: v for k, v in places.items() if k[: len(key)] != key} | {key: "--set"}
         return replace(self, data=data, places=places)

@@ -96,6 +96,8 @@ def why_not_in_mid_run(study: Study, name: str) -> str | None:
         return "cannot be searched: the best seed is only the luckiest"
     if name.partition(".")[0] in Study.model_fields.keys() - _SECTIONS:
         return "cannot be searched: it sets how the run goes, not its model, data or optimizer"
+    if is_root_key(study, name):  # it came from a function of the user's
+        return "cannot change in mid-run; list its choices in the space"
     known = [BATCH_SIZE, *(f"model.{key}" for key in dict(study.model or {}))]
     spellings = {each: each for each in known} | {each.partition(".")[2]: each for each in known}
     close = difflib.get_close_matches(name, spellings, n=1, cutoff=0.8)

@@ -16,12 +16,14 @@ from lrsearch.controller.round_state import RoundState, Verdict
 from lrsearch.controller.selection import Standing
 from lrsearch.controller.space import Parent, Space
 from lrsearch.core.protocols import Requests
-from lrsearch.core.words import listed
+from lrsearch.core.words import brief
 
 _RACES_SHARE = 0.55
 """Races between rates may take this share of the budget, which leaves enough to compare after."""
-_LAST_RACE = 0.4
-"""No race between rates starts after this share of the run."""
+_LAST_RACE = 0.25
+"""A race that starts after this share of the run would choose far too low a rate."""
+_EARLY = 0.05
+"""A choice before this share of the run says little."""
 _AFTER_DIVERGENCE = 10
 _SPENT = 0.9
 """A round leaves the rest of its budget for a variant that diverges."""
@@ -54,10 +56,12 @@ class Halving:
             kept = [leader, *others[: self.keep - 1]]
         else:
             kept = [min(standings, key=lambda s: badness(s.score) - _TRUST * _promise(round, s))]
+        is_early = round.end < _EARLY * round.plan.total and len(kept) < len(standings)
+        advice = "; this is early to choose, so try fewer variants or more budget" * is_early
         first, *rivals = (entries[standing.branch.id] for standing in kept)
         return replace(
             first,
-            reason=self._reason(round, standings, kept),
+            reason=self._reason(round, standings, kept) + advice,
             rivals={
                 standing.branch.id: verdict.next_values
                 for standing, verdict in zip(kept[1:], rivals, strict=True)
@@ -71,7 +75,8 @@ class Halving:
             if round.outcomes[branch.id].state == "diverged" and round.can_afford_another():
                 lower = {"lr": branch.lr / _AFTER_DIVERGENCE}
                 yield from round.run([self.space.child(parent, lower)])
-        is_open = not self.history.trained or self.history.is_rate_open
+        was_open = not self.history.trained or self.history.is_rate_open
+        is_open = was_open and round.end < _LAST_RACE * round.plan.total
         return {id: Verdict(winner=id, is_open=is_open) for id in round.finishers}
 
     def _race(self, round: RoundState) -> Requests[dict[int, Verdict]]:
@@ -88,15 +93,17 @@ class Halving:
     ) -> str:
         monitor, count = round.plan.ranking.objective.monitor, len(self.parents)
         if len(kept) > 1:
-            named = (listed(self.space.variant_of(s.branch.values)) for s in kept)
-            scores = "; ".join(f"{n}: {s.score:.4g}" for n, s in zip(named, kept, strict=True))
+            scores = "; ".join(f"{self._named(s)}: {s.score:.4g}" for s in kept)
             return f"{len(kept)} of {count} variants go on, by {monitor} and its trend ({scores})"
         if not (others := [standing for standing in standings if standing is not kept[0]]):
             return f"the only one of {count} variants to finish, at {monitor} {kept[0].score:.4g}"
         how = "the best of" if kept[0] is standings[0] else "behind, but gaining fastest of"
-        rival = listed(self.space.variant_of(others[0].branch.values))
-        scores = f"{kept[0].score:.4g} against {others[0].score:.4g} with {rival}"
+        scores = f"{kept[0].score:.4g} against {others[0].score:.4g} with {self._named(others[0])}"
         return f"{how} {count} variants: {monitor} {scores}"
+
+    def _named(self, standing: Standing) -> str:
+        """By values alone: the line that gives the reason lists their keys already."""
+        return ", ".join(map(brief, self.space.variant_of(standing.branch.values).values()))
 
 
 def _time_to_catch_up(round: RoundState, standing: Standing, leader: Standing) -> float:
@@ -138,15 +145,15 @@ def halving_round(
 
     length = min(USUAL_RACE * total, _RACES_SHARE * spare / (NARROWEST * count - 1))
     is_open = not history.trained or history.is_rate_open
-    races_rates = may_race and is_open and history.step < _LAST_RACE * total
-    if races_rates := races_rates and length >= max(1, SHORTEST_RACE * total):
+    if races_rates := may_race and is_open and length >= max(1, SHORTEST_RACE * total):
         keep = max(2, keep)
     else:
         rounds = math.ceil(math.log2(count))
         length = min(
             _SPENT * spare / rounds / (count - 1), latest / 2 ** (rounds - 1) - history.step
         )
-        length = max(length, min(1, planner.spare // (count - 1)))
+        probes = history.rounds[0].end if history.rounds and not history.trained else 1
+        length = max(length, min(probes, planner.spare // (count - 1)))
     if length < 1:
         reason = f"the budget cannot pay for comparing {count} variants, so the first goes on"
         alone = ForkScript([at.space.child(at.parents[0], {})], reason)

@@ -123,7 +123,7 @@ def prepare(
             for root in roots:
                 own = task if root is roots[0] else job.for_variant(root).task
                 starts.append(space.start(_own_values(job, own, space.movable, root)) | root)
-                job = replace(job, frozen=frozen_in_all(job, [own]))
+                job = job if own is task else replace(job, frozen=frozen_in_all(job, [own]))
             recipe = recipe and recipe.stretched(job.clock)
             controller = Controller(
                 study,

@@ -132,7 +132,7 @@ def _parameters(
 
 
 def _scalar(value: Any) -> Any:
-    return json.dumps(value) if isinstance(value, list) else value
+    return json.dumps(value) if isinstance(value, list | dict) else value
 
 
 def database_url(given: str, base: Path) -> str:

@@ -208,6 +208,7 @@ def test_a_split_that_moves_with_the_model_is_held_still():
         ("data.valid: [0.1, 0.2]", "changes which samples are validated"),
         ("data.valid_transforms: [[], [Grayscale]]", "changes the validation data"),
         ("loss.name: [cross_entropy, mse]", "changes what valid_loss means"),
+        ("model: {hidden: [8, 16]}", "write each key with a dot, as in model.hidden"),
         ("epochs: [2, 4]", "equal samples seen"),
         ("precision: [fp32, bf16]", "sets how the run goes"),
         ("optimizer.lr: [0.1, 0.2]", "name it lr"),

@@ -1,0 +1,13 @@
+# Search the model's size, the batch size and the strength of augmentation, each at its own rate.
+#   lrsearch run studies/architecture.yaml
+epochs: 20
+data:
+  name: digits
+  transforms: [{name: RandomRotation, degrees: 5}]
+model: mlp
+search:
+  budget: 4  # eight variants; each round drops half of them
+  space:
+    model.hidden: {choices: [[32], [256, 256]]}
+    data.batch_size: {choices: [32, 128]}
+    data.transforms.RandomRotation.degrees: {choices: [0, 15]}
