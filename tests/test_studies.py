@@ -41,8 +41,8 @@ def test_fashion_mnist(tmp_path):
 
 
 def test_architecture(tmp_path):
-    result = run("architecture", tmp_path, epochs=3, data={"limit": 300})
-    assert result.rounds.branches[1] == 8
+    result = run("architecture", tmp_path, epochs=2, data={"limit": 200})
+    assert list(result.rounds.branches[:3]) == [8, 4, 2]
     assert result.model.head.in_features == 256
 
 

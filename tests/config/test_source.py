@@ -139,10 +139,12 @@ def test_assignments_override_the_file_and_own_their_faults():
         HEAD,
         "search.gammas=[0.3,1,3]",
         "search.space.model.dropout.choices=[0,0.1]",
+        "search.space.model.hidden=[8,16]",
         "task.width=3",
     )
     assert study.search.gammas == (0.3, 1, 3)
     assert study.search.space["model.dropout"].choices == (0, 0.1)
+    assert study.search.space["model.hidden"].choices == (8, 16)
     assert study.task.arguments == {"width": 3}
     assert faults_of(HEAD, "epochs=0")[0].startswith("--set: epochs:")
     assert "KEY=VALUE" in faults_of(HEAD, "epochs")[0]

@@ -1,5 +1,6 @@
 """Searching the architecture, the batch size and the optimizer."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from lrsearch import InputError
 from lrsearch.config.source import StudySource
 from lrsearch.engine.preparation import prepare
 from tests import tiny
+from tests.execution.loopback import torchrun
+from tests.execution.on_ranks import assert_agree
 from tests.training import plain
 from tests.zoo.samples import houses
 
@@ -103,6 +106,7 @@ def test_the_result_is_the_winning_variant(table):
     result, folder = table
     values, best = result.schedule[0], result.summary["best_value"]
     assert (values["model.hidden"], values["data.batch_size"]) == ([16, 16], 32)
+    assert result.schedule.steps == 6 * 6  # of 169 rows
     assert type(result.optimizer).__name__.lower() == values["optimizer.name"]
     assert {*result.optimizer.state} == {*result.model.parameters()}
     loaded = lrsearch.load(result.folder)
@@ -142,6 +146,18 @@ def test_stops_and_workers_change_nothing(elsewhere):
         assert result.summary["status"] == "interrupted"
         result = tiny.search(batched, output="run", **study, **elsewhere | {"max_time": 0.15})
     tiny.assert_same_run(tiny.search(batched, output="run", **study), whole)
+
+
+@pytest.mark.slow
+def test_ranks_divide_each_variants_own_batches():
+    space = {"data.batch_size": [30, 8], "model.hidden": [[2], [8]]}
+    study = DIGITS | {"search": {"space": space, "bracket": False, "budget": 3}, "device": "cpu"}
+    Path("study.yaml").write_text(json.dumps(study))
+    with torchrun("-m", "lrsearch", "run", "study.yaml") as process:
+        _, err = process.communicate(timeout=300)
+    assert process.returncode == 0, err
+    alone = lrsearch.run("study.yaml", output="alone", quiet=True)
+    assert_agree(lrsearch.load("runs/study"), alone, tolerance=1e-3)
 
 
 def test_keys_go_to_the_models_and_optimizers_that_have_them():
