@@ -133,6 +133,10 @@ class Runner:
         for replica in wave:
             replica.check_loss()
             replica.valid_meter.is_lenient = request.partial
+        awaiting = [each for each in wave if each.awaits_validation() and not each.diverged]
+        if awaiting and "raw" not in request.kinds:  # as at an epoch's end within a probe
+            with evaluation_mode(awaiting, "raw", job, source.training):
+                evaluate(awaiting, source.validation.validation(), "valid", job)
         for kind in request.kinds:
             if not (healthy := [replica for replica in wave if not replica.diverged]):
                 break

@@ -78,6 +78,19 @@ def test_the_returned_model_is_the_one_that_was_scored():
     assert result.model.outputs == []
 
 
+@pytest.mark.slow
+def test_an_epoch_that_ends_within_a_probe_is_validated_for_the_modules_hooks():
+    class Reading(Plain):
+        def on_train_epoch_end(self):
+            self.log("seen", self.trainer.callback_metrics["val_loss"])
+
+    trainer = make_trainer(max_epochs=40, limit_train_batches=1, limit_val_batches=1)
+    history = search(Reading(), trainer=trainer, budget=2).history
+    assert history[history.phase == "probe"].epoch.max() > 1
+    raw = history[history.weights == "raw"]
+    assert len(raw) and raw.train_seen.equals(raw.valid_loss)
+
+
 def test_a_module_with_its_own_data_and_late_layers():
     torch.manual_seed(0)
     task = lrsearch.from_lightning(modules.Late())
