@@ -279,6 +279,8 @@ class RunInfo:
     rules: int = 1
     timing: Timing | None = None
     extension: Extension | None = None
+    borrowed_from: Values = field(default_factory=dict)
+    """For a replay of a variant that had another one's loaders: that other one."""
     is_open_ended: bool = False
     """Whether the run has a budget in place of `epochs`. Its `clock` is then only a limit."""
     brought: tuple[str, ...] = ()
@@ -301,7 +303,12 @@ class RunInfo:
     def borrows_loaders(self, values: Values) -> bool:
         """Whether a branch with these values gets the loaders of another variant: the first."""
         is_first = self.variant_of(values) == self.variant_of(self.start)
-        return not is_first and self._variant(values).borrows_loaders
+        return bool(self.borrowed_from) or (not is_first and self._variant(values).borrows_loaders)
+
+    def lender_to(self, values: Values) -> Values:
+        """The variant whose loaders a branch with these values gets. Empty if it has its own."""
+        lender = self.borrowed_from or self.variant_of(self.start)
+        return lender if self.borrows_loaders(values) else {}
 
     def _variant(self, values: Values) -> Variant:
         own = self.variant_of(values)

@@ -167,6 +167,7 @@ def prepare(
                 brought=tuple(task.settings),
                 root_keys=root_keys,
                 variants=found.variants,
+                borrowed_from=earlier.lender_to(roots[0]) if earlier and recipe else {},
                 uid=uuid.uuid4().hex[:8],
                 created=datetime.now().astimezone().isoformat(timespec="seconds"),
             )

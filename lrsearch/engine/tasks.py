@@ -60,11 +60,11 @@ class TaskMaker:
         study, seed = varied(self.study, arguments), self.study.seed if seed is None else seed
         task = self._seeded(study, arguments, seed)
         if (
-            (earlier := self.earlier)
+            self.earlier
             and callable(self.factory)
-            and earlier.borrows_loaders(arguments)
+            and (lender := self.earlier.lender_to(arguments))
         ):
-            first = self._seeded(study, earlier.variant_of(earlier.start), study.seed)
+            first = self._seeded(study, lender, study.seed)
             task = replace(task, **{name: getattr(first, name) for name in _LOADERS})
         if wants_a_choice(task, study):
             task = replace(_as_prepared(task), chooses_optimizer=True)

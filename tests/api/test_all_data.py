@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, random_split
 
 import lrsearch
 from lrsearch import InputError
@@ -80,6 +81,23 @@ def test_the_same_call_resumes_and_mean_weights_need_no_validation():
     assert (stopped.summary["status"], stopped.folder) == ("interrupted", resumed.folder)
     assert resumed.summary["best_weights"] == "mean"
     tiny.assert_same_run(resumed, whole)
+
+
+def split_after_the_model(width):
+    model = nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 3))
+    parts = random_split(TensorDataset(*tiny.points(160, 0)), [96, 32, 32])
+    train, valid, test = (DataLoader(part, 16) for part in parts)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.03)
+    return lrsearch.Task(model, optimizer, nn.CrossEntropyLoss(), train, valid, test_loader=test)
+
+
+@pytest.mark.slow
+def test_a_variant_that_had_the_first_ones_split_keeps_it_on_a_resume_and_in_a_later_test():
+    found = tiny.greedy(split_after_the_model, epochs=2, space={"task.width": [1, 32]})
+    assert found.best_params["task.width"] == 32
+    lrsearch.replay(found, all_data=True, quiet=True, max_time=1e-6)
+    final = lrsearch.replay(found, all_data=True, quiet=True)
+    assert lrsearch.test(final) == final.summary["test"]
 
 
 def test_epochs_of_a_set_length_grow_with_the_data():
