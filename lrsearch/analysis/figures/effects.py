@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 from plotly.colors import sample_colorscale
 from plotly.subplots import make_subplots
 
-from lrsearch.analysis.effects import Effect, Importance, importances, measure_effects, measured_by
+from lrsearch.analysis.effects import Effect, Importance, importances, measured_by
 from lrsearch.analysis.figures import style
 from lrsearch.analysis.figures.scales import Scale
 from lrsearch.core.errors import InputError
@@ -19,8 +19,8 @@ _MAX_ROUNDS = 6
 _PANEL_HEIGHT, _GAP = 190, 85
 
 
-def draw(run: StoredRun) -> go.Figure:
-    if not (found := measure_effects(run)):
+def draw(run: StoredRun, found: Sequence[Effect]) -> go.Figure:
+    if not found:
         raise InputError(f"{run.folder} has no fork in which the effect of one value can be told.")
     ranked, column = importances(found), style.label(measured_by(run).monitor)
     across = min(_MAX_COLUMNS, len(ranked))

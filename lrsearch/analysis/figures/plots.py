@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from plotly.graph_objects import Figure
 
 from lrsearch.analysis import winners
+from lrsearch.analysis.effects import measure_effects
 from lrsearch.analysis.figures import cost, curves, effects, schedules, sensitivity, tree, variants
 from lrsearch.store.reader import StoredRun
 
@@ -30,7 +31,7 @@ class Plots:
 
     def effects(self) -> Figure:
         """What each dimension's moves did to the score, between siblings, with the noise."""
-        return effects.draw(self._run)
+        return effects.draw(self._run, measure_effects(self._run))
 
     def schedule(self) -> Figure:
         """Each searched hyperparameter along the winning lineage, and up to the best weights."""

@@ -144,6 +144,7 @@ def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Sectio
 
     if is_folded:
         yield _comparison("Folds", comparison.draw(runs))
+    measured = {name: measure_effects(run) for name, run in runs.items()}
     trained = {name: run for name, run in runs.items() if winners.lineage(run)}
     yield _section(
         "The search tree",
@@ -160,7 +161,7 @@ def _sections(runs: Mapping[str, StoredRun], is_folded: bool) -> Iterator[Sectio
         "Siblings differ only in their values, so the gaps between them measure each move. Below "
         "the ranking, a line is one round: the change from the hollow point's value, with bars of "
         "twice the noise. That is the noise of the validation data, not of another seed.",
-        {name: effects.draw(run) for name, run in runs.items() if measure_effects(run)},
+        {name: effects.draw(runs[name], found) for name, found in measured.items() if found},
     )
     yield _section(
         "The variants",
