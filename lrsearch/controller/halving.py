@@ -4,7 +4,7 @@ Each round gets an equal part of the budget, so the fewer variants are left, the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from lrsearch.controller.forks import ForkScript
@@ -35,7 +35,8 @@ _TRUST = 0.5
 class Halving:
     """Trains each of the `parents`, one for each variant, and lets `keep` of them go on.
 
-    If it `races_rates`, each variant first has a race of its own, and enters with its winner.
+    If it `races_rates`, each variant first has a race of its own, and is judged by its best
+    branch. Either way, a variant's entry is that branch's id, with a verdict on how it would go on.
     """
 
     space: Space
@@ -49,7 +50,7 @@ class Halving:
         if not entries:
             return Verdict()
         badness = round.plan.ranking.objective.badness
-        standings = sorted((round.finishers[id] for id in entries), key=lambda s: badness(s.score))
+        standings = sorted((round.finishers[id] for id in entries), key=_by_score(round))
         leader, *others = standings
         if self.keep > 1 and round.end < round.plan.total:
             others.sort(key=lambda standing: _time_to_catch_up(round, standing, leader))
@@ -62,10 +63,7 @@ class Halving:
         return replace(
             first,
             reason=self._reason(round, standings, kept) + advice,
-            rivals={
-                standing.branch.id: verdict.next_values
-                for standing, verdict in zip(kept[1:], rivals, strict=True)
-            },
+            rivals={each.winner: each.next_values for each in rivals if each.winner is not None},
         )
 
     def _train(self, round: RoundState) -> Requests[dict[int, Verdict]]:
@@ -83,9 +81,9 @@ class Halving:
         entries = {}
         for parent in self.parents:
             race = RateRace(self.space, parent, NARROWEST, self.history.probed_loss)
-            verdict = yield from race.play(Heat(round, NARROWEST))
-            if verdict.winner is not None:
-                entries[verdict.winner] = replace(verdict, is_open=False)
+            verdict = yield from race.play(heat := Heat(round, NARROWEST))
+            if best := min(heat.finishers.values(), key=_by_score(round), default=None):
+                entries[best.branch.id] = replace(verdict, is_open=False)
         return entries
 
     def _reason(
@@ -104,6 +102,11 @@ class Halving:
     def _named(self, standing: Standing) -> str:
         """By values alone: the line that gives the reason lists their keys already."""
         return ", ".join(map(brief, self.space.variant_of(standing.branch.values).values()))
+
+
+def _by_score(round: RoundState) -> Callable[[Standing], tuple[float, float]]:
+    badness = round.plan.ranking.objective.badness
+    return lambda standing: (badness(standing.score), standing.columns.get("valid_loss", 0.0))
 
 
 def _time_to_catch_up(round: RoundState, standing: Standing, leader: Standing) -> float:

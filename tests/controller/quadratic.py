@@ -71,13 +71,16 @@ class Quadratic(Scripted):
         super().fork(branches)
         self.moments |= {branch.id: self.moments[branch.parent] for branch in branches}
 
+    def curvatures(self, branch):
+        return CURVATURES
+
     def train(self, branch, steps):
-        bias, variance = self.moments[branch.id]
+        (bias, variance), curvatures = self.moments[branch.id], self.curvatures(branch)
         with np.errstate(all="ignore"):
             for step in steps:
                 rate = branch.lr * self.clock.factor(step, branch.ramp)
-                shrink = (1 - rate * CURVATURES) ** 2
-                bias, variance = shrink * bias, shrink * variance + rate**2 * CURVATURES * 0.05
+                shrink = (1 - rate * curvatures) ** 2
+                bias, variance = shrink * bias, shrink * variance + rate**2 * curvatures * 0.05
         self.moments[branch.id] = bias, variance
 
     def value(self, branch, step, kind):

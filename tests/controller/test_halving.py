@@ -20,15 +20,9 @@ SIZE = "task.size"
 class Capacities(Quadratic):
     """A model of size n learns only the n steepest directions, and takes longer over each."""
 
-    def train(self, branch, steps):
-        size, (bias, variance) = branch.values[SIZE], self.moments[branch.id]
-        curvatures = CURVATURES * (np.arange(40) < size) * np.where(np.arange(40), 3 / size, 1)
-        with np.errstate(all="ignore"):
-            for step in steps:
-                rate = branch.lr * self.clock.factor(step, branch.ramp)
-                shrink = (1 - rate * curvatures) ** 2
-                bias, variance = shrink * bias, shrink * variance + rate**2 * curvatures * 0.05
-        self.moments[branch.id] = bias, variance
+    def curvatures(self, branch):
+        size, directions = branch.values[SIZE], np.arange(len(CURVATURES))
+        return CURVATURES * (directions < size) * np.where(directions, 3 / size, 1)
 
 
 def sizes_in(round):

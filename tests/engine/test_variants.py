@@ -1,6 +1,8 @@
 """Searching the architecture, the batch size and the optimizer."""
 
+import gc
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 import lrsearch
 from lrsearch import InputError
 from lrsearch.config.source import StudySource
+from lrsearch.core.records import Branch
+from lrsearch.engine.checking import check
 from lrsearch.engine.preparation import prepare
+from lrsearch.training.runner import Runner
 from tests import tiny
 from tests.execution.loopback import torchrun
 from tests.execution.on_ranks import assert_agree
@@ -160,6 +165,22 @@ def test_ranks_divide_each_variants_own_batches():
     assert_agree(lrsearch.load("runs/study"), alone, tolerance=1e-3)
 
 
+def test_memory_is_planned_for_the_largest_variant_and_freed_of_those_that_are_dropped():
+    def source(widths):
+        study = {"task": batched, "epochs": 1, "search": {"space": {"task.width": widths}}}
+        return StudySource(study, Path())
+
+    assert check(source([2, 64, 8])).footprint == check(source([64])).footprint
+    with prepare(source([2, 64, 8])) as run:
+        runner = Runner(run.job, run.batch_source)
+        runner.place([Branch(w, None, {"lr": 0.1, "task.width": w}) for w in (8, 64)], None)
+        models = [weakref.ref(runner.branches.job_of(id).task.model) for id in (8, 64)]
+        runner.drop([64])
+        runner.finalize(8)
+        gc.collect()
+        assert [model() is not None for model in models] == [True, False]
+
+
 def test_keys_go_to_the_models_and_optimizers_that_have_them():
     space = {"model.name": ["mlp", "cnn"], "model.channels": [[2], [3]]}
     info, tasks = prepared(space, model={"name": "mlp", "hidden": [5]})
@@ -216,6 +237,19 @@ def test_a_split_that_moves_with_the_model_is_held_still():
     assert lrsearch.test(result, split="valid")["valid_loss"] == pytest.approx(expected)
     replayed = lrsearch.replay(result, quiet=True)
     assert tiny.same_weights(replayed.state_dict(), result.state_dict("latest"))
+
+
+def test_a_moving_split_is_noticed_without_targets_too():
+    def make_task(width):
+        model = nn.Sequential(nn.Linear(8, width), nn.Linear(width, 8))
+        parts = random_split(TensorDataset(tiny.points(60, 0)[0]), [40, 20])
+        train, valid = (DataLoader(part, 20) for part in parts)
+        step = lambda model, batch: functional.mse_loss(model(batch[0]), batch[0])  # noqa: E731
+        return plain.task_of(model, loss=None, train=train, valid=valid, step=step)
+
+    search = {"space": {"task.width": [1, 4]}}
+    with prepare(StudySource({"task": make_task, "epochs": 1, "search": search}, Path())) as run:
+        assert "gets the first one's loaders" in run.info.about["notes"][-1]
 
 
 @pytest.mark.parametrize(
