@@ -8,6 +8,10 @@ nbformat = pytest.importorskip("nbformat")
 nbclient = pytest.importorskip("nbclient")
 
 CLAIMS = {
+    "a_hugging_face_trainer": """
+assert max(result.summary["best_value"], scheduled_loss) < default_loss / 2
+assert counted == [3, 5, 7, 9, 11, 13, 15, 17]
+""",
     "analyse_a_run": "assert result.summary['best_scores']['valid_accuracy'] > 0.9",
     "your_own_model": "assert accuracy > 0.85 and result.branches.momentum.nunique() == 3",
     "why_greedy_is_short_sighted": """
