@@ -66,7 +66,7 @@ def search(trainer: Trainer, folder: Path) -> Outcome:
     times, summary = watch.read(), result.summary
     losses = summary["best_value"], loss_on_test_data(result.model, folder)
     steps = summary["cost_epochs"] * SIZES["train"] / trainer.args.per_device_train_batch_size
-    chosen = {"lr": result.best_params["lr"], "best_epoch": summary["best_epoch"], "steps": steps}
+    chosen = {"lr": result.schedule[-1]["lr"], "best_epoch": summary["best_epoch"], "steps": steps}
     return Outcome(*losses, summary["cost_epochs"] / _DEFAULT_EPOCHS, *times, chosen)
 
 

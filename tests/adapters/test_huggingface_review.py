@@ -75,6 +75,13 @@ def test_a_best_metric_that_is_not_computed_is_refused_before_training():
     assert not Path("run/rounds.jsonl").exists()
 
 
+def test_evaluation_data_without_labels_is_named():
+    with pytest.raises(InputError, match=r"no labels in its evaluation data.*\['labels'\]"):
+        lrsearch.search(
+            task=lrsearch.from_trainer(trainer(parts={"eval_dataset": [{"input_ids": [2]}]}))
+        )
+
+
 def freeze(network):
     for parameter in network.parameters():
         parameter.requires_grad = False

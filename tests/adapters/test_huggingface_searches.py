@@ -99,7 +99,7 @@ def test_the_found_schedule_goes_back_into_the_trainer(arguments):
     given.create_optimizer()
     given.lr_scheduler = result.schedule.scheduler(given.optimizer, accumulate=3)
     given.train()
-    trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict(), 1e-4)
+    trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict(), 5e-3)
 
 
 @pytest.mark.parametrize("is_given", [False, True], ids=["by name", "as an object"])

@@ -224,6 +224,11 @@ def test_bf16_also_after_an_evaluation():
     assert torch.equal(returned(inputs).logits, plain(inputs).logits)  # no autocast is left in it
 
 
+def test_batches_without_padding_and_adafactor():
+    parts = {"data_collator": hf.DataCollatorWithFlattening()}
+    assert_follows(trainer("causal", parts=parts, optim="adafactor"))
+
+
 def test_a_batch_without_labels_is_left_out_of_the_loss():
     valid = rows("tokens", 10, 1)
     for row in valid[4:8]:

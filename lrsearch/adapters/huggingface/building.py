@@ -1,5 +1,6 @@
 """From a Trainer to a task, by the steps that `train()` takes before its first batch."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -69,6 +70,10 @@ class ClipWholeModel(Callback):
 
 
 def build_task(trainer: Any) -> PreparedTask:
+    if trainer.model is None:  # `hyperparameter_search` leaves only model_init
+        trainer = copy.copy(trainer)
+        with preserved_randomness():
+            trainer.model = trainer.call_model_init()
     report = review(trainer)
     report.raise_if_refused()
     template = TrainerTemplate(trainer)
@@ -129,6 +134,9 @@ def _ready_to_train(trainer: Any, template: TrainerTemplate) -> tuple[Any, Train
     # Without its loop, `train` calls model_init, aligns special tokens and turns checkpointing on.
     vars(own)["_inner_training_loop"] = lambda *_, **__: None
     own.train()
+    if not hasattr(own.args, "activation_checkpointing") and own.args.gradient_checkpointing:
+        # Older versions turn it on inside their loop.
+        own.model.gradient_checkpointing_enable(own.args.gradient_checkpointing_kwargs)
     own.model.train()
     own.create_optimizer()
     _forget_scheduler(own.optimizer)

@@ -16,7 +16,7 @@ _FOLLOWED_ARGUMENTS = re.compile(
     r"""per_device_.*_batch_size | num_train_epochs | max_steps | gradient_accumulation_steps
     | learning_rate | lr_scheduler_.* | warmup_.* | optim.* | adafactor | adam_.* | weight_decay
     | max_grad_norm | label_smoothing_factor | neftune_noise_alpha | average_tokens_across_devices
-    | bf16 | fp16 | tf32 | (activation|gradient)_checkpointing.* | use_cache
+    | bf16 | fp16 | half_precision_backend | tf32 | .*_checkpointing.* | use_cache
     | seed | data_seed | full_determinism | dataloader_.* | accelerator_config | label_names
     | remove_unused_columns | train_sampling_strategy | group_by_length | length_column_name
     | sortish_sampler | predict_with_generate | generation_.* | prediction_loss_only

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from transformers import EvalPrediction, Seq2SeqTrainer, Trainer
 
 from lrsearch.adapters.huggingface.loaders import EvalBatch, GroupMember, next_group
-from lrsearch.adapters.huggingface.template import TrainerTemplate
+from lrsearch.adapters.huggingface.template import OF_ONE_RUN, TrainerTemplate
+from lrsearch.core.errors import InputError
 from lrsearch.training.nested import sample_count, to_host
 from lrsearch.training.user_code import holds_state
 
 _SHARED = (
-    *("model", "model_wrapped", "model_init", "optimizer", "lr_scheduler", "args", "_tr_loss"),
-    *("train_dataset", "eval_dataset", "data_collator", "processing_class", "compute_metrics"),
-    *("gather_function", "_eval_dataloaders"),
+    *("args", "train_dataset", "eval_dataset", "data_collator", "processing_class"),
+    "compute_metrics",
 )
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -39,7 +39,13 @@ class TrainerSteps(nn.Module):
         for name, value in vars(trainer).items():
             is_mutable = isinstance(value, Tensor | list | dict | set) or holds_state(value)
             is_method = getattr(value, "__self__", None) is trainer
-            if name not in _SHARED and (is_mutable or callable(value)) and not is_method:
+            if (
+                name not in _SHARED + OF_ONE_RUN
+                and (is_mutable or callable(value))
+                and not is_method
+            ):
+                if type(value) is Tensor:  # as a buffer, it moves to the branch's device
+                    self.attributes.register_buffer(name, None, persistent=False)
                 self._keep(name, value)
 
     def own_attributes(self) -> dict[str, Any]:
@@ -64,7 +70,7 @@ class TrainerSteps(nn.Module):
             batch = EvalBatch(inputs, "", sample_count(inputs))
         device, half = next(model.parameters()).device, _HALF.get(self.precision)
         with (
-            torch.autocast(device.type, half, enabled=half is not None),
+            torch.autocast(device.type, half) if half else nullcontext(),
             self._trainer_of(model) as trainer,
         ):
             return _nothing(trainer) if batch.inputs is None else _evaluated(trainer, batch)
@@ -95,8 +101,6 @@ class TrainerSteps(nn.Module):
     def _keep(self, name: str, value: Any) -> None:
         if name not in self.names:
             self.names.append(name)
-            if type(value) is Tensor:  # as a buffer, it moves to the branch's device
-                self.attributes.register_buffer(name, None, persistent=False)
         setattr(self.attributes, name, value)
 
 
@@ -107,6 +111,11 @@ def _evaluated(trainer: Any, batch: EvalBatch) -> dict[str, Any]:
     loss, logits, labels = trainer.prediction_step(
         trainer.model, inputs, args.prediction_loss_only or is_dear, ignore_keys=None
     )
+    if loss is None and labels is None:
+        raise InputError(
+            "The Trainer finds no labels in its evaluation data, so nothing can be scored. It "
+            f"looks for {trainer.label_names}; TrainingArguments(label_names=[...]) names others."
+        )
     output: dict[str, Any] = {"weight": batch.weight}
     if loss is not None:  # that of a batch without labels is NaN, and is left out
         output = {"loss": loss, "weight": batch.weight * ~loss.isnan()}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerControl, TrainerState
 from transformers.trainer_utils import TrainerMemoryTracker
 
-_OF_ONE_RUN = (
+OF_ONE_RUN = (
     *("model", "model_wrapped", "optimizer", "lr_scheduler", "accelerator", "gather_function"),
     *("callback_handler", "state", "control", "_memory_tracker", "_eval_dataloaders", "_tr_loss"),
     *("model_init", "_trial", "neftune_hook_handle"),
@@ -67,7 +67,7 @@ class TrainerTemplate:
 
     def __init__(self, trainer: Trainer) -> None:
         self._kind = type(trainer)
-        own = {name: value for name, value in vars(trainer).items() if name not in _OF_ONE_RUN}
+        own = {name: value for name, value in vars(trainer).items() if name not in OF_ONE_RUN}
         self._methods = {
             name: value.__func__
             for name, value in own.items()
