@@ -26,7 +26,7 @@ _GIVES_A_COPY = re.compile(
 )
 _NOT_TRAINING = re.compile(
     r".*metrics|loggers?|.*_dir|current_epoch|global_.*|max_.*|num_.*|is_.*|shape|device|dtype"
-    r"|sanity_checking|.*_callbacks?|__class__|.*_idx|stage|checkpoint|exception"
+    r"|sanity_checking|.*_callbacks?|__class__|.*_idx|stage|checkpoint|exception|state_dict"
     r"|logs|log_history|epoch|best_.*|tokenizer|processing_class|should_(log|save|evaluate)"
 )
 """Attributes and arguments through which training cannot be changed."""

@@ -110,7 +110,7 @@ def test_verify_trains_with_the_trainers_own_scheduler(is_given):
         )
         if is_given:
             made.create_optimizer()
-            made.lr_scheduler = hf.get_linear_schedule_with_warmup(made.optimizer, 3, 8)
+            made.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(made.optimizer, 0.1, 9)
         return made
 
     [scheduler] = (task := lrsearch.from_trainer(make(0))).schedulers
@@ -130,8 +130,11 @@ def test_verify_trains_with_the_trainers_own_scheduler(is_given):
     assert rates == []
 
 
+@pytest.mark.slow
 def test_each_seed_of_verify_has_another_order():
-    verification = lrsearch.verify(search(trainer(num_train_epochs=1)), seeds=2, quiet=True)
+    (given := trainer(num_train_epochs=1)).create_optimizer()
+    given.lr_scheduler = hf.get_linear_schedule_with_warmup(given.optimizer, 2, 7)
+    verification = lrsearch.verify(search(given, space="auto"), seeds=2, quiet=True)
     first, second = verification.pairs
     assert first.original["valid_loss"] != second.original["valid_loss"]
 

@@ -9,7 +9,6 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
-from torch.optim import Optimizer
 from transformers import EarlyStoppingCallback
 
 from lrsearch.adapters.huggingface import loaders
@@ -18,6 +17,7 @@ from lrsearch.adapters.huggingface.review import review, review_optimizer
 from lrsearch.adapters.huggingface.schedulers import scheduler_of
 from lrsearch.adapters.huggingface.steps import TrainerSteps
 from lrsearch.adapters.huggingface.template import TrainerTemplate
+from lrsearch.adapters.undoing import undo_schedulers
 from lrsearch.core.words import counted
 from lrsearch.task import BranchState, Callback, PreparedTask, Task
 from lrsearch.training.copying import copy_task
@@ -86,11 +86,9 @@ def build_task(trainer: Any) -> PreparedTask:
     length = RunLength.of(own.args, length_of(train))
     steps.total_updates, steps.updates_per_pass = length.updates, length.per_pass or length.updates
     settings, notes = _settings(trainer, length, steps.precision)
-    optimized = {p for group in own.optimizer.param_groups for p in group["params"]}
-    is_partial = any(p.requires_grad and p not in optimized for p in own.model.parameters())
-    clips = (
-        [ClipWholeModel(settings.pop("clip_norm"))] if is_partial and settings["clip_norm"] else []
-    )
+    callbacks = []
+    if settings["clip_norm"] and not _optimizes_all(own):
+        callbacks.append(ClipWholeModel(settings.pop("clip_norm")))
     lengths = {name: length_of(loader) for name, loader in valid.items()}
     scheduler = scheduler_of(trainer, template, length.updates, settings["monitor"])
     return PreparedTask(
@@ -103,11 +101,16 @@ def build_task(trainer: Any) -> PreparedTask:
         eval_step=steps.eval_step,
         metrics={"metrics": TrainerMetrics(template, lengths)} if _has_metrics(own) else (),
         train_metrics=(),
-        callbacks=clips,
+        callbacks=callbacks,
         settings=settings,
         schedulers=(scheduler,),
         notes=(*report.notes(scheduler.description), *notes),
     )
+
+
+def _optimizes_all(trainer: Any) -> bool:
+    optimized = {p for group in trainer.optimizer.param_groups for p in group["params"]}
+    return all(p in optimized for p in trainer.model.parameters() if p.requires_grad)
 
 
 def _has_metrics(trainer: Any) -> bool:
@@ -139,13 +142,8 @@ def _ready_to_train(trainer: Any, template: TrainerTemplate) -> tuple[Any, Train
         own.model.gradient_checkpointing_enable(own.args.gradient_checkpointing_kwargs)
     own.model.train()
     own.create_optimizer()
-    _forget_scheduler(own.optimizer)
+    undo_schedulers(own.optimizer)
     return own, parts.loss
-
-
-def _forget_scheduler(optimizer: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = group.pop("initial_lr", group["lr"])
 
 
 def _settings(trainer: Any, length: RunLength, precision: str) -> tuple[dict[str, Any], list[str]]:

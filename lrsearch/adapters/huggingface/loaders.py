@@ -66,7 +66,7 @@ class ShuffledLoader(DataLoader[Any]):
         # lrsearch has just seeded torch for this pass. The shift is 0 under the Trainer's own seed,
         # and gives another order under any other, such as those of `verify`.
         shift = torch.initial_seed() ^ derive_seed(self.run_seed, "data", number)
-        self.sampler.generator.manual_seed(self.data_seed + number + shift)  # type: ignore[union-attr]
+        self.sampler.generator.manual_seed(self.data_seed + number + shift)  # type: ignore[attr-defined]
 
 
 @dataclass

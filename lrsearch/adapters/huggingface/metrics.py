@@ -22,7 +22,7 @@ class TrainerMetrics:
     lengths: Mapping[str, int | None]
 
     def __call__(self, batches: Sequence[EvalPrediction], sets: Sequence[str]) -> dict[str, float]:
-        scores = {}
+        scores: dict[str, float] = {}
         for name in dict.fromkeys(sets):
             own = [batch for batch, its in zip(batches, sets, strict=True) if its == name]
             try:

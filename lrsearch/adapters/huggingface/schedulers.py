@@ -22,8 +22,11 @@ def scheduler_of(trainer: Any, template: TrainerTemplate, updates: int, monitor:
             description += f" after {warmup:,} warm-up steps"
     else:
         description, watches = type(given).__name__, isinstance(given, ReduceLROnPlateau)
-        rates = [group["lr"] for group in given.optimizer.param_groups]
-        make = partial(_moved, _on(given, object()), rates)
+        groups = [
+            {key: value for key, value in group.items() if key != "params"}
+            for group in given.optimizer.param_groups
+        ]
+        make = partial(_moved, _on(given, object()), groups)
     if watches:
         return Scheduler(description, make, "epoch", monitor=monitor)
     return Scheduler(description, make)
@@ -35,11 +38,11 @@ def _created(template: TrainerTemplate, optimizer: Optimizer, updates: int) -> A
     return trainer.lr_scheduler
 
 
-def _moved(scheduler: Any, rates: list[float], optimizer: Optimizer, updates: int) -> Any:
-    """The user's own scheduler, as it was when given, with the `rates` that it had set by then."""
+def _moved(scheduler: Any, groups: list[Any], optimizer: Optimizer, updates: int) -> Any:
+    """The user's own scheduler, as it was when given, with what it had set in the `groups`."""
     LambdaLR(optimizer, lambda _: 1)  # any scheduler's constructor prepares its optimizer
-    for group, rate in zip(optimizer.param_groups, rates, strict=False):
-        group["lr"] = rate
+    for group, settings in zip(optimizer.param_groups, groups, strict=True):
+        group.update(settings)
     return _on(scheduler, optimizer)
 
 

@@ -37,12 +37,13 @@ class TrainerSteps(nn.Module):
         self.updates, self.total_updates, self.updates_per_pass = 0, 0, 1
         self.attributes, self.names = nn.Module(), list[str]()
         for name, value in vars(trainer).items():
-            is_mutable = isinstance(value, Tensor | list | dict | set) or holds_state(value)
-            is_method = getattr(value, "__self__", None) is trainer
+            if name in _SHARED + OF_ONE_RUN or getattr(value, "__self__", None) is trainer:
+                continue
+            # Numbers are kept once a step sets them. A function may name the model.
             if (
-                name not in _SHARED + OF_ONE_RUN
-                and (is_mutable or callable(value))
-                and not is_method
+                isinstance(value, Tensor | list | dict | set)
+                or holds_state(value)
+                or callable(value)
             ):
                 if type(value) is Tensor:  # as a buffer, it moves to the branch's device
                     self.attributes.register_buffer(name, None, persistent=False)
@@ -84,7 +85,7 @@ class TrainerSteps(nn.Module):
         state.epoch = self.updates / self.updates_per_pass
         state.num_train_epochs = math.ceil(self.total_updates / self.updates_per_pass)
         if isinstance(trainer, Seq2SeqTrainer):  # `evaluate` would set these
-            args = trainer.args
+            args = self.template.args
             vars(trainer)["_gen_kwargs"] = {
                 "max_length": args.generation_max_length,
                 "num_beams": args.generation_num_beams,
@@ -107,9 +108,9 @@ class TrainerSteps(nn.Module):
 def _evaluated(trainer: Any, batch: EvalBatch) -> dict[str, Any]:
     args, inputs = trainer.args, batch.inputs
     has_metrics = trainer.compute_metrics is not None
-    is_dear = getattr(args, "predict_with_generate", False) and not has_metrics
+    generates_in_vain = getattr(args, "predict_with_generate", False) and not has_metrics
     loss, logits, labels = trainer.prediction_step(
-        trainer.model, inputs, args.prediction_loss_only or is_dear, ignore_keys=None
+        trainer.model, inputs, args.prediction_loss_only or generates_in_vain, ignore_keys=None
     )
     if loss is None and labels is None:
         raise InputError(

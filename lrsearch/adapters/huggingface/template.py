@@ -16,7 +16,7 @@ OF_ONE_RUN = (
     *("model_init", "_trial", "neftune_hook_handle"),
 )
 """What belongs to the caller's own training. Each copy has its own, or none."""
-_ARGUMENTS = {
+_ARGUMENTS: dict[str, Any] = {
     "hub_token": None,  # copies are sent to workers
     "push_to_hub": False,
     "debug": [],
