@@ -79,6 +79,14 @@ class ReductionWatcher(TorchFunctionMode):
                 self._found.pop(id(result), None)
         return result
 
+    def cross_entropy(self, loss: nn.CrossEntropyLoss, scores: Tensor, targets: Any) -> Tensor:
+        """Call the commonest loss, and note what watching it would find. This is quicker."""
+        result = loss(scores, targets)
+        options = {name: getattr(loss, name) for name in ("weight", "ignore_index", "reduction")}
+        if reduction := self._follow("cross_entropy", result, (scores, targets), options):
+            self._found[id(result)] = result, reduction
+        return result
+
     def _follow(self, name: str, result: Tensor, args: Any, kwargs: Any) -> Reduction | None:
         if name in _BY_CLASS or name in _BY_ELEMENT:
             reduction = _of_loss(name, args, kwargs)
@@ -173,7 +181,7 @@ def _of_loss(name: str, args: Any, kwargs: Any) -> Reduction:
     if (weights := kwargs.get("weight")) is not None:
         is_counted = targets != ignored
         return Reduction((weights[targets.long() * is_counted] * is_counted).sum(), name, ignored)
-    count = (targets != ignored).sum()  # a tensor, since reading it would make a GPU wait
+    count = targets.ne(ignored).count_nonzero()  # a tensor, since reading it would make a GPU wait
     return Reduction(count, name, ignored)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 
@@ -82,10 +82,11 @@ class Forward:
             predictions, targets = self.predict(model, batch)
             if isinstance(targets, Tensor) and targets.dim() == 1:
                 rows = targets.shape[0]
-            with watcher:
-                loss = self._apply_loss(predictions, targets)
-            with nullcontext() if isinstance(loss, Tensor) and not loss.dim() else watcher:
-                output = _as_output(loss, "loss")  # watching is slow, and a number needs none
+            if not watches and _is_usual(self._loss) and isinstance(predictions, Tensor):
+                output = {"loss": watcher.cross_entropy(self._loss, predictions, targets)}
+            else:
+                with watcher:
+                    output = _as_output(self._apply_loss(predictions, targets), "loss")
             output.setdefault("predictions", predictions)
             output.setdefault("targets", targets)
         self.loss_call = watcher.first_loss
@@ -108,6 +109,10 @@ class Forward:
                     raise
                 self._takes_main_only.add(type(predictions))
         return self._loss(main_output(predictions), targets)
+
+
+def _is_usual(loss: Any) -> TypeGuard[nn.CrossEntropyLoss]:
+    return type(loss) is nn.CrossEntropyLoss and loss.reduction == "mean"
 
 
 def main_output(predictions: Any) -> Any:

@@ -76,6 +76,15 @@ def test_the_training_loss_of_a_step_goes_by_its_denominator_too():
     assert last(unforked(task, epochs=1), "train_loss") == pytest.approx(wanted)
 
 
+def test_the_training_loss_leaves_out_ignored_targets_that_come_only_later():
+    x, y = tiny.points(48, 0)
+    y[16:28] = -100
+    batches = list(zip(x.split(16), y.split(16), strict=True))
+    task = task_of(model := network(), sgd(model, 1e-12), nn.CrossEntropyLoss(), batches)
+    expected = task.loss(model(x), y).item()
+    assert last(unforked(task, epochs=1), "train_loss") == pytest.approx(expected, rel=1e-5)
+
+
 def test_accumulation_weighs_batches_by_their_labels():
     data = in_batches(X, SPARSE)
     small = unforked(task_of(train=[data[1], data[0], data[2]]), accumulate=3)
