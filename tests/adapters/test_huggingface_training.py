@@ -15,6 +15,7 @@ from lrsearch.core.seeds import derive_seed
 from tests.adapters import trainers
 from tests.adapters.trainers import assert_follows, model, rows, search, trainer
 
+quick_collections = trainers.quick_collections
 KINDS = ["classes", "tokens", "causal", "seq2seq"]
 
 
