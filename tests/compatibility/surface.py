@@ -1,16 +1,21 @@
 """The public surface, one line per promise. To add to it: python -m tests.compatibility.surface"""
 
 import inspect
+from dataclasses import fields
 from pathlib import Path
 from typing import get_args
 
 import typer
 
 import lrsearch
+from lrsearch.analysis.figures.plots import Plots
 from lrsearch.cli import app
+from lrsearch.config.data import DataSettings
+from lrsearch.config.model import ModelSettings
 from lrsearch.config.search import Bracket
 from lrsearch.config.space import Dimension, GammaRange
 from lrsearch.config.study import Study
+from lrsearch.store.verification import Verification
 
 PINNED = Path(__file__).with_name("surface.txt")
 
@@ -36,6 +41,14 @@ def _python():
                 yield from _arguments(path, item) if inspect.isfunction(item) else [path]
 
 
+def _returned():
+    """What the public calls give, though its class is not exported."""
+    for name, method in vars(Plots).items():
+        if not name.startswith("_"):
+            yield from _arguments(f"lrsearch.Result.plot.{name}", method)
+    yield from (f"lrsearch.verify().{field.name}" for field in fields(Verification))
+
+
 def _commands():
     for name, command in typer.main.get_command(app).commands.items():
         flags = [flag for each in command.params for flag in each.opts if flag.startswith("-")]
@@ -55,6 +68,12 @@ def _keys(model, prefix):
             yield from _keys(section, f"{prefix}{name}.")
 
 
+def _kinds(section):
+    for kind in section.__subclasses__():
+        yield kind
+        yield from _kinds(kind)
+
+
 def surface():
     loose = {
         "": Study,
@@ -63,7 +82,9 @@ def surface():
         "search.space.*.": Dimension,
     }
     keys = [key for prefix, model in loose.items() for key in _keys(model, prefix)]
-    return sorted({*_python(), *_commands(), *keys})
+    for prefix, section in (("data.", DataSettings), ("model.", ModelSettings)):
+        keys += [key for kind in _kinds(section) for key in _keys(kind, prefix)]
+    return sorted({*_python(), *_returned(), *_commands(), *keys})
 
 
 if __name__ == "__main__":
