@@ -43,7 +43,7 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "cost_epochs": steps / clock.steps_per_epoch,
         "cost_runs": steps / clock.total,
         "seconds": seconds,
-        "time_split": _time_split(run.time_split, seconds),
+        "time_split": _time_split(run, seconds),
         "device": info.choices["device"].value,
         "precision": info.choices["precision"].value,
         "test": run.progress.results.get("test"),
@@ -58,9 +58,10 @@ def _own_steps(run: StoredRun, best: CheckpointRef) -> int:
     return round(best.step * own / run.info.clock.steps_per_epoch)
 
 
-def _time_split(recorded: dict[str, float], seconds: float) -> dict[str, float] | None:
+def _time_split(run: StoredRun, seconds: float) -> dict[str, float] | None:
     """It adds up to `seconds`: whatever was no other activity is bookkeeping."""
-    if not recorded:
+    # A run that the first release began has no split of its early rounds.
+    if not (recorded := run.time_split) or not all(each.time_split for each in run.commits):
         return None
     split = {name: recorded.get(name, 0.0) for name in ACTIVITIES if name != BOOKKEEPING}
     return split | {BOOKKEEPING: max(0.0, seconds - sum(split.values()))}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lrsearch.api.launching import check_finished, start
+from lrsearch.api.launching import check_finished, named_after, start
 from lrsearch.api.result import Result, as_result, opened, stored_runs
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError
@@ -35,15 +35,16 @@ def extend(
     finished = stored_runs(result)
     search = finished[0].study["search"]
     # A budget in epochs or in time has been spent. One in runs now counts the steps that are added.
-    kept = {"budget": search["budget"] if isinstance(search["budget"], float) else None}
+    kept: dict[str, Any] = {
+        "budget": search["budget"] if isinstance(search["budget"], float) else None
+    }
     if search["space"] == "auto":
         kept["space"] = "auto"
     source = opened(result).source_to_continue(task)
     source = source.with_keywords(kept | settings | {"epochs": epochs})
     for each in finished:
         _check(each, source.validate().epochs or 0)
-    own = result.folder.resolve()
-    folder = Path(output) if output else own.with_name(f"{own.name}-{epochs}-epochs")
+    folder = Path(output) if output else named_after(result.folder, f"{epochs}-epochs")
     fold = None if result.folds else finished[0].info.fold
     return start(source, folder, quiet=quiet, extends=tuple(finished), fold=fold)
 

@@ -65,6 +65,12 @@ def default_folder(name: str, timestamped: bool = False) -> Path:
     return unused_beside(Path("runs", f"{safe}-{datetime.now():%Y%m%d-%H%M%S}"))
 
 
+def named_after(folder: Path, suffix: str) -> Path:
+    """A folder beside this one, such as runs/digits-replay."""
+    folder = folder.resolve() if folder.name in ("", "..") else folder
+    return folder.with_name(f"{folder.name}-{suffix}")
+
+
 def unused_beside(folder: Path) -> Path:
     """`folder` if nothing is in it; otherwise the first free one of folder-2, folder-3, ..."""
     return next(filter(_is_unused, _numbered(folder)))
@@ -84,9 +90,8 @@ def interrupted_or_unused(folder: Path, source: StudySource) -> Path:
 
 
 def _numbered(folder: Path) -> Iterator[Path]:
-    folder = folder if folder.name not in ("", "..") else folder.resolve()
     yield folder
-    yield from (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+    yield from (named_after(folder, str(number)) for number in itertools.count(2))
 
 
 def _is_unused(path: Path) -> bool:

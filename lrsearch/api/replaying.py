@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lrsearch.api.all_data import announce, on_all_data, typical_fold
-from lrsearch.api.launching import check_finished, interrupted_or_unused, start
+from lrsearch.api.launching import check_finished, interrupted_or_unused, named_after, start
 from lrsearch.api.result import Result, as_result, opened, stored_runs
 from lrsearch.api.searching import PathLike, source_from_objects, source_from_study
 from lrsearch.config.search import Bracket, following, without_search
@@ -79,8 +79,7 @@ def replay(
     like = None
     if study is None and checked.seed == stored.study["seed"]:
         like = next((each for each in stored_runs(result) if fold in (None, each.info.fold)), None)
-    own = result.folder.resolve()
-    beside = own.with_name(f"{own.name}-{'all-data' if all_data else 'replay'}")
+    beside = named_after(result.folder, "all-data" if all_data else "replay")
     folder = Path(output) if output else interrupted_or_unused(beside, source)
     return start(source, folder, quiet=quiet, like=like, fold=fold)
 

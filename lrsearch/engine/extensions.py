@@ -65,5 +65,5 @@ def start_extension(run: PreparedRun, finished: StoredRun, folder: Path) -> None
     with writing(folder, InputError):
         inherit(finished, manifest, extension, folder)
     epoch, is_end = extension.step / info.clock.steps_per_epoch, extension.after == extension.rounds
-    where = "its end" if is_end else f"epoch {epoch:.3g}, where the rate was still high"
+    where = "its end" if is_end else f"epoch {epoch:.3g}, before the end of its decay"
     log.info("Going on with %s from %s, up to epoch %d.", finished.folder, where, info.clock.epochs)

@@ -118,7 +118,7 @@ def test_a_run_of_the_first_release_is_extended_once_it_has_finished():
     assert refusal.code == 2 and "has not finished" in refusal.err
     first = lrsearch.run(kept / "study.yaml", output=kept / "run", quiet=True)
     longer = lrsearch.extend(kept / "run", epochs=12, quiet=True)
-    assert longer.summary["epochs_run"] == 12
+    assert (longer.summary["epochs_run"], longer.summary["time_split"]) == (12, None)
     assert longer.summary["best_value"] <= first.summary["best_value"]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lrsearch.child_process import IsolatedFunction
 from lrsearch.config.resolved import differences, redact, resolved
@@ -84,7 +84,9 @@ def _is_ahead(there: StoredRun, here: StoredRun | None, study: Study, resume: bo
         return theirs > ours
     # A run can be made longer, and a task that has not been made yet may bring settings.
     unknown = set(TASK_KEYS) - study.model_fields_set if study.task is not None else set()
-    wanted = resolved(study) | {key: there.study.get(key) for key in {"epochs", *unknown}}
+    wanted: dict[str, Any] = resolved(study) | {
+        key: there.study.get(key) for key in {"epochs", *unknown}
+    }
     if study.task is not None and not study.search.patience:
         wanted["search"]["patience"] = there.study["search"]["patience"]
     if difference := next(differences(there.study, wanted), None):
