@@ -6,10 +6,12 @@ import torch
 import torchmetrics
 
 import lrsearch
+from lrsearch.execution.ranks.executor import RankExecutor
 from lrsearch.execution.ranks.meter import _reduced
 from lrsearch.execution.ranks.shares import Shard
 from tests.execution.loopback import torchrun
 from tests.execution.on_ranks import SCENARIOS, assert_agree
+from tests.execution.stage import prepared
 
 STUDY = """
 epochs: 2
@@ -57,6 +59,17 @@ def test_what_cannot_be_divided_stays_whole(batch):
 def test_states_are_merged_as_their_metric_declares(metric, key, expected):
     """This fails if torchmetrics renames its private `_reductions`."""
     assert _reduced([torch.tensor(2), torch.tensor(5)], metric, key, is_final=True) == expected
+
+
+def test_a_lightning_module_is_refused_before_the_ranks_talk():
+    pytest.importorskip("lightning")
+    from tests.adapters.lightning_modules import Data, Plain
+
+    with (
+        prepared(lrsearch.from_lightning(Plain(), Data())) as run,
+        pytest.raises(lrsearch.InputError, match="cannot be searched under torchrun"),
+    ):
+        RankExecutor(run.job, run.batch_source, group=None)
 
 
 @pytest.mark.slow
