@@ -3,11 +3,11 @@
 epochs: 20
 data:
   name: digits
-  transforms: [{name: RandomRotation, degrees: 5}]
+  transforms: [{name: RandomCrop, size: 8, padding: 1}]
 model: mlp
 search:
   budget: 4  # eight variants; each round drops half of them
   space:
     model.hidden: {choices: [[32], [256, 256]]}
     data.batch_size: {choices: [32, 128]}
-    data.transforms.RandomRotation.degrees: {choices: [0, 15]}
+    data.transforms.RandomCrop.padding: {choices: [0, 1]}

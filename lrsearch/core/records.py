@@ -111,8 +111,8 @@ class EvalResult:
     """One branch at the end of one request.
 
     `rates` are what the optimizer's groups really used in the last step. `batch_losses` are the
-    validation losses batch by batch, for paired comparisons; committed rounds keep only
-    those of the starting weights.
+    validation losses batch by batch, for paired comparisons; committed rounds keep
+    those of the starting weights, and for a fork a few pooled means where a branch ended.
     """
 
     branch: int
