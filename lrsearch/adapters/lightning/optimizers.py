@@ -7,8 +7,6 @@ from torch.optim import Optimizer
 
 from lrsearch.core.errors import InputError
 
-_ADDED_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
-
 
 def unpacked(returned: Any) -> tuple[list[Any], list[dict[str, Any]]]:
     """The optimizers, and each scheduler as a dict with "scheduler" and Lightning's other keys."""
@@ -34,17 +32,3 @@ def unpacked(returned: Any) -> tuple[list[Any], list[dict[str, Any]]]:
 
 def _as_dict(scheduler: Any) -> dict[str, Any]:
     return dict(scheduler) if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
-
-
-def undo_schedulers(optimizer: Optimizer) -> None:
-    """Making a scheduler sets the rates for the first step. Give each group its full rate again."""
-    defaults = optimizer.defaults
-    for group in optimizer.param_groups:
-        group["lr"] = (
-            group.get("max_lr") or group.get("initial_lr") or group["lr"] or defaults["lr"]
-        )
-        if "max_momentum" in group:
-            group.update({key: defaults[key] for key in ("momentum", "betas") if key in defaults})
-        for key in _ADDED_BY_SCHEDULERS:
-            if key not in defaults:
-                group.pop(key, None)

@@ -18,6 +18,7 @@ from lrsearch.adapters.lightning.replica import LightningReplica
 from lrsearch.adapters.lightning.schedulers import set_aside
 from lrsearch.adapters.lightning.stand_in import Plan
 from lrsearch.adapters.support import SupportReport
+from lrsearch.adapters.undoing import undo_schedulers
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
 from lrsearch.training.batches import BatchSource
@@ -138,5 +139,5 @@ def _configured(trainer: Preparer) -> tuple[Optimizer, list[dict[str, Any]]]:
         )
     report.raise_if_refused()
     if configs:
-        optimizers.undo_schedulers(found[0])
+        undo_schedulers(found[0])
     return found[0], configs
