@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lrsearch.training.copying import alias_of
 
 _COLUMNS = 251
-"""A checksum sums 64-bit words in this many columns. A prime, so that moving rows changes it too."""
+"""A checksum sums words in this many columns. A prime, so that moving rows changes it too."""
 
 
 class SharedWeightsChangedError(Exception):
