@@ -59,11 +59,11 @@ class StudySource:
 
     def with_defaults(self, settings: Mapping[str, Any]) -> Self:
         """Take the settings that the task brings, wherever the study has none."""
-        study, own = self.validate(), self.data.keys() - {"epochs"}
-        own |= study.search.model_fields_set
+        search = self.data.get("search")
+        own = {*self.data, *(search if isinstance(search, Mapping) else ())} - {"epochs"}
         if "monitor" in own:
             own.add("direction")
-        if study.has_length:
+        if self.validate().has_length:
             own.add("epochs")
         taken = {key: value for key, value in settings.items() if key not in own}
         return replace(self, data=with_keywords(self.data, taken), awaits_task=False)

@@ -45,4 +45,5 @@ def test_a_recipe_runs(study):
         Path("first.yaml").write_text("data: digits\nmodel: mlp")
         lrsearch.run("first.yaml", **QUICK)
     Path("study.yaml").write_text(study)
-    assert lrsearch.run("study.yaml", **QUICK).summary["status"] == "finished"
+    quick = QUICK | ({"strategy": "lookahead"} if "space:" in study else {})
+    assert lrsearch.run("study.yaml", **quick).summary["status"] == "finished"
