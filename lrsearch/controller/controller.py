@@ -54,6 +54,7 @@ class Controller:
         extension: For a run that goes on from a finished one.
         variants: With the batches in an epoch of each, where those may differ.
         may_screen: Whether branches may be compared on part of the validation data.
+        probes_overshoot: Whether the model is pretrained, and so needs a longer, gentler race.
     """
 
     def __init__(
@@ -70,10 +71,12 @@ class Controller:
         extension: Extension | None = None,
         variants: Sequence[Variant] = (),
         may_screen: bool = False,
+        probes_overshoot: bool = False,
     ) -> None:
         self._study, self._settings, self._parts, self._clock = study, study.search, parts, clock
         self.strategy = parts.strategy
         self._roots, self._defaults = roots, defaults or {}
+        self._probes_overshoot = probes_overshoot
         self._recipe, self._timing, self._variants = recipe, timing, variants
         halving = parts.strategy.halves_variants and parts.space.has_variants and len(roots) > 1
         self._screens = may_screen and parts.strategy.screens and not recipe
@@ -171,6 +174,7 @@ class Controller:
             self._momentum,
             self._step_cost,
             self._pace,
+            self._probes_overshoot,
         )
         candidates, length, script, validates_halfway, compares_variants = strategy.lineup(
             planner, at

@@ -34,6 +34,7 @@ class ForkPoint:
     momentum: Callable[[Values], float]
     step_cost: Callable[[Values], float]
     pace: Callable[[Values], float]
+    probes_overshoot: bool
 
     @property
     def has_rival_variants(self) -> bool:

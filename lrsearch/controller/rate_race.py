@@ -63,7 +63,7 @@ class RateRace:
             return [tried[-1] * _RATIO**1.5] if is_top else []
         if _is_stalled(round):
             return self._after_a_stall(round, tried)
-        measure = _outlook(round)
+        measure = outlook(round)
         best, *others = sorted(round.finishers.values(), key=measure)
         rate = best.branch.lr
         if tried[0] < rate < tried[-1]:
@@ -119,7 +119,7 @@ class RateRace:
                 "no rate has beaten the starting weights yet; this one fits the training data best"
             )
             return Verdict(reason, best.branch.id, is_open=True)
-        measure = _outlook(round)
+        measure = outlook(round)
         best = min(round.finishers.values(), key=measure)
         rate = best.branch.lr
         if len(round.finishers) >= 3:
@@ -154,7 +154,7 @@ def _measure(round: Contest) -> Measure:
     return lambda standing: badness(standing.score)
 
 
-def _outlook(round: Contest) -> Measure:
+def outlook(round: Contest) -> Measure:
     """A rate that has begun to overfit leads now, and falls behind later."""
     measure, is_loss = _measure(round), round.plan.ranking.objective.monitor == "valid_loss"
     weight = GAP_WEIGHT * round.plan.share_left(round.end) * is_loss

@@ -279,6 +279,8 @@ class RunInfo:
     rules: int = 1
     timing: Timing | None = None
     extension: Extension | None = None
+    probes_overshoot: bool = False
+    """Whether the model is pretrained and has no BatchNorm, so that its race is a long one."""
     borrowed_from: Values = field(default_factory=dict)
     """For a replay of a variant that had another one's loaders: that other one."""
     is_open_ended: bool = False

@@ -36,6 +36,15 @@ def optimizer_names(model: nn.Module) -> tuple[str, ...]:
     return ("adamw", "muon", "sgd") if is_pretrained(model) else ("muon", "adamw", "sgd")
 
 
+def probes_overshoot(model: nn.Module) -> bool:
+    """Whether short probes favour far too high a rate, as they do for a pretrained transformer.
+
+    With BatchNorm they did not, on the one such model that was tried: they fell short.
+    """
+    has_batch_norm = any("BatchNorm" in type(module).__name__ for module in model.modules())
+    return is_pretrained(model) and not has_batch_norm
+
+
 def with_optimizer(task: T, name: str | None) -> T:
     """The task with one of the optimizers to choose from; by default the favourite."""
     groups = muon_groups(task.model)

@@ -33,7 +33,7 @@ from lrsearch.core.records import (
 )
 from lrsearch.core.schedule import Schedule, parse_recipe
 from lrsearch.core.words import listed
-from lrsearch.engine.automatic import added_dimensions
+from lrsearch.engine.automatic import added_dimensions, probes_overshoot
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.objectives import objectives_for
 from lrsearch.engine.root_keys import find_root_keys
@@ -125,6 +125,7 @@ def prepare(
                 starts.append(space.start(_own_values(job, own, space.movable, root)) | root)
                 job = job if own is task else replace(job, frozen=frozen_in_all(job, [own]))
             recipe = recipe and recipe.stretched(job.clock)
+            overshoot = earlier.probes_overshoot if earlier else probes_overshoot(task.model)
             controller = Controller(
                 study,
                 parts,
@@ -134,6 +135,7 @@ def prepare(
                 recipe=recipe,
                 timing=timing,
                 extension=extension,
+                probes_overshoot=overshoot,
                 variants=found.variants,
                 may_screen=_may_screen(job, batch_source, objectives["best"]),
                 probe_objective=Objective()
@@ -163,6 +165,7 @@ def prepare(
                 rules=strategy.rules,
                 timing=timing,
                 extension=extension,
+                probes_overshoot=overshoot,
                 is_open_ended=not study.epochs,
                 brought=tuple(task.settings),
                 root_keys=root_keys,

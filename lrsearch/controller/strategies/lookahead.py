@@ -10,6 +10,7 @@ import math
 from lrsearch.config.base import Spec
 from lrsearch.config.search import STRATEGIES
 from lrsearch.controller.factorial import Factorial, untried_moves
+from lrsearch.controller.fine_tuning import fine_tuning_race
 from lrsearch.controller.forks import ForkScript
 from lrsearch.controller.halving import halving_round
 from lrsearch.controller.last_fork import last_fork
@@ -77,6 +78,9 @@ class Lookahead(Strategy):
         if self.rules == 1 or is_listed:
             return self._listed_candidates(planner, at)
         history, lineup = at.history, None
+        follows_the_probes = history.rounds and not history.trained
+        if at.probes_overshoot and follows_the_probes and (lineup := fine_tuning_race(planner, at)):
+            return lineup
         if history.step < _LAST_FORK * planner.total:
             is_open = not history.trained or history.is_rate_open
             lineup = (is_open and self._rate_race(planner, at)) or self._factorial(planner, at)
