@@ -67,12 +67,14 @@ def run_page(name):
     return names
 
 
+@pytest.mark.slow
 def test_what_follows_a_search_runs_from_top_to_bottom():
     names = run_page("docs/after.md")
     assert len(names["verification"].pairs) == 3
     assert names["final"].summary["test"]["test_accuracy"] > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 def test_the_lightning_page_runs():
     names = run_page("docs/lightning.md")
@@ -130,6 +132,7 @@ def test_the_custom_space_study_moves_each_of_its_dimensions():
     assert (history[names].nunique() > 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_hugging_face_page_runs():
     names = run_page("docs/huggingface.md")

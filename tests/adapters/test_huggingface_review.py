@@ -22,6 +22,7 @@ def refusal(given):
     return str(caught.value)
 
 
+@pytest.mark.skipif(hf.__version__ < "5", reason="transformers 4 itself differs here")
 def test_every_argument_of_the_installed_version_has_been_decided():
     fields = dataclasses.fields(hf.Seq2SeqTrainingArguments)
     assert [field.name for field in fields if not is_known(field.name)] == []

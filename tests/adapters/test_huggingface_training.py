@@ -64,6 +64,7 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(self.samples)
 
 
+@pytest.mark.skipif(hf.__version__ < "5", reason="transformers 4 itself differs here")
 def test_streams():
     parts = {"train_dataset": Stream(rows("causal", 18)), "eval_dataset": Stream(rows("causal", 6))}
     assert_follows(trainer("causal", parts=parts, max_steps=7, gradient_accumulation_steps=2))
@@ -230,6 +231,7 @@ def test_batches_without_padding_and_adafactor():
     assert_follows(trainer("causal", parts=parts, optim="adafactor"))
 
 
+@pytest.mark.skipif(hf.__version__ < "5", reason="transformers 4 itself differs here")
 def test_a_batch_without_labels_is_left_out_of_the_loss():
     valid = rows("tokens", 10, 1)
     for row in valid[4:8]:

@@ -107,6 +107,7 @@ def test_names_are_text_in_the_page_and_the_card(runs):
         assert "&lt;img" in page and "<img" not in page and "\x1b" not in page
 
 
+@pytest.mark.slow
 def test_looking_at_a_run_imports_no_torch(runs):
     folder = runs("default").folder
     script = """

@@ -89,6 +89,7 @@ def test_many_more_epochs_go_on_from_the_end_and_search_within_the_budget():
     assert longer.summary["best_value"] < first.summary["best_value"]
 
 
+@pytest.mark.slow
 def test_an_extension_can_be_extended_and_reported(finished):
     once = lrsearch.extend(finished, epochs=9, output="once", quiet=True)
     twice = lrsearch.extend(once.folder, epochs=20, task=make_task(), quiet=True)

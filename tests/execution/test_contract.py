@@ -15,7 +15,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 @pytest.fixture(
     params=[
         "local",
-        "loky",
+        pytest.param("loky", marks=pytest.mark.slow),
         pytest.param("dask", marks=pytest.mark.slow),
         pytest.param("gpus", marks=[pytest.mark.slow, pytest.mark.cuda, needs_cuda]),
     ]

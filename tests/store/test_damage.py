@@ -88,7 +88,8 @@ def test_an_old_best_is_mended_from_best_pt(tmp_path):
     assert tiny.same_weights(run(6, output="run").state_dict(), first_best)
 
 
-@pytest.mark.parametrize("call", [pytest.param("fsync", marks=pytest.mark.slow), "replace"])
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["fsync", "replace"])
 def test_a_full_disk_at_any_write_leaves_a_folder_that_resumes(call, monkeypatch):
     """From the nth such call on, all fail; n takes every value that a whole run reaches."""
     settings = {"gammas": [1, 2], "epochs": 4, "horizon": 2, "checkpoint_every": 0}

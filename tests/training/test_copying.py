@@ -124,6 +124,7 @@ def test_what_a_stack_would_miss_turns_stacking_off(make):
     assert "stack: False" in (result.folder / "run.log").read_text()
 
 
+@pytest.mark.slow
 def test_closures_and_gradient_hooks_reach_workers():
     def make():
         task = loss_with_a_global_model()
