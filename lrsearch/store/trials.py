@@ -158,6 +158,12 @@ def database_url(given: str, base: Path) -> str:
     return url.render_as_string(hide_password=False)
 
 
+def is_journal_whole(run: StoredRun) -> bool:
+    """It has a line for the study and one for each branch, unless a kill came before the last."""
+    path, branches = files.inside(run.folder, layout.JOURNAL), (r.outcomes for r in run.rounds)
+    return path.is_file() and path.read_bytes().count(b"\n") > sum(map(len, branches))
+
+
 class OptunaTracker:
     """Only decided branches are written, so a kill leaves no trial running.
 

@@ -16,7 +16,7 @@ from lrsearch.core.trackers import Tracker
 from lrsearch.store.mirror.remote import Mirror
 from lrsearch.store.mirror.upload import OutboxCleaner, OutboxWriter, Uploader
 from lrsearch.store.reader import StoredRun
-from lrsearch.store.trials import OptunaTracker, database_url
+from lrsearch.store.trials import OptunaTracker, database_url, is_journal_whole
 from lrsearch.tracking.group import Observers
 from lrsearch.tracking.notify import Notifier, service_at
 from lrsearch.tracking.threads import Signal, TrackerThread, TrackerThreads
@@ -32,7 +32,7 @@ def build_trackers(
 
     `lock` names the run's lock in its mirror.
     """
-    threads = [TrackerThread("The Optuna journal", OptunaTracker())]
+    threads = [_journal()]
     if study.tensorboard:
         with _blaming_key("tensorboard"):
             import_extra("tensorboard", "tensorboard")
@@ -60,8 +60,9 @@ def complete_copies(
     summary: Mapping[str, Any],
     lock: str,
 ) -> None:
-    """Give the mirror and the storage of a finished run whatever they missed."""
-    observers = Observers(_with_copies([], study, base, fold, lambda: None, lock))
+    """Give the journal, the mirror and the storage of a finished run whatever they missed."""
+    threads = [] if is_journal_whole(run) else [_journal()]
+    observers = Observers(_with_copies(threads, study, base, fold, lambda: None, lock))
     observers.run_started(RunStart(run.folder, run.info, run.study, run.rounds))
     observers.run_ended(summary)
 
@@ -89,6 +90,10 @@ def _with_copies(
     make_thread = _isolated if remote.needs_network else TrackerThread
     threads.append(make_thread("The mirror", Uploader(remote), [study.mirror]))
     return [OutboxWriter(), TrackerThreads(threads, signal), OutboxCleaner()]
+
+
+def _journal() -> TrackerThread:
+    return TrackerThread("The Optuna journal", OptunaTracker())
 
 
 def _isolated(name: str, tracker: Tracker, urls: Sequence[str] = ()) -> TrackerThread:

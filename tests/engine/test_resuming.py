@@ -188,3 +188,13 @@ def test_a_round_whose_candidates_have_changed_starts_again(caplog):
         run(3, with_trouble(lambda: signal.raise_signal(signal.SIGINT), [3]))
     assert_same_run(run(2, with_trouble(None, ())), run(2, None))
     assert "starts again" in caplog.text
+
+
+def test_a_finished_run_completes_a_journal_that_a_kill_cut_short():
+    journal = tiny.greedy(epochs=2, output="run").folder / "optuna.journal"
+    lines, written = journal.read_bytes().splitlines(keepends=True), journal.stat().st_mtime_ns
+    tiny.greedy(epochs=2, output="run")
+    assert journal.stat().st_mtime_ns == written
+    journal.write_bytes(b"".join(lines[:-1]))
+    tiny.greedy(epochs=2, output="run")
+    assert len(journal.read_bytes().splitlines()) == len(lines)
