@@ -48,6 +48,7 @@ def test_studies_are_valid_and_links_lead_somewhere(page, tmp_path):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["README.md", "docs/commands.md"])
 def test_commands_run(name):
     shutil.copytree(ROOT / "studies", "studies", ignore=shutil.ignore_patterns("runs"))
@@ -84,6 +85,7 @@ def test_the_lightning_page_runs():
     assert optimizer.param_groups[0]["lr"] == pytest.approx(result.schedule.lr_at(39))
 
 
+@pytest.mark.slow
 def test_the_recipes_run_from_top_to_bottom():
     random = np.random.default_rng(0)
     houses = pd.DataFrame({"area": random.uniform(30, 200, 300), "town": ["a", "b", "c"] * 100})
@@ -126,6 +128,7 @@ def test_every_study_key_is_in_the_manual():
     assert [key for key in keys if not re.search(rf"`{key}[`:]", manual)] == []
 
 
+@pytest.mark.slow
 def test_the_custom_space_study_moves_each_of_its_dimensions():
     history = lrsearch.run(ROOT / "studies/custom_space.yaml", epochs=2, quiet=True).history
     names = ["lr", "weight_decay", "model.dropout", "loss.label_smoothing", "accumulate"]

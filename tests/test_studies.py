@@ -34,6 +34,7 @@ def test_quickstart(tmp_path):
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist"
 )
+@pytest.mark.slow
 def test_fashion_mnist(tmp_path):
     result = run("fashion_mnist", tmp_path, epochs=2, data={"limit": 400, "batch_size": 32})
     assert result.summary["best_value"] > 0.6

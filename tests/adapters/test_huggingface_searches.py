@@ -59,6 +59,7 @@ class Crash(lrsearch.Callback):
             raise OSError("the power is off")
 
 
+@pytest.mark.slow
 def test_a_resume_inside_a_group_ends_the_same(monkeypatch):
     settings = {
         "task": make_task(),

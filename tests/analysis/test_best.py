@@ -43,6 +43,7 @@ def five(task):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["default", "spaced", "factorial", "optimizers", "variants"])
 def test_the_printed_study_trains_the_same_weights(runs, name):
     result = runs(name)

@@ -31,12 +31,17 @@ def finished(tmp_path_factory):
     "settings",
     [
         {},
-        {"envelope": "cosine", "ema": 0.9, "average_best": 2, "keep_epochs": [2]},
-        {"space": {"momentum": [0.5, 0.9]}, "budget": 3},
+        pytest.param(
+            {"envelope": "cosine", "ema": 0.9, "average_best": 2, "keep_epochs": [2]},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param({"space": {"momentum": [0.5, 0.9]}, "budget": 3}, marks=pytest.mark.slow),
         {"patience": 1, "epochs": 10},
-        {"epochs": None, "budget": "8 epochs", "optimizer": "auto"},
+        pytest.param(
+            {"epochs": None, "budget": "8 epochs", "optimizer": "auto"}, marks=pytest.mark.slow
+        ),
         {"strategy": "greedy"},
-        {"strategy": "pbt", "branches": 3},
+        pytest.param({"strategy": "pbt", "branches": 3}, marks=pytest.mark.slow),
         {"strategy": "fixed", "envelope": "linear"},
     ],
     ids=str,

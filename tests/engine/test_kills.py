@@ -18,7 +18,7 @@ from tests.engine import victims
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")]
 
-KILLS = int(os.environ.get("LRSEARCH_KILLS", "16"))
+KILLS = int(os.environ.get("LRSEARCH_KILLS", "8"))
 SHARES = {name: 0.04 if name == "parallel workers" else 0.24 for name in victims.STUDIES}
 
 

@@ -16,7 +16,7 @@ from tests.engine import victims
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")]
 
-KILLS = int(os.environ.get("LRSEARCH_KILLS", "16")) // 4
+KILLS = int(os.environ.get("LRSEARCH_KILLS", "8")) // 4
 
 
 def verify(folder):

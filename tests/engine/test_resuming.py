@@ -67,7 +67,7 @@ STUDIES = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "sampler")) for n in STUDIES]
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "lookahead")) for n in STUDIES]
 )
 def test_a_run_that_is_stopped_again_and_again_ends_the_same(name):
     options, settings = {"dropout": 0.2, "norm": True}, STUDIES[name] | {"epochs": 4}

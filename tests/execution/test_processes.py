@@ -21,6 +21,7 @@ from tests.tiny import assert_same_run, greedy, make_task, points, search
 PLAIN = {"stack": False, "threads": 1}
 
 
+@pytest.mark.slow
 def test_a_search_has_the_bits_of_one_process(lasting_workers):
     task = make_task(dropout=0.2, norm=True)
     settings = PLAIN | {"epochs": 6, "checkpoint_every": 0}
