@@ -27,6 +27,8 @@ class Task:
         metrics: Names, torchmetrics metrics or functions; a list, or a mapping by name.
         train_metrics: The metrics of training, where they differ from those of validation.
         postprocess: `postprocess(predictions, targets)`, giving the pair that metrics see.
+        pretrained: Whether the model starts from trained weights, which the search then treats
+            more gently.
         class_to_index: Found on the training data set if it has a `class_to_idx`.
         about: JSON facts to keep with the run, such as class counts and preprocessing.
     """
@@ -44,6 +46,7 @@ class Task:
     train_metrics: Any = None
     postprocess: Callable[[Any, Any], tuple[Any, Any]] | None = None
     callbacks: Sequence[Callback] = ()
+    pretrained: bool = False
     class_to_index: Mapping[str, int] | None = None
     about: Mapping[str, Any] = field(default_factory=dict)
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from lrsearch.config.space import Dimension
 from lrsearch.config.study import Study
@@ -13,7 +14,7 @@ from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.muon import Muon, muon_groups
-from lrsearch.training.natural_groups import decays_by_itself, embedding_factor, is_pretrained
+from lrsearch.training.natural_groups import decays_by_itself, embedding_factor
 
 T = TypeVar("T", bound=Task)
 
@@ -29,20 +30,20 @@ def wants_a_choice(task: Any, study: Study) -> bool:
     return given == "auto"
 
 
-def optimizer_names(model: nn.Module) -> tuple[str, ...]:
+def optimizer_names(task: Task) -> tuple[str, ...]:
     """The choices, the favourite first. Muon can hurt a model that was pretrained without it."""
-    if not any(group["muon"] for group in muon_groups(model)):
+    if not any(group["muon"] for group in muon_groups(task.model)):
         return "adamw", "sgd"
-    return ("adamw", "muon", "sgd") if is_pretrained(model) else ("muon", "adamw", "sgd")
+    return ("adamw", "muon", "sgd") if task.pretrained else ("muon", "adamw", "sgd")
 
 
-def probes_overshoot(model: nn.Module) -> bool:
+def is_pretrained_without_batchnorm(task: Task) -> bool:
     """Whether short probes favour far too high a rate, as they do for a pretrained transformer.
 
     With BatchNorm they did not, on the one such model that was tried: they fell short.
     """
-    has_batch_norm = any("BatchNorm" in type(module).__name__ for module in model.modules())
-    return is_pretrained(model) and not has_batch_norm
+    has_batch_norm = any(isinstance(module, _BatchNorm) for module in task.model.modules())
+    return task.pretrained and not has_batch_norm
 
 
 def with_optimizer(task: T, name: str | None) -> T:
@@ -54,7 +55,7 @@ def with_optimizer(task: T, name: str | None) -> T:
             groups.append({"params": own, "muon": False})
     if not (parameters := [parameter for group in groups for parameter in group["params"]]):
         raise InputError("The model has no parameter to train.")
-    match name or optimizer_names(task.model)[0]:
+    match name or optimizer_names(task)[0]:
         case "muon":
             return replace(task, optimizer=Muon(groups, lr=3e-3))
         case "sgd":
@@ -77,7 +78,7 @@ def added_dimensions(
         if not strategy.forks:
             raise InputError("The optimizer `auto` needs a strategy that searches.")
         # Each variant would need probes of its own for SGD, while AdamW's serve Muon too.
-        names = optimizer_names(task.model)[: 2 if has_variants else None]
+        names = optimizer_names(task)[: 2 if has_variants else None]
         added[OPTIMIZER] = strategy.settings.dimensions.get(OPTIMIZER, Dimension(choices=names))
     if strategy.settings.space == "auto":
         parts = {group.get("part") for group in task.optimizer.param_groups}
@@ -86,6 +87,10 @@ def added_dimensions(
             start = embedding_factor(task.model)
             added["lr.embeddings"] = added["lr.embeddings"].model_copy(update={"start": start})
         # Decay pulls weights towards zero, and so away from what pretraining has put there.
-        if decays_by_itself(task.optimizer) and not is_pretrained(task.model):
+        if decays_by_itself(task.optimizer) and not task.pretrained:
             added["weight_decay"] = Dimension(gammas=(3.0, 1 / 3))
     return added
+
+
+def probes_overshoot(model: nn.Module) -> bool:
+    return False

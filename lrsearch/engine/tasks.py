@@ -66,6 +66,8 @@ class TaskMaker:
         ):
             first = self._seeded(study, lender, study.seed)
             task = replace(task, **{name: getattr(first, name) for name in _LOADERS})
+        if isinstance(task, Task) and study.checkpoint:
+            task = replace(task, pretrained=True)
         if wants_a_choice(task, study):
             task = replace(_as_prepared(task), chooses_optimizer=True)
             task = with_optimizer(task, arguments.get(OPTIMIZER))

@@ -21,7 +21,7 @@ def split_groups(task: Task) -> None:
     The optimizer trains exactly as before. One that may rely on its groups as they are (LBFGS, a
     wrapper, anyone's own class) is left alone.
     """
-    optimizer, parts = task.optimizer, natural_parts(task.model)
+    optimizer, parts = task.optimizer, natural_parts(task.model, task.pretrained)
     if not is_stock(optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         return
     split = []
@@ -39,7 +39,7 @@ def split_groups(task: Task) -> None:
     optimizer.param_groups[:] = split
 
 
-def natural_parts(model: nn.Module) -> dict[nn.Parameter, str]:
+def natural_parts(model: nn.Module, pretrained: bool) -> dict[nn.Parameter, str]:
     """The parameters that are not the body's. The head is the last layer that the model defines.
 
     A pretrained model's embeddings and the first half of its layers are together its "lower" part.
@@ -54,7 +54,7 @@ def natural_parts(model: nn.Module) -> dict[nn.Parameter, str]:
         if m not in tables and any(p.ndim > 1 for p in m.parameters(recurse=False))
     ]
     members = {"head": matrices[-1:] if len(matrices) + len(tables) > 1 else []}
-    if is_pretrained(model) and len(matrices) > 2:
+    if pretrained and len(matrices) > 2:
         members["lower"] = layers[: layers.index(matrices[(len(matrices) - 1) // 2])]
     elif matrices:
         members["embeddings"] = tables
@@ -69,7 +69,7 @@ def embedding_factor(model: nn.Module) -> float:
     torch draws them about ten times as large as other layers' weights, so that steps of one size
     would hardly change them.
     """
-    parts = natural_parts(model)
+    parts = natural_parts(model, pretrained=False)
     sizes: dict[bool, list[float]] = {True: [], False: []}
     for weight in (p for p in model.parameters() if p.ndim > 1):
         sizes[parts.get(weight) == "embeddings"].append(
@@ -77,17 +77,6 @@ def embedding_factor(model: nn.Module) -> float:
         )
     tables, others = (statistics.median(sizes[flag] or [0.0]) for flag in (True, False))
     return float(round(min(4, max(1, math.sqrt(tables / others))))) if others else 1.0
-
-
-def is_pretrained(model: nn.Module) -> bool:
-    """A new normalization layer scales all features alike. One that was trained does not."""
-    scales = (getattr(m, "weight", None) for m in model.modules() if "Norm" in type(m).__name__)
-    varied = [
-        bool(s.min() != s.max())
-        for s in scales
-        if isinstance(s, torch.Tensor) and s.ndim == 1 and not nn.parameter.is_lazy(s)
-    ]
-    return 2 * sum(varied) > len(varied)
 
 
 def decays_by_itself(optimizer: Optimizer) -> bool:

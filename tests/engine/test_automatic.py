@@ -125,13 +125,13 @@ def test_natural_groups_go_by_depth_once_a_model_is_pretrained():
     blocks = ([nn.Linear(4, 4), nn.LayerNorm(4)] for _ in range(4))
     model = nn.Sequential(nn.Embedding(9, 4), *itertools.chain(*blocks), nn.Linear(4, 2))
 
-    def parts():
-        return [natural_parts(model).get(layer.weight, "body") for layer in model]
+    def parts(pretrained):
+        return [natural_parts(model, pretrained).get(layer.weight, "body") for layer in model]
 
-    assert parts() == ["embeddings", *["body"] * 8, "head"]
-    for norm in model[2::2]:
+    for norm in model[2::2]:  # as a single step of training does
         nn.init.uniform_(norm.weight)
-    assert parts() == [*["lower"] * 5, *["body"] * 4, "head"]
+    assert parts(pretrained=False) == ["embeddings", *["body"] * 8, "head"]
+    assert parts(pretrained=True) == [*["lower"] * 5, *["body"] * 4, "head"]
 
 
 @pytest.mark.parametrize("optimizer", ["auto", "muon"])
