@@ -2,10 +2,12 @@
 
 `format-1` is a run that was stopped inside a round, with its study and its exported schedule.
 `format-1-rules-2` has the keys that were added since: a finished and verified search of variants,
-and its extension, which was stopped inside a round. Neither may ever be made again or edited: a
-later format gets a folder of its own beside them.
+and its extension, which was stopped inside a round. `format-1-release` has finished and interrupted
+runs of a plain task, of variants, of a Trainer and of a LightningModule, with what the release said
+of each. None may ever be made again or edited: a later format gets a folder of its own beside them.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -68,3 +70,56 @@ def test_an_extension_of_rules_2_resumes(later):
     result = lrsearch.extend(later / "finished", epochs=9, output=before.folder, quiet=True)
     assert (result.summary["status"], result.summary["epochs_run"]) == ("finished", 9)
     assert result.summary["best_value"] <= before.summary["best_value"]
+
+
+RELEASE = FORMAT_1.with_name("format-1-release")
+SUMMARIES = json.loads((RELEASE / "summaries.json").read_text())
+
+
+def released(name):
+    """A copy of one of the release's folders, and the study that made it."""
+    shutil.copytree(RELEASE / name, name)
+    for each in ("tasks.py", study := f"{name.partition('-')[0]}.yaml"):
+        shutil.copy(RELEASE / each, each)
+    return study
+
+
+@pytest.mark.parametrize("name", SUMMARIES)
+def test_a_run_of_the_release_opens_whole_and_is_not_changed(name):
+    released(name)
+    before = {path: path.read_bytes() for path in Path(name).rglob("*.*")}
+    result = lrsearch.load(name)
+    found = result.summary | {"history rows": len(result.history)}
+    found["rates"] = [each["lr"] for each in result.schedule]
+    assert {key: found[key] for key in SUMMARIES[name]} == SUMMARIES[name]
+    scores = lrsearch.test(name, split="valid")
+    assert scores["valid_loss"] == pytest.approx(found["best_value"], rel=1e-4)
+    assert tiny.same_weights(
+        lrsearch.load(name, trust=True).model.state_dict(), result.state_dict()
+    )
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+@pytest.mark.parametrize("name", SUMMARIES)
+def test_a_run_of_the_release_goes_on_from_its_committed_rounds(name):
+    study, committed = released(name), f"round <= {SUMMARIES[name]['rounds']}"
+    columns = ["round", "branch", "step", "lr", "train_loss", "valid_loss"]
+    before = lrsearch.load(name).history.query(committed)[columns]
+    result = lrsearch.run(study, output=name, quiet=True)
+    assert result.summary["status"] == "finished"
+    assert result.summary["epochs_run"] == result.summary["epochs"]
+    assert result.history.query(committed)[columns].to_csv() == before.to_csv()
+    finished = SUMMARIES[f"{name.partition('-')[0]}-finished"]
+    assert result.summary["best_value"] < 2 * finished["best_value"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in SUMMARIES if name.endswith("finished")])
+def test_a_finished_run_of_the_release_is_reported_extended_and_replayed(name):
+    released(name)
+    assert lrsearch.load(name).report().stat().st_size
+    longer = lrsearch.extend(name, epochs=8, quiet=True).summary
+    assert longer["epochs_run"] == 8
+    assert longer["best_value"] <= SUMMARIES[name]["best_value"]
+    again = lrsearch.replay(name, to="best", quiet=True).summary
+    assert again["best_value"] == pytest.approx(SUMMARIES[name]["best_value"], rel=0.01)
