@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 PathLike = str | os.PathLike[str]
-_TASK_KEYWORDS = ("step", "eval_step", "test_loader", "postprocess", "class_to_index")
+_TASK_KEYWORDS = ("step", "eval_step", "test_loader", "postprocess", "pretrained", "class_to_index")
 
 
 def search(
@@ -79,7 +79,7 @@ def source_from_objects(
     missing = [name for name, value in objects.items() if value is None]
     if "task" in keywords:
         keywords |= {key: settings[key] for key in ("step", "eval_step") if key in settings}
-        if len(missing) < len(objects) or len(keywords) < len(settings):
+        if loss is not None or len(missing) < len(objects) or len(keywords) < len(settings):
             raise InputError("task= takes the place of the model and all that goes with it.")
     elif missing:
         raise InputError(f"Give {', '.join(missing)}; or give task= in place of all five objects.")

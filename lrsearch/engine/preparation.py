@@ -33,7 +33,7 @@ from lrsearch.core.records import (
 )
 from lrsearch.core.schedule import Schedule, parse_recipe
 from lrsearch.core.words import listed
-from lrsearch.engine.automatic import added_dimensions, probes_overshoot
+from lrsearch.engine.automatic import added_dimensions, is_pretrained_without_batchnorm
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.objectives import objectives_for
 from lrsearch.engine.root_keys import find_root_keys
@@ -125,7 +125,8 @@ def prepare(
                 starts.append(space.start(_own_values(job, own, space.movable, root)) | root)
                 job = job if own is task else replace(job, frozen=frozen_in_all(job, [own]))
             recipe = recipe and recipe.stretched(job.clock)
-            overshoot = earlier.probes_overshoot if earlier else probes_overshoot(task.model)
+            overshoot = is_pretrained_without_batchnorm(task)
+            overshoot = earlier.probes_overshoot if earlier else overshoot
             controller = Controller(
                 study,
                 parts,
