@@ -153,6 +153,9 @@ class Round:
 
     After a round that `compares_variants`, each survivor is of another variant. `rival_values` are
     the `next_values` of those after the winner.
+
+    A round `is_outdated` if the user's code has changed since. Its scores are then no longer to be
+    compared with those of later rounds.
     """
 
     index: int
@@ -171,6 +174,7 @@ class Round:
     is_open: bool = False
     compares_variants: bool = False
     rival_values: tuple[Values, ...] = ()
+    is_outdated: bool = False
 
     @property
     def steps(self) -> int:
@@ -276,9 +280,10 @@ class RunInfo:
     fold: int | None = None
     uid: str = ""
     created: str = ""
-    rules: int = 1
+    rules: int = RULES
     timing: Timing | None = None
     extension: Extension | None = None
+    pretrained: bool = False
     probes_overshoot: bool = False
     """Whether the model is pretrained and has no BatchNorm, so that its race is a long one."""
     borrowed_from: Values = field(default_factory=dict)
@@ -314,6 +319,6 @@ class RunInfo:
 
     def _variant(self, values: Values) -> Variant:
         own = self.variant_of(values)
-        borrows = self.rules == 1 or any(each.borrows_loaders for each in self.variants)
+        borrows = any(each.borrows_loaders for each in self.variants)
         usual = Variant(own, self.clock.steps_per_epoch, borrows_loaders=borrows)
         return next((each for each in self.variants if each.values == own), usual)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lrsearch.config.resolved import resolved
 from lrsearch.core.errors import InputError
-from lrsearch.core.records import RULES, Extension, Round, RunInfo
+from lrsearch.core.records import Extension, Round, RunInfo
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.engine.resume_check import run_differences
 from lrsearch.store.extensions import inherit, last_before_the_decay, places_to_go_on_from
@@ -20,7 +20,7 @@ def extended_info(finished: StoredRun, epochs: int) -> RunInfo:
     """What the longer run takes over from the finished one."""
     place = _best_place(finished, epochs * finished.info.clock.steps_per_epoch)
     extension = Extension(finished.info.uid, len(finished.rounds), place.index, place.end)
-    return replace(finished.info, extension=extension, rules=RULES)
+    return replace(finished.info, extension=extension)
 
 
 def _best_place(run: StoredRun, total: int) -> Round:

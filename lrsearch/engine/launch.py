@@ -117,7 +117,7 @@ def _run(
     finished = order.extends[fold or 0] if order.extends else None
     if finished and stored:
         check_extends(stored, finished)
-    earlier = stored.info if stored else _model_for_a_new_run(order, study, fold, finished)
+    earlier = stored.info if stored else _inherited_run_info(order, study, fold, finished)
     with prepare(order.source, fold=order.fold, earlier=earlier) as run:
         if stored:
             check_same_run(run, stored)
@@ -137,10 +137,10 @@ def _run(
         return run.job.task
 
 
-def _model_for_a_new_run(
+def _inherited_run_info(
     order: Launch, study: Study, fold: int | None, finished: StoredRun | None
 ) -> RunInfo | None:
-    """The run whose runtime options, rules and reading of the data a new one takes."""
+    """The run whose runtime options and reading of the data a new one takes."""
     if finished:
         return extended_info(finished, study.epochs or 0)
     if order.like:

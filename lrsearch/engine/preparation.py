@@ -25,7 +25,6 @@ from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import (
-    RULES,
     Objective,
     RunInfo,
     Values,
@@ -87,7 +86,7 @@ def prepare(
     """Build the job and its controller. `earlier` is a run that this one continues or replays."""
     study, base, began = source.validate(), source.base, time.monotonic()
     with source.locating(), imports.scope():
-        strategy = strategy_for(study.search, earlier.rules if earlier else RULES)
+        strategy = strategy_for(study.search)
         build_parts(strategy, Objective(), base)  # its faults are quick to find
         recipe, maker = _recipe(study, base), TaskMaker.of(study, base, fold, earlier)
         root_keys = find_root_keys(maker, _options(study, recipe))
@@ -110,9 +109,7 @@ def prepare(
             added = added_dimensions(task, strategy, bool(recipe), has_variants=len(roots) > 1)
             parts = build_parts(strategy, objectives["best"], base, added, root_keys)
             space, roots = parts.space, _roots(study, parts.space, recipe)
-            # Under rules 1, all variants took the first one's batches, as optimizers still do.
-            is_old = earlier and (earlier.rules == 1 or extension) and not earlier.variants
-            is_surveyed = space.has_variants and len(roots) > 1 and not is_old
+            is_surveyed = space.has_variants and len(roots) > 1
             found = survey(opened, roots, open_variant) if is_surveyed else Survey(opened)
             job, batch_source = found.opened.job, opened.batch_source
             timing = None
@@ -163,7 +160,7 @@ def prepare(
                 fingerprint=inspection.fingerprint(task, lengths, opened.first_batches)
                 | found.fingerprint,
                 fold=fold,
-                rules=strategy.rules,
+                pretrained=task.pretrained,
                 timing=timing,
                 extension=extension,
                 probes_overshoot=overshoot,

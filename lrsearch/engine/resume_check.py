@@ -29,7 +29,7 @@ def run_differences(run: PreparedRun, stored: StoredRun) -> list[str]:
     study = resolved(run.study)
     found = list(differences(stored.study, study | {"epochs": study["epochs"] and before.epochs}))
     found += task_differences(run, stored)
-    if set(stored.manifest.frozen) != run.job.frozen and not found:
+    if not run.job.frozen >= set(stored.manifest.frozen) and not found:
         found.append("model: other parameters are frozen")
     if run.study.epochs and clock.epochs != before.epochs:
         change = f"epochs: was {before.epochs}, is now {clock.epochs}"

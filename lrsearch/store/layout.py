@@ -15,7 +15,7 @@ from lrsearch.core.records import (
     TrainRequest,
 )
 
-FORMAT = 1
+FORMAT = 2
 
 MANIFEST = "run.json"
 FOLDS = "folds.json"
@@ -94,6 +94,7 @@ class Commit:
     checksums: dict[str, int]
     is_resumable: bool = True
     time_split: dict[str, float] = field(default_factory=dict)
+    format: int = FORMAT
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class OpenRound:
     """open-round.json: a checkpoint in the middle of a round.
 
     `legs` are the training requests so far, each with its results (None if it was interrupted).
-    `live` maps each branch that is still training to its step.
+    `live` maps each branch that is still training to its step. A round that is not resumable is
+    played again from its start.
     """
 
     round: Round
@@ -111,6 +113,8 @@ class OpenRound:
     serial: int = 0
     checksums: dict[str, int] = field(default_factory=dict)
     time_split: dict[str, float] = field(default_factory=dict)
+    is_resumable: bool = True
+    format: int = FORMAT
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,7 @@ class Progress:
     """status.json. `results` are the final evaluations, such as "test".
 
     `checksums` are those of best.pt and average.pt. They are recorded when the run stops, so a
-    running or killed run has none, and neither has a folder of the first release.
+    running or killed run has none.
     """
 
     status: Status = "running"

@@ -5,20 +5,26 @@ import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BeforeValidator
 
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import Recipe, recipe_of
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import OPTIMIZER, CheckpointRef, Round, RunInfo, Values
-from lrsearch.store import files, layout
+from lrsearch.store import files, layout, migrate
 from lrsearch.store.files import DamagedError
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import is_locked
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_ANY_MANIFEST: Any = Annotated[Manifest, BeforeValidator(migrate.manifest)]
+_ANY_COMMIT: Any = Annotated[Commit, BeforeValidator(migrate.commit)]
+_ANY_OPEN_ROUND: Any = Annotated[OpenRound, BeforeValidator(migrate.open_round)]
 
 
 def is_run(folder: Path) -> bool:
@@ -79,13 +85,13 @@ class StoredRun:
             problem = f"has no {layout.MANIFEST}" if folder.exists() else "does not exist"
             raise InputError(f"{folder} is not a run folder: it {problem}.")
         _read_versioned(folder, layout.MANIFEST)
-        if (manifest := _record(folder, layout.MANIFEST, Manifest)) is None:
+        if (manifest := _record(folder, layout.MANIFEST, _ANY_MANIFEST)) is None:
             raise DamagedError(f"{folder / layout.MANIFEST} is damaged.")
         is_live = is_locked(folder)  # first: a writer saves its last status and then unlocks
         progress = _record(folder, layout.STATUS, Progress) or Progress()
         if progress.status == "running" and not is_live:
             progress = replace(progress, status="interrupted", reason="its process was killed")
-        open_round = _record(folder, layout.OPEN_ROUND, OpenRound)
+        open_round = _record(folder, layout.OPEN_ROUND, _ANY_OPEN_ROUND)
         commits, is_torn = _commits(folder)
         commits = up_to_a_checkpoint(commits)
         if is_torn and not is_live:
@@ -134,7 +140,7 @@ class StoredRun:
 
     @property
     def time_split(self) -> dict[str, float]:
-        """Seconds by activity. A folder of the first release has none."""
+        """Seconds by activity."""
         records = (self.progress, *self._records[-1:])
         return max((record.time_split for record in records), key=lambda s: sum(s.values()))
 
@@ -156,7 +162,7 @@ class StoredRun:
         known = (r.checksums[name] for r in reversed(self._records) if name in r.checksums)
         path = files.inside(self.folder, layout.CHECKPOINTS, name)
         files.verify(path, self.manifest.initial if name == layout.INITIAL else next(known, None))
-        return files.read_tensors(path)
+        return migrate.checkpoint(files.read_tensors(path))
 
     def latest(self) -> Snapshot:
         """The last winner's snapshot."""
@@ -280,7 +286,7 @@ def _commits(folder: Path) -> tuple[tuple[Commit, ...], bool]:
     commits = []
     for number, line in enumerate(lines, start=1):
         try:
-            commits.append(files.from_sealed_line(Commit, line))
+            commits.append(files.from_sealed_line(_ANY_COMMIT, line))
         except ValueError:
             if number == len(lines):
                 return tuple(commits), True

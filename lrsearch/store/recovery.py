@@ -12,10 +12,12 @@ log = logging.getLogger(__name__)
 
 
 def newest_intact(run: StoredRun) -> StoredRun:
-    """The run without the records whose checkpoints are damaged. Nothing on disk is changed."""
+    """The run without the records that it cannot go on from. Nothing on disk is changed."""
     check_no_records_lost(run)
     if run.progress.rounds > len(run.commits):
         log.warning("Round %d has no record, so it is trained again.", len(run.commits) + 1)
+    if run.open_round and not run.open_round.is_resumable:
+        run = replace(run, open_round=None)
     if run.open_round and (damage := _damage(run, run.open_round)):
         log.warning("%s Going back to the start of round %d.", damage, run.open_round.round.index)
         run = replace(run, open_round=None)

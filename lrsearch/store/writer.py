@@ -95,12 +95,16 @@ class RunWriter:
             checksum = run.manifest.initial
             if checksum is None:
                 with self._pace.writing(size_of(initial)):
-                    checksum = files.write_tensors(self._checkpoint(layout.INITIAL), initial)
+                    checksum = self._write_checkpoint(layout.INITIAL, initial)
             run = replace(run, manifest=replace(manifest, initial=checksum))
             self._write(layout.MANIFEST, run.manifest)
             self._write(layout.STATUS, Progress(seconds=run.progress.seconds))
             self._write(layout.ENVIRONMENT, environment.describe(manifest.info))
             files.write_text(self.folder / layout.STUDY, yaml.dump(manifest.study))
+            if not run.rounds:  # weights without a record would look like a loss of records
+                (self.folder / layout.BEST).unlink(missing_ok=True)
+                for name in layout.disposable_checkpoints(self.folder):
+                    self._checkpoint(name).unlink()
             if run.open_round is None:
                 (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
             self._truncate_rounds(len(run.commits))
@@ -233,11 +237,11 @@ class RunWriter:
 
     def _store(self, named: dict[str, Any], marks: KeptWeights, exports: Exports) -> dict[str, int]:
         """This empties `named`, so that each snapshot's memory is freed once it is written."""
-        written = {n: files.write_tensors(self._checkpoint(n), named.pop(n)) for n in list(named)}
+        written = {n: self._write_checkpoint(n, named.pop(n)) for n in list(named)}
         known = self._referenced()
         for ref, export in exports.items():
             name = layout.weights_name(ref)
-            known[name] = files.write_tensors(self._checkpoint(name), export)
+            known[name] = self._write_checkpoint(name, export)
         return written | {name: known[name] for name in map(layout.weights_name, marks.values())}
 
     def _finish_commit(self, marks: KeptWeights, exports: Exports) -> None:
@@ -256,6 +260,9 @@ class RunWriter:
             weights = exports.get(best) or files.read_tensors(path)
             self._write_weights(layout.BEST, self._frozen() | weights["model"])
             self._exported = best
+
+    def _write_checkpoint(self, name: str, content: Mapping[str, Any]) -> int:
+        return files.write_tensors(self._checkpoint(name), {**content, "format": layout.FORMAT})
 
     def _write_weights(self, name: str, weights: Mapping[str, Any]) -> None:
         self._checksums[name] = files.write_tensors(self.folder / name, weights)

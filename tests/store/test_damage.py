@@ -148,8 +148,8 @@ def edit_manifest(run, change):
 
 
 def test_a_newer_format_asks_for_an_upgrade(run):
-    edit_manifest(run, lambda manifest: manifest.update(format=2))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    edit_manifest(run, lambda manifest: manifest.update(format=3))
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         lrsearch.load(run)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lrsearch
-from lrsearch.engine import jobs, preparation
+from lrsearch.engine import jobs
 from lrsearch.training.sharing import SharedWeights, SharedWeightsChangedError
 from tests import tiny
 from tests.training import plain
@@ -142,19 +142,6 @@ def test_a_resume_keeps_what_was_changed(change):
         with pytest.raises(KeyError) if stops else contextlib.nullcontext():
             tiny.greedy(frozen_task(AfterEpochs(change, first=1), Stops()), output=output)
     tiny.assert_same_run(lrsearch.load("broken"), lrsearch.load("whole"))
-
-
-def test_a_run_of_the_first_release_that_shared_nothing_goes_on_so(monkeypatch):
-    def run(epochs, output):
-        return tiny.greedy(frozen_task(AfterEpochs(read)), epochs=epochs, output=output)
-
-    with monkeypatch.context() as release:
-        release.setattr(preparation, "RULES", 1)
-        release.setattr(jobs, "frozen_parameters", lambda *_: frozenset())
-        run(2, "old")
-        expected = run(3, "whole")
-    tiny.assert_same_run(resumed := run(3, "old"), expected)
-    assert saved_frozen(resumed) == FROZEN
 
 
 def test_an_apply_function_may_unfreeze_in_some_branches(monkeypatch):
