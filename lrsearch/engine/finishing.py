@@ -12,7 +12,7 @@ from lrsearch.core.protocols import Executor
 from lrsearch.core.records import Scores
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.store.reader import StoredRun
-from lrsearch.training.averages import is_running_statistic
+from lrsearch.training.averages import average_type, is_running_statistic
 from lrsearch.training.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def call_run_end(run: PreparedRun, stored: StoredRun) -> None:
 def _mean(states: Sequence[Weights], buffers: Collection[str]) -> Weights:
     """What cannot be averaged, such as a count of batches or a mask, comes from the first."""
     return {
-        name: torch.stack([state[name] for state in states]).mean(0)
+        name: torch.stack([s[name] for s in states]).mean(0, dtype=average_type(value)).to(value)
         if isinstance(value, torch.Tensor)
         and value.is_floating_point()
         and (name not in buffers or is_running_statistic(name))

@@ -27,7 +27,7 @@ def is_device_lost(error: BaseException) -> bool:
 @functools.cache
 def _notes(device: torch.device) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):
-        on_host = torch.full((), _NO_BRANCH).pin_memory()
+        on_host = torch.full((), _NO_BRANCH, device="cpu").pin_memory()
         return on_host, torch.empty_like(on_host, device=device)
 
 

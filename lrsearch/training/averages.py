@@ -14,6 +14,7 @@ _SAMPLES_PER_WINDOW = 32
 class Average:
     """A running average of some tensors, by name. It takes no memory before its first update.
 
+    It is kept in fp32 at least, since half precision would round a small share of a step to zero.
     One that `is_on_host` is brought to the device for each update, a tensor at a time. So the same
     kernel computes it, and it has the same bits.
     """
@@ -28,6 +29,7 @@ class Average:
         paths = {name: name.rpartition(".") for name in names}
         self._buffers = {name: (modules[owner], own) for name, (owner, _, own) in paths.items()}
         self._values: dict[str, Tensor] = {}
+        self._is_widened = False
         self.count = 0
 
     def track(self, parameters: Mapping[str, Tensor]) -> None:
@@ -44,10 +46,10 @@ class Average:
         live = self._live()
         if not self.count:
             self.load(live, 0)
-        elif self.is_on_host:
+        elif self.is_on_host or self._is_widened:  # a tensor at a time, to save memory
             for name, kept in self._values.items():
                 moved = kept.to(live[name].device)
-                torch._foreach_lerp_([moved], [live[name]], share)
+                torch._foreach_lerp_([moved], [live[name].to(kept.dtype)], share)
                 kept.copy_(moved)
         else:
             torch._foreach_lerp_([*self._values.values()], [live[n] for n in self._values], share)
@@ -67,7 +69,9 @@ class Average:
     def load(self, named: Mapping[str, Tensor] | None, count: int) -> None:
         self.count, self._values = count, {}
         for name, tensor in self._live().items() if named else ():
-            own = torch.empty_like(tensor.detach(), device="cpu" if self.is_on_host else None)
+            device, dtype = "cpu" if self.is_on_host else tensor.device, average_type(tensor)
+            self._is_widened |= dtype != tensor.dtype
+            own = torch.empty_like(tensor.detach(), dtype=dtype, device=device)
             self._values[name] = own.copy_((named or {}).get(name, tensor).detach())
 
 
@@ -94,6 +98,11 @@ class MovingAverage(Average):
 
     def observe(self, decay: float) -> None:
         self.update(1 - min(decay, (1 + self.count) / (10 + self.count)))
+
+
+def average_type(tensor: Tensor) -> torch.dtype:
+    """The type in which a tensor is averaged."""
+    return torch.float32 if tensor.element_size() < 4 else tensor.dtype
 
 
 def is_running_statistic(name: str) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lrsearch.core.errors import RunError
 from lrsearch.core.words import in_bytes
+from lrsearch.training.averages import average_type
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import MemoryPlan, free_bytes, is_out_of_memory, release_memory
@@ -108,6 +109,8 @@ def _measure(job: Job, batch_source: BatchSource) -> Footprint:
     frozen = _bytes_of([p for name, p in parameters.items() if name in job.frozen])
     learned = _bytes_of(parameters) - frozen
     gradients = _bytes_of([p for p in parameters.values() if p.requires_grad])
+    averaged = (p for name, p in parameters.items() if name not in job.frozen)
+    average = sum(p.numel() * average_type(p).itemsize for p in averaged)
     sizes: list[int] = []
     optimizer = gradients * (1 if isinstance(job.task.optimizer, torch.optim.SGD) else 2)
     trial = simplified(job)
@@ -123,8 +126,8 @@ def _measure(job: Job, batch_source: BatchSource) -> Footprint:
         frozen=frozen,
         weights=learned + _bytes_of(list(job.task.model.buffers())),
         optimizer=optimizer,
-        mean=learned if study.search.score == "mean" else 0,
-        ema=learned if study.ema else 0,
+        mean=average if study.search.score == "mean" else 0,
+        ema=average if study.ema else 0,
         gradients=gradients,
         activations=sum(sizes),
     )
@@ -147,6 +150,8 @@ def does_not_fit(job: Job, batch_source: BatchSource, cause: str) -> RunError:
     if free is not None and free < size.least:
         lack = f"{in_bytes(free)} is free, so at least {in_bytes(size.least - free)} is missing."
     advice = "Use smaller batches, and `accumulate` to keep their effective size."
+    if device.type == "cuda" and job.runtime.precision == "fp32":
+        advice += " `precision: bf16` halves the activations, but may cost accuracy."
     if free is not None and free < size.least - size.activations:
         advice = (
             "Smaller batches would not be enough: freeze layers or train adapters, or choose an "

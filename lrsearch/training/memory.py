@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,12 +19,16 @@ _CGROUP_NAMES = {
     "memory": ("memory.limit_in_bytes", "total_rss", "total_shmem"),
 }
 """In cgroups v2 and v1: the limit's file, and the uses of memory that are not just cached files."""
+_NO_MEMORY = re.compile(
+    "out of memory|can't allocate memory|not enough memory|bad_alloc"  # torch itself
+    "|ALLOC(ATION)?_FAILED"  # cuBLAS, cuDNN, cuFFT, cuSOLVER and cuSPARSE
+    "|Invalid buffer size|Insufficient Memory|Failed to allocate"  # MPS
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has an error class for it; on the CPU and MPS, only the message tells."""
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    is_worded = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    """Only CUDA's own allocator has an error class for it. Elsewhere the message tells."""
+    is_worded = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
     return is_worded or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
@@ -60,8 +65,8 @@ def room_in_cgroups(root: Path = Path("/")) -> Iterator[int]:
 def release_memory(device: torch.device) -> None:
     """Free the tensors of objects that were let go of, but that refer to each other."""
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    if device.type != "cpu":
+        getattr(torch, device.type).empty_cache()
 
 
 @dataclass(frozen=True)

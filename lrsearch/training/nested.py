@@ -1,8 +1,10 @@
-"""The one walker of nested tuples, lists and mappings: batches, outputs and snapshots."""
+"""The one walker of nested tuples, lists, mappings and dataclasses, such as batches."""
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,7 @@ def map_tensors(
 ) -> Any:
     """New containers, with `function` applied to each tensor and `other` to unknown objects.
 
-    A list or tuple for which `is_leaf` is true goes to `other` whole.
+    A list, tuple or dataclass for which `is_leaf` is true goes to `other` whole.
     """
     if isinstance(tree, Tensor):
         return function(tree)
@@ -38,7 +40,27 @@ def map_tensors(
         for key, item in mapped.items():  # not `update`, which transformers' outputs refuse
             same_kind[key] = item
         return same_kind
+    if _is_record(tree) and not (is_leaf and is_leaf(tree)):
+        return _with_attributes(tree, map_tensors(function, _attributes(tree), other, is_leaf))
     return other(tree)
+
+
+def _is_record(tree: Any) -> bool:
+    return isinstance(tree, SimpleNamespace) or (is_dataclass(tree) and not isinstance(tree, type))
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    slots = [name for kind in type(holder).__mro__ for name in vars(kind).get("__slots__", ())]
+    names = [*getattr(holder, "__dict__", ()), *(s for s in slots if not s.startswith("__"))]
+    return {name: getattr(holder, name) for name in names if hasattr(holder, name)}
+
+
+def _with_attributes(holder: Any, attributes: Mapping[str, Any]) -> Any:
+    """A copy with other attributes. Its class may be frozen, and `__init__` is not run again."""
+    twin = copy.copy(holder)
+    for name, value in attributes.items():
+        object.__setattr__(twin, name, value)
+    return twin
 
 
 def tensors_in(tree: Any) -> Iterator[Tensor]:
@@ -47,15 +69,17 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
     elif isinstance(tree, list | tuple | Mapping):
         for item in tree.values() if isinstance(tree, Mapping) else tree:
             yield from tensors_in(item)
+    elif _is_record(tree):
+        yield from tensors_in(_attributes(tree))
 
 
 def leaves_by_path(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with the indexing that reaches it. This also enters dataclasses and graphs."""
+    """Each leaf with the indexing that reaches it. This also enters graphs."""
     if isinstance(tree, Mapping | list | tuple):
         for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from leaves_by_path(item, f"{path}[{key!r}]")
-    elif is_dataclass(tree) or hasattr(tree, "num_graphs"):
-        for name, item in (vars(tree) if is_dataclass(tree) else tree.to_dict()).items():
+    elif _is_record(tree) or hasattr(tree, "num_graphs"):
+        for name, item in (_attributes(tree) if _is_record(tree) else tree.to_dict()).items():
             yield from leaves_by_path(item, f"{path}.{name}")
     else:
         yield path, tree
@@ -103,7 +127,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
     def moved(tensor: Tensor) -> Tensor:
         if device.type == "mps" and tensor.dtype == torch.float64:
             tensor = tensor.float()
-        if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+        if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
             return tensor.contiguous().pin_memory().to(device, non_blocking=True)
         return tensor.to(device)
 
@@ -120,9 +144,19 @@ def _moved(batch: Any, device: torch.device, move: Callable[[Tensor], Tensor]) -
         if isinstance(leaf, PackedSequence):  # its batch_sizes must stay on the host
             data, *order = map_tensors(move, [leaf.data, *leaf[2:]])
             return type(leaf)(data, leaf.batch_sizes, *order)
-        return leaf.to(device) if hasattr(leaf, "to") else leaf
+        if _moves_itself(leaf):  # perhaps in place, and then it may return nothing
+            moved = (twin := copy.copy(leaf)).to(device)
+            return twin if moved is None else moved
+        if isinstance(leaf, deque):
+            return deque(_moved(list(leaf), device, move), leaf.maxlen)
+        own = {name: v for name, v in _attributes(leaf).items() if list(tensors_in(v))}
+        return _with_attributes(leaf, _moved(own, device, move)) if own else leaf
 
-    return map_tensors(move, batch, move_object, lambda each: isinstance(each, PackedSequence))
+    return map_tensors(move, batch, move_object, _moves_itself)
+
+
+def _moves_itself(batch: Any) -> bool:
+    return callable(getattr(batch, "to", None))
 
 
 def size_in_bytes(tree: Any) -> int:

@@ -21,7 +21,7 @@ from lrsearch.training.randomness import preserved_device_randomness
 
 log = logging.getLogger(__name__)
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 _STACK_PARAMETERS = 100_000
 _SHORT_STEPS, _SHORT_BYTES = 50, 4 * 2**20
@@ -30,13 +30,19 @@ _SHORT_STEPS, _SHORT_BYTES = 50, 4 * 2**20
 
 @dataclass(frozen=True)
 class RuntimeOptions:
+    """Where and how a job computes. With `tf32` None, torch's switches stay as they are."""
+
     device: torch.device
     precision: str = "fp32"
     channels_last: bool = False
     fused: bool = False
-    tf32: bool = False
+    tf32: bool | None = None
     stack: bool = False
     threads: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.device.type == "mps":  # its tensors say mps:0, which is not equal to mps
+            object.__setattr__(self, "device", torch.device("mps", 0))
 
     @classmethod
     def of(cls, choices: Mapping[str, Choice]) -> Self:
@@ -46,7 +52,7 @@ class RuntimeOptions:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return nullcontext()
-        return torch.autocast(self.device.type, _HALF[self.precision])
+        return torch.autocast(self.device.type, HALF_TYPES[self.precision])
 
 
 def choose_device(wanted: str, key: str = "device") -> Choice:
@@ -73,12 +79,12 @@ def device_for(model: nn.Module, found: Choice, wanted: str) -> Choice:
             raise StudyError.at(("device",), "MPS has no float64: use cpu, or call model.float()")
         return Choice("cpu", "the model is in float64, which MPS lacks")
     gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
-    if wanted in ("auto", "cuda") and len(gpus) == 1 and not _is_distributed():
+    if wanted in ("auto", "cuda") and len(gpus) == 1 and not is_distributed():
         return Choice(str(gpus.pop()), "the model is there")
     return found
 
 
-def _is_distributed() -> bool:
+def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
@@ -101,13 +107,14 @@ def choose(
         plain = "untried on MPS"
     elif where.type == "cpu" and (width == 1 or is_short):
         plain = "a short or unforked CPU run equals a plain loop exactly without it"
+    precision = _precision(study, task, where, needs_closure)
     rules = {
         "channels_last": _channels_last(task.model, where),
         "fused": _fused(task, where),
-        "tf32": _tf32(where),
+        "tf32": tf32_for(where, study.precision == "auto" and precision.value != "fp32"),
         "stack": _stack(task.model, width),
     }
-    choices = {"device": device, "precision": _precision(study, task, where, needs_closure)}
+    choices = {"device": device, "precision": precision}
     for name, rule in rules.items():
         if (setting := getattr(study, name)) == "auto":
             choices[name] = Choice(False, plain) if plain else rule
@@ -120,7 +127,7 @@ def choose(
             choices[name] = Choice(setting, "as set")
     if study.deterministic:
         choices["stack"] = Choice(False, "deterministic is set")
-    elif _is_distributed():
+    elif is_distributed():
         choices["stack"] = Choice(False, "ranks train each branch together")
     return choices | {"threads": _threads(study)}
 
@@ -137,20 +144,27 @@ def _precision(study: Study, task: Task, device: torch.device, needs_closure: bo
         return Choice("fp32", f"half precision is seldom faster on the {device.type.upper()}")
     if study.deterministic:
         return Choice("fp32", "deterministic is set")
-    if needs_closure or isinstance(task.loss, nn.BCELoss):
-        return Choice("fp32", "this optimizer or loss is not safe under autocast")
+    if needs_closure:
+        return Choice("fp32", "this optimizer is not safe under autocast")
     major, _ = torch.cuda.get_device_capability(device)
     if major >= 8:
-        return Choice("bf16", "this GPU has bfloat16 tensor cores, which need no loss scaling")
+        return Choice("bf16", "this GPU has bfloat16 tensor cores")
     if major == 7:
         return Choice("fp16", "this GPU has float16 tensor cores; a gradient scaler keeps it safe")
     return Choice("fp32", "this GPU has no tensor cores")
 
 
-def _tf32(device: torch.device) -> Choice:
-    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "ieee":
+def tf32_for(device: torch.device, tolerates_rounding: bool) -> Choice:
+    """TF32 has the digits of fp16, so it is turned on only where `auto` takes half precision."""
+    if device.type != "cuda":
+        return Choice(False, "it exists on CUDA only")
+    backends: Any = torch.backends
+    products, convolutions = backends.cuda.matmul, backends.cudnn.conv
+    if products.fp32_precision == "ieee" or convolutions.fp32_precision != "tf32":
         return Choice(False, "the program has turned it off")
-    return Choice(device.type == "cuda", "it exists on CUDA only")
+    if tolerates_rounding:
+        return Choice(True, "the task tolerates half precision")
+    return Choice(None, "torch's switches stay as the program has them")
 
 
 def _channels_last(model: nn.Module, device: torch.device) -> Choice:
@@ -230,7 +244,8 @@ def configured(runtime: RuntimeOptions, deterministic: bool) -> Iterator[None]:
         undo.enter_context(preserved_device_randomness(device := runtime.device))
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
-            undo.enter_context(_allowing_tf32(runtime.tf32))
+            if runtime.tf32 is not None:
+                undo.enter_context(_allowing_tf32(runtime.tf32))
             if deterministic:
                 switch(torch.backends.cudnn, "benchmark", False)
                 undo.enter_context(deterministic_algorithms())

@@ -1,21 +1,27 @@
-"""Choosing a job's precision and fast paths, and turning off those that fail in a dry run."""
+"""Choosing a job's device, precision and fast paths, by trying each on a batch."""
 
 import logging
 import math
 import textwrap
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from lrsearch.config.study import Study
+from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Choice
+from lrsearch.task import PreparedTask
+from lrsearch.training.assertions import is_device_lost
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory
 from lrsearch.training.nested import cloned, map_tensors, tensors_in
+from lrsearch.training.precision import harm_of_half_precision
 from lrsearch.training.randomness import seed_globals
-from lrsearch.training.runtime import RuntimeOptions, choose, configured
+from lrsearch.training.runtime import RuntimeOptions, choose, configured, is_distributed, tf32_for
 from lrsearch.training.self_check import has_own_code
 from lrsearch.training.stacking import Stack, obstacle
 from lrsearch.training.trials import dry_run, scratch_replica, simplified
@@ -31,14 +37,19 @@ def tune(
     choices = choose(
         study, job.task, device, job.clock.steps_per_epoch, batch, width, job.findings.needs_closure
     )
-    if earlier and torch.device(earlier["device"].value).type == job.runtime.device.type:
+    is_kept = earlier and torch.device(earlier["device"].value).type == job.runtime.device.type
+    if is_kept:
         choices |= {
             n: c for n, c in earlier.items() if n != "device" and getattr(study, n) == "auto"
         }
         if not study.threads and earlier["threads"].value < choices["threads"].value:
             choices["threads"] = earlier["threads"]
-    if study.precision == "auto" and choices["precision"].value != "fp32":
-        choices["precision"] = _tried_precision(job, choices["precision"], batch)
+    elif study.precision == "auto" and choices["precision"].value != "fp32":
+        half = RuntimeOptions.of({name: choices[name] for name in ("device", "precision", "tf32")})
+        if harm := harm_of_half_precision(replace(job, runtime=half), batch):
+            choices["precision"] = Choice("fp32", harm)
+            if study.tf32 == "auto":
+                choices["tf32"] = tf32_for(half.device, tolerates_rounding=False)
     for name, find_obstacle in (("channels_last", _try_channels_last), ("stack", _try_stacking)):
         if not choices[name].value:
             continue
@@ -55,24 +66,43 @@ def tune(
     return replace(job, runtime=RuntimeOptions.of(choices)), choices
 
 
-def _tried_precision(job: Job, half: Choice, batch: Any) -> Choice:
-    """Full precision, if a step works in that but not in `half`."""
+def working_device(study: Study, task: PreparedTask, found: Choice) -> Choice:
+    """The GPU that `device: auto` has found, or the CPU for a task that runs only there.
 
-    def fault(precision: str) -> str | None:
-        trial = replace(simplified(job), runtime=replace(job.runtime, precision=precision))
-        with configured(trial.runtime, job.study.deterministic):
+    A script that knows only CUDA keeps its tensors on the CPU of a Mac, and MPS lacks some kernels.
+    """
+    gpu, cpu = torch.device(found.value), torch.device("cpu")
+    if is_distributed():
+        return found
+    for split, error in _errors_on(gpu, study, task).items():
+        is_tasks_fault = not (is_out_of_memory(error) or is_device_lost(error))
+        if is_tasks_fault and split not in _errors_on(cpu, study, task):
+            reason = f"{split} fails on {gpu}: {textwrap.shorten(str(error), 120)}"
+            log.warning("Training on the CPU, because %s", reason)
+            return Choice("cpu", reason)
+    return found
+
+
+def _errors_on(device: torch.device, study: Study, task: PreparedTask) -> dict[str, Exception]:
+    """What a training batch and a validation batch raise on this device."""
+    job = simplified(Job(study, task, Clock(1, 1), RuntimeOptions(device)))
+
+    def train(source: BatchSource) -> None:
+        scratch_replica(job).train_forward(cloned(source.opening(1)[0]))["loss"].backward()
+
+    def validate(source: BatchSource) -> None:
+        with (replica := scratch_replica(job)).eval_weights("raw"):
+            replica.eval_forward(cloned(source.first_validation()))
+
+    errors = {}
+    source = BatchSource(task, study.seed, device, study.valid_steps)
+    with closing(source), configured(job.runtime, study.deterministic):
+        for split, attempt in (("training", train), ("validation", validate)):
             try:
-                loss = scratch_replica(trial).train_forward(cloned(batch))["loss"]
-                loss.backward()
+                attempt(source)
             except Exception as error:
-                if is_out_of_memory(error):  # full precision would take more still
-                    return None if precision == half.value else "out of memory"
-                return textwrap.shorten(str(error), 120) or type(error).__name__
-        return None if loss.isfinite() else "the loss is not finite"
-
-    if (reason := fault(half.value)) and not fault("fp32"):
-        return Choice("fp32", f"the task fails in {half.value}: {reason}")
-    return half
+                errors[split] = error.with_traceback(None)  # its frames hold the replica
+    return errors
 
 
 def _try_channels_last(job: Job, batch: Any) -> None:

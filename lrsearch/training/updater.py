@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lrsearch.core.errors import InputError
+from lrsearch.core.errors import InputError, StudyError
 from lrsearch.training.job import Job
 from lrsearch.training.nested import cloned, map_tensors
 from lrsearch.training.optimizer_state import group_members, laid_out_like, load_optimizer, regroup
@@ -21,7 +21,7 @@ class Updater:
     ) -> None:
         self.optimizer, self._study, self._findings = optimizer, job.study, job.findings
         self._named, self._device = parameters, job.runtime.device
-        self._scaling = job.runtime.precision == "fp16"
+        self._scaling = _needs_scaler(job, self._parameters)
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=self._scaling)
         self._clears_itself = type(optimizer).zero_grad is not Optimizer.zero_grad
         self._is_fused_sgd = type(optimizer) is torch.optim.SGD and any(
@@ -142,7 +142,7 @@ class Updater:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if "groups" in state:
+        if state["groups"]:  # otherwise they are the task's own
             regroup(self.optimizer, state["groups"], self._named)
         load_optimizer(self.optimizer, state["optimizer"])
         if self._scaling:
@@ -154,6 +154,21 @@ class Updater:
             self.held, self._divisor, self._weight, gradients = waiting
             for parameter, saved in zip(self._parameters, gradients, strict=True):
                 parameter.grad = saved if saved is None else laid_out_like(parameter, saved)
+
+
+def _needs_scaler(job: Job, parameters: list[Tensor]) -> bool:
+    """Small gradients vanish in fp16, which autocast gives to cuDNN's RNNs even under bf16."""
+    types = {parameter.dtype for parameter in parameters if parameter.requires_grad}
+    if job.runtime.precision == "fp16" and torch.float16 in types:
+        raise StudyError.at(
+            ("precision",),
+            "a gradient scaler cannot train weights that are in float16: call model.float(), or "
+            "set fp32 to compute in the weights' own type",
+        )
+    if job.runtime.precision == "bf16" and job.runtime.device.type == "cuda":
+        is_recurrent = any(isinstance(module, nn.RNNBase) for module in job.task.model.modules())
+        return is_recurrent and types == {torch.float32} and not job.findings.needs_closure
+    return job.runtime.precision == "fp16"
 
 
 def _or_one(weight: Any) -> Any:

@@ -20,6 +20,7 @@ from unittest import mock
 
 import torch
 import torch._dynamo  # optimizers import it when they first step, and it asks about real devices
+import torch.utils._device
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -163,9 +164,14 @@ class _Functions(TorchFunctionMode):
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, *args, **kwargs)
         if name == "pin_memory":
+            if gpu.device_of(args[0]) != HOST:
+                raise RuntimeError("only dense CPU tensors can be pinned")
             return args[0].clone()
         if name in ("_parse_to", "device", "__set__"):
             return function(*args, **kwargs)
+        default = torch.utils._device.CURRENT_DEVICE  # its own mode lies below this one
+        if default and function in torch.utils._device._device_constructors():
+            kwargs = kwargs | {"device": kwargs.get("device") or default}
         tensors = _tensors((args, tuple(kwargs.values())))
         devices = [gpu.device_of(tensor) for tensor in tensors]
         target = next((device for device in devices if device != HOST), None)
