@@ -29,6 +29,8 @@ class Task:
         postprocess: `postprocess(predictions, targets)`, giving the pair that metrics see.
         pretrained: Whether the model starts from trained weights, which the search then treats
             more gently.
+        directions: "min" or "max" for scores by name, such as `{"dice": "max"}`. Losses and
+            torchmetrics' metrics need no entry.
         class_to_index: Found on the training data set if it has a `class_to_idx`.
         about: JSON facts to keep with the run, such as class counts and preprocessing.
     """
@@ -47,6 +49,7 @@ class Task:
     postprocess: Callable[[Any, Any], tuple[Any, Any]] | None = None
     callbacks: Sequence[Callback] = ()
     pretrained: bool = False
+    directions: Mapping[str, Literal["min", "max"]] = field(default_factory=dict)
     class_to_index: Mapping[str, int] | None = None
     about: Mapping[str, Any] = field(default_factory=dict)
 
