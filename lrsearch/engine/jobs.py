@@ -76,9 +76,13 @@ def open_job(
         maker, original = _made(maker, source, arguments)
         study = maker.study
         choice = runtime.device_for(original.model, choice, wanted)
-        stack.enter_context(preserved_device_randomness(device := torch.device(choice.value)))
+        stack.enter_context(preserved_device_randomness(torch.device(choice.value)))
         task = maker.copy_of(original)
         task.model.cpu()  # it is only copied from, so it takes no room on the device
+        if wanted == "auto" and choice.value != "cpu":
+            with undoing_trials(original):
+                choice = tuning.working_device(study, task, choice)
+        device = torch.device(choice.value)
 
         batch_source = stack.enter_context(
             closing(BatchSource(task, study.seed, device, study.valid_steps))

@@ -197,7 +197,7 @@ def _signature(batch: Any) -> dict[str, Any]:
     for number, tensor in enumerate(t for t in tensors_in(batch) if not t.is_sparse):
         values = tensor.detach().cpu().flatten()
         sizes = (values if tensor.dtype == torch.bool else values.abs()).double()
-        slope = torch.linspace(0, 2, len(sizes), dtype=torch.float64)
+        slope = torch.linspace(0, 2, len(sizes), dtype=torch.float64, device="cpu")
         profile[f"shape {number}"] = str(list(tensor.shape))
         profile[f"weighted sum {number}"] = float(sizes.nan_to_num(0, 0, 0) @ slope)
     return profile

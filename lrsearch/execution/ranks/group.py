@@ -81,7 +81,7 @@ class ProcessGroup:
 
     def check(self, error: Exception | None = None, is_patient: bool = False) -> None:
         """If any rank has an error, raise it on all of them."""
-        flag = torch.tensor(int(error is not None))
+        flag = torch.tensor(int(error is not None), device="cpu")
         with self._detecting_loss(error):
             dist.all_reduce(flag, group=self._untimed if is_patient else self._timed)
         if flag:
