@@ -60,6 +60,10 @@ def replay(
         if study is None
         else _unsearched(source_from_study(study), stored)
     )
+    if study is None:
+        from lrsearch.engine.staleness import check_same_data  # only now is torch imported
+
+        check_same_data(stored, source.with_keywords(settings))
     # The same runtime options give the same bits. A replay has no siblings to stack.
     runtime = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
     given = following(Schedule(recipe).to_dict()) | settings

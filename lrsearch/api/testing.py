@@ -9,6 +9,7 @@ from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.engine.jobs import OpenJob, open_job
+from lrsearch.engine.staleness import check_same_data
 from lrsearch.training.runner import Runner
 
 _SPLITS = ("train", "valid", "test")
@@ -37,6 +38,9 @@ def test(
     found = []
     for each in result.folds or [result]:
         state = opened(each).stored.export(weights)
+        check_same_data(
+            opened(each).stored, opened(each).source_to_rerun(task).with_keywords(settings)
+        )
         with job_of(each, weights, task, settings) as ready:
             runner = Runner(ready.job, ready.batch_source)
             with closing(runner):

@@ -9,9 +9,11 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Extension, Round, RunInfo
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.engine.resume_check import run_differences
+from lrsearch.engine.staleness import code_differences, refusal, start_from
 from lrsearch.store.extensions import inherit, last_before_the_decay, places_to_go_on_from
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import writing
+from lrsearch.training.fingerprint import first_step
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +59,15 @@ def start_extension(run: PreparedRun, finished: StoredRun, folder: Path) -> None
     study = finished.study | {"epochs": new["epochs"], "search": search}
     info = replace(info, fingerprint=finished.info.fingerprint, choices=finished.info.choices)
     manifest = replace(finished.manifest, info=info, study=study)
-    if found := run_differences(run, replace(finished, manifest=manifest)):
-        raise InputError(
-            "\n  ".join([f"This is not the task and study that made {finished.folder}:", *found])
-            + "\nA run goes on as it began. Pass again whatever came from Python."
+    found = run_differences(run, replace(finished, manifest=manifest))
+    if not found:
+        start_from(run.job.task, finished.export("initial"))
+        found = code_differences(run, finished, first_step(run.job, run.batch_source))
+    if found:
+        raise refusal(
+            f"This is not the task and study that made {finished.folder}:",
+            found,
+            "A run goes on as it began. Pass again whatever came from Python.",
         )
     with writing(folder, InputError):
         inherit(finished, manifest, extension, folder)

@@ -13,6 +13,7 @@ from lrsearch.config import imports
 from lrsearch.config.resolved import redact
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
+from lrsearch.core.caller import start_anew
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor, Observer
@@ -21,6 +22,7 @@ from lrsearch.engine.extensions import check_extends, extended_info, start_exten
 from lrsearch.engine.loop import Engine, OpenExecutor
 from lrsearch.engine.preparation import PreparedRun, prepare
 from lrsearch.engine.resume_check import check_same_run
+from lrsearch.engine.staleness import check_same_result
 from lrsearch.engine.stopping import Interrupted, Stopper
 from lrsearch.execution import choice
 from lrsearch.store import files, layout
@@ -77,7 +79,7 @@ def launch(order: Launch, open_executor: OpenExecutor = executor_for) -> Launche
     if has_folds := bool(study.folds) and order.fold is None:
         if is_run(folder) or fold_count(folder) not in (0, study.folds):
             raise InputError(
-                f"{folder} holds a run with other folds. Start anew beside it with --fresh."
+                f"{folder} holds a run with other folds. Undo that, or {start_anew()}."
             )
         folders = {fold: folder / layout.fold_name(fold) for fold in range(study.folds or 0)}
     stopper = Stopper(None if study.max_time is None else time.monotonic() + study.max_time)
@@ -123,17 +125,18 @@ def _run(
             check_same_run(run, stored)
         elif finished:
             start_extension(run, finished, folder)
+        # A folder holds its first variant's initial weights; the seed makes the others again.
+        like = order.like
+        has_start = like and not like.differs_from_the_first(run.info.start)
+        initial = like.export("initial") if like and has_start else None
         if stored and _is_complete(stored, run.info.clock):
-            log.info("%s is already finished; this is its result. Use --fresh to run anew.", folder)
+            check_same_result(run, stored, initial)
+            log.info("%s is already finished; this is its result. Or %s.", folder, start_anew())
             complete_copies(study, base, fold, stored, summarize(stored), lock)
         else:
             if is_one_of_many:
                 _mark_as_folded(folder.parent, study)
-            engine = Engine(run, folder, open_executor, observers, stopper)
-            # A folder holds its first variant's initial weights; the seed makes the others again.
-            like = order.like
-            has_start = like and not like.differs_from_the_first(run.info.start)
-            engine.run(like.export("initial") if like and has_start else None, order.probes_only)
+            Engine(run, folder, open_executor, observers, stopper).run(initial, order.probes_only)
         return run.job.task
 
 

@@ -17,16 +17,25 @@ from lrsearch.engine.preparation import PreparedRun
 from lrsearch.engine.resume_check import check_same_run, manifest_for
 from lrsearch.engine.rounds import RoundPlayer
 from lrsearch.engine.saved_rounds import OutdatedError
+from lrsearch.engine.staleness import (
+    code_differences,
+    other_code,
+    revised,
+    start_from,
+    take_over_start,
+)
 from lrsearch.engine.stopping import Interrupted, Stopper, StopRequested
 from lrsearch.execution.pool import PoolExecutor
 from lrsearch.execution.quarantine import quarantining, unstacked_if_listed
 from lrsearch.store.layout import Progress
 from lrsearch.store.reader import StoredRun, is_run
+from lrsearch.store.recovery import newest_intact
 from lrsearch.store.writer import RunWriter
 from lrsearch.tracking import wording
 from lrsearch.tracking.group import Observers
 from lrsearch.tracking.log import RunLog
-from lrsearch.training.state import initial_state, load_initial
+from lrsearch.training.fingerprint import first_step
+from lrsearch.training.state import initial_state
 
 log = logging.getLogger(__name__)
 
@@ -102,15 +111,15 @@ class Engine:
         stored = StoredRun.read(self._folder) if is_run(self._folder) else None
         if stored:
             check_same_run(run, stored)
-            # The caller's model may have been made anew, with other random weights.
-            has_parents = any(commit.round.phase == "train" for commit in stored.resumable[:-1])
-            if stored.manifest.initial is not None and (stored.manifest.frozen or not has_parents):
-                initial = stored.export("initial")
-        if initial:
-            # An optimizer that the search chooses has no state yet, and may be of another class.
-            own = {"optimizer": task.optimizer.state_dict()} if task.chooses_optimizer else {}
-            load_initial(task, initial | own)
-        stored = writer.begin(manifest_for(run, self._folder, stored), initial_state(task))
+            take_over_start(run, stored, initial)
+        elif initial:
+            start_from(run.job.task, initial)
+        step = first_step(run.job, run.batch_source)
+        if stored and (found := code_differences(run, stored, step)):
+            if stored.progress.status == "finished":
+                raise other_code(stored, found)
+            writer.revise(revised(run, newest_intact(stored), found))
+        stored = writer.begin(manifest_for(run, self._folder, stored, step), initial_state(task))
         for commit in stored.commits:
             run.controller.history.add(commit.round)
         self._began -= summarize(stored)["seconds"]

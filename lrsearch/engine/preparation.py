@@ -39,9 +39,10 @@ from lrsearch.engine.root_keys import find_root_keys
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.engine.timing import clock_for, time_steps
 from lrsearch.engine.variants import Survey, distinct_variants, survey
+from lrsearch.execution.ranks.batches import is_sharded
 from lrsearch.task import Task
-from lrsearch.training import inspection
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.fingerprint import data_fingerprint, settings_fingerprint
 from lrsearch.training.frozen import frozen_in_all
 from lrsearch.training.hyperparameters import optimizer_settings
 from lrsearch.training.job import Job
@@ -143,10 +144,9 @@ def prepare(
             for candidate in controller.preview():
                 _own_values(job, task, candidate.values, {})
 
-            lengths = {
-                "steps per epoch": job.clock.steps_per_epoch,
-                "validation batches": batch_source.valid_length,
-            }
+            data = data_fingerprint(task, batch_source, opened.job.clock.steps_per_epoch)
+            data["steps per epoch"] = job.clock.steps_per_epoch
+            data["is a share"] = any(map(is_sharded, (task.train_loader, task.valid_loader)))
             info = RunInfo(
                 name=study.name,
                 strategy=study.search.strategy,
@@ -157,8 +157,7 @@ def prepare(
                 choices=found.opened.choices,
                 class_to_index=plain(task.class_to_index),
                 about=plain({**task.about, "notes": (*task.about["notes"], *found.notes)}),
-                fingerprint=inspection.fingerprint(task, lengths, opened.first_batches)
-                | found.fingerprint,
+                fingerprint=settings_fingerprint(task) | {"data": data} | found.fingerprint,
                 fold=fold,
                 pretrained=task.pretrained,
                 timing=timing,

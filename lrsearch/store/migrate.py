@@ -41,6 +41,9 @@ def manifest(record: Record) -> None:
     info["pretrained"] = bool(
         info.get("probes_overshoot") or "lr.lower" in start or start.get(OPTIMIZER) == "adamw"
     )
+    data = info["fingerprint"]["data"]
+    for key in ("first training batch", "first validation batch"):
+        data[key] = data.get(key) or None  # the tensors in a dataclass were not found
     if rules == 1 and (names := [name for name in start if name.startswith(ROOT_PREFIX)]):
         # The earliest runs gave every variant the loaders of the first.
         first = {"values": {name: start[name] for name in sorted(names)}, "borrows_loaders": True}

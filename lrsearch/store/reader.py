@@ -9,11 +9,12 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator
 
+from lrsearch.core.caller import start_anew
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import Recipe, recipe_of
 from lrsearch.core.protocols import Export, Snapshot
-from lrsearch.core.records import OPTIMIZER, CheckpointRef, Round, RunInfo, Values
+from lrsearch.core.records import OPTIMIZER, CheckpointRef, Round, RunInfo, Scores, Values
 from lrsearch.store import files, layout, migrate
 from lrsearch.store.files import DamagedError
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
@@ -214,6 +215,12 @@ class StoredRun:
         has_winner = self.commits and label == "latest"
         return self.commits[-1].round.winner.branch.values if has_winner else self.info.start
 
+    def scores_of(self, ref: CheckpointRef) -> Scores:
+        """The history's columns for some kept weights, on all the validation data."""
+        results = (r for round in self.rounds[ref.round - 1 : ref.round] for r in round.readings)
+        own = (r for r in results if (r.branch, r.step) == (ref.branch, ref.step) and not r.partial)
+        return next((result.columns(ref.kind) for result in own), {})
+
     @property
     def chooses_optimizer(self) -> bool:
         """Whether the optimizer was `auto`. A task of the user's own varies it only so."""
@@ -292,11 +299,11 @@ def _commits(folder: Path) -> tuple[tuple[Commit, ...], bool]:
                 return tuple(commits), True
             raise DamagedError(
                 f"{path}:{number} is damaged. The rounds before it are intact; restore the file "
-                "from a copy, or start anew with --fresh."
+                f"from a copy, or {start_anew()}."
             ) from None
         if commits[-1].round.index != number:
             raise DamagedError(
                 f"{path}:{number} holds round {commits[-1].round.index}: lines are missing or out "
-                "of order. Restore the file from a copy, or start anew with --fresh."
+                f"of order. Restore the file from a copy, or {start_anew()}."
             )
     return tuple(commits), False

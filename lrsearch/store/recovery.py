@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from lrsearch.core.caller import start_anew
 from lrsearch.store import files, layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.layout import Commit, OpenRound
@@ -27,7 +28,7 @@ def newest_intact(run: StoredRun) -> StoredRun:
             raise DamagedError(
                 f"{damage} The round before has no intact checkpoint either, so the run cannot "
                 f"resume. Its records are intact: `lrsearch replay {run.folder}` trains its "
-                "schedule again, and --fresh starts anew."
+                f"schedule again. Or {start_anew()}."
             )
         log.warning("%s Going back to the start of round %d.", damage, len(earlier) + 1)
         progress = replace(run.progress, rounds=len(earlier))
@@ -55,7 +56,7 @@ def check_no_records_lost(run: StoredRun) -> None:
     rescue = f" A new study can start from `checkpoint: {weights}`." if weights.exists() else ""
     raise DamagedError(
         f"{problem}, but the folder's other files show that the run had come further. Nothing was "
-        f"changed. Restore the records from a copy, or start anew beside it with --fresh.{rescue}"
+        f"changed. Restore the records from a copy, or {start_anew()}.{rescue}"
     )
 
 

@@ -101,12 +101,8 @@ class RunWriter:
             self._write(layout.STATUS, Progress(seconds=run.progress.seconds))
             self._write(layout.ENVIRONMENT, environment.describe(manifest.info))
             files.write_text(self.folder / layout.STUDY, yaml.dump(manifest.study))
-            if not run.rounds:  # weights without a record would look like a loss of records
-                (self.folder / layout.BEST).unlink(missing_ok=True)
-                for name in layout.disposable_checkpoints(self.folder):
-                    self._checkpoint(name).unlink()
             if run.open_round is None:
-                (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
+                self._forget_open_round(run)
             self._truncate_rounds(len(run.commits))
             self._commits, self._open = list(run.resumable[-2:]), run.open_round
             self._clock = manifest.info.clock
@@ -117,6 +113,15 @@ class RunWriter:
             if best := run.marks.get("best"):
                 self._export_best(run.marks, {best: run.export("best")})
         return run
+
+    def revise(self, run: StoredRun) -> None:
+        """Before `begin`, replace the folder's records by those of `run`."""
+        with writing(self.folder, InputError):
+            self._set_aside_damaged_weights(run)
+            self._forget_open_round(run)
+            self._write(layout.STATUS, run.progress)
+            lines = b"".join(map(files.sealed_line, run.commits))
+            files.write_atomically(self.folder / layout.ROUNDS, lambda file: file.write(lines))
 
     def commit(
         self,
@@ -273,6 +278,13 @@ class RunWriter:
             log.warning("%s It will be written again.", error)
             with suppress(FileNotFoundError):
                 (self.folder / name).replace(self.folder / (name + layout.DAMAGED))
+
+    def _forget_open_round(self, run: StoredRun) -> None:
+        if not run.commits:  # weights without a record would look like a loss of records
+            (self.folder / layout.BEST).unlink(missing_ok=True)
+            for name in layout.disposable_checkpoints(self.folder):
+                self._checkpoint(name).unlink()
+        (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
 
     def _referenced(self) -> dict[str, int]:
         records: list[Commit | OpenRound] = [*self._commits, *([self._open] if self._open else [])]
