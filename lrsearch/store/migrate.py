@@ -65,3 +65,5 @@ def open_round(record: Record) -> None:
 @_from_format_1
 def checkpoint(record: Record) -> None:
     """A file in checkpoints/. Only a snapshot has a `step`; the others are exports."""
+    if "step" in record:
+        record.setdefault("groups", [])
