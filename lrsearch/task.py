@@ -84,6 +84,7 @@ class PreparedTask(Task):
         data_digest: A checksum of built-in data, so that a resume notices other data.
         head: The names of a built-in model's last layers.
         chooses_optimizer: Whether the optimizer was given as "auto".
+        given_on: The device of the caller's model, where the best model is returned.
     """
 
     notes: tuple[str, ...] = ()
@@ -93,6 +94,7 @@ class PreparedTask(Task):
     data_digest: str | None = None
     head: tuple[str, ...] = ()
     chooses_optimizer: bool = False
+    given_on: str | None = None
 
 
 @dataclass

@@ -115,6 +115,7 @@ class TaskMaker:
         classes = task.class_to_index or _classes_of(task.train_loader)
         about = {**task.about, "notes": notes}
         task = replace(task, class_to_index=classes, notes=tuple(notes), about=about)
+        task = replace(task, given_on=next((str(p.device) for p in task.model.parameters()), None))
         return with_all_data(task) if study.search.all_data else task
 
     def variants(

@@ -139,6 +139,8 @@ def _lowered(
 ) -> dict[str, Choice]:
     """All variants run with the same options, so one that suits only some is given up."""
     plainest = {"channels_last": False, "fused": False, "stack": False, "precision": "fp32"}
+    if theirs["precision"].value == "fp32":
+        plainest["tf32"] = theirs["tf32"].value
     return {
         name: Choice(value, f"with {listed(changes)}, {theirs[name].reason}")
         for name, value in plainest.items()

@@ -184,7 +184,7 @@ def _check_snapshot(job: Job, batch: Any, rollback: Rollback) -> None:
         replica.meter.reset()
         with _users_errors():
             replica.train_step(cloned(batch), None)
-        loss = torch.tensor(replica.meter.mean("loss") or 0.0, dtype=torch.float64)
+        loss = torch.tensor(replica.meter.mean("loss") or 0.0, dtype=torch.float64, device="cpu")
         return {"the loss": loss, **state.named_parameters(replica.state)}
 
     def trial() -> tuple[Outcome, Outcome]:
