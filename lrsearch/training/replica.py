@@ -137,7 +137,7 @@ class Replica:
 
     def train_forward(self, batch: Any) -> dict[str, Any]:
         with self._job.runtime.autocast():
-            return self.forward.train(self.net, batch, is_exact=self.accumulate > 1)
+            return self.forward.train(self.net, batch)
 
     def logged_scores(self) -> Scores:
         """The training scores that a framework's hooks have logged, beside those of the meter."""
