@@ -15,7 +15,6 @@ from lrsearch.adapters.lightning.loaders import Numbered
 from lrsearch.adapters.lightning.logs import Logs
 from lrsearch.adapters.lightning.stand_in import Plan, StandInTrainer, attach
 from lrsearch.core.errors import InputError
-from lrsearch.engine.objectives import guess_direction
 from lrsearch.task import BranchState
 from lrsearch.training.nested import sample_count
 from lrsearch.training.state import ExtraState
@@ -286,5 +285,4 @@ def _loss_of(outputs: Any, logged: Mapping[str, Tensor]) -> Tensor | None:
         outputs = next(losses, None)
     if not (isinstance(outputs, Tensor) and not outputs.dim() and outputs.is_floating_point()):
         return None
-    rising = (value for name, value in named.items() if guess_direction(name) == "max")
-    return None if any(value == outputs for value in rising) else outputs
+    return None if any(value == outputs for value in named.values()) else outputs
