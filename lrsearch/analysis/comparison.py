@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.analysis import winners
 from lrsearch.analysis.rows import Row, score_row
 from lrsearch.analysis.summary import summarize
+from lrsearch.core import outputs
 from lrsearch.core.errors import InputError
 from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
@@ -69,9 +70,9 @@ class Comparison:
     def report(self, output: str | os.PathLike[str]) -> Path:
         """Write the table and the figure to one HTML file that works offline."""
         from lrsearch.analysis.report.pages import comparison_page
-        from lrsearch.analysis.report.saving import save
 
-        return save(comparison_page(self.summary, self.plot()), Path(output))
+        outputs.save(Path(output), comparison_page(self.summary, self.plot()))
+        return Path(output)
 
 
 def _scores(run: StoredRun) -> Row:

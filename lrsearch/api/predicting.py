@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from lrsearch.api.result import Result, as_result, opened
 from lrsearch.config import imports
 from lrsearch.config.study import Study
 from lrsearch.config.variants import varied
+from lrsearch.core import outputs
 from lrsearch.core.errors import InputError
 from lrsearch.training.runtime import choose_device
 from lrsearch.zoo import predict as predictions
@@ -64,20 +66,17 @@ def predict(
     path = None if output is None else Path(output)
     if path and path.resolve() in unlabelled.files():
         raise InputError(f"{path} is an input, and would be overwritten; name another output.")
-    table = predictions.predict(
-        trained,
-        unlabelled,
-        device=torch.device(choose_device(study.device).value),
-        batch_size=batch_size or trained[0].study.data.batch_size,
-        base=base,
-        masks=path and path.with_name(f"{path.stem}_masks"),
-    )
-    if path:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(as_csv(table).encode())
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    with outputs.drafting(path) if path else nullcontext() as draft:
+        table = predictions.predict(
+            trained,
+            unlabelled,
+            device=torch.device(choose_device(study.device).value),
+            batch_size=batch_size or trained[0].study.data.batch_size,
+            base=base,
+            masks=draft and draft.with_name(f"{draft.stem}_masks"),
+        )
+        if draft:
+            draft.write_bytes(as_csv(table).encode())
     return table
 
 

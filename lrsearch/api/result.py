@@ -13,11 +13,13 @@ from lrsearch.analysis.best import best_params
 from lrsearch.analysis.summary import summarize, summarize_folds
 from lrsearch.api.opened import OpenedRun
 from lrsearch.config.resolved import plain
+from lrsearch.core import outputs
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.schedule import Schedule
 from lrsearch.core.words import printable
 from lrsearch.store import files, layout
 from lrsearch.store.consistency import read_checked
+from lrsearch.store.edits import REPORT, keep_unlisted_report
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun, fold_count, is_run
 from lrsearch.store.verification import Verification, read_verification
@@ -133,10 +135,13 @@ class Result:
 
     def report(self, output: str | os.PathLike[str] | None = None) -> Path:
         """Write one HTML file that works offline, by default `report.html` in the run folder."""
-        from lrsearch.analysis.report import pages, saving
+        from lrsearch.analysis.report.pages import report_page
 
-        path = saving.default_path(self.folder) if output is None else Path(output)
-        return saving.save(pages.report_page(self.summary, self._runs, verification_of(self)), path)
+        page = report_page(self.summary, self._runs, verification_of(self))
+        path = self.folder / REPORT if output is None else Path(output)
+        keep_unlisted_report(self.folder, path)
+        outputs.save(path, page)
+        return path
 
     def to_csv(self, table: str = "history") -> str:
         """A table, by its name, as CSV text in which nothing is a formula to a spreadsheet."""

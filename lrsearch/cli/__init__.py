@@ -4,6 +4,7 @@ Results go to standard output and progress to standard error. Commands import wh
 they run, so that `--help` is quick.
 """
 
+import io
 import sys
 import traceback
 from typing import Annotated
@@ -11,6 +12,7 @@ from typing import Annotated
 import typer
 
 from lrsearch.cli import inference, running, studies, viewing
+from lrsearch.config.secrets import scrub
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.version import __version__
 
@@ -49,13 +51,16 @@ def _options(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    for stream in (sys.stdout, sys.stderr):  # escape what the console cannot encode
-        getattr(stream, "reconfigure", lambda errors: None)(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A file or pipe gets UTF-8, also on Windows. A terminal escapes what it cannot show.
+            is_data = stream is sys.stdout and not stream.isatty()
+            stream.reconfigure(encoding="utf-8" if is_data else None, errors="backslashreplace")
     try:
         app(arguments, prog_name="lrsearch")
     except (InputError, RunError) as error:
-        print(error, file=sys.stderr)
+        print(scrub(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except Exception:
-        traceback.print_exc()
+        print(scrub(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(1)

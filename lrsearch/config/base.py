@@ -17,6 +17,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
+from lrsearch.config.secrets import hidden, revealed
 from lrsearch.core.errors import Fault, did_you_mean
 
 _BETWEEN_UNITS = r"(?<=[a-z]) *(?=[\d.]+ *[a-z])"
@@ -47,7 +48,7 @@ def faults_of(error: ValidationError, keys: Iterable[str] = ()) -> list[Fault]:
 
 
 def _reword(error: ErrorDetails, keys: Iterable[str]) -> str:
-    given = repr(error["input"])[:60]
+    given = repr(hidden(error["input"], error["loc"]))[:60]
     match error["type"]:
         case "fault":
             return error["msg"]
@@ -115,7 +116,8 @@ class Spec(Settings):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
+        """With the secrets that they name as ${NAME} read from the environment."""
+        return dict(revealed(self.model_extra or {}))
 
 
 def is_import_path(name: str) -> bool:

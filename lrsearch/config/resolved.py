@@ -3,15 +3,16 @@
 import functools
 import inspect
 import math
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from pydantic import BaseModel
 
+from lrsearch.config.secrets import hidden, is_same_but_for_secrets, scrub
 from lrsearch.config.study import ExecutionSettings, Study
 from lrsearch.config.tracking import TrackingSettings
+from lrsearch.core.errors import StudyError
 
 OBJECT = "<python>"
 """The key under which an object from Python is described; it cannot be built from that."""
@@ -27,9 +28,15 @@ HARMLESS = frozenset(
 
 def resolved(study: Study) -> dict[str, Any]:
     """Every key with the value in force, and no secret."""
-    data = plain(study)
-    for key in ("cluster", *TrackingSettings.model_fields):
-        data[key] = _redacted(data[key])
+    given = plain(study)
+    data = hidden(given)
+    for name in study.search.dimensions:
+        if data["search"]["space"][name] != given["search"]["space"][name]:
+            raise StudyError.at(
+                ("search", "space", name),
+                "has a secret among its values, which every table and plot would show; put the "
+                "secret in an environment variable and write its ${NAME}, or search a plain name",
+            )
     first = ("name", "seed", "epochs", "task")
     return {key: data[key] for key in (*first, *data)}
 
@@ -73,6 +80,8 @@ def _described(value: Any) -> dict[str, Any]:
         return _described(value.func) | plain(value.keywords)
     named = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
     description = {OBJECT: named.__name__}
+    # They are not stored, but an error may quote a token among them, so `scrub` must know it.
+    hidden({k: v for k, v in getattr(value, "__dict__", {}).items() if isinstance(v, str)})
     if type(value).__module__.startswith("optuna.pruners"):  # these are nothing but settings
         numbers = {k: v for k, v in vars(value).items() if isinstance(v, int | float)}
         return description | {name.lstrip("_"): number for name, number in numbers.items()}
@@ -86,18 +95,6 @@ def needs_python(data: Any) -> bool:
     return isinstance(data, list) and any(map(needs_python, data))
 
 
-def redact(text: str) -> str:
-    """`text` without the passwords and query strings of the URLs in it."""
-    text = re.sub(r"(://[^/:@\s]*):(?!\$\{)\S*@", r"\1:***@", text)
-    return re.sub(r"(://[^?\s]*)\?\S+", r"\1?***", text)
-
-
-def _redacted(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _redacted(item) for key, item in data.items()}
-    return redact(data) if isinstance(data, str) else data
-
-
 def differences(old: Any, new: Any, key: str = "", tolerance: float = 0.0) -> Iterator[str]:
     """A line for each key that differs, harmless ones apart."""
     if key in HARMLESS:
@@ -109,5 +106,8 @@ def differences(old: Any, new: Any, key: str = "", tolerance: float = 0.0) -> It
     elif isinstance(old, float) and isinstance(new, float):
         if not math.isclose(old, new, rel_tol=tolerance):
             yield f"{key}: was {old!r}, is now {new!r}"
-    elif old != new:
-        yield f"{key}: was {old!r:.100}, is now {new!r:.100}"
+    elif old != new and not is_same_but_for_secrets(old, new):
+        yield f"{key}: was {scrub(repr(old)):.100}, is now {scrub(repr(new)):.100}"
+
+
+redact = scrub

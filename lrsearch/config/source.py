@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from lrsearch.config import yaml
 from lrsearch.config.base import faults_of
 from lrsearch.config.data import DataSettings
+from lrsearch.config.secrets import hidden, scrub
 from lrsearch.config.space import Dimension
 from lrsearch.config.study import AWAITS_TASK, Study, with_keywords
 from lrsearch.core.errors import Fault, InputError, Key, StudyError
@@ -69,6 +70,7 @@ class StudySource:
         return replace(self, data=with_keywords(self.data, taken), awaits_task=False)
 
     def validate(self) -> Study:
+        hidden(self.data)  # so that `scrub` knows its secrets, before any message can quote one
         with self.locating():
             try:
                 study = Study.model_validate(self.data, context=self.awaits_task and AWAITS_TASK)
@@ -98,7 +100,7 @@ class StudySource:
     def _locate(self, fault: Fault) -> Fault:
         keys = (fault.key[:length] for length in range(len(fault.key), -1, -1))
         where = next((self.places[key] for key in keys if key in self.places), "")
-        return replace(fault, where=fault.where or where)
+        return Fault(fault.key, scrub(fault.message), fault.where or where)
 
 
 def _assign(section: Any, key: tuple[str, ...], value: Any) -> Any:

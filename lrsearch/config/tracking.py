@@ -7,8 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from lrsearch.config.base import Settings, as_list
 from lrsearch.config.named import Text
-
-VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+from lrsearch.config.secrets import VARIABLE
 
 Event = Literal["round", "skip", "early_stop", "end", "failure"]
 

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from lrsearch.core import outputs
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.spreadsheet import inert
@@ -174,5 +175,5 @@ def _check_keys(given: Any, known: Any) -> None:
 
 def _saved(text: str, path: str | os.PathLike[str] | None) -> str:
     if path is not None:
-        Path(path).write_text(text, encoding="utf-8", newline="")
+        outputs.save(Path(path), text)
     return text

@@ -5,16 +5,19 @@ beaten, and the schedule covers the whole training.
 """
 
 import shutil
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from lrsearch.core.envelope import Clock, Ramp
+from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import ancestry, last_winner
 from lrsearch.core.records import Extension, Round
 from lrsearch.store import files, layout
 from lrsearch.store.layout import Commit, Manifest, Progress
-from lrsearch.store.reader import StoredRun
+from lrsearch.store.reader import StoredRun, is_run
 
 
 def winners_snapshot(round: Round) -> str:
@@ -46,9 +49,9 @@ def inherit(run: StoredRun, manifest: Manifest, extension: Extension, folder: Pa
     commits = (*earlier, replace(last, checksums=checksums, is_resumable=True))
     progress = Progress("interrupted", seconds=run.progress.seconds, time_split=run.time_split)
 
-    # Written beside it and then renamed, so that a kill leaves no half of a run.
-    draft = folder.with_name(folder.name + layout.TEMPORARY)
-    shutil.rmtree(draft, ignore_errors=True)
+    # Written beside it and then renamed, so that a kill leaves no half of a run. Of two processes
+    # that extend at once, each has a draft of its own, and only one rename succeeds.
+    draft = folder.with_name(f".{folder.name}-{uuid.uuid4().hex[:8]}{layout.TEMPORARY}")
     (draft / layout.CHECKPOINTS).mkdir(parents=True)
     try:
         for name, checksum in {**checksums, layout.INITIAL: run.manifest.initial}.items():
@@ -57,9 +60,14 @@ def inherit(run: StoredRun, manifest: Manifest, extension: Extension, folder: Pa
         (draft / layout.ROUNDS).write_bytes(b"".join(map(files.sealed_line, commits)))
         files.write_text(draft / layout.STATUS, files.to_json(progress))
         files.write_text(draft / layout.MANIFEST, files.to_json(manifest))
-        if folder.exists():
+        with suppress(OSError):  # it is missing; or it is not empty, and then the rename fails
             folder.rmdir()
-        draft.rename(folder)
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not is_run(folder):
+                raise
+            raise InputError(f"{folder} is in use: another process has just started it.") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -14,6 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from lrsearch.config.secrets import scrub_record
 from lrsearch.core.protocols import Observer, Position, RunStart
 from lrsearch.core.records import Round
 from lrsearch.core.words import listed
@@ -39,6 +40,7 @@ def messages_on(console: Console, quiet: bool) -> Iterator[None]:
             console.print(text, style="yellow" if is_warning else None, soft_wrap=True)
 
     logger, handler = logging.getLogger("lrsearch"), Handler("WARNING" if quiet else "INFO")
+    handler.addFilter(scrub_record)
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from lrsearch.config.secrets import scrub_record
 from lrsearch.core.protocols import Observer, RunStart
 from lrsearch.core.records import Round
 from lrsearch.core.words import listed
@@ -25,10 +26,11 @@ class RunLog(Observer):
     def run_started(self, opening: RunStart) -> None:
         self._info = opening.info
         path = files.inside(opening.folder, layout.LOG)
-        self._handler = _SilentFileHandler(path, encoding="utf-8")
+        self._handler = _SilentFileHandler(path, encoding="utf-8", errors="backslashreplace")
         self._handler.setFormatter(
             logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S")
         )
+        self._handler.addFilter(scrub_record)
         logging.getLogger("lrsearch").addHandler(self._handler)
         for name, choice in opening.info.choices.items():
             self.write(f"{name}: {choice.value} ({choice.reason})")

@@ -11,7 +11,10 @@ from lrsearch.core.trackers import Alive, RunState
 from lrsearch.tracking import wording
 
 _MOST_LINES = 10
-_EARLY_STOPS = {"patience": "patience ran out", "callback": "a callback asked for it"}
+_EARLY_STOPS = {
+    "patience": "no new best for a while",
+    "callback": "a callback asked for it",
+}
 
 
 def service_at(template: str) -> Any:

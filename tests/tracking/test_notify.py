@@ -38,7 +38,7 @@ def lines(server):
     [
         ("round", "round 1, epoch 1/5: lr 0.05"),
         ("skip", "round 1: skipped lr"),
-        ("early_stop", "stopping early after round 2: patience ran out"),
+        ("early_stop", "stopping early after round 2: no new best for a while"),
         ("end", "finished: patience ran out; best valid_loss"),
     ],
 )

@@ -14,11 +14,12 @@ from typing import IO, Any, Self
 
 from lrsearch.core.errors import InputError, did_you_mean, import_extra
 from lrsearch.core.trackers import Alive
-from lrsearch.store import layout
+from lrsearch.store import files, layout
 from lrsearch.store.reader import StoredRun
 
 RECORDS = (layout.MANIFEST, layout.ROUNDS, layout.OPEN_ROUND, layout.STATUS)
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+_LOCAL = ("file", "local")
 _CHUNK = 2**20
 _SLOWEST_LINK = 100_000
 """In bytes a second."""
@@ -64,7 +65,7 @@ class Mirror:
 
     @property
     def needs_network(self) -> bool:
-        return self.protocol not in ("file", "local", "memory")
+        return self.protocol not in (*_LOCAL, "memory")
 
     @property
     def root(self) -> Self:
@@ -75,15 +76,21 @@ class Mirror:
         """The fsspec file system, and this run's path in it."""
         import fsspec
 
-        system, root = fsspec.url_to_fs(self.url, use_listings_cache=False)
+        system, root = fsspec.url_to_fs(self.url)
         return system, root if self.fold is None else f"{root}/{layout.fold_name(self.fold)}"
+
+    @property
+    def _system(self) -> Any:
+        """The file system, without the listings that it remembers: other machines write too."""
+        self._fs[0].invalidate_cache()
+        return self._fs[0]
 
     def path(self, name: str = "") -> str:
         return posixpath.join(self._fs[1], name).rstrip("/")
 
     def names(self, folder: str = "") -> set[str]:
         try:
-            found = self._fs[0].ls(self.path(folder), detail=False)
+            found = self._system.ls(self.path(folder), detail=False)
         except FileNotFoundError:
             return set()
         return {posixpath.basename(path.rstrip("/")) for path in found}
@@ -107,14 +114,14 @@ class Mirror:
 
     def get(self, name: str, target: Path, alive: Alive) -> None:
         with (
-            self._fs[0].open(self.path(name), "rb") as source,
+            self._system.open(self.path(name), "rb") as source,
             target.open("wb") as file,
             _allowing_time_for(getattr(source, "size", 0) or 0, alive),
         ):
             _copy(source, file, alive)
 
     def put(self, source: Path, name: str, alive: Alive) -> None:
-        system, target = self._fs[0], self.path(name)
+        system, target = self._system, self.path(name)
         if self.protocol in _OBJECT_STORES:  # there an object appears only once it is whole
             from fsspec.callbacks import Callback
 
@@ -123,13 +130,17 @@ class Mirror:
                 system.put_file(str(source), target, callback=progress)
             return
         system.makedirs(posixpath.dirname(target), exist_ok=True)
+        if self.protocol in _LOCAL:  # on Windows, fsspec's move copies over a file that exists
+            with source.open("rb") as file:
+                files.write_atomically(Path(target), lambda copy: _copy(file, copy, alive))
+            return
         with source.open("rb") as file, system.open(target + layout.TEMPORARY, "wb") as copy:
             _copy(file, copy, alive)
         system.mv(target + layout.TEMPORARY, target)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._fs[0].rm_file(self.path(name))
+            self._system.rm_file(self.path(name))
 
 
 def is_checkpoint(name: str) -> bool:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lrsearch.child_process import IsolatedFunction
-from lrsearch.config.resolved import differences, redact, resolved
-from lrsearch.config.secrets import describe
+from lrsearch.config.resolved import differences, resolved
+from lrsearch.config.secrets import describe, scrub
 from lrsearch.config.study import TASK_KEYS, Study
 from lrsearch.core.errors import InputError
 from lrsearch.core.trackers import Alive
 from lrsearch.store import files, layout
+from lrsearch.store.edits import keep_edits
 from lrsearch.store.lock import lock
 from lrsearch.store.mirror.remote import RECORDS, Mirror, OccupiedError, checkpoints_of, progress_of
 from lrsearch.store.mirror.upload import EXTRAS, discard, outbox_of
@@ -33,7 +34,7 @@ def restore(mirror: Mirror, study: Study, folder: Path, resume: bool) -> bool:
     Raises `OccupiedError` if the mirror is another run's.
     """
     urls = [study.mirror or ""]
-    shown = redact(urls[0])
+    shown = scrub(urls[0])
     if not mirror.needs_network and Path(mirror.path()).resolve() == folder.resolve():
         raise InputError(f"The mirror {shown} is the run folder itself.")
     here = StoredRun.read(folder) if is_run(folder) else None
@@ -110,6 +111,8 @@ def _move_in(inbox: Path, folder: Path) -> None:
     if run.manifest.initial is not None:
         files.verify(inbox / layout.CHECKPOINTS / layout.INITIAL, run.manifest.initial)
     newest_intact(run)
+    if is_run(folder):
+        keep_edits(StoredRun.read(folder))
     files.inside(folder, layout.CHECKPOINTS).mkdir(exist_ok=True)
     checkpoints = [f"{layout.CHECKPOINTS}/{p.name}" for p in (inbox / layout.CHECKPOINTS).iterdir()]
     (folder / layout.STATUS).unlink(missing_ok=True)
