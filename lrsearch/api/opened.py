@@ -49,7 +49,7 @@ class OpenedRun:
             brought = {key: self.stored.study[key] for key in TASK_KEYS}
             data, base = brought | dict(self.source.data), self.source.base
         else:
-            data, base = dict(self.stored.study), self._study_dir()
+            data, base = dict(self.stored.manifest.study), self._study_dir()
             search = dict(data["search"])
             if isinstance(space := search["space"], dict):
                 search["space"] = {

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from lrsearch.analysis.summary import summarize
 from lrsearch.config import imports
-from lrsearch.config.resolved import redact
+from lrsearch.config.secrets import scrub
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.caller import start_anew
@@ -180,7 +180,7 @@ def _take_mirror(
         return study, ""
     try:
         remote = mirror_of(study.mirror, order.source.base, fold)
-        remote = locks.enter_context(locked(remote, redact(study.mirror)))
+        remote = locks.enter_context(locked(remote, scrub(study.mirror)))
         if restore(remote, study, order.folder, order.resume) and fold is not None:
             _mark_as_folded(order.folder.parent, study)
     except OccupiedError:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lrsearch.analysis.summary import summarize
+from lrsearch.config.secrets import scrub
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Executor, Export, Observer, RunStart
 from lrsearch.core.records import Status
@@ -145,6 +146,8 @@ class Engine:
         reason = _ENDINGS.get(
             stop, "all epochs are done" if self._run.study.epochs else "the budget is spent"
         )
+        if stop == "patience" and not self._run.study.search.patience:
+            reason = "the monitor had stopped improving"
         if (best := stored.marks.get("best")) and not best.step:
             reason = "training never beat the starting weights"
             log.warning("Training never beat the starting weights, so those are the result.")
@@ -166,7 +169,7 @@ class Engine:
                 self._log.write("".join(traceback.format_exception(error)))
                 is_ours = isinstance(error, RunError | InputError)
                 kind = "" if is_ours else f"{type(error).__name__}: "
-                progress = self._progress("failed", f"{kind}{error}")
+                progress = self._progress("failed", scrub(f"{kind}{error}"))
             for write in (writer.flush, lambda: writer.end(progress)):
                 with suppress(RunError):  # the folder itself may be what failed
                     write()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lrsearch.config.resolved import differences, resolved
+from lrsearch.config.secrets import hidden
 from lrsearch.core.caller import phrase, start_anew
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.engine.staleness import data_differences, refusal
@@ -55,6 +56,8 @@ def manifest_for(
 ) -> Manifest:
     code = {"first step": dict(first_step), "callback settings": callback_settings(run.job.task)}
     info = replace(run.info_for(folder), fingerprint=run.info.fingerprint | code)
+    if run.study.task is not None:  # built-in data has only its own columns and classes there
+        info = replace(info, about=hidden(info.about, ("about",)))
     if stored:
         info = replace(
             info, name=stored.info.name, uid=stored.info.uid, created=stored.info.created

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BeforeValidator
 
+from lrsearch.config.secrets import hidden, scrub
 from lrsearch.core.caller import start_anew
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, did_you_mean
@@ -90,6 +91,8 @@ class StoredRun:
             raise DamagedError(f"{folder / layout.MANIFEST} is damaged.")
         is_live = is_locked(folder)  # first: a writer saves its last status and then unlocks
         progress = _record(folder, layout.STATUS, Progress) or Progress()
+        hidden(manifest.study)  # so that `scrub` knows any secret that the folder holds
+        progress = replace(progress, reason=scrub(progress.reason))
         if progress.status == "running" and not is_live:
             progress = replace(progress, status="interrupted", reason="its process was killed")
         open_round = _record(folder, layout.OPEN_ROUND, _ANY_OPEN_ROUND)
@@ -108,9 +111,10 @@ class StoredRun:
     def info(self) -> RunInfo:
         return self.manifest.info
 
-    @property
+    @cached_property
     def study(self) -> dict[str, Any]:
-        return self.manifest.study
+        """The resolved study, without secrets even if the folder holds some."""
+        return dict(hidden(self.manifest.study))
 
     @property
     def clock(self) -> Clock:

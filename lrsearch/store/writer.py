@@ -6,7 +6,6 @@ the rate's decay, which `extend` may go back to. A kill at any point leaves a fo
 Commits run on a background thread, one at a time, while training goes on.
 """
 
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,14 +20,13 @@ from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import CheckpointRef, Round
 from lrsearch.store import environment, files, layout
+from lrsearch.store.edits import keep_edits
 from lrsearch.store.extensions import last_before_the_decay, winners_snapshot
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import lock
 from lrsearch.store.pace import LARGE_BYTES, Pace, size_of
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.store.recovery import newest_intact
-
-log = logging.getLogger(__name__)
 
 KeptWeights = Mapping[str, CheckpointRef]
 Exports = Mapping[CheckpointRef, Export]
@@ -50,7 +48,10 @@ def check_is_free(folder: Path) -> None:
     """Refuse to start a run in a folder where it would overwrite somebody's files."""
     checkpoints = (layout.INITIAL, *layout.disposable_checkpoints(folder)[:1])
     names = (*layout.OWN_NAMES, *(f"{layout.CHECKPOINTS}/{name}" for name in checkpoints))
-    if taken := [name for name in names if (folder / name).exists()]:
+    taken = [name for name in names if (folder / name).exists()]
+    if (folder / layout.LOCK).is_file() and (folder / layout.LOCK).stat().st_size:  # ours is empty
+        taken.append(layout.LOCK)
+    if taken:
         raise InputError(
             f"{folder} is not a run folder of this kind, or has lost its {layout.MANIFEST}. A run "
             f"would overwrite its {', '.join(taken)}. Choose another output folder."
@@ -90,7 +91,7 @@ class RunWriter:
             if not is_run(self.folder):
                 self._write(layout.MANIFEST, manifest)
             run = newest_intact(StoredRun.read(self.folder))
-            self._set_aside_damaged_weights(run)
+            keep_edits(run)
             files.inside(self.folder, layout.CHECKPOINTS).mkdir(exist_ok=True)
             checksum = run.manifest.initial
             if checksum is None:
@@ -117,7 +118,7 @@ class RunWriter:
     def revise(self, run: StoredRun) -> None:
         """Before `begin`, replace the folder's records by those of `run`."""
         with writing(self.folder, InputError):
-            self._set_aside_damaged_weights(run)
+            keep_edits(run)
             self._forget_open_round(run)
             self._write(layout.STATUS, run.progress)
             lines = b"".join(map(files.sealed_line, run.commits))
@@ -271,13 +272,6 @@ class RunWriter:
 
     def _write_weights(self, name: str, weights: Mapping[str, Any]) -> None:
         self._checksums[name] = files.write_tensors(self.folder / name, weights)
-
-    def _set_aside_damaged_weights(self, run: StoredRun) -> None:
-        """They are renamed, not overwritten: a user may have saved other weights there."""
-        for name, error in run.damaged_weights().items():
-            log.warning("%s It will be written again.", error)
-            with suppress(FileNotFoundError):
-                (self.folder / name).replace(self.folder / (name + layout.DAMAGED))
 
     def _forget_open_round(self, run: StoredRun) -> None:
         if not run.commits:  # weights without a record would look like a loss of records
