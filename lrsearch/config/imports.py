@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
@@ -54,7 +54,8 @@ def resolve(path: Any, base: Path, key: Key) -> Any:
         return getattr(module, name)
     _search_in(base)
     try:
-        return pkgutil.resolve_name(path)
+        with _without_arguments(path, key):
+            return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise StudyError.at(key, f"cannot import {path!r}: {error}") from error
 
@@ -85,7 +86,28 @@ def call(function: Callable[..., Any], arguments: Mapping[str, Any], key: Key, *
         signature.bind(*first, **arguments)
     except TypeError as error:
         raise StudyError.at(key, str(error)) from None
-    return function(*first, **arguments)
+    source = getattr(inspect.getmodule(function), "__lrsearch_source__", None)
+    with _without_arguments(source[0], key) if source else nullcontext():
+        return function(*first, **arguments)
+
+
+@contextmanager
+def _without_arguments(script: Path | str, key: Key) -> Iterator[None]:
+    """Hide the command line, which a script would take for its own, unless it is its own."""
+    given = sys.argv
+    if not (given and Path(given[0]).resolve() == script):
+        sys.argv = [str(script)]
+    try:
+        yield
+    except SystemExit as error:
+        raise StudyError.at(
+            key,
+            f"{script} ended the program (exit status {error.code}). A study passes it no "
+            "command-line arguments: give those defaults, or move the script's own work under "
+            "`if __name__ == '__main__':`",
+        ) from None
+    finally:
+        sys.argv = given
 
 
 def _search_in(folder: Path) -> None:
@@ -121,7 +143,8 @@ def _import_file(file: Path, key: Key) -> ModuleType:
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        exec(compile(code, file, "exec"), vars(module))  # cached bytecode can miss a quick edit
+        with _without_arguments(file, key):
+            exec(compile(code, file, "exec"), vars(module))  # cached bytecode can be stale
     except BaseException:
         del sys.modules[name]
         raise
