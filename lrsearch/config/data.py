@@ -143,7 +143,7 @@ class ImageData(DataSettings):
     transforms: Transforms = ()
     """For training, in order."""
     valid_transforms: Transforms | None = None
-    """For validation, test and prediction; by default `transforms` without their randomness."""
+    """For validation, test and prediction; by default the `transforms` that are not random."""
     normalize: Normalize | None = None
     """By default that of the pretrained weights, or else measured on the training split."""
 
@@ -182,15 +182,21 @@ class Tabular(TableOptions, FileData):
     """The column to predict, or several."""
     kind: Literal["classification", "regression"] | None = None
     """By default inferred from the loss and the target's values."""
+    classes: Annotated[tuple[Text, ...], Field(min_length=2)] | None = None
+    """The target's classes as they are spelt, such as NA, in the order of the model's outputs."""
+    numeric: Columns | None = None
+    """Columns to take as numbers although they look like identifiers or grades."""
     group: Text | None = None
     """A column: rows with the same value stay in the same split."""
     time: Text | None = None
     """A column: validation rows are later than training rows, and test rows later still."""
 
     @model_validator(mode="after")
-    def _one_way_to_split(self) -> Self:
+    def _keys_agree(self) -> Self:
         if self.group and self.time:
             raise invalid(Fault(("time",), "and group both say how to split; keep one"))
+        if self.classes and (self.kind == "regression" or len(self.target) > 1):
+            raise invalid(Fault(("classes",), "is for one target column that holds classes"))
         return self
 
 
@@ -220,7 +226,7 @@ class ImageMasks(ImageTree):
     classes: Annotated[tuple[Text, ...], Field(min_length=2)] | None = None
     """Names for the mask values 0, 1, 2 and so on."""
     ignore_index: Whole | None = None
-    """The mask value of unlabelled pixels; by default 255, unless masks are black and white."""
+    """The mask value of unlabelled pixels; by default 255 beside values like 0, 1, 2."""
 
 
 class ImageList(Tabular, ImageFiles):

@@ -23,11 +23,10 @@ from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.images import bundled, files
 from lrsearch.zoo.losses import build_loss
 from lrsearch.zoo.models import libraries
-from lrsearch.zoo.models.assemble import assemble
+from lrsearch.zoo.models.assemble import assemble, is_pretrained
 from lrsearch.zoo.models.heads import WithHead
 from lrsearch.zoo.models.outputs import log_softmax_hook, main_and_auxiliary
 from lrsearch.zoo.optimizers import build_optimizer
-from lrsearch.zoo.tables.format1 import MARKER, Format1Columns
 from lrsearch.zoo.tables.prepare import prepare_table
 
 
@@ -35,17 +34,21 @@ def build_task(
     study: Study,
     base: Path,
     fold: int | None = None,
-    recorded: Mapping[str, Any] | None = None,
+    earlier: Mapping[str, Any] | None = None,
     kept: dict[str, Any] | None = None,
 ) -> PreparedTask:
     """The study's built-in task, on the CPU. Its initial weights come from the global generator.
 
-    `recorded` is the `about` of the stored run that the task is for, if there is one. The first
-    call leaves its data in `kept`, for later ones whose study would read the same.
+    `earlier` is the `about` of a stored run that the task is for. Its `read_with` holds keys of
+    `data` that replace the study's. The first call leaves its data in `kept`, for later ones whose
+    study would read the same.
     """
-    assert study.model
-    old = Format1Columns.of(recorded)
-    data = _read_once(study, {} if kept is None else kept, lambda: _prepare(study, base, fold, old))
+    assert study.model and study.data
+    if read_with := (earlier or {}).get("read_with"):
+        keys = {key: value for key, value in study.data if value is not None} | dict(read_with)
+        study = study.model_copy(update={"data": study.data.model_validate(keys)})
+        assert study.model
+    data = _read_once(study, {} if kept is None else kept, lambda: _prepare(study, base, fold))
     targets, notes = data.targets, (*_summary(data), *data.notes)
     about = {
         "kind": targets.kind,
@@ -55,7 +58,7 @@ def build_task(
         "data_digest": data.digest,
         "notes": notes,
         **data.about,
-        **(MARKER if isinstance(study.data, sections.Tabular) and not old else {}),
+        **({"read_with": read_with} if read_with else {}),
     }
     model, head = _model(study, about, base, download=True)
     several_outputs = _check_model_fits(study, model, data)
@@ -69,6 +72,7 @@ def build_task(
         test_loader=data.loaders.get("test"),
         metrics=targets.default_metrics,
         postprocess=targets.pair_in_units if targets.std else None,
+        pretrained=is_pretrained(study.model),
         class_to_index=(
             None if targets.kind == "regression" else {k: n for n, k in enumerate(targets.names)}
         ),
@@ -116,9 +120,7 @@ def _read_once(
     return replace(data, loaders=loaders)
 
 
-def _prepare(
-    study: Study, base: Path, fold: int | None, old: Format1Columns | None
-) -> PreparedData:
+def _prepare(study: Study, base: Path, fold: int | None) -> PreparedData:
     assert study.data and study.model
     splitter = Splitter(study.data, study.seed, study.folds, fold)
     kind = study.loss.kind if study.loss else None
@@ -127,10 +129,10 @@ def _prepare(
         case sections.Bundled() as data:
             return bundled.prepare(data, base, splitter, expected)
         case sections.ImageFiles() as data:
-            found = files.index_images(data, base, splitter, kind, old)
+            found = files.index_images(data, base, splitter, kind)
             return files.prepare(data, base, found, expected)
         case sections.Table() as data:
-            return prepare_table(data, base, splitter, kind, old)
+            return prepare_table(data, base, splitter, kind)
     assert isinstance(study.data, sections.ImportedData)
     return imported.prepare(study.data, base, splitter)
 

@@ -62,7 +62,8 @@ def predict(
         present = (values > 0.5).tolist()
         columns["label"] = ["; ".join(itertools.compress(targets.names, row)) for row in present]
     else:
-        columns["label"] = [targets.names[index] for index in values.argmax(1).tolist()]
+        labels = folds[0].about.get("labels") or targets.names
+        columns["label"] = [labels[index] for index in values.argmax(1).tolist()]
     names = (f"p_{name}" for name in targets.names)
     return pd.DataFrame(columns | dict(zip(names, values.T.numpy(), strict=True)))
 
@@ -102,5 +103,8 @@ def _segments(
 
 def as_csv(predictions: pd.DataFrame) -> str:
     """Names of files, rows and classes come from outside, so a spreadsheet must not run them."""
+    if "label" in predictions and predictions["label"].dtype == bool:  # as the table spelt them
+        spelt = {name[2:].lower() == "true": name[2:] for name in predictions.columns[2:]}
+        predictions = predictions.assign(label=predictions["label"].map(spelt))
     safe = predictions.map(lambda cell: inert(cell) if isinstance(cell, str) else cell)
     return safe.rename(columns=inert).to_csv(index=False, float_format="%.8g", lineterminator="\n")

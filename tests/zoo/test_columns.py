@@ -55,7 +55,7 @@ def test_an_accountants_numbers():
     assert read(["1 year", "2 Years", "0"]) == [1, 2, 0]
 
 
-def test_a_run_of_format_1_reads_numbers_as_it_did():
+def test_a_column_that_is_stated_to_be_numeric_is_read_leniently():
     assert read(["2-", "12%", "€ 7", "$3", "1 2"], ColumnType("number")) == [-2, 0.12, 7, 3, 12]
 
 

@@ -170,6 +170,29 @@ def test_black_and_white_masks_have_two_classes(tmp_path):
     assert counts == {"sky": 800, "box": 160}
 
 
+@pytest.mark.parametrize(
+    ("values", "keys", "classes"),
+    [
+        ((0, 128), {}, ["0", "128", "255"]),
+        ((0, 128), {"ignore_index": 255}, ["0", "128"]),
+        ((0, 1), {"classes": ["a", "b", "c"]}, ["a", "b", "c"]),
+        ((0, 1), {"classes": ["a", "b"]}, ["a", "b"]),
+    ],
+)
+def test_255_is_a_class_among_shades_or_where_it_has_a_name(tmp_path, values, keys, classes):
+    write_scenes(tmp_path / "scenes", values=values, border=255)
+    task = build(tmp_path, data=SCENES["data"] | keys, model="unet")
+    assert list(task.class_to_index) == classes
+    assert (everything(task.valid_loader)[1][:, 0] == (2 if len(classes) == 3 else -100)).all()
+
+
+@pytest.mark.parametrize(("values", "border"), [((255, 1), 0), ((0, 15), 255)])
+def test_a_doubtful_255_is_refused(tmp_path, values, border):
+    write_scenes(tmp_path / "scenes", values=values, border=border)
+    with pytest.raises(InputError, match=r"Set data\.ignore_index: 255, or give data\.classes"):
+        build(tmp_path, **SCENES)
+
+
 def test_colour_masks_have_a_class_for_each_colour(tmp_path):
     root = write_scenes(tmp_path / "scenes")
     shutil.copytree(root / "images", root / "masks", dirs_exist_ok=True)

@@ -192,3 +192,14 @@ def test_a_study_that_is_not_trusted_runs_no_code(digits, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="unasked"):
         rebuild_model(study_of(data="digits", model=model), digits().about, None)
+
+
+@pytest.mark.parametrize("signature", ["", ", pretrained=False"])
+def test_a_model_of_ones_own_can_be_declared_pretrained(tmp_path, signature):
+    (tmp_path / "own_net.py").write_text(
+        f"from torch import nn\ndef make(in_features{signature}):\n"
+        "    return nn.Sequential(nn.Flatten(), nn.Linear(in_features, 10))"
+    )
+    model = {"name": "own_net.py:make"}
+    assert build(tmp_path, data="digits", model=model | {"pretrained": True}).pretrained
+    assert not build(tmp_path, data="digits", model=model).pretrained

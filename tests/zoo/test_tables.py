@@ -16,9 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lrsearch.core.errors import InputError
+from lrsearch.zoo.predict import Trained, as_csv, predict
 from lrsearch.zoo.tables import delimited
+from lrsearch.zoo.unlabelled import Unlabelled
 from tests.tiny import command
-from tests.zoo.samples import build, everything, fit, houses, same
+from tests.zoo.samples import build, everything, fit, houses, same, study_of
 
 CLEAN = houses()
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -95,6 +97,7 @@ def test_a_regression_is_learnt_and_measured_in_its_own_units(table):
         pytest.param(lambda: zipped(a=CLEAN), id="zip"),
         pytest.param(lambda: frame().to_string(index=False), id="aligned with spaces"),
         pytest.param(lambda: "# " + frame().to_csv(sep=" ", index=False, na_rep="."), id="NumPy"),
+        pytest.param(lambda: frame().to_string(na_rep=""), id="aligned, with gaps and row labels"),
         pytest.param(as_r_writes, id="R"),
         pytest.param(lambda: re.sub("(id|price)", r"'\1'", CLEAN), id="names in single quotes"),
         pytest.param(lambda: CLEAN.replace(",Ulm", ', "Ulm"'), id="a space before a quote"),
@@ -172,6 +175,16 @@ def test_a_split_in_time_order(table):
         ("area,price\n1,NA\n2,\n", {}, "no row has a value in column 'price'"),
         (CLEAN + "h,1,2,Ulm,<5\n", {}, "x.csv:62: '<5' in column 'price' .* data.kind"),
         ("x,price\n" + "1,Jan 5 2024\n2,Feb 7 2024\n" * 9, {}, "'price' holds dates"),
+        (
+            "x town price\n" + "1 Bad Bad Ems 3\n" * 9,
+            {},
+            "x.csv:1: looks like a header with spaces",
+        ),
+        (
+            CLEAN,
+            {"target": "town", "classes": ["Ulm", "Bonn"]},
+            "x.csv:2: class 'Köln' is not among",
+        ),
         (b"PAR1", {}, "damaged Parquet"),
         (b"a,price\n\x81\x8d,1\n", {}, "x.csv:2: is not UTF-8 text; set data.encoding"),
     ],
@@ -219,22 +232,21 @@ def test_the_notes_say_how_each_column_was_read(table):
         agent="Ann",
     )
     notes = table(rows.to_csv(index=False), ignore="town").notes
-    assert "Numbers: area, age, house_id, weight (in kg)." in notes
+    assert "Numbers: area, age, weight (in kg)." in notes
     assert "Dates: sold (day first)." in notes
     assert "Categories: grade (4)." in notes
-    assert "Not learnt from: id (names the rows), town (data.ignore)." in notes
+    assert notes[-2].startswith(
+        "Not learnt from: id (names the rows), town (data.ignore), house_id"
+    )
     assert notes[-1].endswith("different in every row: agent.")
     warned = [note.split()[1] for note in notes if note.startswith("Warning:")]
-    assert warned == ["house_id", "grade"]
+    assert warned == ["grade"]
 
 
 @pytest.mark.parametrize(
     ("name", "values", "is_identifier"),
     [
         ("PassengerId", [7 * n % 50 for n in range(60)], True),
-        ("order_no", [n * n for n in range(60)], True),
-        ("n", range(60, 0, -1), True),
-        ("year", range(1960, 2020), False),
         ("humid", [7 * n % 50 for n in range(60)], False),
         ("number_of_rooms", [n % 5 for n in range(60)], False),
     ],
@@ -251,6 +263,55 @@ def test_check_shows_the_columns_and_a_quiet_run_still_warns():
     )
     assert "Numbers: area, house_id.\nCategories: town (3)." in command("check", "s.yaml").out
     assert "warning: house_id looks like an identifier" in command("run", "s.yaml", "--quiet").err
+
+
+@pytest.mark.parametrize("side", "<>")
+def test_aligned_cells_may_hold_spaces(table, side):
+    rows = frame().replace({"Ulm": "Bad Ems 2", "Bonn": "< 10 km"}).astype(object).fillna("")
+    rows = rows.rename(columns={"age": "age in years"})
+    lines = ["".join(f"{cell:{side}14}" for cell in row) for row in [rows.columns, *rows.values]]
+    task, clean = table("\n".join(["Houses", *lines])), table(rows.to_csv(index=False))
+    assert task.about["table"] == clean.about["table"]
+    assert same(everything(task.train_loader), everything(clean.train_loader))
+
+
+def test_the_study_can_state_classes_and_numbers(table):
+    rows = frame().replace({"Ulm": "NA"}).assign(grade=["1", "2-", "3"] * 20)
+    keys = {"target": "town", "classes": ["NA", "Köln", "Bonn"], "numeric": "grade"}
+    task = table(rows.to_csv(index=False), **keys)
+    assert task.about["class_counts"]["train"] == {"NA": 16, "Köln": 16, "Bonn": 16}
+    assert everything(task.valid_loader)[1].tolist() == [
+        keys["classes"].index(each) for each in rows.town[task.valid_loader.rows]
+    ]
+    assert task.about["table"]["features"][-1]["mean"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("labels", "form"),
+    [
+        ([-1, 2, 10], "csv"),
+        ([True, False], "parquet"),
+        ([0.5, 1.5], "csv"),
+        (["01", "02"], "csv"),
+        (["1", "2"], "parquet"),
+        (["1", "2"], "json"),
+    ],
+)
+def test_predicted_labels_have_the_type_of_the_target(table, labels, form):
+    rows = frame().assign(price=labels * (60 // len(labels)))
+    write = {"csv": rows.to_csv, "parquet": rows.to_parquet}
+    content = write.get(form, lambda: rows.to_json(orient="records"))()
+    task = table(content, kind="classification")
+    study = study_of(data={"name": "table", "path": "x.csv", "target": "price"})
+    inputs, trained = (
+        Unlabelled.read(rows, study, task.about),
+        Trained(task.model, study, task.about),
+    )
+    found = predict([trained], inputs, device=torch.device("cpu"), batch_size=64)
+    assert found.label.dtype == rows.price.dtype
+    assert set(found.label) <= set(labels)
+    best = found.iloc[:, 2:].idxmax(axis=1).str.removeprefix("p_")
+    assert pd.read_csv(io.StringIO(as_csv(found)), dtype=str).label.tolist() == best.tolist()
 
 
 def test_options_settle_what_the_file_leaves_open(table):

@@ -96,3 +96,44 @@ def test_a_bad_transform_is_refused_before_training(tmp_path, keys, message):
     write_photos(tmp_path / "photos")
     with pytest.raises(StudyError, match=message):
         build(tmp_path, data={"name": "image_folder", "path": "photos", **keys})
+
+
+OWN = """
+import random, numpy, torch
+GENERATOR = numpy.random.default_rng(0)
+def invert(image): return 255 - image
+def nothing_here(image): return image
+def flip(image): return image.flip(-1) if GENERATOR.random() < 0.5 else image
+def seldom(image): return image * 0 if random.random() < 1e-4 else image
+def noise(image): return image + torch.randint(3, image.shape).byte()
+def invert_and_flip(image): return flip(invert(image))
+"""
+
+
+def with_own(tmp_path, *transforms):
+    write_photos(tmp_path / "photos", count=3, size=(6, 6))
+    (tmp_path / "own.py").write_text(OWN)
+    data = {"name": "image_folder", "path": "photos", "normalize": {"mean": 0, "std": 1}}
+    return build(tmp_path, data=data | {"transforms": transforms}), build(tmp_path, data=data)
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        ("own.py:invert", lambda images: 1 - images),
+        ({"name": "RandomInvert", "p": 1}, lambda images: 1 - images),
+        ({"name": "RandomVerticalFlip", "p": 1}, lambda images: images.flip(-2)),
+        ("own.py:nothing_here", lambda images: images),
+    ],
+)
+def test_validation_gets_what_is_done_to_every_training_image(tmp_path, transform, expected):
+    random_ones = ["own.py:flip", "own.py:seldom", "own.py:noise", "RandomHorizontalFlip"]
+    task, plain = with_own(tmp_path, *random_ones, transform)
+    assert len(task.about["images"]["transforms"]) == 1
+    wanted = expected(everything(plain.valid_loader)[0])
+    assert torch.allclose(everything(task.valid_loader)[0], wanted, atol=1e-6)
+
+
+def test_a_transform_that_is_both_fixed_and_random_is_refused(tmp_path):
+    with pytest.raises(StudyError, match=r"valid_transforms: is required.*invert_and_flip"):
+        with_own(tmp_path, "own.py:invert_and_flip")

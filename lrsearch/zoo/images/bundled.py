@@ -68,7 +68,8 @@ def prepare(
     given = [split for split, part in parts.items() for _ in range(len(part[1]))]
     splits = splitter.split(given, labels=labels.numpy())
 
-    plan = Preprocessing.plan(settings, expected, ImageBatch(images).size, False, base)
+    examples = (ImageBatch(images[row][None]) for row in splits["train"])
+    plan = Preprocessing.plan(settings, expected, ImageBatch(images).size, False, base, examples)
     count = max(16, 2**20 // (plan.valid.size[0] * plan.valid.size[1]))
     plan = plan.calibrated(settings, expected, [ImageBatch(images[splits["train"][:count]])])
     tensors, targets = TensorSource(images, labels), Targets("classification", names)

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,6 @@ from lrsearch.zoo.images.decode import read_image, read_mask, size_of
 from lrsearch.zoo.images.masks import MaskClasses, Pixels, count_pixels
 from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
 from lrsearch.zoo.images.steps import Draws, ImageBatch, Size
-from lrsearch.zoo.tables.format1 import Format1Columns
 from lrsearch.zoo.tables.joined import Sheets
 from lrsearch.zoo.tables.targets import read_targets
 
@@ -125,22 +125,20 @@ class ImageIndex:
     values: Tensor | None = None
     masks: Sequence[Path] = ()
     column: str | None = None
+    labels: Sequence[float] | None = None
 
 
 def index_images(
-    settings: ImageFiles,
-    base: Path,
-    splitter: Splitter,
-    kind: str | None,
-    old: Format1Columns | None,
+    settings: ImageFiles, base: Path, splitter: Splitter, kind: str | None
 ) -> ImageIndex:
     if isinstance(settings, ImageList):
         sheets = Sheets.read(settings, base)
         column = settings.image or listing.image_column(sheets.main)
         root = existing_path(base, settings.root, ("data", "root")) if settings.root else None
-        rows = read_targets(sheets, settings, splitter, kind, old)
+        rows = read_targets(sheets, settings, splitter, kind)
         images = listing.listed_images(rows.sheets, column, root)
-        return ImageIndex(images, rows.splits, rows.notes, rows.targets, rows.values, column=column)
+        index = ImageIndex(images, rows.splits, rows.notes, rows.targets, rows.values)
+        return replace(index, column=column, labels=rows.labels)
 
     assert isinstance(settings, ImageTree)
     lister = listing.list_masks if isinstance(settings, ImageMasks) else listing.list_classes
@@ -169,7 +167,8 @@ def prepare(
 ) -> PreparedData:
     workers = loading_threads() if settings.workers is None else settings.workers
     some = [found.images[row] for row in found.splits["train"][:_SAMPLE]]
-    plan = Preprocessing.plan(settings, expected, _shared_size(some), bool(found.masks), base)
+    masks = bool(found.masks)
+    plan = Preprocessing.plan(settings, expected, _shared_size(some), masks, base, _examples(found))
     cache = ImageCache(settings.cache)
     sources = {
         split: ImageFileSource(
@@ -182,7 +181,7 @@ def prepare(
     sample = (ImageBatch(read_image(path, at_least=plan.valid.at_least)) for path in some)
     plan = plan.calibrated(settings, expected, sample)
     about, notes = plan.about(grey=False), [*found.notes, plan.note]
-    about["images"]["column"] = found.column
+    about["images"]["column"], about["labels"] = found.column, found.labels
     classes = None
     if isinstance(settings, ImageMasks):
         classes = MaskClasses.find(settings, pixels)
@@ -204,6 +203,16 @@ def prepare(
         loaders[split] = loader_for(split, source, rows, settings, workers)
     digest = digest_of(checksums, targets, found.values)
     return PreparedData(loaders, targets, plan.shape, counts, digest, notes, about)
+
+
+def _examples(found: ImageIndex) -> Iterator[ImageBatch]:
+    """The training images that can be read. The scan names all the others at once."""
+    for row in found.splits["train"]:
+        with suppress(InputError):
+            image = read_image(found.images[row])
+            mask = read_mask(found.masks[row]) if found.masks else None
+            if mask is None or mask.shape[2:] == image.shape[2:]:
+                yield ImageBatch(image, mask)
 
 
 def _shared_size(images: Sequence[Path]) -> Size | None:

@@ -1,7 +1,7 @@
 """The classes of a segmentation, from the values that its masks hold."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -14,11 +14,15 @@ from torch import Tensor
 from lrsearch.config.data import ImageMasks
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.data.memory import constant
+from lrsearch.zoo.data.prepared import listed
 from lrsearch.zoo.data.targets import IGNORE
 from lrsearch.zoo.images.decode import COLOURS
 
 _MOST_CLASSES = 200
 """More values than this suggest blurred or resampled masks, which hold nearly every grey level."""
+_SHADE = 32
+"""Values at least this far apart were chosen to be seen, so 255 is one more shade among them."""
+_MOST_UNLABELLED = 0.2
 
 Pixels = Mapping[int, int]
 """How many pixels of a mask have each value."""
@@ -44,7 +48,7 @@ class MaskClasses:
             for path, pixels in masks.items():
                 first |= dict.fromkeys(pixels.keys() - first.keys() - {IGNORE}, path)
         ignored = settings.ignore_index
-        if ignored is None and 255 in first and len(first) > 2 and max(first) < COLOURS:
+        if ignored is None and _is_255_unlabelled(settings, splits["train"], first):
             ignored = 255
         values = sorted(first.keys() - {ignored})
         names = [_name(value) for value in values]
@@ -78,6 +82,28 @@ class MaskClasses:
     def count(self, masks: Mapping[Path, Pixels]) -> dict[str, int]:
         total = sum(map(Counter, masks.values()), Counter[int]())
         return {name: total[value] for name, value in zip(self.names, self.values, strict=True)}
+
+
+def _is_255_unlabelled(
+    settings: ImageMasks, masks: Mapping[Path, Pixels], found: Collection[int]
+) -> bool:
+    """255 marks borders and gaps beside class numbers, but is a class beside other shades."""
+    values = sorted(found)
+    if 255 not in values or len(values) <= 2 or values[-1] >= COLOURS:
+        return False
+    if settings.classes:
+        return len(settings.classes) != len(values) and len(settings.classes) <= 255
+    if np.diff(values).min() >= _SHADE:
+        return False
+    total = sum(map(Counter, masks.values()), Counter[int]())
+    share = total[255] / total.total()
+    if values[-1] == 255 and values[-2] < 2 * len(values) and share <= _MOST_UNLABELLED:
+        return True
+    raise InputError(
+        f"{settings.path}: {share:.0%} of the masks' pixels have the value 255, which may be a "
+        f"class or mean unlabelled. Set data.ignore_index: 255, or give data.classes a name for "
+        f"each of the values {listed(values, 12)}"
+    )
 
 
 def write_mask(indices: Tensor, values: Sequence[int], path: Path) -> None:

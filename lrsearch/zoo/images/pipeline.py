@@ -16,7 +16,8 @@ from lrsearch.config.resolved import plain
 from lrsearch.core.errors import StudyError
 from lrsearch.zoo.data.memory import constant
 from lrsearch.zoo.images.steps import DRAWS, Draws, Fit, ImageBatch, Resize, Size, Step
-from lrsearch.zoo.images.transforms import build_steps, size_named_in, without_randomness
+from lrsearch.zoo.images.transforms import build_steps, size_named_in
+from lrsearch.zoo.images.validation import without_randomness
 
 _MAX_NATIVE_SIDE = 256
 _DEFAULT_SIZE = (224, 224)
@@ -111,8 +112,9 @@ class Preprocessing:
         native: Size | None,
         masks: bool,
         base: Path,
+        examples: Iterable[ImageBatch],
     ) -> Self:
-        """`native` is the size that the images share, if they do."""
+        """`native` is the size that the images share, if any. Transforms are tried on `examples`."""
         size = (
             settings.size
             or size_named_in(settings.transforms)
@@ -120,13 +122,12 @@ class Preprocessing:
             or expected.size
             or (native if native and max(native) <= _MAX_NATIVE_SIDE else _DEFAULT_SIZE)
         )
+        train = build_steps(settings.transforms, size, masks, base, ("data", "transforms"))
         fixed = settings.valid_transforms
-        fixed = tuple(without_randomness(settings.transforms)) if fixed is None else fixed
-        train, valid = (
-            Pipeline(build_steps(each, size, masks, base, ("data", key)), size, expected.rgb)
-            for key, each in (("transforms", settings.transforms), ("valid_transforms", fixed))
-        )
-        return cls(train, valid, fixed)
+        if fixed is None:
+            fixed = tuple(without_randomness(settings.transforms, train, examples))
+        valid = build_steps(fixed, size, masks, base, ("data", "valid_transforms"))
+        return cls(Pipeline(train, size, expected.rgb), Pipeline(valid, size, expected.rgb), fixed)
 
     def calibrated(
         self, settings: ImageData, expected: ExpectedInput, sample: Iterable[ImageBatch]

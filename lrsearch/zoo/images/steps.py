@@ -183,10 +183,13 @@ class TorchvisionTransform(Step):
 
     def __call__(self, batch: ImageBatch, draws: Draws) -> ImageBatch:
         pairs = zip(batch.map(Tensor.cpu).singles(), draws[:, 0], strict=True)
-        done = [self._apply(single, int(draw * 2**32)) for single, draw in pairs]
+        done = [self.apply(single, int(draw * 2**32)) for single, draw in pairs]
         return ImageBatch.join(done).map(lambda each: each.to(batch.images.device))
 
-    def _apply(self, single: ImageBatch, seed: int) -> ImageBatch:
+    def apply(self, single: ImageBatch, seed: int) -> ImageBatch:
+        return self.unseeded(single)
+
+    def unseeded(self, single: ImageBatch) -> ImageBatch:
         from torchvision.tv_tensors import Image, Mask
 
         # Copy it: the original may be in the cache and a transform may work in place.
@@ -203,6 +206,6 @@ class RandomTransform(TorchvisionTransform):
 
     random = global_generators = True
 
-    def _apply(self, single: ImageBatch, seed: int) -> ImageBatch:
+    def apply(self, single: ImageBatch, seed: int) -> ImageBatch:
         with seeded(seed):
-            return super()._apply(single, seed)
+            return self.unseeded(single)

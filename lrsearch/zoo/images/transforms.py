@@ -28,17 +28,6 @@ def size_named_in(transforms: Sequence[Transform]) -> Size | None:
     return next(filter(None, reversed(sizes)), None)
 
 
-def without_randomness(transforms: Sequence[Transform]) -> list[Transform]:
-    """The default for validation: the same scale as in training, but nothing random."""
-    kept = []
-    for each in transforms:
-        if each.name in _FIXED:
-            kept.append(each)
-        elif each.name == "RandomCrop" and (size := each.arguments.get("size")):
-            kept.append(Transform.model_validate({"name": "CenterCrop", "size": size}))
-    return kept
-
-
 def build_steps(
     transforms: Sequence[Transform], size: Size, masks: bool, base: Path | None, key: Key
 ) -> list[Step]:

@@ -47,6 +47,12 @@ def assemble(
     return model, head
 
 
+def is_pretrained(settings: ModelSettings) -> bool:
+    if isinstance(settings, LibraryModel):
+        return libraries.has_weights(settings)
+    return isinstance(settings, ImportedModel) and bool(settings.arguments.get("pretrained"))
+
+
 def _is_harmless(value: object) -> bool:
     """A library's arguments are open-ended, so only numbers and plain words are let through."""
     if isinstance(value, list | tuple):
@@ -68,8 +74,11 @@ def _imported(
         "in_features": math.prod(shape),
         "in_channels": shape[0],
     }
-    asked = {key: known[key] for key in inspect.signature(factory).parameters if key in known}
-    model = imports.call(factory, asked | settings.arguments, ("model",))
+    parameters = inspect.signature(factory).parameters
+    arguments = {key: known[key] for key in parameters if key in known} | settings.arguments
+    if not any(key == "pretrained" or p.kind is p.VAR_KEYWORD for key, p in parameters.items()):
+        arguments.pop("pretrained", None)  # then it is meant for the search alone
+    model = imports.call(factory, arguments, ("model",))
     if not isinstance(model, nn.Module):
         raise StudyError.at(_NAME, f"should give a torch.nn.Module, not {type(model).__name__}")
     if not (settings.head or settings.freeze_backbone or settings.backbone_lr_scale):

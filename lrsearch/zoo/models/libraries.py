@@ -29,6 +29,12 @@ def expected_by(settings: ModelSettings) -> ExpectedInput:
     return ExpectedInput(True, (side, side) if side else None, preset.mean, preset.std)
 
 
+def has_weights(settings: LibraryModel) -> bool:
+    if isinstance(settings, TimmModel):
+        return _timm_name(settings)[1]
+    return bool(settings.weights or settings.arguments.get("weights_backbone"))
+
+
 def create(settings: LibraryModel, shape: Sequence[int], download: bool) -> heads.WithHead:
     """The model as its library makes it, and the names of the layers that give its classes."""
     make = _timm if isinstance(settings, TimmModel) else _torchvision

@@ -41,8 +41,8 @@ _MOSTLY = 0.8
 class ColumnType:
     """`type` is "number", "date" or "category". The rest is what the training file showed.
 
-    Runs of format 1 recorded no `unit`, and their numbers are read leniently, as they were then:
-    currencies and percentages may be mixed, and 2- is -2.
+    With None as their `unit`, numbers are read leniently, as `data.numeric` asks: currencies and
+    percentages may be mixed, and 2- is -2.
     """
 
     type: str
@@ -51,6 +51,7 @@ class ColumnType:
 
 
 CATEGORY = ColumnType("category", "")
+ANY_NUMBER = ColumnType("number")
 
 
 def are_gaps(cells: Any, spellings: Collection[str] = NO_NUMBER) -> Mask:
@@ -179,7 +180,7 @@ def _numbers(texts: Any, sheet: Sheet, held: ColumnType, fix: str) -> Numbers:
     _refuse(written.odd_spaces, stray)
     _refuse(
         written.doubtful_minus(),
-        f"may be a grade or a negative number; put the minus first, or {fix}",
+        f"may be a grade or a negative number; list it under data.numeric, or {fix}",
     )
 
     unit = held.unit or next(filter(is_currency, units), "")

@@ -19,6 +19,7 @@ import pyarrow.csv
 from lrsearch.config.text import open_text
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.data.prepared import listed
+from lrsearch.zoo.tables.aligned import AlignedColumns
 from lrsearch.zoo.tables.sheet import Sheet, canonical, heading
 
 _DELIMITERS = ",;\t| "
@@ -44,6 +45,9 @@ def read_delimited(
     text = open_text(file, encoding, errors="surrogateescape")
     blocks = _blocks(text, path)
     lines, first = next(blocks, (range(0), ""))
+    if delimiter in (None, " ") and (layout := AlignedColumns.find(first, expected)):
+        first, delimiter = layout.with_tabs(first, lines.start, path), "\t"
+        blocks = ((each, layout.with_tabs(block, each.start, path)) for each, block in blocks)
     heads = {
         each: list(itertools.islice(_records(first, each), HEADER_ROWS))
         for each in delimiter or _DELIMITERS
@@ -164,6 +168,13 @@ def find_header(
     if not candidates:
         raise InputError(f"{path}: is empty")
     most = max(len(names & wanted) for *_, names in candidates)
+    is_divided = any(key != " " and len(names) > 1 for key, _, names in candidates)
+    for line, cells in () if most or is_divided else heads.get(" ", ()):
+        if wanted < set(map(heading, cells)):
+            raise InputError(
+                f"{path}:{line}: looks like a header with spaces between its names, but the rows "
+                "below have other numbers of cells. Quote cells that hold spaces, or save it as CSV"
+            )
 
     def rank(candidate: tuple[str, int, set[str]]) -> tuple[int, ...]:
         key, index, names = candidate

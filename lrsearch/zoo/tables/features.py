@@ -67,9 +67,12 @@ def _level(cell: str) -> str:
 
 
 def fit_feature(
-    sheets: Sheets, name: str, held: ColumnType, train: Rows
+    sheets: Sheets, name: str, held: ColumnType, train: Rows, is_stated: bool
 ) -> tuple[Feature, Encoded] | None:
-    """None for a column that the training rows cannot teach anything about."""
+    """None for a column that the training rows cannot teach anything about.
+
+    A constant category is kept only if the study has stated its type.
+    """
     if held.type == "category":
         texts, indices = sheets.distinct(name, _level)
         codes, seen = pd.factorize(indices[np.sort(train)])  # ties go to the level that comes first
@@ -77,7 +80,7 @@ def fit_feature(
         common = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
         if not any(levels := sorted(texts[seen[each]] for each in common if counts[each] > 1)):
             return None
-        if len(seen) == 1 and held.unit is not None:  # format 1 kept constant columns
+        if len(seen) == 1 and not is_stated:
             return None
         feature = Feature(**vars(held), name=name, levels=levels)
         return feature, feature.encode_levels(texts, indices)

@@ -18,7 +18,7 @@ from lrsearch.zoo.tables.formats import read_sheet
 from lrsearch.zoo.tables.numbers import Mask, Numbers
 from lrsearch.zoo.tables.sheet import Sheet
 
-_COLUMN_KEYS = ("target", "group", "time", "id", "image", "features", "ignore", "categorical")
+_COLUMN_KEYS = "target group time id image features ignore categorical numeric"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Sheets:
     def read(cls, settings: Tabular, base: Path) -> Self:
         named = [
             (key, name)
-            for key in _COLUMN_KEYS
+            for key in _COLUMN_KEYS.split()
             if (value := getattr(settings, key, None))
             for name in ([value] if isinstance(value, str) else value)
         ]

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-import numpy as np
-import pyarrow.compute as pc
 import torch
 
 from lrsearch.config.data import Table
@@ -14,7 +12,13 @@ from lrsearch.core.errors import StudyError
 from lrsearch.zoo.data.memory import TensorSource
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
-from lrsearch.zoo.tables.columns import CATEGORY, ColumnType, are_gaps, infer_type, numeric_example
+from lrsearch.zoo.tables.columns import (
+    ANY_NUMBER,
+    CATEGORY,
+    ColumnType,
+    infer_type,
+    numeric_example,
+)
 from lrsearch.zoo.tables.features import (
     MAX_CATEGORIES,
     Feature,
@@ -23,50 +27,45 @@ from lrsearch.zoo.tables.features import (
     as_tensor,
     fit_feature,
 )
-from lrsearch.zoo.tables.format1 import Format1Columns
+from lrsearch.zoo.tables.identifiers import numbers_the_rows
 from lrsearch.zoo.tables.joined import Sheets
-from lrsearch.zoo.tables.numbers import matches
 from lrsearch.zoo.tables.sheet import Sheet
 from lrsearch.zoo.tables.targets import read_targets
 
-_ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
-_COUNTER_WORDS = {"no", "nr", "num", "number", "key", "code", "index", "idx", "obs", "row"}
-"""These name an identifier only if its values differ in every row."""
+_NUMBERS_THE_ROWS = "numbers the rows; data.numeric brings it back"
+_NAMED_ID = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid|identifier)$|^id[\W_])|[a-z]I[dD]$")
 
 
 def prepare_table(
-    settings: Table, base: Path, splitter: Splitter, kind: str | None, old: Format1Columns | None
+    settings: Table, base: Path, splitter: Splitter, kind: str | None
 ) -> PreparedData:
-    rows = read_targets(Sheets.read(settings, base), settings, splitter, kind, old)
+    rows = read_targets(Sheets.read(settings, base), settings, splitter, kind)
     sheet, splits = rows.sheets.main, rows.splits
     roles = _roles(sheet, settings)
-    categorical = {sheet.find(name) for name in settings.categorical}
-    types = (
-        old.features
-        if old
-        else {
-            name: CATEGORY if name in categorical else infer_type(sheet, name)
-            for name in _inputs(sheet, settings, roles)
-        }
-    )
-    fitted = [fit_feature(rows.sheets, name, held, splits["train"]) for name, held in types.items()]
-    if not (features := [each[0] for each in fitted if each]):
-        raise StudyError.at(("data", "path"), f"{sheet.path} has no column to learn from")
-    inferred = {name: held for name, held in types.items() if not (old or name in categorical)}
-    notes = [
-        *rows.notes,
-        *_warnings(sheet, inferred, features),
-        *_notes(sheet, features, types, roles),
+    stated = {sheet.find(name): ANY_NUMBER for name in settings.numeric or ()}
+    stated |= {sheet.find(name): CATEGORY for name in settings.categorical}
+    types, inputs = {}, _inputs(sheet, settings, roles)
+    for name in inputs:
+        held = stated.get(name) or infer_type(sheet, name)
+        if len(inputs) > 1 and not settings.features and numbers_the_rows(rows, name, held):
+            roles[name] = _NUMBERS_THE_ROWS
+        else:
+            types[name] = held
+    fitted = [
+        fit_feature(rows.sheets, name, held, splits["train"], name in stated)
+        for name, held in types.items()
     ]
+    features = [each[0] for each in fitted if each]
+    column_notes = _notes(sheet, features, types, roles)
+    if not features:
+        message = " ".join([f"{sheet.path} has no column to learn from.", *column_notes])
+        raise StudyError.at(("data", "path"), message)
+    inferred = {name: held for name, held in types.items() if name not in stated}
+    notes = [*rows.notes, *_warnings(sheet, inferred, features), *column_notes]
 
     encoded, one_hot = as_tensor([each[1] for each in fitted if each]), OneHot.of(features)
     source = TableSource(TensorSource(encoded, rows.values), one_hot)
-    if old:  # the checksum that the run has stored
-        digest = digest_of(
-            one_hot(encoded), rows.values, [each.tolist() for each in splits.values()]
-        )
-    else:
-        digest = digest_of(encoded, rows.values, *map(torch.tensor, splits.values()))
+    digest = digest_of(encoded, rows.values, *map(torch.tensor, splits.values()))
     table = {"features": [*map(asdict, features)], "id": sheet.find(settings.id or "id")}
     return PreparedData(
         {split: loader_for(split, source, own, settings) for split, own in splits.items()},
@@ -75,7 +74,7 @@ def prepare_table(
         rows.targets.count(rows.values, splits),
         digest,
         notes,
-        {"table": table},
+        {"table": table, "labels": rows.labels},
     )
 
 
@@ -102,12 +101,13 @@ def _inputs(sheet: Sheet, settings: Table, roles: Mapping[str | None, str]) -> l
 def _warnings(
     sheet: Sheet, types: Mapping[str, ColumnType], features: Sequence[Feature]
 ) -> list[str]:
-    warnings, used = [], {feature.name for feature in features}
+    warnings, used = [], {feature.name: feature for feature in features}
     for name, held in types.items():
-        if held.type != "date" and name in used and _looks_like_identifier(sheet, name, held):
+        # The values of a customer's number, say, are like those of any other number or category.
+        if name in used and _NAMED_ID.search(name) and not 0 < len(used[name].levels) < 20:
             warnings.append(
-                f"Warning: {name} looks like an identifier, from which a model learns nothing "
-                "that holds for new rows; list it under data.ignore, or make it data.id."
+                f"Warning: {name} looks like an identifier. If new rows will have other values, "
+                "make it data.group, or list it under data.ignore."
             )
         elif held.type == "category" and (example := numeric_example(sheet, name)):
             fate = "taken as categories" if name in used else "not used"
@@ -116,26 +116,6 @@ def _warnings(
                 f"like {example!r:.40}. Rewrite them, or list it under data.categorical."
             )
     return warnings
-
-
-def _looks_like_identifier(sheet: Sheet, name: str, held: ColumnType) -> bool:
-    """By its name, or because it numbers the rows. Judged on the first 10,000 of them."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name) or [""]  # house_id, PassengerId
-    ends = {words[0].lower(), words[-1].lower()}
-    cells = sheet.cells(name)[:10_000].cast("string").fill_null("")
-    if held.type == "category":
-        return bool(ends & _ID_WORDS) and len(cells.unique()) > min(MAX_CATEGORIES, len(cells) // 5)
-    whole = matches(cells, r"^\d{1,18}(\.0)?$")
-    if not whole.any() or not (whole | are_gaps(cells)).all():
-        return False
-    values = np.asarray(pc.cast(cells.filter(whole), "float64"))
-    distinct = len(np.unique(values))
-    if ends & _ID_WORDS or distinct < len(values):
-        return bool(ends & _ID_WORDS) and distinct > 2
-    are_years = values.min() > 1500 and values.max() < 2200
-    counts_rows = np.ptp(values) < 1.1 * len(sheet.lines) and not are_years
-    rises = len(values) >= 100 and (np.diff(values) > 0).all() and not are_years
-    return len(values) >= 10 and bool(counts_rows or rises or words[-1].lower() in _COUNTER_WORDS)
 
 
 def _notes(

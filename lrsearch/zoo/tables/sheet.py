@@ -1,7 +1,7 @@
 """One table as Arrow columns, each of which holds either numbers or trimmed text."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +19,10 @@ from lrsearch.zoo.tables.numbers import Mask, WrittenNumbers
 
 @dataclass(frozen=True)
 class Sheet:
-    """`lines` has each row's line in the file. `decimal` and `day_first` are the study's."""
+    """`lines` has each row's line in the file. `decimal` and `day_first` are the study's.
+
+    `declared_text` names the columns that a format with types, such as Parquet, holds as text.
+    """
 
     path: Path
     columns: Mapping[str, Any]
@@ -29,6 +32,7 @@ class Sheet:
     decimal: str | None = None
     day_first: bool | None = None
     kept: Mask | None = None
+    declared_text: Collection[str] = ()
 
     @classmethod
     def from_arrow(cls, table: Any, path: Path) -> Self:
@@ -36,7 +40,8 @@ class Sheet:
         pairs = zip(table.column_names, table.columns, strict=True)
         # Columns of that name are pandas' row labels.
         columns = {k: _plain(v) for k, v in pairs if not k.startswith("__index_level_")}
-        return cls(path, columns, np.arange(1, table.num_rows + 1))
+        text = [each.name for each in table.schema if "string" in str(each.type)]
+        return cls(path, columns, np.arange(1, table.num_rows + 1), declared_text=text)
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, path: Path) -> Self:
@@ -45,7 +50,9 @@ class Sheet:
                 return pa.array(column)
             return _as_text(column.astype(object).where(column.notna(), None))
 
-        return cls.from_arrow(pa.table({str(k): convert(v) for k, v in frame.items()}), path)
+        sheet = cls.from_arrow(pa.table({str(k): convert(v) for k, v in frame.items()}), path)
+        text = [str(k) for k, v in frame.items() if pd.api.types.infer_dtype(v) == "string"]
+        return replace(sheet, declared_text=text)
 
     def keeping(self, kept: Mask) -> Self:
         """Only these rows. `cells` filters one column at a time, which saves memory."""

@@ -1,7 +1,8 @@
 """The targets of a table's rows, and their splits. Rows without a target are left out."""
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from lrsearch.zoo.data.prepared import listed, raise_all
 from lrsearch.zoo.data.splits import Splits, Splitter, check_classes
 from lrsearch.zoo.data.targets import Targets, index_labels
 from lrsearch.zoo.tables.columns import (
+    ANY_NUMBER,
     CATEGORY,
     NO_CLASS,
     NO_NUMBER,
@@ -21,7 +23,6 @@ from lrsearch.zoo.tables.columns import (
     infer_type,
     numeric_example,
 )
-from lrsearch.zoo.tables.format1 import Format1Columns
 from lrsearch.zoo.tables.joined import Sheets
 from lrsearch.zoo.tables.numbers import Numbers
 from lrsearch.zoo.tables.sheet import canonical
@@ -33,40 +34,44 @@ _AS_CLASSES = "set data.kind: classification if these are classes"
 
 @dataclass(frozen=True)
 class SplitTargets:
-    """`values` and `splits` refer to the rows of `sheets`, which all have a target."""
+    """`values` and `splits` refer to the rows of `sheets`, which all have a target.
+
+    `labels` are the classes as numbers or booleans, where the table holds them as such.
+    """
 
     sheets: Sheets
     targets: Targets
     values: Tensor
     splits: Splits
     notes: Sequence[str]
+    labels: Sequence[float] | None = None
 
 
 def read_targets(
-    sheets: Sheets,
-    settings: Tabular,
-    splitter: Splitter,
-    kind: str | None,
-    old: Format1Columns | None,
+    sheets: Sheets, settings: Tabular, splitter: Splitter, kind: str | None
 ) -> SplitTargets:
     """Read the targets and split the rows. `kind` is what the loss suggests."""
-    types = {name: infer_type(sheets.main, name) for name in settings.target}
-    notes = sheets.notes
-    if old:
-        types = {name: replace(held, unit=None) for name, held in types.items()}
-        kind = old.kind
-    else:
-        sheets, left_out = _with_targets(sheets, types)
-        kind, remarks = _choose_kind(sheets, types, settings.kind, kind)
-        notes += left_out + remarks
+    main, classes, notes = sheets.main, settings.classes or (), sheets.notes
+    numeric = set(map(main.find, settings.numeric or ()))
+    types = {
+        name: ANY_NUMBER if main.find(name) in numeric else infer_type(main, name)
+        for name in settings.target
+    }
+    sheets, left_out = _with_targets(sheets, types, classes)
+    kind, remarks = _choose_kind(
+        sheets, types, "classification" if classes else settings.kind, kind
+    )
+    notes += left_out + remarks
 
-    groups, times = _groups(sheets, settings.group), _times(sheets, settings.time, old)
+    groups, times = _groups(sheets, settings.group), _times(sheets, settings.time)
     if kind == "classification" and len(types) == 1:
-        names, labels = _classes(sheets, *next(iter(types.items())), old.classes if old else ())
+        [(column, held)] = types.items()
+        names, labels = _classes(sheets, column, held, classes)
         splits = splitter.split(sheets.given, labels=labels, groups=groups, times=times)
         check_classes(splits, labels, names, sheets.where)
         targets = Targets("classification", names)
-        return SplitTargets(sheets, targets, torch.from_numpy(labels), splits, notes)
+        typed = None if main.find(column) in main.declared_text else _typed(names)
+        return SplitTargets(sheets, targets, torch.from_numpy(labels), splits, notes, typed)
 
     values = _quantities(sheets, types)
     splits = splitter.split(sheets.given, groups=groups, times=times)
@@ -87,9 +92,12 @@ def mean_and_std(values: Numbers) -> tuple[Numbers, Numbers]:
     return values.mean(axis=0), np.where(constant, 1.0, values.std(axis=0))
 
 
-def _with_targets(sheets: Sheets, types: Mapping[str, ColumnType]) -> tuple[Sheets, list[str]]:
+def _with_targets(
+    sheets: Sheets, types: Mapping[str, ColumnType], classes: Sequence[str]
+) -> tuple[Sheets, list[str]]:
+    named = {name.lower() for name in classes}
     gaps = [
-        sheets.gaps(name, NO_CLASS if held.type == "category" else NO_NUMBER)
+        sheets.gaps(name, (NO_CLASS if held.type == "category" else NO_NUMBER) - named)
         for name, held in types.items()
     ]
     missing, names = np.any(gaps, axis=0), " or ".join(map(repr, types))
@@ -152,12 +160,12 @@ def _groups(sheets: Sheets, name: str | None) -> list[str] | None:
     return sheets.texts(name, canonical)
 
 
-def _times(sheets: Sheets, name: str | None, old: Format1Columns | None) -> Numbers | None:
+def _times(sheets: Sheets, name: str | None) -> Numbers | None:
     if not name:
         return None
     held = infer_type(sheets.main, name)
     held = ColumnType("number", "") if held == CATEGORY else held  # reading names the odd cell
-    times = sheets.values(name, replace(held, unit=None) if old else held, "use another data.time")
+    times = sheets.values(name, held, "use another data.time")
     sheets.require(name, np.isnan(times))
     return times
 
@@ -165,7 +173,7 @@ def _times(sheets: Sheets, name: str | None, old: Format1Columns | None) -> Numb
 def _classes(
     sheets: Sheets, column: str, held: ColumnType, known: Sequence[str]
 ) -> tuple[list[str], Rows]:
-    """The names of the classes, and each row's index. `known` names keep their spelling."""
+    """The names of the classes, and each row's index. `known` are the study's classes."""
 
     def label(cell: str) -> str:
         if held.type != "number" or cell in known:
@@ -173,6 +181,12 @@ def _classes(
         return cell.removesuffix(".0").removesuffix(",0")  # one program's 1 is another's 1.0
 
     labels, indices = sheets.distinct(column, label)
+    if known:
+        for index, each in enumerate(labels):
+            if each not in known:
+                where = sheets.where(int(np.argmax(indices == index)))
+                raise InputError(f"{where}: class {each!r} is not among data.classes")
+        return list(known), np.array([known.index(each) for each in labels], np.int64)[indices]
     spellings: dict[str, str] = {}
     for index, each in enumerate(labels):
         # Single letters are classes of their own, as in handwriting.
@@ -183,3 +197,14 @@ def _classes(
             )
     names, positions = index_labels(labels)
     return names, positions[indices]
+
+
+def _typed(names: Sequence[str]) -> Sequence[float] | None:
+    """The classes as booleans or numbers. None if that would lose their spelling, as for 007."""
+    if sorted(name.lower() for name in names) == ["false", "true"]:
+        return [name.lower() == "true" for name in names]
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names):
+        return [int(name) for name in names]
+    if all(re.fullmatch(r"-?(0|[1-9][0-9]{0,3})(\.[0-9]{0,3}[1-9])?", name) for name in names):
+        return [float(name) for name in names]
+    return None
