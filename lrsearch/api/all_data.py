@@ -11,9 +11,6 @@ from lrsearch.store.reader import StoredRun
 
 log = logging.getLogger(__name__)
 
-_EARLY_BEST = 0.75
-"""Best weights before this share of a run suggest that the rest of it overfits."""
-
 
 def typical_fold(result: Result) -> Result:
     """The fold whose rates are the median. The best score would only show the easiest fold."""
@@ -45,9 +42,8 @@ def announce(result: Result, stored: StoredRun, to: str) -> None:
     if result.folds:
         log.info("Of the folds, %s has the median rates, so its schedule is used.", stored.folder)
     best, last = stored.marks["best"].step, stored.rounds[-1].end
-    if to == "latest" and 0 < best < _EARLY_BEST * last:
-        log.warning(
-            "The search had its best weights in epoch %d of %d, and this returns the last ones. "
-            'To stop where the best were, add --to best (to="best").',
+    if to == "best" and best < last:
+        log.info(
+            "Training ends in epoch %d of %d, where the search had its best weights.",
             *map(stored.clock.epoch_of, (best, last)),
         )

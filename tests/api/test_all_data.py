@@ -41,7 +41,7 @@ def in_order():
 
 def test_it_trains_as_a_plain_loop_over_both_splits_and_validates_nothing(capsys):
     found = tiny.greedy(in_order(), metrics=["accuracy"], average_best=2, ema=0.9)
-    final = lrsearch.replay(found, all_data=True, tensorboard=True)
+    final = lrsearch.replay(found, all_data=True, to="latest", tensorboard=True)
 
     task = in_order()
     both = map(torch.cat, zip(tiny.points(184, 0), tiny.points(150, 1), strict=True))
@@ -103,6 +103,13 @@ def test_a_variant_that_had_the_first_ones_split_keeps_it_on_a_resume_and_in_a_l
 def test_epochs_of_a_set_length_grow_with_the_data():
     found = tiny.greedy(epochs=2, steps_per_epoch=4)  # of 12 batches, which become 21
     assert lrsearch.replay(found, all_data=True, quiet=True).schedule.steps == 2 * 7
+
+
+def test_it_ends_where_the_search_had_its_best_weights():
+    found = tiny.greedy(in_order(), epochs=4, planned_lrs=[[0.01], [0.01], [3.0], [3.0]])
+    assert found.history.set_index("epoch").valid_loss.idxmin() == 2
+    final = lrsearch.replay(found, all_data=True, quiet=True)
+    assert [entry["lr"] for entry in final.schedule] == [0.01, 0.01]
 
 
 def test_bad_requests_change_nothing():
