@@ -6,6 +6,7 @@ from typing import Any
 
 from benchmarks.quality import peers
 from benchmarks.quality.outcomes import Outcome
+from benchmarks.quality.simple import simple_search
 from benchmarks.quality.tasks import Problem
 
 STARTS = (0.01, 1.0, 20.0)
@@ -45,24 +46,31 @@ def _with_epochs(**settings: Any) -> Callable[[Problem], dict[str, Any]]:
     return lambda problem: {"epochs": problem.epochs, **settings}
 
 
+def _four_dimensions(budget: int) -> Search:
+    return Search(
+        lambda problem: {"epochs": problem.epochs, "space": problem.space, "budget": budget},
+        starts=(1.0,),
+        rival="tpe",
+        needs_space=True,
+    )
+
+
 METHODS: dict[str, Peer | Search] = {
     "oracle": Peer(peers.oracle),
     "oracle-2x": Peer(peers.longer_oracle),
     "tpe": Peer(peers.tpe, needs_space=True),
     "muon": Peer(peers.tuned_muon),
+    "simple": Peer(simple_search, starts=STARTS),
     "default": Search(_with_epochs(), starts=STARTS),
     "probes": Search(_with_epochs(gammas=[1]), starts=STARTS),
+    "per-epoch": Search(_with_epochs(horizon=1, budget=2.2), starts=(1.0,)),
     "space-auto": Search(_with_epochs(space="auto"), starts=(1.0,)),
     "optimizer-auto": Search(
         lambda problem: {"optimizer": "auto", "budget": f"{2 * problem.epochs} epochs"},
         rival="oracle-2x",
     ),
-    "space-4d": Search(
-        lambda problem: {"epochs": problem.epochs, "space": problem.space, "budget": 4},
-        starts=(1.0,),
-        rival="tpe",
-        needs_space=True,
-    ),
+    "space-4d": _four_dimensions(budget=4),
+    "space-4d-8": _four_dimensions(budget=8),
     "prodigy": Peer(peers.prodigy),
     "range-test": Peer(peers.range_test),
     "schedule-free": Peer(peers.schedule_free, starts=STARTS),
@@ -72,7 +80,7 @@ METHODS: dict[str, Peer | Search] = {
 
 METHOD_GROUPS = {
     "all": list(METHODS),
-    "peers": ["oracle", "oracle-2x", "tpe", "muon"],
-    "lrsearch": ["default", "probes", "space-auto", "optimizer-auto", "space-4d"],
-    "others": ["prodigy", "range-test", "schedule-free", "greedy", "pbt"],
+    "peers": ["oracle", "oracle-2x", "tpe", "muon", "simple", "prodigy", "schedule-free"],
+    "lrsearch": ["default", "per-epoch", "space-auto", "optimizer-auto", "space-4d", "space-4d-8"],
+    "others": ["probes", "range-test", "greedy", "pbt"],
 }

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -101,6 +102,23 @@ class Recurrent(nn.Module):
         return self.head(self.lstm(self.symbols(text))[0])
 
 
+class Window(nn.Module):
+    """A language model that sees the last four characters."""
+
+    def __init__(self, width: int = 48) -> None:
+        super().__init__()
+        symbols = int(splits.review_characters().max()) + 1
+        self.symbols = nn.Embedding(symbols, 8)
+        self.body = nn.Sequential(nn.Linear(32, width), nn.GELU(), nn.Linear(width, symbols))
+
+    def forward(self, text: Tensor) -> Tensor:
+        return self.body(self.symbols(functional.pad(text, (3, 0)).unfold(1, 4, 1)).flatten(2))
+
+
+def autoencoder() -> nn.Module:
+    return nn.Sequential(nn.Linear(196, 24), nn.Tanh(), nn.Linear(24, 196), nn.Sigmoid())
+
+
 class NextCharacterLoss(nn.Module):
     def forward(self, scores: Tensor, following: Tensor) -> Tensor:
         return functional.cross_entropy(scores.flatten(0, 1), following.flatten())
@@ -153,29 +171,51 @@ def image_encoder() -> nn.Module:
 
 
 @functools.cache
-def _pretrained_bert() -> tuple[Any, Tensor]:
-    """The first two layers, with embeddings for only the word pieces that occur, and those."""
+def _pretrained_bert(texts: Callable[[], splits.Splits], layers: int) -> tuple[Any, Tensor]:
+    """The first layers, with embeddings for only the word pieces that occur, and those."""
     from transformers import AutoModel, logging
 
     logging.set_verbosity_error()  # or it lists the pooler's weights, which we leave out
     logging.disable_progress_bar()
     with torch.random.fork_rng(devices=[]):
         bert = AutoModel.from_pretrained(splits.ENCODER, add_pooling_layer=False)
-        pieces = torch.cat([x for split in splits.titles() for x, _ in split]).unique()
-    bert.encoder.layer = bert.encoder.layer[:2]
+        pieces = torch.cat([x for split in texts() for x, _ in split]).unique()
+    bert.encoder.layer = bert.encoder.layer[:layers]
     rows = bert.get_input_embeddings().weight.detach()[pieces]
     bert.set_input_embeddings(nn.Embedding.from_pretrained(rows, freeze=False, padding_idx=0))
     return bert.train(), pieces
 
 
 class TextEncoder(nn.Module):
-    def __init__(self) -> None:
+    def __init__(
+        self, texts: Callable[[], splits.Splits] = splits.titles, layers: int = 2, classes: int = 5
+    ) -> None:
         super().__init__()
-        self.bert, pieces = copy.deepcopy(_pretrained_bert())
+        self.bert, pieces = copy.deepcopy(_pretrained_bert(texts, layers))
         self.register_buffer("pieces", pieces)
-        self.head = nn.Linear(384, 5)
+        self.head = nn.Linear(384, classes)
 
     def forward(self, pieces: Tensor) -> Tensor:
         mask = pieces > 0
         states = self.bert(torch.searchsorted(self.pieces, pieces), mask).last_hidden_state
         return self.head((states * mask.unsqueeze(2)).sum(1) / mask.sum(1, keepdim=True))
+
+
+class _LoRA(nn.Module):
+    def __init__(self, base: nn.Linear, rank: int = 8) -> None:
+        super().__init__()
+        self.base, self.down = base, nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + 2 * self.up(self.down(x))
+
+
+def lora_encoder(texts: Callable[[], splits.Splits], layers: int, classes: int) -> nn.Module:
+    """Only the head trains, and adapters of rank 8 on the queries and values."""
+    model = TextEncoder(texts, layers, classes)
+    for layer in model.bert.requires_grad_(False).encoder.layer:
+        attention = layer.attention.self
+        attention.query, attention.value = _LoRA(attention.query), _LoRA(attention.value)
+    return model

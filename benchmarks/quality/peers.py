@@ -1,4 +1,4 @@
-"""The methods that lrsearch is compared with. All of them pick by validation loss."""
+"""The methods that lrsearch is compared with. All of them pick by validation."""
 
 import functools
 import math
@@ -69,7 +69,7 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 
 
 @functools.cache
-def _warm_up(task: str, optimizer: str) -> None:
+def warm_up(task: str, optimizer: str) -> None:
     """Reading data, imports and the first calls of kernels are no part of a run's time."""
     problem = PROBLEMS[task]
     model = problem.new_model(0)
@@ -95,7 +95,7 @@ class Runs:
         words = [optimizer, f"x{length}", *(f"{name}={v:.6g}" for name, v in chosen.items())]
 
         def measure() -> Outcome:
-            _warm_up(self.task, optimizer)
+            warm_up(self.task, optimizer)
             problem, model = self.problem, self.problem.new_model(self.seed)
             watch = Stopwatch()
             built = _OPTIMIZERS[optimizer](problem, model, rate, **values)
@@ -194,7 +194,7 @@ def range_test(runs: Runs) -> Outcome:
         def inputs_labels_from_batch(self, batch: Any) -> Any:
             return batch, batch[1]
 
-    _warm_up(runs.task, "own")
+    warm_up(runs.task, "own")
     problem, model = runs.problem, runs.problem.new_model(runs.seed)
     watch = Stopwatch()
     optimizer = problem.new_optimizer(model, problem.centre / 1000)

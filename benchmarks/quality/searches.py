@@ -24,6 +24,10 @@ def search(
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary) / "run"
         settings = {"seed": seed, "step": problem.step, "device": "cpu"} | settings
+        if problem.by_accuracy:
+            settings |= {"metrics": ["accuracy"], "monitor": "valid_accuracy"}
+        if problem.pretrained:
+            settings["pretrained"] = True
         watch = Stopwatch()
         try:
             result = lrsearch.search(

@@ -38,6 +38,16 @@ class Shuffled:
             yield self._x.index_select(0, rows), self._y.index_select(0, rows)
 
 
+class Augmented(Shuffled):
+    """Pictures of which half are mirrored, in batches that are shifted by up to a pixel."""
+
+    def __iter__(self) -> Iterator[Batch]:
+        shifts = torch.randint(-1, 2, (len(self), 2)).tolist()
+        for shift, (x, y) in zip(shifts, super().__iter__(), strict=True):
+            x[::2] = x[::2].flip(-1)
+            yield x.roll(shift, (2, 3)), y
+
+
 class Passages:
     """Random passages of a text, each with the characters that follow."""
 
@@ -68,10 +78,12 @@ def _in_parts(x: Tensor, y: Tensor) -> list[Batch]:
     return list(zip(x.chunk(_PARTS), y.chunk(_PARTS), strict=True))
 
 
-def _split(x: Tensor, y: Tensor, sizes: list[int], batch: int) -> Splits:
+def _split(
+    x: Tensor, y: Tensor, sizes: list[int], batch: int, loader: type[Shuffled] = Shuffled
+) -> Splits:
     used = sum(sizes)
     train, valid, test = zip(x[:used].split(sizes), y[:used].split(sizes), strict=True)
-    return Splits(Shuffled(*train, batch), _in_parts(*valid), _in_parts(*test))
+    return Splits(loader(*train, batch), _in_parts(*valid), _in_parts(*test))
 
 
 def _split_text(text: Tensor, batches: int, size: int) -> Splits:
@@ -88,8 +100,8 @@ def _split_text(text: Tensor, batches: int, size: int) -> Splits:
 
 
 @functools.cache
-def bible() -> Splits:
-    return _split_text(data.bible(), 40, 8)
+def bible(batches: int = 40, size: int = 8) -> Splits:
+    return _split_text(data.bible(), batches, size)
 
 
 @functools.cache
@@ -99,20 +111,32 @@ def review_characters() -> Tensor:
 
 
 @functools.cache
-def reviews() -> Splits:
-    return _split_text(review_characters(), 40, 8)
+def reviews(batches: int = 40, size: int = 8) -> Splits:
+    return _split_text(review_characters(), batches, size)
+
+
+def _word_pieces(texts: pd.Series, count: int) -> Tensor:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(ENCODER)
+    pieces = tokenizer(list(texts), padding="max_length", truncation=True, max_length=count)
+    return torch.tensor(pieces["input_ids"])
 
 
 @functools.cache
-def titles() -> Splits:
+def titles(train: int = 192, valid: int = 128) -> Splits:
     """The first word pieces of a review's title, and its stars."""
-    from transformers import AutoTokenizer
-
-    rows = data.table("reviews").dropna(subset="Title")[:1120]
-    tokenizer = AutoTokenizer.from_pretrained(ENCODER)
-    pieces = tokenizer(list(rows.Title), padding="max_length", truncation=True, max_length=8)
+    rows = data.table("reviews").dropna(subset="Title")[: train + valid + 800]
     stars = torch.tensor(rows.Rating.to_numpy() - 1)
-    return _split(torch.tensor(pieces["input_ids"]), stars, [192, 128, 800], 12)
+    return _split(_word_pieces(rows.Title, 8), stars, [train, valid, 800], 12)
+
+
+@functools.cache
+def departments() -> Splits:
+    """The first word pieces of a review, and the department of its garment."""
+    rows = data.table("reviews").dropna(subset=["Review Text", "Department Name"])[-1360:]
+    department = torch.tensor(pd.factorize(rows["Department Name"], sort=True)[0])
+    return _split(_word_pieces(rows["Review Text"], 12), department, [400, 160, 800], 8)
 
 
 @functools.cache
@@ -127,6 +151,11 @@ def fashion(train: int, valid: int, test: int, batch: int) -> Splits:
 
 
 @functools.cache
+def augmented_fashion() -> Splits:
+    return _split(*_small_fashion(), [8000, 2000, 16_000], 32, Augmented)
+
+
+@functools.cache
 def mislabelled() -> Splits:
     """Four in ten training labels are drawn at random. Validation and test labels are true."""
     images, labels = _small_fashion()
@@ -137,11 +166,11 @@ def mislabelled() -> Splits:
 
 
 @functools.cache
-def shades() -> Splits:
+def shades(batch: int = 100) -> Splits:
     """Pixels between 0 and 1, which are their own targets."""
     images = _small_fashion()[0][:20_000].flatten(1)
     pixels = (images - images.min()) / (images.max() - images.min())
-    return _split(pixels, pixels, [6000, 1000, 8000], 100)
+    return _split(pixels, pixels, [6000, 1000, 8000], batch)
 
 
 @functools.cache
@@ -159,9 +188,9 @@ def few_pictures() -> Splits:
 
 
 @functools.cache
-def mnist1d() -> Splits:
+def mnist1d(batch: int = 100) -> Splits:
     x, y = map(torch.from_numpy, data.mnist1d(13_000))
-    return _split(x.unsqueeze(1), y, [4000, 1000, 8000], 100)
+    return _split(x.unsqueeze(1), y, [4000, 1000, 8000], batch)
 
 
 def _standardised(values: np.ndarray | pd.DataFrame, train: int) -> Tensor:
@@ -170,21 +199,21 @@ def _standardised(values: np.ndarray | pd.DataFrame, train: int) -> Tensor:
 
 
 @functools.cache
-def friedman() -> Splits:
+def friedman(noise: float = 0.5, batch: int = 100) -> Splits:
     from sklearn.datasets import make_friedman1
 
-    x, y = make_friedman1(24_000, noise=0.5, random_state=0)
-    return _split(_standardised(x, 6000), _standardised(y, 6000), [6000, 2000, 16_000], 100)
+    x, y = make_friedman1(24_000, noise=noise, random_state=0)
+    return _split(_standardised(x, 6000), _standardised(y, 6000), [6000, 2000, 16_000], batch)
 
 
 @functools.cache
-def housing() -> Splits:
+def housing(batch: int = 200) -> Splits:
     """The target is in units of $100,000, so the loss is the square of the usual RMSE."""
     rows, sizes = data.table("housing"), [13_200, 3304, 4136]
     price = torch.tensor(rows.pop("MedHouseVal").to_numpy(), dtype=torch.float32).unsqueeze(1)
     skewed = ["MedInc", "AveRooms", "AveBedrms", "Population", "AveOccup"]
     rows[skewed] = np.log(rows[skewed])
-    return _split(_standardised(rows, sizes[0]), price - price[: sizes[0]].mean(), sizes, 200)
+    return _split(_standardised(rows, sizes[0]), price - price[: sizes[0]].mean(), sizes, batch)
 
 
 @functools.cache
