@@ -121,7 +121,7 @@ class Training:
 def train(
     problem: Problem, model: nn.Module, optimizer: torch.optim.Optimizer, epochs: int
 ) -> float:
-    """Leave `model` with its best validated weights, and give their score; inf if there are none."""
+    """Leave `model` with its best validated weights, and give their score; inf if none."""
     return Training(problem, model, optimizer, epochs).finish()
 
 

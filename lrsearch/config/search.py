@@ -43,6 +43,7 @@ PRUNERS = (
     "wilcoxon",
 )
 SAMPLERS = ("random", "tpe", "qmc", "gp")
+MAX_EPOCHS = 1_000_000
 
 _DECAY = {"name": "wsd", "warmup": 0.1, "decay": 0.5}
 STRATEGIES: dict[str, dict[str, Any]] = {
@@ -69,7 +70,9 @@ Rates = Annotated[
 
 def _budget(value: Any) -> float | str:
     if found := re.fullmatch(r"(.*?)\s*epochs?", str(value).strip(), re.IGNORECASE):
-        return f"{TypeAdapter(Positive).validate_python(found[1]):.10g} epochs"
+        if (epochs := TypeAdapter(Positive).validate_python(found[1])) > MAX_EPOCHS:
+            raise ValueError(f"should be at most {MAX_EPOCHS:,} epochs, not {value}")
+        return f"{epochs:.10g} epochs"
     try:
         runs = float(value)
     except (TypeError, ValueError):

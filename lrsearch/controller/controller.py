@@ -16,6 +16,7 @@ from lrsearch.controller.open_budget import OpenBudget, budget_for
 from lrsearch.controller.overfitting import overfits
 from lrsearch.controller.parts import Parts
 from lrsearch.controller.planner import NARROWEST, ForkPoint, RoundPlanner
+from lrsearch.controller.probes import Probes
 from lrsearch.controller.proposers import Context
 from lrsearch.controller.pruning import RoundPruner
 from lrsearch.controller.retries import WithRetries
@@ -81,9 +82,9 @@ class Controller:
         halving = parts.strategy.halves_variants and parts.space.has_variants and len(roots) > 1
         self._screens = may_screen and parts.strategy.screens and not recipe
         bracket = study.search.bracket
-        accumulate = roots[0].get("accumulate", study.accumulate) if parts.strategy.rules > 1 else 1
+        accumulate = roots[0].get("accumulate", study.accumulate)
         coarsest = round(1 / min(map(self._pace, roots)))
-        self._probes = bracket and parts.strategy.probes(
+        self._probes = bracket and Probes(
             parts.space, roots, bracket, probe_objective, accumulate, halving, coarsest
         )
         # Under skip_after, candidates run in turn, so no rung can halve them.
@@ -146,7 +147,7 @@ class Controller:
         spare = self._budget.spare(self.history)
         if not (probes := self._probes.within(spare, self._total, self._clock.steps_per_epoch)):
             return None
-        points = self._schedule.probe_points(probes.length, self._parts.strategy.rules == 1)
+        points = self._schedule.probe_points(probes.length)
         return self._plan(points, probes, phase="probe", ranking=Ranking(probes.objective), beam=1)
 
     def _parents(self) -> list[Parent]:
@@ -200,7 +201,7 @@ class Controller:
             pruner=RoundPruner(pruner, parts.ranking.objective, name) if pruner else None,
             keeps=self._budget.keeps(len(candidates)) if pruner and self._budget.is_limited else (),
             patience=self._patience(),
-            spare=planner.spare_for_repeats if strategy.rules > 1 else math.inf,
+            spare=planner.spare_for_repeats,
             ramp=self._budget.ramp(history, length),
             compares_variants=compares_variants,
         )

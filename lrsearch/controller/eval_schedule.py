@@ -43,11 +43,10 @@ class EvalSchedule:
             points.append(EvalPoint(request, rungs.index(step) + 1 if step in rungs else None))
         return points
 
-    def probe_points(self, length: int, each_start: bool) -> list[EvalPoint]:
-        """Probes are validated at their end, and under rules 1 `each_start` too."""
+    def probe_points(self, length: int) -> list[EvalPoint]:
+        """Probes are validated at their end."""
         *earlier, last = replace(self, validate_every=length + 1).points(0, length)
-        first = [EvalPoint(TrainRequest((), 0, (self.score,), closes=False))] if each_start else []
-        return [*first, *earlier, EvalPoint(replace(last.request, kinds=(self.score,)))]
+        return [*earlier, EvalPoint(replace(last.request, kinds=(self.score,)))]
 
     def _windows(
         self, start: int, needed: Sequence[int], validated: set[int]

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 
 from lrsearch.controller.history import SearchHistory
 from lrsearch.controller.noise import paired_noise
-from lrsearch.controller.overfitting import GAP_WEIGHT, gap, overfits
 from lrsearch.controller.round_state import RoundState, Verdict
 from lrsearch.controller.selection import Standing
 from lrsearch.controller.space import Parent, Space
 from lrsearch.core.protocols import Requests
-from lrsearch.core.records import Scores, Values
+from lrsearch.core.records import Values
 from lrsearch.core.words import listed
 
 _DECAYS = ("weight_decay", "optimizer.weight_decay")
@@ -23,12 +22,11 @@ _DECAYS = ("weight_decay", "optimizer.weight_decay")
 
 @dataclass(frozen=True)
 class Factorial:
-    """`moves` holds a new value for each dimension. `before` are the parent's last scores."""
+    """`moves` holds a new value for each dimension."""
 
     space: Space
     parent: Parent
     moves: Values
-    before: Scores
 
     @property
     def width(self) -> int:
@@ -38,22 +36,17 @@ class Factorial:
         rows = [self._row(number) for number in range(self.width)]
         branches = yield from round.run([self.space.child(self.parent, row) for row in rows])
         standings = [round.finishers.get(branch.id) for branch in branches]
-        if (unchanged := standings[0]) is None or None in standings:
+        if None in standings:
             return Verdict(is_open=True)  # effects cannot be told apart, so the best branch wins
         finished = [standing for standing in standings if standing]
-        left = round.plan.share_left(round.end)
-        credit = GAP_WEIGHT * left if overfits(self.before, unchanged.columns) else 0.0
         kept = {
             name: value
             for name, value in self.moves.items()
-            if self._helps(
-                round, finished, [name in row for row in rows], credit * _regularises(name)
-            )
+            if self._helps(round, finished, [name in row for row in rows])
         }
         values = {name: self.parent.values[name] for name in self.moves} | kept
         what = f"kept {listed(kept)}" if kept else "no move clearly helped"
-        regime = "; the model overfits" if credit else ""
-        return Verdict(f"tried {listed(self.moves)}: {what}{regime}", next_values=values)
+        return Verdict(f"tried {listed(self.moves)}: {what}", next_values=values)
 
     def _row(self, number: int) -> Values:
         """The moves that one branch makes. The first branch makes none."""
@@ -61,7 +54,7 @@ class Factorial:
         return dict(move for column, move in moves if (number & column).bit_count() % 2)
 
     def _helps(
-        self, round: RoundState, standings: Sequence[Standing], moved: Sequence[bool], credit: float
+        self, round: RoundState, standings: Sequence[Standing], moved: Sequence[bool]
     ) -> bool:
         objective = round.plan.ranking.objective
         sides = [
@@ -73,9 +66,7 @@ class Factorial:
                 statistics.fmean(objective.badness(s.score) for s in side) for side in sides
             )
             return after < before
-        before, after = (
-            statistics.fmean(s.score + credit * gap(s.columns) for s in side) for side in sides
-        )
+        before, after = (statistics.fmean(s.score for s in side) for side in sides)
         by_batch = (
             [
                 statistics.fmean(losses)
@@ -83,8 +74,7 @@ class Factorial:
             ]
             for side in sides
         )
-        # A credited move has shown its worth by the gap, so it need not also clear the noise.
-        return before - after > (0 if credit else 2 * paired_noise(*by_batch))
+        return before - after > 2 * paired_noise(*by_batch)
 
 
 def untried_moves(space: Space, parent: Parent, history: SearchHistory, decay: float) -> Values:
@@ -108,7 +98,3 @@ def untried_moves(space: Space, parent: Parent, history: SearchHistory, decay: f
         if options := [value for value in options if value != own and value not in tried]:
             moves[name] = options[0]
     return moves
-
-
-def _regularises(name: str) -> bool:
-    return name in _DECAYS or name.endswith(("dropout", ".p"))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lrsearch.controller.planner import ForkPoint, Lineup, RoundPlanner
-from lrsearch.controller.rate_race import outlook, rounded
+from lrsearch.controller.rate_race import measure_for, rounded
 from lrsearch.controller.round_state import RoundState, Verdict
 from lrsearch.controller.space import Candidate, distinct
 from lrsearch.core.protocols import Requests
@@ -29,7 +29,7 @@ class FineTuningRace:
         yield from round.run(self.candidates)
         if not round.finishers:
             return Verdict()
-        best = min(round.finishers.values(), key=outlook(round)).branch
+        best = min(round.finishers.values(), key=measure_for(round)).branch
         reason = f"{best.lr:.3g} was the best of {len(self.candidates)} rates"
         return Verdict(f"{reason}, in a long race for a pretrained model", best.id)
 

@@ -14,7 +14,6 @@ from lrsearch.core.envelope import Ramp
 from lrsearch.core.protocols import Drop, Requests
 from lrsearch.core.records import (
     OPTIMIZER,
-    EvalResult,
     Objective,
     Outcome,
     Round,
@@ -143,9 +142,7 @@ class Probes:
         if start is None or (value := self.objective.value(start, kind)) is None:
             worst = max(filter(math.isfinite, losses.values()), default=0.0)
             return {rate: worst - loss for rate, loss in losses.items()}, 0.0
-        noise = standard_error(start.batch_losses.get(kind, ()))
-        if noise is None:
-            noise = _gap_to_training(results, own, value) if self.objective == Objective() else 0.0
+        noise = standard_error(start.batch_losses.get(kind, ())) or 0.0
         initial = self.objective.badness(value)
         return {rate: initial - loss for rate, loss in losses.items()}, noise
 
@@ -211,16 +208,3 @@ def next_power(gains: Mapping[int, float], noise: float) -> int | None:
     tried = sorted(power for power in gains if inert <= power <= harmful)
     gaps = [(a, b) for a, b in itertools.pairwise(tried) if b - a > (1 if b == harmful else 2)]
     return sum(gaps[-1]) // 2 if gaps else None
-
-
-def _gap_to_training(
-    results: Sequence[EvalResult], own: Sequence[Outcome], initial: float
-) -> float:
-    """The noise where there are too few validation batches: the training data is a second sample.
-
-    That holds only for probes that have hardly trained, so the two lowest must agree.
-    """
-    trained = {r.branch: r.train["loss"] for r in results if r.step and "loss" in r.train}
-    lowest = sorted(own, key=lambda outcome: outcome.branch.lr)[:2]
-    gaps = [abs(trained.get(outcome.branch.id, math.inf) - initial) for outcome in lowest]
-    return min(gaps) if max(gaps) < 1.5 * min(gaps) else 0.0

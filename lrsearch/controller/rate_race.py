@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from lrsearch.controller.heat import Heat
 from lrsearch.controller.noise import standard_error
-from lrsearch.controller.overfitting import GAP_WEIGHT, gap
 from lrsearch.controller.parabola import lowest_point
 from lrsearch.controller.round_state import RoundState, Verdict
 from lrsearch.controller.selection import Standing
@@ -63,7 +62,7 @@ class RateRace:
             return [tried[-1] * _RATIO**1.5] if is_top else []
         if _is_stalled(round):
             return self._after_a_stall(round, tried)
-        measure = outlook(round)
+        measure = measure_for(round)
         best, *others = sorted(round.finishers.values(), key=measure)
         rate = best.branch.lr
         if tried[0] < rate < tried[-1]:
@@ -88,15 +87,12 @@ class RateRace:
         level, noise = best.columns["valid_loss"], standard_error(best.batch_losses) or 0.0
         if abs(level - self.probed) >= noise:
             return None
-        fitted = min(map(_training_loss, standings))
         diverged = (o.branch.lr for o in round.outcomes.values() if o.state == "diverged")
         limit = min(diverged, default=math.inf)
         harmless = (
             each
             for each in standings
-            if each.branch.lr < limit
-            and each.columns["valid_loss"] <= level + noise
-            and _training_loss(each) <= fitted + 3 * noise
+            if each.branch.lr < limit and each.columns["valid_loss"] <= level + noise
         )
         return max(harmless, key=lambda standing: standing.branch.lr, default=None)
 
@@ -119,7 +115,7 @@ class RateRace:
                 "no rate has beaten the starting weights yet; this one fits the training data best"
             )
             return Verdict(reason, best.branch.id, is_open=True)
-        measure = outlook(round)
+        measure = measure_for(round)
         best = min(round.finishers.values(), key=measure)
         rate = best.branch.lr
         if len(round.finishers) >= 3:
@@ -144,7 +140,7 @@ class RateRace:
         )
 
 
-def _measure(round: Contest) -> Measure:
+def measure_for(round: Contest) -> Measure:
     """The monitor, unless it cannot tell the best two branches apart and the loss can."""
     badness = round.plan.ranking.objective.badness
     scores = sorted(badness(standing.score) for standing in round.finishers.values())
@@ -152,13 +148,6 @@ def _measure(round: Contest) -> Measure:
     if has_loss and len(scores) > 1 and scores[0] == scores[1]:
         return lambda standing: standing.columns["valid_loss"]
     return lambda standing: badness(standing.score)
-
-
-def outlook(round: Contest) -> Measure:
-    """A rate that has begun to overfit leads now, and falls behind later."""
-    measure, is_loss = _measure(round), round.plan.ranking.objective.monitor == "valid_loss"
-    weight = GAP_WEIGHT * round.plan.share_left(round.end) * is_loss
-    return lambda standing: measure(standing) + weight * max(0.0, gap(standing.columns))
 
 
 def _by_rate(round: Contest, measure: Measure) -> dict[float, float]:
@@ -169,7 +158,7 @@ def _is_stalled(round: Contest) -> bool:
     """Whether no branch is better than the starting weights by more than chance."""
     if (start := round.starting_point()) is None:
         return False
-    measure = _measure(round)
+    measure = measure_for(round)
     return all(
         measure(start) - measure(standing) <= 2 * round.plan.ranking.noise(start, standing)
         for standing in round.finishers.values()

@@ -11,7 +11,7 @@ from lrsearch.controller.parts import build_parts
 from lrsearch.controller.strategies import strategy_for
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.protocols import Drop, Fork
-from lrsearch.core.records import RULES, EvalResult, Objective
+from lrsearch.core.records import EvalResult, Objective
 
 CURVATURES = 1 / np.arange(1, 41.0)
 
@@ -89,12 +89,12 @@ class Quadratic(Scripted):
         return loss if math.isfinite(loss) else None
 
 
-def controller_for(lr=0.1, epochs=4, steps=20, own=None, objective=None, rules=RULES, **search):
+def controller_for(lr=0.1, epochs=4, steps=20, own=None, objective=None, **search):
     data = {"epochs": epochs, "task": lambda: None, "search": search}
     study = StudySource(data, Path()).validate()
     envelope = study.search.envelope
     clock = Clock(epochs, steps, Envelope(envelope.name, envelope.warmup))
-    parts = build_parts(strategy_for(study.search, rules), objective or Objective(), Path())
+    parts = build_parts(strategy_for(study.search), objective or Objective(), Path())
     start = parts.space.start({"lr": lr} | (own or {}))
     return Controller(study, parts, clock, [start | root for root in parts.space.roots()]), clock
 

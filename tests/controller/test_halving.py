@@ -102,12 +102,6 @@ def test_other_dimensions_are_searched_once_the_variant_is_chosen():
     assert (values[SIZE], values["momentum"]) == (2, 0.9)
 
 
-def test_a_run_under_the_first_rules_settles_its_variants_in_one_round():
-    rounds, _ = on_capacities([3, 6, 40], rules=1)
-    assert [len(sizes_in(round)) for round in rounds[:3]] == [3, 3, 1]
-    assert not any(round.compares_variants for round in rounds)
-
-
 @given(
     count=st.integers(2, 12),
     budget=st.floats(1, 8),

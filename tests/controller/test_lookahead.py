@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from lrsearch import InputError
 from lrsearch.core.records import Objective
 from tests.controller.quadratic import (
     Scripted,
@@ -52,23 +53,13 @@ def test_it_works_for_runs_of_any_length(epochs, steps):
     assert steps == 1 or rounds[-1].winner.branch.lr > 0.1
 
 
-@pytest.mark.parametrize("settings", [{"rules": 1}, {"gammas": [0.5, 1, 2]}])
+@pytest.mark.parametrize("settings", [{"gammas": [0.5, 1, 2]}])
 def test_after_probes_the_first_listed_fork_waits_for_the_warm_up_to_end(settings):
     rounds, _, _ = on_quadratic(**settings, **RUN)
     assert [len(round.outcomes) for round in rounds[1:]] == [1, 3, 3, 3, 1]
     assert (rounds[1].end, "warmed up" in rounds[1].reason) == (80, True)
     unprobed, _, _ = on_quadratic(bracket=False, **settings, **RUN)
     assert [len(round.outcomes) for round in unprobed] == [3, 3, 3, 1]
-
-
-def test_under_rules_1_short_probes_are_trusted_less():
-    def start(steps):
-        bracket = {"length": steps / 50}
-        rounds, _ = scripted(near(0.1), strategy="lookahead", bracket=bracket, rules=1, **RUN)
-        return rounds[1].winner.branch.lr
-
-    shares = [start(steps) / start(50) for steps in (2, 16, 25)]
-    assert shares == pytest.approx([0.5, 0.8, 1], rel=0.01)
 
 
 def test_probes_that_are_stopped_by_a_bound_start_the_run_at_it():
@@ -80,15 +71,6 @@ def test_a_budget_of_one_means_no_search():
     rounds, _, cost = on_quadratic(budget=1, **RUN)
     assert cost == 1
     assert {outcome.branch.lr for round in rounds for outcome in round.outcomes} == {0.1}
-
-
-def test_under_rules_1_more_budget_buys_a_wider_search():
-    widths = []
-    for budget in (2, 4, 8):
-        rounds, _, cost = on_quadratic(budget=budget, rules=1, **RUN)
-        assert 0.7 * budget < cost <= budget
-        widths.append(len(rounds[2].outcomes))
-    assert widths[0] < widths[1] < widths[2]
 
 
 def test_given_gammas_are_all_tried_in_shorter_rounds():
@@ -107,30 +89,6 @@ def test_a_duration_is_planned_from_the_time_that_rounds_took(seconds, forks):
         controller.history.add(dataclasses.replace(round, seconds=round.steps * 0.01))
     assert controller.history.step == clock.total
     assert bool(controller.history.forks) == forks
-
-
-def test_under_rules_1_a_near_tie_goes_to_the_higher_rate_and_says_so():
-    def score(branch, _):
-        return {0.5: 1.0, 1: 1.001, 2: 1.5}[branch.gamma]
-
-    settings = {"strategy": "lookahead", "bracket": False, "gammas": [0.5, 1, 2], "rules": 1}
-    first = scripted(score, tie=0.01, **settings)[0][0]
-    assert (first.winner.branch.gamma, "near-tie" in first.reason) == (1, True)
-    assert scripted(score, tie=0, **settings)[0][0].winner.branch.gamma == 0.5
-
-
-def test_under_rules_1_weight_decay_is_lowered_only_for_a_clear_gain():
-    def first(gain):
-        space = {"weight_decay": {"gammas": [0.25, 1]}}
-        settings = {"strategy": "lookahead", "bracket": False, "gammas": [1], "space": space}
-
-        def score(branch, _):
-            return 1 - gain * (branch.values["weight_decay"] < 0.1)
-
-        return scripted(score, own={"weight_decay": 0.1}, pruner="none", rules=1, **settings)[0][0]
-
-    assert "the higher weight decay in a near-tie" in first(0.02).reason
-    assert first(0.2).winner.branch.values["weight_decay"] == 0.025
 
 
 def test_a_rising_monitor_below_zero_is_searched_alike():
@@ -176,3 +134,8 @@ def test_pbt_replaces_the_worst_with_changed_copies_of_the_best():
         assert parents == [*before.survivors, before.survivors[0]]
         assert [outcome.branch.gamma == 1 for outcome in after.outcomes] == [True] * 3 + [False]
     assert rounds[-1].winner.score < rounds[0].winner.score
+
+
+def test_a_budget_in_epochs_has_the_limit_of_epochs():
+    with pytest.raises(InputError, match="at most 1,000,000 epochs"):
+        controller_for(budget="2000000 epochs")

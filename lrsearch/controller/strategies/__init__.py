@@ -4,7 +4,6 @@ import importlib
 
 from lrsearch.config.search import STRATEGIES, SearchSettings
 from lrsearch.controller.strategies.base import Strategy
-from lrsearch.core.records import RULES
 
 
 def strategy_named(name: str) -> type[Strategy]:
@@ -14,5 +13,5 @@ def strategy_named(name: str) -> type[Strategy]:
     return importlib.import_module(f"{__name__}.{name}").STRATEGY
 
 
-def strategy_for(settings: SearchSettings, rules: int = RULES) -> Strategy:
-    return strategy_named(settings.strategy)(settings, rules)
+def strategy_for(settings: SearchSettings) -> Strategy:
+    return strategy_named(settings.strategy)(settings)

@@ -7,10 +7,8 @@ from typing import ClassVar
 from lrsearch.config.search import SearchSettings
 from lrsearch.controller import proposers
 from lrsearch.controller.planner import ForkPoint, Lineup, RoundPlanner
-from lrsearch.controller.probes import Probes
-from lrsearch.controller.probes_v1 import ProbesV1
 from lrsearch.controller.selection import Ranking, Selector
-from lrsearch.core.records import RULES, Objective
+from lrsearch.core.records import Objective
 
 
 @dataclass(frozen=True)
@@ -18,8 +16,6 @@ class Strategy:
     """Picks the parts of a search. It keeps no state, so a resumed run needs none restored."""
 
     settings: SearchSettings
-    rules: int = RULES
-    """A stored run resumes under the rules that it began with."""
 
     forks: ClassVar[bool] = True
     """Whether rounds have candidates to choose from."""
@@ -41,7 +37,7 @@ class Strategy:
     @property
     def start_competes(self) -> bool:
         """Whether the starting weights are validated, and kept if nothing beats them."""
-        return self.forks and self.rules > 1
+        return self.forks
 
     @property
     def goes_back(self) -> bool:
@@ -57,10 +53,6 @@ class Strategy:
     def halves_variants(self) -> bool:
         """Whether variants are dropped by successive halving, rather than in the first round."""
         return False
-
-    @property
-    def probes(self) -> type[Probes]:
-        return Probes if self.rules > 1 else ProbesV1
 
     def ranking(self, objective: Objective, selector: Selector | None) -> Ranking:
         return Ranking(objective, self.settings.tie, selector)

@@ -47,22 +47,21 @@ _LAST_FORK = 0.7
 class Lookahead(Strategy):
     @property
     def goes_back(self) -> bool:
-        return self.rules > 1
+        return True
 
     @property
     def screens(self) -> bool:
-        return self.rules > 1
+        return True
 
     @property
     def halves_variants(self) -> bool:
         """Planned rates, a selector and a horizon each lay out the first rounds themselves."""
         settings = self.settings
         is_laid_out = settings.planned_lrs or settings.selector or settings.horizon
-        return self.rules > 1 and not is_laid_out
+        return not is_laid_out
 
     def ranking(self, objective: Objective, selector: Selector | None) -> Ranking:
-        kind = NoiseAwareRanking if self.rules > 1 else Ranking
-        return kind(objective, self.settings.tie, selector)
+        return NoiseAwareRanking(objective, self.settings.tie, selector)
 
     def usual_length(self, planner: RoundPlanner) -> int:
         return math.ceil(planner.total / _ROUNDS)
@@ -75,7 +74,7 @@ class Lookahead(Strategy):
             return halving_round(planner, at, may_race=may_race, leaves_room=leaves_room)
         if not at.history.trained and space.chooses_optimizer and not space.has_variants:
             return self._optimizer_race(planner, at)
-        if self.rules == 1 or is_listed:
+        if is_listed:
             return self._listed_candidates(planner, at)
         history, lineup = at.history, None
         follows_the_probes = history.rounds and not history.trained
@@ -96,7 +95,7 @@ class Lookahead(Strategy):
         if len(losses := [each["valid_loss"] for each in scores if "valid_loss" in each]) == 3:
             before, mean, raw = losses
             noise, gain = raw - mean, abs(before - mean)
-            if noise > _NOISE_OVER_GAIN * gain:
+            if self.settings.budget_runs != 1 and noise > _NOISE_OVER_GAIN * gain:
                 divisor = 2 if noise < 2 * _NOISE_OVER_GAIN * gain else 3
                 lower = at.space.child(
                     at.parents[0], {"lr": rounded(at.parents[0].values["lr"] / divisor)}
@@ -169,7 +168,7 @@ class Lookahead(Strategy):
         decay = (1 - at.momentum(parent.values)) / (parent.values["lr"] * steps)
         if not history.trained or not (moves := untried_moves(at.space, parent, history, decay)):
             return None
-        script = Factorial(at.space, parent, moves, history.lineage_scores[-1])
+        script = Factorial(at.space, parent, moves)
         spare = planner.spare
         if len(history.lineage_scores) > 1 and overfits(*history.lineage_scores[-2:]):
             spare = max(spare, planner.spare_for_repeats / 2)  # a longer run would be no use
