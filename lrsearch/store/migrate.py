@@ -49,6 +49,38 @@ def manifest(record: Record) -> None:
         first = {"values": {name: start[name] for name in sorted(names)}, "borrows_loaders": True}
         info["variants"] = [first | {"steps_per_epoch": info["clock"]["steps_per_epoch"]}]
         info["root_keys"] = names
+    if data := record["study"].get("data"):
+        about = info["about"]
+        for variant in info.get("variants", ()):
+            own = variant.setdefault("about", {})
+            own["read_with"] = _data_keys(data, about | own)
+        about["read_with"] = _data_keys(data, about)
+        if not about.pop("table_reader", None) and "table" in about:
+            info["fingerprint"]["data"]["checksum"] = None  # it was of the one-hot inputs
+
+
+def _data_keys(data: Record, about: Record) -> Record:
+    """The keys of `data` under which today's readers give the run's built-in data as it was."""
+    keys, targets = {}, about["targets"]
+    if "images" in about:  # transforms were chosen for validation by their names
+        keys["valid_transforms"] = about["images"]["transforms"]
+    if (values := about.get("mask_values")) and data["ignore_index"] is None:
+        is_a_class = 255 in values and (len(values) == 2 or max(values) >= 2**16)
+        keys["ignore_index"] = None if is_a_class else 255
+    types = {each["name"]: each["type"] for each in about.get("table", {}).get("features", ())}
+    if types:  # a column that numbers the rows was learnt from
+        keys["features"] = list(types)
+    if "target" in data and "table_reader" not in about:
+        # Version 0.1 took "61.3 kg" for a category, "2-" for a number and "NA" for a class.
+        keys["kind"] = targets["kind"]
+        keys["numeric"] = [name for name in types if types[name] == "number"]
+        if types:
+            keys["categorical"] = [name for name in types if types[name] == "category"]
+        if targets["kind"] == "classification" and not targets["multilabel"]:
+            keys["classes"] = targets["names"]
+        else:
+            keys["numeric"] += targets["names"]
+    return keys
 
 
 @_from_format_1
