@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 def replay(
     run: PathLike | Result,
     *,
-    to: Literal["latest", "best"] = "latest",
+    to: Literal["latest", "best"] | None = None,
     all_data: bool = False,
     study: PathLike | Mapping[str, Any] | None = None,
     task: Any = None,
@@ -41,10 +41,11 @@ def replay(
 
     Left as it was, that is the winning lineage's last weights, or with `to="best"` the run's best.
     Another `seed`, number of `epochs` or `study` applies the same schedule to that. With
-    `all_data`, it trains on the validation data too, and validates nothing. The same call resumes.
+    `all_data`, it trains on the validation data too, and validates nothing; since nothing could
+    then show overfitting, `to` is "best" unless it is given. The same call resumes.
     Like running a study, this runs the code that the study names.
     """
-    result = as_result(run)
+    result, to = as_result(run), to or ("best" if all_data else "latest")
     if to not in ("latest", "best"):
         raise InputError(f"Replay goes to 'latest' or 'best', not {to!r}.")
     if all_data:
