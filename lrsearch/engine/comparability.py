@@ -12,11 +12,11 @@ from lrsearch.core.errors import InputError
 from lrsearch.engine.jobs import OpenJob
 from lrsearch.engine.ranks import rank_and_size
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.inputs import TARGETS
 from lrsearch.training.loaders import length_of, rows_of
 from lrsearch.training.nested import is_equal, sample_count, tensors_in
 
 _COMPARED_BATCHES = 16
-_TARGET_KEYS = ("targets", "target", "labels", "label", "y")
 
 
 class NotComparableError(InputError):
@@ -90,7 +90,7 @@ def _has_a_random_split(first: OpenJob) -> bool:
 
 def _targets_in(batch: Any) -> Tensor | None:
     if isinstance(batch, Mapping):
-        targets = next((batch[key] for key in _TARGET_KEYS if key in batch), None)
+        targets = next((batch[key] for key in TARGETS if key in batch), None)
     else:
         targets = batch[1] if isinstance(batch, list | tuple) and len(batch) > 1 else None
     return targets if isinstance(targets, Tensor) and targets.dim() else None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -91,9 +92,7 @@ def open_job(
             "training": batch_source.opening(1)[0],
             "validation": cloned(batch_source.first_validation()),
         }
-        steps = study.steps_per_epoch or batch_source.count_training()
-        if earlier and not study.steps_per_epoch:
-            steps = batch_source.keep_lengths(earlier.fingerprint.get("data", {}), steps)
+        steps = study.steps_per_epoch or batch_source.count_training(study.epochs or 2)
         rate = next(rate for rate in own_rates(task.optimizer) if rate)
         epochs = study.epochs or math.ceil(study.search.budget_epochs or 1)
         own = build_envelope(study.search.envelope, epochs, steps, rate, base)
@@ -122,11 +121,7 @@ def open_job(
             job, columns = _with_metrics(job, batch_source, batches, base)
             if trains:
                 check_batch(job, batches["validation"], "valid", 0)
-            # A run of the first release resumes as it began: with any of these, it shared nothing.
-            is_whole = (
-                earlier and earlier.rules == 1 and (task.callbacks or job.applies or arguments)
-            )
-            frozen = frozenset() if is_whole else frozen_parameters(job, batch_source)
+            frozen = frozen_parameters(job, batch_source)
         batches = copied_to(batches, torch.device("cpu"))
         del original, rollback  # a factory's model would stay in memory for the whole run
         yield OpenJob(replace(job, frozen=frozen), batch_source, choices, columns, batches, maker)
@@ -164,7 +159,9 @@ def _with_metrics(
         if ignored is None and (task.data_digest is None or getattr(pair[1], "ndim", 0) > 1):
             ignored = getattr(task.loss, "ignore_index", call.ignore_index if call else None)
         loss = call.function if call and not task.postprocess else None
-        sample = Sample(*pair, ignored, loss)
+        are_logits = cache(partial(inspection.gives_logits, job, batches["validation"]))
+        all_targets = partial(inspection.all_targets, job, batch_source)
+        sample = Sample(*pair, ignored, loss, are_logits, all_targets)
     valid = task.metrics if study.metrics is None else study.metrics
     train = next(m for m in (study.train_metrics, task.train_metrics, valid) if m is not None)
     job = replace(

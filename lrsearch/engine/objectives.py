@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from lrsearch.config.study import Study
-from lrsearch.core.errors import Key, StudyError, did_you_mean
+from lrsearch.core.errors import InputError, Key, StudyError, did_you_mean
 from lrsearch.core.records import Objective
 from lrsearch.training.forward import components
 from lrsearch.training.framework import FrameworkTask
@@ -18,21 +18,19 @@ log = logging.getLogger(__name__)
 Direction = Literal["min", "max"]
 Columns = Mapping[str, Direction | None]
 
-_RISING = ("accuracy", "acc", "f1", "precision", "recall", "auroc", "auc", "iou", "dice", "r2")
-_FALLING = ("loss", "error", "mae", "mse", "rmse", "perplexity", "nll")
-
 
 def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
-    """The history's score columns, going by the output for one "train" and one "valid" batch."""
+    """The history's score columns, going by the output for one "train" and one "valid" batch.
+
+    A column has a direction if it is a loss, or if its metric or the task declares one.
+    """
     task, columns = job.task, dict[str, Any](train_loss="min")
     for prefix, metrics in (("train", job.train_metrics), ("valid", job.valid_metrics)):
-        output, step = (
-            outputs[prefix],
-            task.step if prefix == "train" else task.eval_step or task.step,
-        )
-        columns |= {
-            f"{prefix}_{n}": guess_direction(n) if step else "min" for n in components(output)
-        }
+        output = outputs[prefix]
+        step = task.step if prefix == "train" else task.eval_step or task.step
+        for name in components(output):
+            is_loss = not step or name == "loss" or name.endswith("_loss")
+            columns[f"{prefix}_{name}"] = "min" if is_loss else None
         for name, metric in metrics.items():
             meter = Meter({name: metric}, task.postprocess, job, is_training=False)
             meter.is_lenient = True
@@ -41,11 +39,14 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
                 found = meter.read() or [name]
             rises = getattr(metric, "higher_is_better", None)
             known = None if rises is None else "max" if rises else "min"
-            columns |= {f"{prefix}_{part}": known or guess_direction(part) for part in found}
+            columns |= {f"{prefix}_{part}": known for part in found}
     if isinstance(task, FrameworkTask):
         columns.pop("valid_loss", None)  # only the whole pass tells whether there is one
-        scores = task.find_scores(job).items()
-        columns |= {f"valid_{name}": way or guess_direction(name) for name, way in scores}
+        columns |= {f"valid_{name}": way for name, way in task.find_scores(job).items()}
+    for name, way in task.directions.items():
+        if way not in ("min", "max"):
+            raise InputError(f"The task's directions[{name!r}] should be 'min' or 'max': {way!r}.")
+        columns |= dict.fromkeys(columns.keys() & {name, f"train_{name}", f"valid_{name}"}, way)
     return columns
 
 
@@ -57,19 +58,25 @@ def objectives_for(study: Study, columns: Columns) -> dict[str, Objective]:
                 raise StudyError.at((key,), "needs validation scores, and all_data leaves none")
         return {"best": Objective("train_loss")}
     monitor = _monitor(study, columns)
-    objectives = {"best": _objective(monitor, study.direction, columns, ("monitor",))}
+    best = _objective(monitor, study.direction, columns, ("monitor",))
+    objectives = {"best": best}
     for place, name in enumerate(study.keep_best_of):
-        other = _objective(name, None, columns, ("keep_best_of", place))
+        known = {**columns, best.monitor: best.direction}
+        other = _objective(name, None, known, ("keep_best_of", place))
         objectives[f"best-{other.monitor}"] = other
     return objectives
 
 
 def _monitor(study: Study, columns: Columns) -> str:
-    """A task without a validation loss goes by the score that is most like one."""
+    """A task without a validation loss goes by its first score that has a direction."""
     scores = [name for name in columns if name.startswith("valid_")]
     if study.monitor != "valid_loss" or "valid_loss" in scores or not scores:
         return study.monitor
-    chosen = min(scores, key=lambda n: (not columns[n], columns[n] != "min", "total" not in n))
+    directed = [name for name in scores if columns[name]]
+    if len(scores) > 1 and (study.direction or not directed):
+        message = f"there is no valid_loss: set monitor to one of {', '.join(scores)}"
+        raise StudyError.at(("monitor",), message)
+    chosen = (directed or scores)[0]
     log.warning("There is no valid_loss, so %s picks winners. To choose, set `monitor`.", chosen)
     return chosen
 
@@ -79,12 +86,8 @@ def _objective(name: str, given: Direction | None, columns: Columns, key: Key) -
     if monitor not in columns:
         raise StudyError.at(key, f"the task gives no {name!r}{did_you_mean(name, columns)}")
     if not (direction := given or columns[monitor]):
-        raise StudyError.at(key, f"is {monitor} better high or low? Set direction to max or min")
+        way_out = "Set direction to max or min"
+        if key != ("monitor",):
+            way_out = f"Say so in the task: Task(..., directions={{{monitor!r}: 'max'}})"
+        raise StudyError.at(key, f"is {monitor} better high or low? {way_out}")
     return Objective(monitor, direction)
-
-
-def guess_direction(name: str) -> Direction | None:
-    words = name.lower().split("_")
-    if any(word in _FALLING for word in words):
-        return "min"
-    return "max" if any(word in _RISING for word in words) else None

@@ -3,34 +3,33 @@
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from lrsearch.core.errors import InputError
-from lrsearch.core.records import FEWEST_RUNG_BATCHES
 from lrsearch.core.seeds import derive_seed
 from lrsearch.task import Task
 from lrsearch.training.loaders import (
-    Passes,
     close_passes,
     has_exact_length,
     is_indexed,
+    is_told_its_epoch,
     length_of,
     passes_over,
     skim,
 )
 from lrsearch.training.nested import cloned, size_in_bytes, to_device
 from lrsearch.training.randomness import generator_state, own_generators, set_generator_state
+from lrsearch.training.subset import representative_batches
 
 log = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 * 2**20
 """How much validation data is kept in memory after its first pass."""
-_COUNT_LIMIT, _COUNT_SECONDS = 1_000_000, 120
-_LONGEST_RECOUNT = 2000
-"""A training loader that claims more batches is believed, rather than read once more to count."""
+_COUNT_LIMIT, _COUNT_SECONDS = 50_000, 120
+"""A pass that goes on for so many batches or seconds beyond its `len` is taken to have no end."""
 
 
 class BatchSource:
@@ -51,6 +50,7 @@ class BatchSource:
         self.passes_are_even = has_exact_length(task.train_loader)
         self._pass_lengths: dict[int, int] = {}
         self._valid_length: int | None = None
+        self._subsets: dict[float, list[int] | None] = {}
         loaders = (task.train_loader, task.valid_loader, task.test_loader)
         self._generators = [(g, generator_state(g)) for x in loaders for g in own_generators(x)]
 
@@ -59,23 +59,22 @@ class BatchSource:
         """The source of whole batches. That of a rank gives only its share of each."""
         return self
 
-    def count_training(self) -> int:
+    def count_training(self, epochs: int) -> int:
         """The batches in the first pass over the training loader, whatever its length says."""
-        claimed = length_of(self._task.train_loader)
-        if self.passes_are_even or (claimed or 0) > _LONGEST_RECOUNT:
+        loader = self._task.train_loader
+        claimed = length_of(loader)
+        if self.passes_are_even:
             return claimed or 0
-        self._cursor, seed = None, derive_seed(self._seed, "data", 0)
-        count = _count(self._train, seed, claimed, None, "train_loader")
-        self.passes_are_even = count is None  # each is cut off at the claimed length
-        self.train_length = self._pass_lengths[0] = count or claimed or 0
+        self._cursor = None
+        first = _count(self._skim(0), claimed, "train_loader")
+        self.passes_are_even = first is None  # each is cut off at the claimed length
+        self.train_length = self._pass_lengths[0] = first or claimed or 0
+        if first and epochs > 1 and (is_indexed(loader) or is_told_its_epoch(loader)):
+            number = epochs - 1 if is_told_its_epoch(loader) else 1
+            later = sum(1 for _ in itertools.islice(self._skim(number), first + _COUNT_LIMIT))
+            if _differ_much(first, later):
+                raise _changed_length(first, later)
         return self.train_length
-
-    def keep_lengths(self, recorded: Mapping[str, Any], steps: int) -> int:
-        """The steps per epoch of a stored run. One that believed a wrong `len` goes on doing so."""
-        if (claimed := length_of(self._task.valid_loader)) == recorded.get("validation batches", 0):
-            self._valid_length = claimed
-        claimed = length_of(self._task.train_loader)
-        return claimed if claimed and claimed == recorded.get("steps per epoch") else steps
 
     @property
     def valid_length(self) -> int:
@@ -83,10 +82,9 @@ class BatchSource:
             loader, count = self._task.valid_loader, None
             if not has_exact_length(loader):
                 self._cursor = None if loader is self._task.train_loader else self._cursor
-                seed = derive_seed(self._seed, "valid")
-                count = _count(
-                    self._valid, seed, length_of(loader), self._valid_steps, "valid_loader"
-                )
+                batches = skim(self._valid, derive_seed(self._seed, "valid"), 0)
+                batches = itertools.islice(batches, self._valid_steps)
+                count = _count(batches, length_of(loader), "valid_loader")
             self._valid_length = count or length_of(loader) or 0
         return min(self._valid_length, self._valid_steps or self._valid_length)
 
@@ -108,11 +106,16 @@ class BatchSource:
             self._opening = [cloned(batch) for batch in itertools.islice(self._stream(0), count)]
         return [to_device(batch, self._device) for batch in self._opening[:count]]
 
+    def subset(self, share: float) -> list[int] | None:
+        """The validation batches that can stand for all. None if no such `share` of them can."""
+        if share not in self._subsets:
+            batches = (batch for _, batch in self.validation())
+            self._subsets[share] = representative_batches(batches, self.valid_length, share)
+        return self._subsets[share]
+
     def validation(self, share: float = 1.0) -> Iterator[tuple[int, Any]]:
-        """(index, batch) pairs. A `share` of them is spread evenly, in case the data is sorted."""
-        length = self.valid_length
-        count = min(length, max(FEWEST_RUNG_BATCHES, round(length * share)))
-        wanted = {number * length // count for number in range(count)}
+        """(index, batch) pairs: the `subset` of this `share` if there is one, or else all."""
+        wanted = set((self.subset(share) if share < 1 else None) or range(self.valid_length))
         if wanted <= self._cache.keys():
             batches: Iterable[Any] = ((index, self._cache[index]) for index in sorted(wanted))
         else:
@@ -134,8 +137,14 @@ class BatchSource:
             raise InputError("The task has no test data: give it a test_loader or a test split.")
         passes = passes_over(loader, f"{name}_loader", self._device)
         self._cursor = None
+        most = (length_of(loader) or 0) + _COUNT_LIMIT
         try:
             for index, batch in enumerate(passes(derive_seed(self._seed, name), 0, 0)):
+                if index > most:
+                    raise InputError(
+                        f"{name}_loader has no end after {index:,} batches. To evaluate on it, "
+                        "give it an end, or a __len__ if it is longer than that."
+                    )
                 yield index, to_device(batch, self._device)
         finally:
             close_passes(passes)
@@ -160,6 +169,9 @@ class BatchSource:
     def _pass(self, number: int, start: int) -> Iterator[Any]:
         return self._train(derive_seed(self._seed, "data", number), number, start)
 
+    def _skim(self, number: int) -> Iterator[Any]:
+        return skim(self._train, derive_seed(self._seed, "data", number), number)
+
     def _validation_pass(self) -> Iterator[Any]:
         if self._task.valid_loader is self._task.train_loader:
             self._cursor = None
@@ -172,7 +184,10 @@ class BatchSource:
                 raise _empty("train_loader")
             first, start = divmod(step, length)
             for number in itertools.count(first):
-                yield from itertools.islice(self._pass(number, start), length - start)
+                batches = self._pass(number, start)
+                if (now := length_of(self._task.train_loader)) != length:
+                    raise _changed_length(length, now or 0)
+                yield from itertools.islice(batches, length - start)
                 start = 0
         for number in itertools.count():
             start = self._skippable(number, step)
@@ -189,8 +204,7 @@ class BatchSource:
     def _skippable(self, number: int, count: int) -> int:
         """How many of a pass's first `count` batches are known to exist without loading them."""
         if count and number not in self._pass_lengths and is_indexed(self._task.train_loader):
-            seed = derive_seed(self._seed, "data", number)
-            found = sum(1 for _ in itertools.islice(skim(self._train, seed, number), count + 1))
+            found = sum(1 for _ in itertools.islice(self._skim(number), count + 1))
             if found > count:
                 return count
             self._note_length(number, found)
@@ -220,25 +234,43 @@ class BatchSource:
             raise _empty("valid_loader")
 
 
-def _count(
-    passes: Passes, seed: int, claimed: int | None, most: int | None, name: str
-) -> int | None:
-    """The batches in a pass, up to `most`. None if it claims a length but seems to have no end."""
+def _count(batches: Iterable[Any], claimed: int | None, name: str) -> int | None:
+    """The batches in a pass. None if it has no end, and so stops at the length that it claims."""
     key = "steps_per_epoch" if name == "train_loader" else "valid_steps"
-    deadline, count = time.monotonic() + _COUNT_SECONDS, 0
-    for count, _ in enumerate(itertools.islice(skim(passes, seed, 0), most), start=1):
-        if claimed and count > max(20 * claimed, 200):
+    began = last_within = time.monotonic()
+    count, is_told = 0, False
+    for count, _ in enumerate(batches, start=1):
+        now = time.monotonic()
+        if not is_told and now - began > 10:
+            is_told = True
+            log.warning("Reading %s once to count its batches. To skip this, set %s.", name, key)
+        if count <= (claimed or 0):
+            last_within = now
+        elif count > (claimed or 0) + _COUNT_LIMIT or now - last_within > _COUNT_SECONDS:
+            if not claimed or count < 20 * claimed:
+                raise InputError(f"{name} seems endless, after {count:,} batches: set {key}.")
             log.warning(
                 "%s has the length %d but no end after %d batches, so each pass stops at %d. To "
                 "use more, set %s.",
                 *(name, claimed, count, claimed, key),
             )
             return None
-        if not claimed and (count > _COUNT_LIMIT or time.monotonic() > deadline):
-            raise InputError(f"{name} has no length and no end after {count:,} batches: set {key}.")
     if not count:
         raise _empty(name)
     return count
+
+
+def _differ_much(first: int, later: int) -> bool:
+    """Whether by more than a sampler that fills its batches at random does by chance."""
+    return abs(later - first) > max(2, first / 5)
+
+
+def _changed_length(first: int, later: int) -> InputError:
+    return InputError(
+        f"train_loader's length changes from {first:,} batches in its first pass to {later:,}, but "
+        "all epochs of a search are equally long. Set steps_per_epoch, such as to the mean length; "
+        "each pass is then used whole."
+    )
 
 
 def _empty(name: str) -> InputError:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,13 @@ from lrsearch.training.metrics import flattened
 from lrsearch.training.nested import holds_samples, map_tensors, size_in_bytes, tensors_in
 
 VALIDATION_BYTES, TRAINING_BYTES = 512 * 2**20, 64 * 2**20
-"""The most that a branch collects. The second is smaller since checkpoints hold it."""
+"""The most that a branch may collect. The second is smaller since checkpoints hold it."""
 
 Batch = tuple[Any, int]
 """A pair of predictions and targets, and its number of rows."""
 
 
-class _UnevenError(Exception):
+class UnevenError(Exception):
     """Batches differ in more than their number of rows, so they make no single tensor."""
 
 
@@ -40,23 +41,19 @@ class FunctionMetric:
         self._name, self._function = name, function
         self._device, self._is_lenient = device, is_lenient
 
-    def over(self, batches: Sequence[Batch]) -> list[tuple[dict[str, float], int]]:
-        """Values by column with their rows: one, or if the batches cannot be joined, one each."""
+    def over(self, batches: Sequence[Batch]) -> dict[str, float]:
+        """The values for all batches together. UnevenError says that they cannot be joined."""
         wait_for(self._device)
-        rows = [count for _, count in batches]
-        try:
-            return [(self._call(_joined_pair([pair for pair, _ in batches], rows)), sum(rows))]
-        except _UnevenError:
-            apart = [(self._call(pair), count) for pair, count in batches]
-        try:
-            # Sequences of different lengths. A function that gives the same with each position as
-            # a row of its own can see them all that way.
-            flat = [_by_position(*pair) for pair, _ in batches]
-            if all(_agree(self._call(f), own) for f, (own, _) in zip(flat, apart, strict=True)):
-                return [(self._call(_joined_pair(flat, rows)), sum(rows))]
-        except (_UnevenError, RuntimeError, IndexError, ValueError):
-            pass
-        return apart
+        pairs, rows = [pair for pair, _ in batches], [count for _, count in batches]
+        with suppress(UnevenError):
+            return self._call(_joined_pair(pairs, rows))
+        # Sequences of different lengths. A function that gives the same with each position as a
+        # row of its own can see them all that way.
+        with suppress(RuntimeError, IndexError, ValueError):
+            flat = [_by_position(*pair) for pair in pairs]
+            if all(map(_agree, map(self._call, flat), map(self._call, pairs))):
+                return self._call(_joined_pair(flat, rows))
+        raise UnevenError
 
     def _call(self, pair: Any) -> dict[str, float]:
         try:
@@ -78,7 +75,7 @@ def _agree(one: Mapping[str, float], other: Mapping[str, float]) -> bool:
 def _by_position(predictions: Any, targets: Any) -> tuple[Tensor, Tensor]:
     """A batch of N sequences or images, as one of many that are each a single position long."""
     if not (isinstance(predictions, Tensor) and isinstance(targets, Tensor)):
-        raise _UnevenError
+        raise UnevenError
     ones = [1] * (targets.dim() - 1)
     if predictions.shape[: targets.dim()] == targets.shape:
         rest = predictions.shape[targets.dim() :]
@@ -97,12 +94,12 @@ def _joined(parts: Sequence[Any], rows: Sequence[int]) -> Any:
         return first
     if isinstance(first, Tensor | np.ndarray):
         if not first.ndim or any(part.shape[1:] != first.shape[1:] for part in parts):
-            raise _UnevenError
+            raise UnevenError
         return torch.cat(list(parts)) if isinstance(first, Tensor) else np.concatenate(parts)
     if isinstance(first, Mapping) and all(part.keys() == first.keys() for part in parts):
         return {key: _joined([part[key] for part in parts], rows) for key in first}
     if not isinstance(first, list | tuple):
-        raise _UnevenError
+        raise UnevenError
     is_even = all(len(part) == len(first) for part in parts)
     are_arrays = all(isinstance(item, Tensor | np.ndarray) for item in first)
     if not (is_even and are_arrays) or all(map(holds_samples, parts, rows)):

@@ -59,9 +59,8 @@ def _count_outcomes(metric: Any, chosen: Tensor, actual: Tensor, counts: Tensor)
 
 
 def _count_flags(metric: Any, predictions: Tensor, targets: Tensor) -> None:
-    """A 2 x 2 table for a binary task, or one for each label."""
-    is_probability = ((predictions >= 0) & (predictions <= 1)).all()
-    chosen = predictions.where(is_probability, predictions.sigmoid()) > metric.threshold
+    """A 2 x 2 table for a binary task, or one for each label. It takes probabilities."""
+    chosen = predictions > metric.threshold
     counts = _is_counted(metric, targets)
     cells = 2 * targets * counts + chosen
     if labels := getattr(metric, "num_labels", 0):

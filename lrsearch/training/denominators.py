@@ -6,7 +6,7 @@ weights, the graphs in the batch or the tokens under a mask.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,7 +25,7 @@ _BY_ELEMENT = {
 }
 _ADDITIONS = {"add", "add_", "__radd__", "__iadd__", "sub", "sub_", "__rsub__", "__isub__"}
 _PRODUCTS = {"mul", "mul_", "__rmul__", "__imul__"}
-_SCALINGS = {*_PRODUCTS, "neg", "float", "double", "to", "squeeze"}
+_SCALINGS = {*_PRODUCTS, "neg", "float", "double", "to", "squeeze", "detach", "clone"}
 _DIVISIONS = {"div", "div_", "__truediv__", "__itruediv__", "true_divide"}
 _WATCHED = _BY_CLASS | _BY_ELEMENT | _ADDITIONS | _SCALINGS | _DIVISIONS | {"mean", "sum"}
 _ARITHMETIC = _ADDITIONS | _PRODUCTS | _DIVISIONS
@@ -50,7 +50,7 @@ class Reduction:
 class ReductionWatcher(TorchFunctionMode):
     """Follows means and sums through the arithmetic on single numbers that comes after them.
 
-    On CUDA it also keeps binary cross-entropy from asserting on NaN, and then `has_guarded`.
+    On CUDA it also keeps binary cross-entropy from asserting on NaN.
     """
 
     def __init__(self) -> None:
@@ -58,7 +58,6 @@ class ReductionWatcher(TorchFunctionMode):
         self._found: dict[int, tuple[Tensor, Reduction]] = {}
         self._rows_are_gone = False
         self.first_loss: Reduction | None = None
-        self.has_guarded = False
 
     def reduction_of(self, value: Any) -> Reduction | None:
         return self._found[id(value)][1] if id(value) in self._found else None
@@ -67,12 +66,12 @@ class ReductionWatcher(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is functional.binary_cross_entropy and args[0].is_cuda:
-            function, self.has_guarded = assertions.binary_cross_entropy, True
+            function = assertions.binary_cross_entropy
         result = function(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling():
-            return result
         name = getattr(function, "__name__", "")
-        if name in _WATCHED and isinstance(result, Tensor) and args:
+        if name not in _WATCHED or torch.compiler.is_compiling():
+            return result
+        if isinstance(result, Tensor) and args:
             if reduction := self._follow(name, result, args, kwargs or {}):
                 self._found[id(result)] = result, reduction
             else:
@@ -109,9 +108,12 @@ class ReductionWatcher(TorchFunctionMode):
         theirs = self.reduction_of(other)
         return None if own and theirs else own or theirs
 
-    @contextmanager
-    def outside_of(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+    def outside_of(self, modules: Sequence[nn.Module]) -> AbstractContextManager[Any]:
         """Watch, but not inside these modules."""
+        return self._pausing_in(modules) if modules else self
+
+    @contextmanager
+    def _pausing_in(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         with ExitStack() as stack:
             for module in modules:
                 stop = module.register_forward_pre_hook(lambda *_: self.__exit__(None, None, None))

@@ -1,7 +1,6 @@
 """From a batch to a loss: the user's step function, or the usual `loss(model(x), y)`."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from typing import Any, TypeGuard
 
 from torch import Tensor, nn
@@ -27,9 +26,9 @@ class Forward:
     """
 
     def __init__(self, task: Task, findings: Findings) -> None:
-        self._step, self._loss, self._findings = task.step, task.loss, findings
+        self._step, self._loss = task.step, task.loss
         self._eval_step = task.eval_step or task.step
-        self.predict = ModelCaller(task.model, bool(task.callbacks), findings)
+        self.predict = ModelCaller(task, findings)
         self._takes_main_only: set[type] = set()
         # These would leave their fast path, and its treatment of padding, if they were watched.
         self._encoders = [m for m in task.model.modules() if isinstance(m, nn.TransformerEncoder)]
@@ -39,29 +38,14 @@ class Forward:
         self.sums, self._is_inferred = self._is_sum, False
         self.loss_call: Reduction | None = None
 
-    def train(
-        self, model: Callable[..., Any], batch: Any, is_exact: bool = False
-    ) -> dict[str, Any]:
-        """Watching a whole step slows it, so one that first counted by rows is taken to go on so.
-
-        With `is_exact`, as where the weight affects the gradient, it is always watched.
-        """
-        findings, is_first = self._findings, self._findings.step_sums is None
-        watches = is_exact or is_first or findings.step_is_uneven or findings.step_asserts
-        output = self._run(self._step, model, batch, watcher := ReductionWatcher(), watches)
-        findings.step_asserts |= watcher.has_guarded
-        if is_first:
-            per_row = float(output["weight"]) / max(1, output[ROWS])
-            is_by_token = per_row > 1 and bool(self.loss_call and self.loss_call.ignore_index)
-            findings.step_sums = self.sums
-            findings.step_is_uneven = is_by_token or per_row % 1 != 0 or not per_row
-        self.sums = findings.step_sums if self._step else self.sums
+    def train(self, model: Callable[..., Any], batch: Any) -> dict[str, Any]:
+        output = self._run(self._step, model, batch, ReductionWatcher())
         if "loss" not in output:
             raise InputError(f"The step gave no 'loss' in training, only {list(output)}.")
         return output
 
     def evaluate(self, model: Callable[..., Any], batch: Any) -> dict[str, Any]:
-        output = self._run(self._eval_step, model, batch, watcher := TermWatcher(), True)
+        output = self._run(self._eval_step, model, batch, watcher := TermWatcher())
         if self._is_inferred and "loss" in output and not self.sums:
             found = {
                 n: watcher.reduction_of(v) for n, v in components(output).items() if n != "loss"
@@ -70,19 +54,17 @@ class Forward:
             output[TERMS] = watcher.terms_of(output["loss"])
         return output
 
-    def _run(
-        self, step: Any, model: Any, batch: Any, watcher: ReductionWatcher, watches: bool
-    ) -> dict[str, Any]:
+    def _run(self, step: Any, model: Any, batch: Any, watcher: ReductionWatcher) -> dict[str, Any]:
         rows = sample_count(batch)  # before the step has a chance to take the batch apart
         if step:
             unwatched = [encoder for encoder in self._encoders if not encoder.training]
-            with watcher.outside_of(unwatched) if watches else nullcontext():
+            with watcher.outside_of(unwatched):
                 output = _as_output(step(model, batch), "step")
         else:
             predictions, targets = self.predict(model, batch)
             if isinstance(targets, Tensor) and targets.dim() == 1:
                 rows = targets.shape[0]
-            if not watches and _is_usual(self._loss) and isinstance(predictions, Tensor):
+            if _is_usual(self._loss) and isinstance(predictions, Tensor):
                 output = {"loss": watcher.cross_entropy(self._loss, predictions, targets)}
             else:
                 with watcher:

@@ -1,7 +1,6 @@
 """Handing a batch to a model: which entry is the target, and which argument gets which input."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from lrsearch.core.errors import InputError
+from lrsearch.task import Task
 from lrsearch.training.job import Findings
 
 _INPUTS = ("x", "input", "inputs", "image", "images", "features", "data")
-_TARGETS = ("y", "target", "targets", "label", "labels")
+TARGETS = ("y", "target", "targets", "label", "labels")
 _WRONG_ARGUMENT = (TypeError, AttributeError, IndexError, KeyError)
 _HOW = "give a function that calls the model: step=fn(model, batch)"
 
@@ -46,59 +46,89 @@ class Call:
 
 @dataclass(frozen=True)
 class _Signature:
-    """`names` are in order, and the first `required` of them have no default."""
+    """`names` are in order, and the first `required` have no default.
+
+    Those that are `optional` have the default None.
+    """
 
     names: tuple[str, ...]
     required: int
+    optional: frozenset[str]
     takes_more: bool
     takes_keywords: bool
 
 
 class ModelCaller:
-    """Finds out, once for each shape of batch, how the model takes it."""
+    """Finds out, once for each shape of batch, how the model takes it.
 
-    def __init__(self, task_model: nn.Module, has_callbacks: bool, findings: Findings) -> None:
-        self._model, self._has_callbacks, self._findings = task_model, has_callbacks, findings
+    A batch that can be read in two ways is refused, since the wrong one may train without error.
+    """
+
+    def __init__(self, task: Task, findings: Findings) -> None:
+        self._task, self._findings = task, findings
 
     def __call__(self, model: Callable[..., Any], batch: Any) -> tuple[Any, Any]:
         """The predictions and the targets."""
-        shape = (type(self._model).__name__, _shape_of(batch))
+        shape = (type(self._task.model).__name__, _shape_of(batch))
         if call := self._findings.calls.get(shape):
             return call(model, batch)
-        errors, calls = [], list(_calls(batch, _signature(self._model)))
-        for call in calls:
+        errors, signature = [], _signature(self._task.model)
+        for call in _calls(batch, signature):
             try:
                 result = call(model, batch)
             except _WRONG_ARGUMENT as error:
                 errors.append(error)
-                # `**kwargs` may be passed on to a function that does not take them all.
-                refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-                kept = tuple(p for p in call.keywords if not refused or p[-1] != refused[1])
-                if kept != call.keywords:
-                    calls.insert(len(errors), replace(call, keywords=kept))
                 continue
+            self._refuse_lost_inputs(call, batch, signature)
             self._findings.calls[shape] = call
-            self._name_unused(call, batch)
+            self._name_unused(call, batch, signature)
             return result
         if "forward()" in str(errors[0]) and " argument" in str(errors[0]):
             message = f"The batch does not fit the model: {errors[0]}. Rename its keys, or {_HOW}."
             raise InputError(message) from errors[0]
+        if isinstance(batch, Mapping):
+            errors[0].add_note(f"If the model should get other entries of the batch, {_HOW}.")
         raise errors[0]
 
-    def _name_unused(self, call: Call, batch: Any) -> None:
-        signature = _signature(self._model)
+    def _refuse_lost_inputs(self, call: Call, batch: Any, signature: _Signature) -> None:
+        """A leftover tensor may be meant for an argument that was left out, as a mask is."""
+        if getattr(self._task, "data_digest", None):  # built-in data is (x, y, *extras)
+            return
+        given = {*signature.names[: len(call.arguments)], *(path[-1] for path in call.keywords)}
+        free = sorted(signature.optional - given - {call.target[-1]})
+        free += ["**kwargs"] if signature.takes_keywords else []
+        lost = [path for path in call.unused(batch) if _is_bare_tensor(batch, path)]
+        if free and lost:
+            raise InputError(
+                f"It is unclear what {_named(lost)} is for: the loss would get "
+                f"{_named([call.target])} as its target, and the model nothing as {free[0]}. Make "
+                "the batch a dict with the names that forward takes, with anything else under "
+                f"'extras', or {_HOW}."
+            )
+
+    def _name_unused(self, call: Call, batch: Any, signature: _Signature) -> None:
         unused = [path for path in call.unused(batch) if path[0] != "extras"]
-        if self._has_callbacks and len(signature.names) <= len(call.arguments):
+        if self._task.callbacks:  # a tuple's later entries are for them
             unused = [path for path in unused if isinstance(path[0], str) or path[0] < 2]
-        if call.target[-1] in signature.names[signature.required :]:
+        if call.target[-1] in signature.optional:
             self._findings.warn(
-                f"The loss gets batch[{call.target[-1]!r}]; the model's optional argument of that "
+                f"The loss gets {_named([call.target])}; the model's optional argument of that "
                 f"name does not. If the model needs it, {_HOW}."
             )
-        if names := ["batch" + "".join(f"[{key!r}]" for key in path) for path in unused]:
+        if unused:
             self._findings.warn(
-                f"The model is not given {', '.join(names)}. If it needs that, {_HOW}."
+                f"The model is not given {_named(unused)}. If it needs that, {_HOW}."
             )
+
+
+def _is_bare_tensor(batch: Any, path: Path) -> bool:
+    """Whether an entry is a tensor that is not marked as an extra, by that key or by a dict."""
+    is_extra = path[0] == "extras" or (path[0] == 2 and len(path) > 1)
+    return not is_extra and isinstance(_at(batch, path), Tensor)
+
+
+def _named(paths: list[Path]) -> str:
+    return ", ".join("batch" + "".join(f"[{key!r}]" for key in path) for path in paths)
 
 
 def _at(batch: Any, path: Path | list[Path]) -> Any:
@@ -128,7 +158,7 @@ def _signature(model: nn.Module) -> _Signature:
     try:
         parameters = list(inspect.signature(model.forward).parameters.values())
     except ValueError:  # TorchScript
-        return _Signature((), 0, True, False)
+        return _Signature((), 0, frozenset(), True, False)
     kinds = {parameter.kind for parameter in parameters}
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     takes_more = inspect.Parameter.VAR_POSITIONAL in kinds
@@ -138,7 +168,8 @@ def _signature(model: nn.Module) -> _Signature:
             return max(several, key=lambda each: len(each.names) + each.takes_keywords)
     required = sum(p.default is p.empty for p in named)
     names = tuple(p.name for p in sorted(named, key=lambda p: p.default is not p.empty))
-    return _Signature(names, required, takes_more, inspect.Parameter.VAR_KEYWORD in kinds)
+    optional = frozenset(p.name for p in named if p.default is None)
+    return _Signature(names, required, optional, takes_more, inspect.Parameter.VAR_KEYWORD in kinds)
 
 
 def _calls(batch: Any, signature: _Signature) -> Iterator[Call]:
@@ -148,7 +179,7 @@ def _calls(batch: Any, signature: _Signature) -> Iterator[Call]:
             yield _with_extras(call, batch, (2,) if len(batch) == 3 else None, signature)
         if 1 < signature.required == len(batch) - 1:  # (a, b, y) for forward(a, b)
             yield Call((len(batch) - 1,), tuple((index,) for index in range(len(batch) - 1)))
-    elif isinstance(batch, Mapping) and (target := next((k for k in _TARGETS if k in batch), None)):
+    elif isinstance(batch, Mapping) and (target := _target_key(batch, signature)):
         rest = [(key,) for key in batch if key not in (target, "extras")]
         if len(rest) == 1 and rest[0][0] not in signature.names[1:] and signature.required < 2:
             calls = [*_with_inputs(batch, rest[0], (target,), signature)]
@@ -161,9 +192,21 @@ def _calls(batch: Any, signature: _Signature) -> Iterator[Call]:
         found = f"the keys {list(batch)}" if isinstance(batch, Mapping) else type(batch).__name__
         raise InputError(
             "A batch should be (x, y), (x, y, extras) or a dict with one of "
-            f"{', '.join(_TARGETS)}; this one is {found}. For anything else, give a function: "
+            f"{', '.join(TARGETS)}; this one is {found}. For anything else, give a function: "
             "step=fn(model, batch)."
         )
+
+
+def _target_key(batch: Mapping[Any, Any], signature: _Signature) -> str | None:
+    """The target's key. Of several, only tensors that `forward` does not take count."""
+    found = [key for key in TARGETS if key in batch]
+    left = [key for key in found if isinstance(batch[key], Tensor) and key not in signature.names]
+    if len(left or found) > 1:
+        raise InputError(
+            f"A batch has {' and '.join(map(repr, left or found))}, and either could be the "
+            f"target. Rename one, or {_HOW}."
+        )
+    return next(iter(left or found), None)
 
 
 def _with_inputs(batch: Any, path: Path, target: Path, signature: _Signature) -> Iterator[Call]:
@@ -195,13 +238,15 @@ def _by_name(batch: Any, paths: list[Path], target: Path, signature: _Signature)
 
     if (not names and signature.takes_keywords) or any(p[-1] in names[:1] for p in named):
         yield call()
-    firsts = [path for key in _INPUTS for path in others if path[-1] == key][:1]
-    tensors = [path for path in others if isinstance(_at(batch, path), Tensor)]
     if not any(path[-1] in names[:1] for path in named):
-        is_plain = not firsts and len(tensors) == 1 and (named or not signature.required)
-        if named and not signature.required and not firsts:
+        tensors = [path for path in others if isinstance(_at(batch, path), Tensor)]
+        firsts = [path for path in others if path[-1] in _INPUTS]
+        if not firsts and named and not signature.required:
             yield call()
-        yield from (call(first) for first in (tensors if is_plain else firsts))
+        if not firsts and (named or not signature.required):
+            firsts = tensors
+        if len(firsts := [path for path in firsts if path in tensors] or firsts) == 1:
+            yield call(*firsts)
 
 
 def _with_extras(call: Call, batch: Any, path: Path | None, signature: _Signature) -> Call:

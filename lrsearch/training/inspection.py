@@ -1,12 +1,12 @@
 """Checking and describing a task before training, with a batch or two."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -14,11 +14,13 @@ from lrsearch.config.resolved import plain
 from lrsearch.core.errors import InputError
 from lrsearch.task import Callback, PreparedTask, Task
 from lrsearch.training.bad_data import check_batch
+from lrsearch.training.batches import BatchSource
 from lrsearch.training.denominators import Reduction
 from lrsearch.training.forward import Forward
 from lrsearch.training.hyperparameters import optimizer_settings, own_rates
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory, release_memory
+from lrsearch.training.meter import for_metrics
 from lrsearch.training.nested import cloned, map_tensors, tensors_in
 from lrsearch.training.optimizer_state import is_stock
 from lrsearch.training.randomness import seed_globals
@@ -160,6 +162,39 @@ def _first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | Non
                 "augments its batch, give a plain one for validation: eval_step=fn(model, batch)."
             )
     return first, replica.forward.loss_call
+
+
+def gives_logits(job: Job, batch: Any) -> bool:
+    """Whether the predictions that metrics see can leave the range from 0 to 1.
+
+    Logits may lie within it by chance, so the weights are shaken harder and harder. Only what
+    comes out of a sigmoid or the like stays inside.
+    """
+    replica = scratch_replica(job)
+    with replica.eval_weights("raw"):
+        for seed, size in enumerate((0, 0.1, 0.3, 1, 3, 10, 30)):
+            seed_globals(seed, job.runtime.device)
+            for parameter in replica.state.model.parameters():
+                if parameter.requires_grad:
+                    parameter.detach().add_(torch.randn_like(parameter), alpha=size)
+            try:
+                pair = for_metrics(replica.eval_forward(cloned(batch)), job.task.postprocess)
+            except (RuntimeError, ValueError, AssertionError):  # some losses raise on NaN
+                return False
+            if not (pair and isinstance(scores := pair[0], Tensor) and scores.is_floating_point()):
+                return False
+            if ((scores < 0) | (scores > 1.001)).any():
+                return True
+    return False
+
+
+def all_targets(job: Job, batch_source: BatchSource) -> Iterator[Any]:
+    """The targets that metrics see, for each validation batch."""
+    replica = scratch_replica(job)
+    with replica.eval_weights("raw"):
+        for _, batch in batch_source.validation():
+            if pair := for_metrics(replica.eval_forward(cloned(batch)), job.task.postprocess):
+                yield pair[1]
 
 
 def first_training_output(job: Job, batch: Any) -> dict[str, Any]:

@@ -25,9 +25,6 @@ class Findings:
     Attributes:
         needs_closure: The optimizer's `step` takes a function that computes the loss again.
         needs_whole_validation: The task's own code scores a pass, and may fail on part of one.
-        step_sums: The training step's loss is a sum over its batch. None until it has run.
-        step_is_uneven: The training step's loss is not a mean over rows, or a fixed multiple.
-        step_asserts: The training step calls a function that a NaN would make kill the GPU.
         calls: How the model takes each shape of batch.
     """
 
@@ -35,9 +32,6 @@ class Findings:
     validation_needs_gradients: bool = False
     validation_needs_autocast: bool = False
     needs_whole_validation: bool = False
-    step_sums: bool | None = None
-    step_is_uneven: bool = False
-    step_asserts: bool = False
     calls: dict[Any, Any] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
 

@@ -24,6 +24,7 @@ from torch.utils.data import (
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import SeekableLoader
 from lrsearch.core.seeds import derive_seed
+from lrsearch.training.loader_states import LoaderStates
 from lrsearch.training.nested import sample_count, to_device
 from lrsearch.training.randomness import own_generators, seed_generators, seed_globals
 
@@ -53,7 +54,7 @@ def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passe
         return lambda _, __, start: itertools.islice(loader, start, None)
     if is_indexed(loader):
         return _IndexedPasses(loader, device)
-    return partial(_streamed, loader, device)
+    return partial(_streamed, LoaderStates(loader), device)
 
 
 def close_passes(passes: Passes) -> None:
@@ -107,11 +108,18 @@ def has_exact_length(loader: Any) -> bool:
         return True
     if not is_indexed(loader) or type(loader).__len__ is not DataLoader.__len__:
         return False
+    if hasattr(loader.dataset, "set_epoch"):  # which may change its length
+        return False
     samplers = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", ())
     return all(
         isinstance(each, list | tuple | range) or type(each).__module__.startswith("torch.")
         for each in samplers
     )
+
+
+def is_told_its_epoch(loader: Any) -> bool:
+    """Whether a part of the loader has a `set_epoch`, so that its passes may differ by design."""
+    return bool(_with_set_epoch(loader))
 
 
 def skim(passes: Passes, seed: int, number: int) -> Iterator[Any]:
@@ -124,12 +132,15 @@ def skim(passes: Passes, seed: int, number: int) -> Iterator[Any]:
 def _begin_pass(loader: Any, device: torch.device, seed: int, number: int) -> None:
     seed_globals(seed, device)
     seed_generators(own_generators(loader), seed)
+    for part in _with_set_epoch(loader):
+        part.set_epoch(number)
+
+
+def _with_set_epoch(loader: Any) -> list[Any]:
     batch_sampler = getattr(loader, "batch_sampler", None)
     parts: list[Any] = [getattr(loader, name, None) for name in ("dataset", "sampler")]
     parts += [loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
-    for part in {id(part): part for part in parts}.values():
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(number)
+    return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
 
 
 def _seeded(items: Iterable[Any], device: torch.device, seed: int) -> Iterator[Any]:
@@ -151,13 +162,16 @@ def _sought(
 
 
 def _streamed(
-    loader: Iterable[Any], device: torch.device, seed: int, number: int, start: int
+    states: LoaderStates, device: torch.device, seed: int, number: int, start: int
 ) -> Iterator[Any]:
-    _begin_pass(loader, device, seed, number)
-    if isinstance(loader, DataLoader) and loader.persistent_workers:
-        loader = copy.copy(loader)  # the same workers would keep their old seeds
-        vars(loader)["persistent_workers"] = False
-    return itertools.islice(_seeded(loader, device, seed), start, None)
+    def batches(loader: Any) -> Iterator[Any]:
+        _begin_pass(loader, device, seed, number)
+        if isinstance(loader, DataLoader) and loader.persistent_workers:
+            loader = copy.copy(loader)  # the same workers would keep their old seeds
+            vars(loader)["persistent_workers"] = False
+        return _seeded(loader, device, seed)
+
+    return itertools.islice(states.run(number, batches), start, None)
 
 
 @dataclass(frozen=True)
@@ -217,7 +231,8 @@ class _IndexedPasses:
     """A DataLoader over an indexable data set. Batches before `start` are never loaded."""
 
     def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
-        self._loader, self._device, self._fetcher = loader, device, _Fetcher(loader, device)
+        self._device, self._fetcher = device, _Fetcher(loader, device)
+        self._states = LoaderStates(loader, is_stateless=has_exact_length(loader))
         self._requests: Iterator[_BatchRequest] = iter(())
         self._workers = None
         self.iterator: Iterator[Any] | None = None
@@ -233,18 +248,20 @@ class _IndexedPasses:
                 prefetch_factor=loader.prefetch_factor,
                 timeout=loader.timeout,
                 persistent_workers=True,
-                pin_memory=device.type == "cuda",
+                pin_memory=loader.pin_memory and device.type == "cuda",
             )
 
     def __iter__(self) -> Iterator[_BatchRequest]:
         return self._requests
 
     def requests(self, seed: int, number: int) -> Iterator[_BatchRequest]:
-        _begin_pass(self._loader, self._device, seed, number)
-        assert self._loader.batch_sampler is not None
+        def index_lists(loader: Any) -> Iterator[Any]:
+            _begin_pass(loader, self._device, seed, number)
+            return _seeded(loader.batch_sampler, self._device, seed)
+
         return (
             _BatchRequest(derive_seed(seed, "load", index), number, indices)
-            for index, indices in enumerate(_seeded(self._loader.batch_sampler, self._device, seed))
+            for index, indices in enumerate(self._states.run(number, index_lists))
         )
 
     def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:

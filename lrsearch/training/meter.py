@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lrsearch.core.errors import InputError
 from lrsearch.core.records import Scores
 from lrsearch.training import collected
 from lrsearch.training.encoding import Decoder, Encoder
@@ -76,7 +77,7 @@ class Meter:
         self.weights: dict[str, float] = {}
         self.undefined: set[str] = set()
         self._unread: list[tuple[str, Any, Any, int]] = []
-        self._batches: list[collected.Batch] = []
+        self._batches: list[collected.Batch] | None = []  # None once they could not be kept
         self._bytes = 0
         for feed in self._feeds.values():
             feed.reset()
@@ -99,13 +100,15 @@ class Meter:
             return
         for feed in self._feeds.values():
             feed.add(*pair)
-        if self._functions:
+        if self._functions and self._batches is not None:
             self._batches.append(batch := (collected.on_host(pair), output[ROWS]))
             self._bytes += collected.size_of(batch)
             if self._is_training and not _can_be_saved(pair):
-                self._apply_functions("a checkpoint cannot hold their inputs")
+                self._cannot_see_all("a checkpoint cannot hold its inputs")
+                self._batches = None
             elif self._bytes > self._limit:
-                self._apply_functions(f"their inputs take more than {self._limit >> 20} MiB")
+                self._cannot_see_all(f"its inputs take more than {self._limit >> 20} MiB")
+                self._batches = None
 
     def mean(self, name: str) -> float | None:
         """The weighted mean, or None if nothing was added. This waits for the device."""
@@ -116,17 +119,14 @@ class Meter:
 
     def read(self) -> Scores:
         self._catch_up()
-        before = (
-            dict(self.sums),
-            dict(self.weights),
-            set(self.undefined),
-            self._batches,
-            self._bytes,
-        )
-        self._apply_functions()
         values: dict[str, Any] = {name: self.mean(name) for name in self.sums}
-        self.sums, self.weights, self.undefined, self._batches, self._bytes = before
         _add_up_terms(values)
+        for name, function in self._functions.items():
+            metric = collected.FunctionMetric(name, function, self._device, self.is_lenient)
+            try:
+                values |= metric.over(self._batches) if self._batches else {}
+            except collected.UnevenError:
+                self._cannot_see_all("the batches differ in shape", name)
         for name, feed in self._feeds.items():
             if feed.batches:
                 feed.flush()
@@ -155,46 +155,41 @@ class Meter:
             self.sums[name] += value * weight
             self.weights[name] = self.weights.get(name, 0.0) + weight
 
-    def _apply_functions(self, why_in_parts: str = "") -> None:
-        batches, self._batches, self._bytes = self._batches, [], 0
-        for name, function in self._functions.items() if batches else ():
-            metric = collected.FunctionMetric(name, function, self._device, self.is_lenient)
-            parts = metric.over(batches)
-            for values, rows in parts:
-                for column, value in values.items():
-                    self._count(column, value, rows)
-            if len(parts) > 1:
-                why_in_parts = why_in_parts or "their batches differ in shape"
-        if why_in_parts:
-            self._findings.warn(
-                f"In {'training' if self._is_training else 'validation'}, function metrics are "
-                f"averaged over parts of the data, because {why_in_parts}. That is right for a "
-                "mean, but not for F1 or AUC: use postprocess to shrink or pad what they get, or "
-                "give a torchmetrics metric."
-            )
+    def _cannot_see_all(self, why: str, name: str | None = None) -> None:
+        """Refuse a function metric, or in training leave it out. A mean of parts is wrong."""
+        problem = (
+            f"The metric {name or ', '.join(self._functions)} is a function, which must see all "
+            f"the data at once, but {why}"
+        )
+        way_out = "Use postprocess to shrink or pad what it gets, or give a torchmetrics metric."
+        if not self._is_training:
+            raise InputError(f"{problem}. {way_out}")
+        self._findings.warn(f"{problem} in training, so it has no value there. {way_out}")
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
         for feed in self._feeds.values():
             feed.flush()
-        batches = self._batches
+        batches: Any = self._batches
         if batches:
             wait_for(self._device)
+            batches = list(map(Encoder({}, _HOST), batches)) if self._is_training else batches
         return {
             "sums": self.sums,
             "weights": self.weights,
             "undefined": sorted(self.undefined),
             "metrics": {n: (f.batches, f.metric.metric_state) for n, f in self._feeds.items()},
-            "batches": list(map(Encoder({}, _HOST), batches)) if self._is_training else batches,
+            "batches": batches,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reset()
         self.sums = {name: float(total) for name, total in state["sums"].items()}
         self.weights = {name: float(weight) for name, weight in state["weights"].items()}
-        self.undefined, batches = set(state.get("undefined", ())), state.get("batches", ())
-        self._batches = list(map(Decoder({}, _HOST), batches) if self._is_training else batches)
-        self._bytes = sum(map(collected.size_of, self._batches))
+        self.undefined, batches = set(state["undefined"]), state["batches"]
+        if batches is not None:
+            batches = list(map(Decoder({}, _HOST), batches) if self._is_training else batches)
+        self._batches, self._bytes = batches, sum(map(collected.size_of, batches or ()))
         metrics = map_tensors(lambda t: t.to(self._device, copy=True), state["metrics"])
         for name, (count, values) in metrics.items():
             self._feeds[name].batches = count

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,20 @@ _CLASSIFICATION = {
 
 @dataclass(frozen=True)
 class Sample:
-    """One batch as metrics see it. `loss` names the function of torch that made its loss."""
+    """One batch as metrics see it, and ways to find out what one batch cannot show.
+
+    Attributes:
+        loss: The name of the function of torch that made its loss.
+        are_logits: Whether the predictions can lie outside of 0 to 1.
+        all_targets: Those of every validation batch.
+    """
 
     predictions: Any
     targets: Any
     ignore_index: int | None = None
     loss: str | None = None
+    are_logits: Callable[[], bool] = lambda: True
+    all_targets: Callable[[], Iterable[Tensor]] = tuple
 
 
 def build_metrics(wanted: Any, sample: Sample | None, base: Path, key: Key) -> dict[str, Any]:
@@ -58,8 +66,23 @@ def build_metrics(wanted: Any, sample: Sample | None, base: Path, key: Key) -> d
             raise StudyError.at((*key, place), f"there is already a column named {name!r}")
         if is_stateful(metric):
             metric.reset()
+            if (squash := _squash_for(metric)) and sample.are_logits():
+                metric.lrsearch_squash = squash
         metrics[name] = metric
     return metrics
+
+
+def _squash_for(metric: Any) -> str | None:
+    """What turns logits into the probabilities that one of torchmetrics' own classes needs.
+
+    Left to itself, it takes any batch that happens to lie within 0 and 1 for probabilities.
+    """
+    update = type(metric).update
+    if not update.__module__.startswith("torchmetrics.classification"):
+        return None
+    if update.__qualname__.startswith(("Binary", "Multilabel")):
+        return "sigmoid"
+    return "softmax" if hasattr(metric, "thresholds") or hasattr(metric, "n_bins") else None
 
 
 def is_stateful(metric: Any) -> bool:
@@ -127,10 +150,9 @@ def _classification(name: str, sample: Sample) -> tuple[str, dict[str, Any]]:
     if (axis := _axis_of_probabilities(sample)) is not None:
         is_last = axis == -1
     elif predictions.numel() == targets.numel():
-        layout = "logits" if sample.loss == "binary_cross_entropy_with_logits" else "flags"
         if predictions.dim() == 2 and (labels := predictions.shape[1]) > 1:
-            return layout, {"task": "multilabel", "num_labels": labels, "average": "macro"}
-        return layout, {"task": "binary"}
+            return "flags", {"task": "multilabel", "num_labels": labels, "average": "macro"}
+        return "flags", {"task": "binary"}
     classes = predictions.shape[-1 if is_last else 1]
     arguments = {"task": "multiclass", "num_classes": classes}
     arguments["average"] = "micro" if name.endswith("accuracy") else "macro"
@@ -149,14 +171,22 @@ def _axis_of_probabilities(sample: Sample) -> int | None:
     # Under a binary loss, rows that happen to hold a single 1 are still flags.
     if loss.startswith("binary") and bool(((targets == 0) | (targets == 1)).all()):
         return None
-    axes = (axis for axis in (1, -1) if targets.shape[axis] > 1)
-    return next((a for a in axes if bool((targets.float().sum(a) - 1).abs().max() < 1e-2)), None)
+
+    def adds_up_to_one(axis: int) -> bool:
+        def fits(each: Tensor) -> bool:
+            return bool((each.float().sum(axis) - 1).abs().max() < 1e-2)
+
+        return targets.shape[axis] > 1 and fits(targets) and all(map(fits, sample.all_targets()))
+
+    return next(filter(adds_up_to_one, (1, -1)), None)
 
 
 def update(metric: Any, predictions: Any, targets: Any) -> None:
-    pair = _arranged(metric, predictions, targets)
-    if not (hasattr(metric, "lrsearch_layout") and count_batch(metric, *pair)):
-        metric.update(*pair)
+    predictions, targets = _arranged(metric, predictions, targets)
+    if squash := getattr(metric, "lrsearch_squash", None):
+        predictions = predictions.sigmoid() if squash == "sigmoid" else predictions.softmax(1)
+    if not (hasattr(metric, "lrsearch_layout") and count_batch(metric, predictions, targets)):
+        metric.update(predictions, targets)
 
 
 def _arranged(metric: Any, predictions: Any, targets: Any) -> tuple[Any, Any]:
@@ -166,8 +196,6 @@ def _arranged(metric: Any, predictions: Any, targets: Any) -> tuple[Any, Any]:
             return predictions.reshape(targets.shape).contiguous(), targets.contiguous()
         case "flags":
             return predictions.reshape(targets.shape), (targets > 0.5).long()
-        case "logits":  # torchmetrics would take a batch within 0 and 1 for probabilities
-            return predictions.reshape(targets.shape).sigmoid(), (targets > 0.5).long()
         case "classes" if targets.shape == predictions.shape:  # the likeliest class is the label
             return predictions, targets.argmax(1)
         case "classes_last":

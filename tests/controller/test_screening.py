@@ -78,3 +78,12 @@ def test_a_run_that_ends_in_mid_epoch_is_validated_in_full_there():
     last = readings(result)[-1]
     assert not last.partial
     assert last.step == result._stored.rounds[-1].end
+
+
+def test_all_data_is_validated_if_no_part_has_its_share_of_a_rare_class():
+    x, y = tiny.points(4 * BATCHES, 1)
+    y = torch.where(torch.arange(len(y)) < len(y) - 3, y % 2, 2)
+    task = replace(tiny.make_task(), valid_loader=DataLoader(TensorDataset(x, y), 4))
+    [first, *_] = tiny.search(task, epochs=1)._stored.rounds
+    assert {len(losses) for r in first.readings[:2] for losses in r.batch_losses.values()} == {32}
+    assert not first.readings[0].partial

@@ -40,7 +40,8 @@ def test_classes_are_counted_as_torchmetrics_counts_them(name, shape, ignored, s
 @pytest.mark.parametrize("shape", [(20,), (20, 3), (2, 1, 4, 4)])
 def test_flags_are_counted_as_torchmetrics_counts_them(shape, draw):
     scores, targets = draw(shape), torch.randint(2, shape)
-    theirs = copy.deepcopy(ours := built("iou", scores, targets))
+    sample = scores, targets, None, None, lambda: draw is torch.randn
+    theirs = copy.deepcopy(ours := built("iou", *sample))
     update(ours, scores, targets)
     theirs.update(scores, targets)
     torch.testing.assert_close(ours.metric_state, theirs.metric_state)

@@ -30,11 +30,6 @@ class Keywords(Optional):
         return super().forward(x, rest.get("mask"))
 
 
-class PassesOn(Optional):
-    def forward(self, x, **rest):
-        return super().forward(x, **rest)
-
-
 class TakesTheDict(Optional):
     def forward(self, batch):
         return super().forward(batch["x"], batch["mask"])
@@ -63,8 +58,8 @@ def trained(kind, shape):
         (Optional, lambda x, m, y: ((x, m), y), None),
         (Optional, lambda x, m, y: (x, y, {"mask": m}), None),
         (Required, lambda x, m, y: (x, m, y), None),
+        (Optional, lambda x, m, y: {"x": x, "mask": m, "y": y, "row": y}, "batch['row']"),
         (Keywords, lambda x, m, y: {"x": x, "mask": m, "y": y}, None),
-        (PassesOn, lambda x, m, y: {"x": x, "mask": m, "y": y, "path": "a"}, "batch['path']"),
         (TakesTheDict, lambda x, m, y: {"x": x, "mask": m, "y": y}, None),
         (Wrapper, lambda x, m, y: {"image": x, "mask": m, "y": y, "path": "a"}, "batch['path']"),
         (Wrapper, lambda x, m, y: ((x, m), y), None),
@@ -80,15 +75,23 @@ def test_a_mask_reaches_the_model(kind, shape, unused, caplog):
 
 
 @pytest.mark.parametrize(
-    ("shape", "unused"),
+    ("shape", "message"),
     [
-        (lambda x, m, y: {"x": x, "padding": m, "y": y}, "batch['padding']"),
-        (lambda x, m, y: (x, y, m), "batch[2]"),
+        (lambda x, m, y: {"x": x, "padding": m, "y": y}, r"batch\['padding'\] is for.*as mask"),
+        (lambda x, m, y: (x, y, m), r"batch\[2\] is for"),
+        (lambda x, m, y: (x, m, y), r"batch\[2\] is for: the loss would get batch\[1\]"),
+        (lambda x, m, y: {"x": x, "target": m, "label": y}, "either could be the target"),
     ],
 )
-def test_an_entry_that_no_argument_is_named_for_is_told_once(shape, unused, caplog):
-    trained(Optional, shape)
-    assert caplog.text.count(f"not given {unused}") == 1
+def test_a_batch_that_can_be_read_in_two_ways_is_refused(shape, message):
+    with pytest.raises(InputError, match=f"{message}.*step="):
+        trained(Optional, shape)
+
+
+def test_what_is_marked_as_extra_is_not_taken_for_a_lost_input():
+    wanted = plain.train(task_of(Optional()), epochs=1).values()
+    found = trained(Optional, lambda x, m, y: {"x": x, "y": y, "extras": m})
+    assert all(map(torch.equal, found, wanted))
 
 
 def test_a_missing_argument_points_to_step():

@@ -5,9 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from lrsearch import InputError
+from lrsearch.training import batches
 from lrsearch.training.batches import BatchSource
 from tests import tiny
 from tests.training import plain
@@ -120,13 +123,6 @@ def test_lengthless_and_endless_loaders_train_like_a_list():
     tiny.assert_same_run(run(Cycle, steps_per_epoch=8, valid_steps=8), reference)
 
 
-def test_rungs_use_a_fixed_part_spread_over_the_validation_data():
-    task = replace(tiny.make_task(), valid_loader=[torch.tensor(i) for i in range(40)])
-    batch_source = BatchSource(task, 0, torch.device("cpu"), None)
-    for _ in range(2):
-        assert [int(batch) for _, batch in batch_source.validation(0.25)] == list(range(0, 40, 4))
-
-
 class Claims(Lengthless):
     def __init__(self, batches, length):
         self.batches, self.length = batches, length
@@ -135,14 +131,16 @@ class Claims(Lengthless):
         return self.length
 
 
-@pytest.mark.parametrize("length", [2, 9])
+@pytest.mark.parametrize("length", [2, 9, 5000])
 def test_all_batches_are_used_whatever_the_length_says(length):
     train, valid = Claims(plain.TRAIN, length), Claims(plain.VALID, length)
     result = plain.unforked(plain.task_of(train=train, valid=valid))
     tiny.assert_same_run(result, plain.unforked(plain.task_of()))
 
 
-def test_an_endless_loader_with_a_length_is_cut_there_and_says_so(caplog):
+def test_an_endless_loader_with_a_length_is_cut_there_and_says_so(caplog, monkeypatch):
+    monkeypatch.setattr(batches, "_COUNT_LIMIT", 100)
+
     class Forever(Claims):
         def __iter__(self):
             return itertools.cycle(self.batches)
@@ -152,6 +150,67 @@ def test_an_endless_loader_with_a_length_is_cut_there_and_says_so(caplog):
     )
     tiny.assert_same_run(result, plain.unforked(plain.task_of(train=plain.TRAIN[:3])))
     assert "train_loader has the length 3 but no end" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("train_loader", "steps_per_epoch"), ("valid_loader", "valid_steps")]
+)
+def test_an_endless_loader_without_a_length_is_refused(name, key, monkeypatch):
+    monkeypatch.setattr(batches, "_COUNT_LIMIT", 100)
+
+    class Cycle(Lengthless):
+        def __iter__(self):
+            return itertools.cycle(self.batches)
+
+    with pytest.raises(InputError, match=f"{name} seems endless.*set {key}"):
+        tiny.search(replace(tiny.make_task(), **{name: Cycle(plain.VALID)}))
+
+
+class Curriculum(Dataset):
+    rows = 8
+
+    def set_epoch(self, epoch):
+        self.rows = 8 * (epoch + 1)
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, index):
+        return plain.TRAIN[index // 16][0][index % 16], plain.TRAIN[index // 16][1][index % 16]
+
+
+def test_passes_that_grow_are_refused_or_with_a_length_for_the_epoch_used_whole():
+    with pytest.raises(InputError, match=r"from 2 batches.* to 6.*steps_per_epoch"):
+        plain.unforked(plain.task_of(train=DataLoader(Curriculum(), 4)))
+    result = plain.unforked(plain.task_of(train=DataLoader(Curriculum(), 4)), steps_per_epoch=4)
+    task = plain.task_of(train=DataLoader(data := Curriculum(), 4))
+    assert tiny.same_weights(
+        result.state_dict("latest"), plain.train(task, after_epoch=data.set_epoch)
+    )
+
+
+class Rotates:
+    """Each pass moves its list on in place, by more than the pass before."""
+
+    def __init__(self, kind=list):
+        self.rows, self.passes = kind(range(7)), 0
+
+    def __iter__(self):
+        self.passes += 1
+        self.rows[:] = np.roll(self.rows, self.passes).tolist()
+        return (torch.tensor([row]) for row in self.rows)
+
+
+@given(
+    steps=st.lists(st.integers(0, 60), max_size=8),
+    kind=st.sampled_from([list, np.array]),
+    wrap=st.sampled_from([lambda x: x, lambda x: DataLoader(range(7), batch_sampler=x)]),
+)
+def test_a_loader_with_its_own_state_gives_a_plain_loops_batches_in_any_order(steps, kind, wrap):
+    judge, own = wrap(Rotates(kind)), Rotates(kind)
+    wanted = [batch.tolist() for _ in range(9) for batch in judge]
+    assert read(wrap(own), steps) == [wanted[step] for step in steps]
+    assert (list(own.rows), own.passes) == (list(range(7)), 0)
 
 
 class Buckets:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from sklearn.metrics import f1_score, roc_auc_score
+import torchmetrics
+from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 from torch import nn
 from torch.nn import functional
 
@@ -76,11 +77,15 @@ def test_the_training_loss_of_a_step_goes_by_its_denominator_too():
     assert last(unforked(task, epochs=1), "train_loss") == pytest.approx(wanted)
 
 
-def test_the_training_loss_leaves_out_ignored_targets_that_come_only_later():
+@pytest.mark.parametrize("kind", ["ignored", "selected", "masked"])
+@pytest.mark.parametrize("as_step", [False, True])
+def test_the_training_loss_leaves_out_ignored_targets_that_come_only_later(kind, as_step):
     x, y = tiny.points(48, 0)
     y[16:28] = -100
     batches = list(zip(x.split(16), y.split(16), strict=True))
-    task = task_of(model := network(), sgd(model, 1e-12), nn.CrossEntropyLoss(), batches)
+    task = task_of(model := network(), sgd(model, 1e-12), loss := LOSSES[kind], batches)
+    if as_step:
+        task = replace(task, step=lambda model, batch: loss(model(batch[0]), batch[1]))
     expected = task.loss(model(x), y).item()
     assert last(unforked(task, epochs=1), "train_loss") == pytest.approx(expected, rel=1e-5)
 
@@ -135,7 +140,7 @@ def test_a_function_metric_sees_the_whole_set_also_across_checkpoints():
     task = task_of(
         model := network(), sgd(model, 1e-12), train=data, valid=data, postprocess=as_arrays
     )
-    result = tiny.greedy(task, metrics=[macro_f1, auc], monitor="auc", epochs=1, max_live=1)
+    result = tiny.greedy(task, metrics=[macro_f1, auc], epochs=1, max_live=1)
     for metric in (macro_f1, auc):
         wanted = pytest.approx(metric(model(X).detach(), Y))
         assert (
@@ -145,7 +150,7 @@ def test_a_function_metric_sees_the_whole_set_also_across_checkpoints():
         )
 
 
-def test_sequences_of_different_lengths_are_joined_by_position(caplog):
+def test_sequences_of_different_lengths_are_joined_by_position():
     def step(model, batch):
         scores = model(batch[0])
         loss = functional.cross_entropy(scores.flatten(0, 1), batch[1].flatten())
@@ -156,16 +161,27 @@ def test_sequences_of_different_lengths_are_joined_by_position(caplog):
     scores = result.model(X).detach()
     assert last(result, "valid_macro_f1") == pytest.approx(macro_f1(scores, Y))
     assert last(result) == pytest.approx(functional.cross_entropy(scores, Y).item())
-    assert "averaged over parts" not in caplog.text
 
 
-def test_beyond_the_memory_limit_a_function_is_averaged_over_parts_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(collected, "VALIDATION_BYTES", 400)
+def test_a_function_of_whole_sequences_of_different_lengths_is_refused():
+    def longest(predictions, targets):
+        return targets.shape[1]
+
+    data = [(X[:4].view(2, 2, 8), X[:4].view(2, 2, 8)), (X.view(2, 20, 8), X.view(2, 20, 8))]
+    task = task_of(nn.Linear(8, 8), loss=functional.mse_loss, train=data, valid=data)
+    with pytest.raises(InputError, match=r"longest is a function.*differ in shape.*postprocess"):
+        unforked(task, metrics=[longest], epochs=1)
+
+
+def test_beyond_the_memory_limit_a_function_is_never_averaged_over_parts(monkeypatch, caplog):
+    monkeypatch.setattr(collected, "TRAINING_BYTES", 400)
     result = unforked(task_of(), metrics=[macro_f1], epochs=1)
-    scores = result.model(X).detach()
-    parts = 0.8 * macro_f1(scores[:32], Y[:32]) + 0.2 * macro_f1(scores[32:], Y[32:])
-    assert last(result, "valid_macro_f1") == pytest.approx(parts)
-    assert caplog.text.count("In validation, function metrics are averaged over parts") == 1
+    assert last(result, "valid_macro_f1") == pytest.approx(macro_f1(result.model(X).detach(), Y))
+    assert "train_macro_f1" not in result.history
+    assert caplog.text.count("so it has no value there") == 1
+    monkeypatch.setattr(collected, "VALIDATION_BYTES", 400)
+    with pytest.raises(InputError, match=r"macro_f1 is a function.*MiB.*torchmetrics"):
+        unforked(task_of(), metrics=[macro_f1], epochs=1)
 
 
 @pytest.mark.parametrize(
@@ -184,12 +200,28 @@ def test_accuracy_is_right_for_any_kind_of_target(train, valid):
     assert last(result, "valid_accuracy") == pytest.approx(hits[counted].mean().item())
 
 
-def test_small_logits_are_not_taken_for_probabilities():
-    model = nn.Linear(1, 1)
-    model.weight.data, model.bias.data = torch.ones(1, 1), torch.zeros(1)
-    data = [(torch.tensor([[0.1], [0.2]]), torch.ones(2, 1))]
-    task = task_of(model, sgd(model, 1e-9), nn.BCEWithLogitsLoss(), data, data)
-    assert last(unforked(task, metrics=["accuracy"], epochs=1), "valid_accuracy") == 1
+@pytest.mark.parametrize("squashes", [False, True])
+def test_logits_are_told_from_probabilities_once_and_not_by_each_batch(squashes):
+    x, y = torch.tensor([[0.1], [0.2], [0.4], [0.3], [-1], [2]]), torch.tensor([1, 1, 0, 1, 0, 1])
+    model = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid() if squashes else nn.Identity())
+    model[0].weight.data, model[0].bias.data = torch.ones(1, 1), torch.zeros(1)
+    data = list(zip(x.split(2), y[:, None].split(2), strict=True))
+    task = task_of(model, sgd(model, 1e-9), lambda p, t: (p - t).square().mean(), data, data)
+    metrics = {"accuracy": "accuracy", "auroc": "auroc", "own": torchmetrics.F1Score("binary")}
+    result = unforked(task, metrics=metrics, epochs=1)
+    assert last(result, "valid_accuracy") == pytest.approx(accuracy_score(y, x > 0))
+    assert last(result, "valid_auroc") == pytest.approx(roc_auc_score(y, x))
+    assert last(result, "valid_own") == pytest.approx(f1_score(y, x > 0))
+
+
+def test_several_labels_are_not_taken_for_classes_because_the_first_batch_has_one_a_row():
+    flags = functional.one_hot(Y).float()
+    flags[16:, 0] = 1
+    data = in_batches(X, flags)
+    task = task_of(loss=lambda p, t: (p.sigmoid() - t).square().mean(), train=data, valid=data)
+    result = unforked(task, metrics=["f1"], epochs=1)
+    wanted = f1_score(flags, result.model(X) > 0, average="macro")
+    assert last(result, "valid_f1") == pytest.approx(wanted)
 
 
 def test_a_task_takes_the_metrics_that_a_study_takes():

@@ -82,13 +82,27 @@ def test_metrics_by_name_object_and_function_agree():
     assert {"train_top2_accuracy"} == set(history.filter(like="train_")) - {"train_loss"}
 
 
+def missed(predictions, targets):
+    return (predictions.argmax(1) != targets).float().mean()
+
+
 @pytest.mark.parametrize(
-    ("monitor", "message"),
-    [("val_loss", "did you mean 'valid_loss'"), ("valid_spread", "Set direction to max or min")],
+    ("settings", "message"),
+    [
+        ({"monitor": "val_loss"}, "did you mean 'valid_loss'"),
+        ({"monitor": "valid_accuracy_gap"}, "Set direction to max or min"),
+        ({"keep_best_of": ["accuracy_gap"]}, "directions="),
+    ],
 )
-def test_a_monitor_must_exist_and_have_a_direction(monitor, message):
+def test_a_monitor_must_exist_and_its_name_gives_it_no_direction(settings, message):
     with pytest.raises(InputError, match=message):
-        greedy(metrics={"spread": lambda p, _: p.std()}, monitor=monitor)
+        greedy(metrics={"accuracy_gap": missed}, **settings)
+
+
+def test_a_task_declares_directions():
+    task = make_task(metrics={"accuracy_gap": missed}, directions={"accuracy_gap": "min"})
+    result = greedy(task, monitor="accuracy_gap", epochs=2)
+    assert result.summary["best_value"] == result.history.valid_accuracy_gap.min()
 
 
 def test_a_transformers_model_trains_through_a_step_weighted_by_tokens():

@@ -40,11 +40,12 @@ class RankBatchSource(BatchSource):
         task, self._shard = job.task, Shard(group.rank, group.size)
         train = _training_loader(task.train_loader, self._shard)
         valid = _validation_loader(task.valid_loader, self._shard)
+        has_whole_validation = not is_sharded(task.valid_loader)
         task = replace(task, train_loader=train, valid_loader=valid)
         super().__init__(task, job.study.seed, job.runtime.device, job.study.valid_steps)
         self.train_length, self.passes_are_even = whole.train_length, whole.passes_are_even
         self._whole, self._group, self._is_sharded = whole, group, is_sharded(train)
-        self._is_warned = not group.leads
+        self._is_warned, self._has_whole_validation = not group.leads, has_whole_validation
         self.validated: list[int] = []
         self.after_validation: Callable[[], None] = lambda: None
 
@@ -71,6 +72,10 @@ class RankBatchSource(BatchSource):
             return batches
         self._group.check()
         return to_device(self._group.broadcast(to_host(batches)), self._device)
+
+    def subset(self, share: float) -> list[int] | None:
+        """All ranks must find the same one, so they need all the data to choose from."""
+        return self._whole.subset(share) if self._has_whole_validation else None
 
     def validation(self, share: float = 1.0) -> Iterator[tuple[int, Any]]:
         self.validated = []

@@ -58,8 +58,9 @@ class RankMeter(Meter):
 
     def _merged(self, states: Sequence[State], is_final: bool) -> State:
         merged: State = {"sums": {}, "weights": {}, "metrics": {}}
-        for part in ("undefined", "batches"):
-            merged[part] = [item for state in states for item in state[part]]
+        merged["undefined"] = [name for state in states for name in state["undefined"]]
+        kept = [state["batches"] for state in states]
+        merged["batches"] = None if None in kept else [batch for own in kept for batch in own]
         for state in states:
             for part in ("sums", "weights"):
                 for name, value in state[part].items():

@@ -89,7 +89,7 @@ class RankReplica(Replica):
         def compute() -> Tensor:
             self._seed(None if self._is_whole else self._group.rank)  # dropout differs by share
             with self._job.runtime.autocast():
-                own.update(self.forward.train(self.net, batch, is_exact=True))
+                own.update(self.forward.train(self.net, batch))
             self._seed(None)  # but callbacks must draw the same numbers on every rank
             return own["loss"]
 
