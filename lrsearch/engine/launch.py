@@ -131,7 +131,11 @@ def _run(
         initial = like.export("initial") if like and has_start else None
         if stored and _is_complete(stored, run.info.clock):
             check_same_result(run, stored, initial)
-            log.info("%s is already finished; this is its result. Or %s.", folder, start_anew())
+            log.info(
+                "%s is already finished; this is its result. To train again, %s.",
+                folder,
+                start_anew(),
+            )
             complete_copies(study, base, fold, stored, summarize(stored), lock)
         else:
             if is_one_of_many:

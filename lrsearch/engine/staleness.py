@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from lrsearch.config.resolved import differences, resolved
+from lrsearch.config.search import following
 from lrsearch.config.source import StudySource
 from lrsearch.core.caller import phrase, start_anew
 from lrsearch.core.errors import InputError
@@ -72,7 +73,8 @@ def check_same_data(stored: StoredRun, source: StudySource) -> None:
     kept = {key: stored.study[key] for key in ("seed", "steps_per_epoch", "valid_steps")}
     if changed:
         kept["data"] = dict(source.data["data"], batch_size=stored.study["data"]["batch_size"])
-    kept["search"] = source.data["search"] | {"all_data": stored.study["search"].get("all_data")}
+    if (search := stored.study["search"]).get("all_data"):
+        kept["search"] = source.data["search"] | following(search["schedule"]) | {"all_data": True}
     source = replace(source, data={**source.data, **kept, "checkpoint": None})
     variant = info.variant_of(info.start)
     with open_job(source, variant, fold=info.fold, earlier=info, trains=False) as opened:

@@ -130,8 +130,9 @@ def first_step(job: Job, source: BatchSource) -> dict[str, float]:
         gradients: list[Tensor] = []
         for parameter in trained.values():
             parameter.register_hook(lambda gradient: gradients.append(_norm(gradient)))
+        batch = cloned(source.opening(1)[0])  # first, since loading it seeds the generators too
         seed_globals(job.study.seed, job.runtime.device)
-        replica.train_step(cloned(source.opening(1)[0]), None)
+        replica.train_step(batch, None)
         start: Mapping[str, Tensor] = dict(job.task.model.named_parameters())
         moves = [_norm(p.detach().cpu() - start[n].detach()) for n, p in trained.items()]
         found["the first step's loss"] = replica.meter.mean("loss") or 0.0
