@@ -29,7 +29,7 @@ _FIXED_DATA = {
     ),
     "changes the validation data, so the scores could not be compared": "valid_transforms",
     "says how to read the file, and has only one right value": (
-        "delimiter decimal day_first encoding id"
+        "delimiter decimal day_first encoding id numeric"
     ),
     "changes only the speed": "workers cache",
 }

@@ -137,9 +137,9 @@ class TaskMaker:
         if self.factory is None:
             from lrsearch.zoo.build import build_task
 
-            recorded = self.earlier.about if self.earlier else None
+            about = self.earlier.about_of(arguments) if self.earlier else None
             kept = self.data if arguments and seed == study.seed else {}
-            return build_task(study, self.base, self.fold, recorded, kept)
+            return build_task(study, self.base, self.fold, about, kept)
         if isinstance(self.factory, Task):
             return self.factory
         if not callable(self.factory) or isinstance(self.factory, nn.Module):
