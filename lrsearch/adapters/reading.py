@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
-from lrsearch.training.user_code import global_names, is_users, outside_variables
+from lrsearch.adapters.whose_code import global_names, is_users, outside_variables
 
 _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "transformers")
 _ONLY_READ = re.compile(

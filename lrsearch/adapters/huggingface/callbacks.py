@@ -10,7 +10,7 @@ from transformers import Trainer
 
 from lrsearch.adapters.reading import change_by, own_methods
 from lrsearch.adapters.support import SupportReport
-from lrsearch.training.user_code import (
+from lrsearch.adapters.whose_code import (
     assigns_globals,
     closure_cells,
     global_names,

@@ -13,9 +13,9 @@ from transformers import EvalPrediction, Seq2SeqTrainer, Trainer
 
 from lrsearch.adapters.huggingface.loaders import EvalBatch, GroupMember, next_group
 from lrsearch.adapters.huggingface.template import OF_ONE_RUN, TrainerTemplate
+from lrsearch.adapters.whose_code import holds_state
 from lrsearch.core.errors import InputError
 from lrsearch.training.nested import sample_count, to_host
-from lrsearch.training.user_code import holds_state
 
 _SHARED = (
     *("args", "train_dataset", "eval_dataset", "data_collator", "processing_class"),
