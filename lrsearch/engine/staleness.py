@@ -20,6 +20,7 @@ from lrsearch.core.caller import phrase, start_anew
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import Scores
+from lrsearch.core.words import brief
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.execution.local import evaluate_once
@@ -219,15 +220,22 @@ def _lasting(
     """The differences that a second measurement confirms. Code that draws random numbers which
     lrsearch cannot seed never repeats itself, and has not changed for all that."""
 
-    def lines(old: Numbers, new: Numbers, key: str) -> list[str]:
-        return list(differences({key: old[key]}, {key: new.get(key, old[key])}, "", tolerance))
+    def differs(old: Numbers, new: Numbers, key: str) -> bool:
+        return key in new and any(differences(old[key], new[key], "", tolerance))
 
-    if not (keys := [k for k in recorded if recorded[k] is not None and lines(recorded, now, k)]):
+    known = (key for key, value in recorded.items() if value is not None)
+    if not (keys := [key for key in known if differs(recorded, now, key)]):
         return []
     fresh = BatchSource(job.task, job.study.seed, job.runtime.device, job.study.valid_steps)
     with closing(fresh):
         again = measure(fresh)
-    return [line for k in keys if not lines(now, again, k) for line in lines(recorded, now, k)]
+    return [
+        f"{key}: has other values"
+        if isinstance(now[key], dict)
+        else f"{key}: was {brief(recorded[key], 5)}, is now {brief(now[key], 5)}"
+        for key in keys
+        if not differs(now, again, key)
+    ]
 
 
 def _is_moved(stored: StoredRun, job: Job) -> bool:
