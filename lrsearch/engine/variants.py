@@ -18,7 +18,7 @@ from lrsearch.engine.comparability import (
     shared_loaders,
 )
 from lrsearch.engine.jobs import OpenJob
-from lrsearch.training.inspection import fingerprint
+from lrsearch.training.fingerprint import parameter_shapes
 from lrsearch.training.job import TriedVariant
 from lrsearch.training.nested import size_in_bytes
 from lrsearch.training.runtime import RuntimeOptions
@@ -77,7 +77,7 @@ def survey(
             records.append(replace(_record(first, other, root), borrows_loaders=borrows))
             choices |= _lowered(choices, other.choices, changes)
             job = replace(job, frozen=job.frozen & other.job.frozen)
-            shapes[listed(root)] = fingerprint(other.job.task, {}, {})["model"]
+            shapes[listed(root)] = parameter_shapes(other.job.task)
     clock = replace(job.clock, steps_per_epoch=max(each.steps_per_epoch for each in tried))
     job = replace(job, clock=clock, runtime=RuntimeOptions.of(choices), variants=tuple(tried))
     notes.insert(0, f"{len(roots)} variants of {', '.join(roots[0])} start, and one is chosen.")
