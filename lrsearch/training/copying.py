@@ -56,9 +56,11 @@ def copy_task(
         _fill_optimizer(optimizer, memo)
 
     rebind = Rebinder(memo)
-    for holder in [*modules, *optimizers]:
+    for holder in [*modules, *optimizers, *task.callbacks]:
         if id(holder) in memo:
             rebind.in_place(vars(memo[id(holder)]))
+    for callback in (each for each in task.callbacks if id(each) in memo):
+        rebind.methods(memo[id(callback)])
     for parameter in parameters:
         if (own := memo.get(id(parameter))) is not None and type(own) is nn.Parameter:
             vars(own).update(rebind(vars(parameter)))

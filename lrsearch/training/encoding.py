@@ -2,13 +2,17 @@
 
 An encoded value is a number, text or None, or a tuple whose first item says what it stands for.
 Decoding changes lists, dicts and objects in place, so whatever else refers to them stays right.
-What cannot be encoded, such as a function or an open file, is "opaque" and is left as it is.
+What cannot be encoded, such as a function or an open file, is "opaque" and is left as it is. So is
+an object that all branches share, because it cannot be copied.
 """
 
+import copy
 import random
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -17,7 +21,7 @@ from torch import Tensor, nn
 from lrsearch.training.nested import is_plain
 from lrsearch.training.optimizer_state import refill
 from lrsearch.training.randomness import GENERATORS, generator_state, set_generator_state
-from lrsearch.training.user_code import holds_state
+from lrsearch.training.user_code import STATEFUL, has_attributes
 
 OPAQUE = ("opaque",)
 _ATOMS = frozenset({bool, int, float, str, type(None)})
@@ -25,6 +29,28 @@ _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "deque":
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
 _IN_PLACE = ("opaque", "object", "generator", "plain entries")
 _DEEPEST = 12
+_TRIED = {True: WeakValueDictionary[int, Any](), False: WeakValueDictionary[int, Any]()}
+"""The objects that could be copied and those that could not, by id. A tokenizer is slow to try."""
+
+
+def is_branchs_own(value: Any, known: Collection[Any] = ()) -> bool:
+    """Whether each branch has its own copy of this object, which makes its attributes state.
+
+    The `known` objects that it may refer to are not copied in the attempt.
+    """
+    if isinstance(value, STATEFUL) or id(value) in _TRIED[True]:
+        return True
+    if id(value) in _TRIED[False] or not has_attributes(value):
+        return False
+    try:
+        is_own = copy.deepcopy(value, {id(each): each for each in known}) is not value
+    except RuntimeError:  # it holds a tensor of the last forward pass
+        is_own = True
+    except Exception:  # it holds a lock, a file or a connection
+        is_own = False
+    with suppress(TypeError):  # it takes no weak reference
+        _TRIED[is_own][id(value)] = value
+    return is_own
 
 
 class Encoder:
@@ -32,7 +58,8 @@ class Encoder:
 
     def __init__(self, known: Mapping[str, Any], device: torch.device) -> None:
         self._names, self._device = {id(value): name for name, value in known.items()}, device
-        self._open: list[int] = []
+        self._known, self._open = known.values(), list[int]()
+        self._objects: dict[int, tuple[Any, Any]] = {}
         self._lists: dict[int, list[Any]] = {}
 
     def __call__(self, value: Any) -> Any:
@@ -64,7 +91,7 @@ class Encoder:
             return "size", list(value)
         if kind in _DICTS:
             pairs = [(self(key), self(item)) for key, item in value.items()]
-            return OPAQUE if any(key is OPAQUE for key, _ in pairs) else ("dict", pairs)
+            return OPAQUE if any(_needs_object(key) for key, _ in pairs) else ("dict", pairs)
         if isinstance(value, dict) and kind.__setitem__ is dict.__setitem__:  # Lightning's hparams
             return "plain entries", self({k: v for k, v in value.items() if is_plain((k, v))})
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
@@ -72,7 +99,11 @@ class Encoder:
             return "numpy", raw, value.dtype.str, list(value.shape), kind is np.ndarray
         if isinstance(value, GENERATORS) and kind is not random.SystemRandom:
             return "generator", self(generator_state(value))
-        return ("object", self.attributes(value)) if holds_state(value) else OPAQUE
+        if id(value) not in self._objects:  # each layer of a transformer holds the one config
+            is_own = is_branchs_own(value, self._known)
+            encoded = ("object", self.attributes(value)) if is_own else OPAQUE
+            self._objects[id(value)] = value, encoded
+        return self._objects[id(value)][1]
 
     def attributes(self, holder: Any, without: Collection[str] = ()) -> dict[str, Any]:
         items = vars(holder).items()
@@ -106,11 +137,8 @@ class Decoder:
                 return torch.Size(sizes)
             case "dict", pairs:
                 target = current if type(current) in _DICTS else {}
-                keys = [self(key) for key, _ in pairs]
-                items = [
-                    self(item, target.get(k)) for k, (_, item) in zip(keys, pairs, strict=True)
-                ]
-                return refill(target, dict(zip(keys, items, strict=True)))
+                entries = {self(key): item for key, item in pairs}
+                return refill(target, self._entries(entries, target))
             case "plain entries", entries if isinstance(current, dict):
                 current.update(self(entries, dict(current)))
             case "list again", items:
@@ -122,7 +150,7 @@ class Decoder:
                 return array.copy() if is_array else array[()]
             case "generator", state if isinstance(current, GENERATORS):
                 set_generator_state(current, self(state, generator_state(current)))
-            case "object", attributes if holds_state(current):
+            case "object", attributes if has_attributes(current):
                 self.attributes(current, attributes)
             case kind, items, longest if kind in _SEQUENCES:
                 if type(current) is list and not self._is_first_use(current):
@@ -131,10 +159,14 @@ class Decoder:
         return current
 
     def attributes(self, holder: Any, saved: Mapping[str, Any]) -> None:
-        own = vars(holder)
-        for name, value in saved.items():
-            if name in own or not _needs_object(value):
-                own[name] = self(value, own.get(name))
+        vars(holder).update(self._entries(saved, vars(holder)))
+
+    def _entries(self, saved: Mapping[Any, Any], current: Mapping[Any, Any]) -> dict[Any, Any]:
+        return {
+            key: self(value, current.get(key))
+            for key, value in saved.items()
+            if key in current or not _needs_object(value)
+        }
 
     def _is_first_use(self, current: Any) -> bool:
         """Values that were apart when saved must part again, as a MetricCollection's states do."""

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from lrsearch.core.errors import InputError
 from lrsearch.training.nested import cloned
-from lrsearch.training.user_code import is_users
+from lrsearch.training.user_code import is_known, module_of
 
 _IMPLEMENTATION_FLAGS = ("fused", "foreach", "capturable")
 
@@ -30,7 +30,7 @@ def optimizers_in(optimizer: Optimizer) -> list[Optimizer]:
 def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """All attributes but those that a scheduler has added. An optimizer's pickle has far fewer."""
     own = {name: value for name, value in vars(optimizer).items() if name != "_opt_called"}
-    if isinstance(step := own.get("step"), FunctionType) and not is_users(step):
+    if isinstance(step := own.get("step"), FunctionType) and is_known(step):
         del own["step"]
     return own
 
@@ -39,7 +39,7 @@ def is_stock(optimizer: Optimizer) -> bool:
     """Whether this is one of torch's or lrsearch's, with no hook and no replaced method."""
     own = own_attributes(optimizer)
     is_changed = "step" in own or any(own[name] for name in own if name.endswith("_hooks"))
-    return type(optimizer).__module__.startswith(("torch.optim", "lrsearch.")) and not is_changed
+    return module_of(type(optimizer)).startswith(("torch.optim", "lrsearch.")) and not is_changed
 
 
 def load_optimizer(optimizer: Optimizer, state: Mapping[str, Any]) -> None:

@@ -1,32 +1,35 @@
 """Making a copy's functions refer to the copy.
 
-`deepcopy` leaves functions as they are. So a hook, a replaced `forward` or a loss that uses the
-model by name would go on using the caller's model. Here such a function is made anew, with the
-same code and with those variables pointing at the copies.
+`deepcopy` leaves functions as they are. So a hook, a replaced `forward`, a loss or a callback that
+uses the model by name would go on using the caller's model. Here such a function is made anew, with
+the same code and with those variables pointing at the copies.
 """
 
-from functools import partial
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from lrsearch.training.user_code import assigns_globals, closure_cells, global_names
+from torch.optim.lr_scheduler import LRScheduler
+
+from lrsearch.core.errors import InputError
+from lrsearch.training.user_code import closure_cells, global_names
 
 _LONGEST = 2000
 """Longer lists and dicts are taken for data, and are not searched."""
 
 
-class _Globals(dict[str, Any]):
-    """A few global variables of its own. All others are the module's, at their current value."""
+class _CallersScheduler:
+    """Stands in for a scheduler that would go on setting the rates of the caller's optimizer."""
 
-    def __init__(self, module: dict[str, Any], own: dict[str, Any]) -> None:
-        super().__init__({n: module[n] for n in ("__builtins__", "__name__") if n in module} | own)
-        self._module = module
-
-    def __missing__(self, name: str) -> Any:
-        return self._module[name]
-
-    def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self._module
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # copying and pickling look for such names
+            raise AttributeError(name)
+        raise InputError(
+            "Each branch trains its own copy of the optimizer, but your code uses a scheduler of "
+            "the original. Give it as the envelope, or keep it as an attribute of a callback."
+        )
 
 
 class Rebinder:
@@ -39,6 +42,8 @@ class Rebinder:
     def __call__(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
+        if isinstance(value, LRScheduler) and id(vars(value).get("optimizer")) in self._copies:
+            return _CallersScheduler()
         if not isinstance(value, FunctionType | MethodType | partial | list | tuple | dict):
             return value
         if id(value) not in self._done:
@@ -55,6 +60,13 @@ class Rebinder:
                     container[key] = rebound
             elif isinstance(value, dict | list) and 0 < len(value) <= _LONGEST and depth:
                 self.in_place(value, depth - 1)
+
+    def methods(self, copy: Any) -> None:
+        """Give an object its own version of each method that names one of the originals."""
+        for name, method in inspect.getmembers_static(type(copy), inspect.isfunction):
+            is_free = not name.startswith("__") and name not in vars(copy)
+            if is_free and (rebound := self(method)) is not method:
+                vars(copy)[name] = MethodType(rebound, copy)
 
     def _rebuilt(self, value: Any) -> Any:
         if isinstance(value, FunctionType):
@@ -75,19 +87,34 @@ class Rebinder:
     def _changed(self, variables: dict[Any, Any]) -> dict[Any, Any]:
         return {name: new for name, old in variables.items() if (new := self(old)) is not old}
 
-    def _function(self, function: FunctionType) -> FunctionType:
-        code, module = function.__code__, function.__globals__
+    def _function(self, function: FunctionType) -> Callable[..., Any]:
+        code, module, made = function.__code__, function.__globals__, function
         cells = self._changed({name: cell.cell_contents for name, cell in closure_cells(function)})
-        own = self._changed({name: module[name] for name in global_names(function)})
-        if own and assigns_globals(function):  # the module would not see its assignments
-            own = {}
         defaults = self(before := (function.__defaults__, function.__kwdefaults__))
-        if not (cells or own or defaults is not before):
-            return function
-        pairs = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        closure = tuple(CellType(cells[name]) if name in cells else cell for name, cell in pairs)
-        scope = _Globals(module, own) if own else module
-        made = FunctionType(code, scope, function.__name__, defaults[0], closure)
-        made.__kwdefaults__, made.__qualname__ = defaults[1], function.__qualname__
-        vars(made).update(self(vars(function)))
-        return made
+        if cells or defaults is not before:
+            pairs = zip(code.co_freevars, function.__closure__ or (), strict=True)
+            closure = tuple(CellType(cells[n]) if n in cells else cell for n, cell in pairs)
+            made = FunctionType(code, module, function.__name__, defaults[0], closure)
+            made.__kwdefaults__, made.__qualname__ = defaults[1], function.__qualname__
+            vars(made).update(self(vars(function)))
+        own = self._changed({name: module[name] for name in global_names(function)})
+        return _with_globals(made, own) if own else made
+
+
+def _with_globals(function: FunctionType, own: dict[str, Any]) -> Callable[..., Any]:
+    """The function, with `own` in the place of these global variables for as long as it runs.
+
+    It keeps its real module, so that what it assigns to other global variables arrives there.
+    """
+
+    @wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        module = function.__globals__
+        callers = {name: module[name] for name in own if name in module}
+        module.update(own)
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            module.update(callers)
+
+    return call

@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from functools import partial
+from itertools import filterfalse
 from operator import length_hint
+from threading import Lock, RLock
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -15,10 +17,11 @@ from torch.nn.parameter import is_lazy
 
 from lrsearch.training.optimizer_state import refill
 from lrsearch.training.randomness import GENERATORS, generator_state, set_generator_state
-from lrsearch.training.user_code import closure_cells, global_names, holds_state, is_users
+from lrsearch.training.user_code import closure_cells, global_names, has_attributes, is_known
 
 _ATOMS = (bool, int, float, str, bytes, type(None))
 _ITERATORS = tuple(type(iter(items)) for items in (range(1), [0], (0,)))
+_LOCKS = {type(Lock()), type(RLock())}
 _LONGEST = 2000
 """The items of longer lists and dicts are taken for data, which training does not change."""
 _OTHER_BYTES = 64 * 2**20
@@ -28,12 +31,13 @@ _OTHER_BYTES = 64 * 2**20
 class Rollback:
     """Remembers all that can be reached from `roots`, through attributes and through functions.
 
-    Libraries' objects are left alone, apart from modules and optimizers.
+    An object that holds a lock is left alone, since another thread may be using it.
     """
 
     def __init__(self, roots: Mapping[str, Any], essential: list[Tensor]) -> None:
         self._undo: list[tuple[Callable[[], list[str]], Callable[[], Any]]] = []
         self._generators: list[tuple[Any, Any]] = []
+        self._classes: dict[type, list[tuple[str, Any]]] = {}
         self._essential, self._room = {id(tensor) for tensor in essential}, _OTHER_BYTES
         queue, seen = deque(roots.items()), dict[int, Any]()
         while queue:
@@ -62,7 +66,7 @@ class Rollback:
             self._array(name, value)
         elif isinstance(value, GENERATORS):
             self._generators.append((value, generator_state(value)))
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and type(value).__getitem__ is dict.__getitem__:  # not lazy
             yield from self._table(value, lambda key: _item_name(name, key))
         elif isinstance(value, list | set | deque | tuple):
             yield from self._sequence(name, value)
@@ -72,16 +76,27 @@ class Rollback:
             yield from ((name, value.__func__), (name, value.__self__))
         elif isinstance(value, partial):
             yield name, (value.func, value.args, value.keywords)
-        elif isinstance(value, type):
-            for kind in filter(is_users, value.__mro__):
-                for key in [key for key in vars(kind) if key == "__call__" or key[:2] != "__"]:
-                    write = partial(setattr, kind, key)
-                    yield self._variable(
-                        f"{kind.__name__}.{key}", partial(vars(kind).get, key), write
-                    )
-        elif holds_state(value):
+        elif isinstance(value, type) and not is_known(value):
+            # The methods of a class that is only named would lead through a whole library.
+            yield from (pair for pair in self._class(value) if not callable(pair[1]))
+        elif has_attributes(value) and _LOCKS.isdisjoint(map(type, vars(value).values())):
             yield from self._table(vars(value), lambda key: f"{name}.{key}")
-            yield name, type(value)
+            kinds = filterfalse(is_known, type(value).__mro__)
+            yield from (pair for kind in kinds for pair in self._class(kind))
+
+    def _class(self, kind: type) -> list[tuple[str, Any]]:
+        """Take note of a class's variables, and give them and its methods."""
+        if kind not in self._classes:
+            keys = [key for key in vars(kind) if key == "__call__" or key[:2] != "__"]
+            self._classes[kind] = [
+                self._variable(
+                    f"{kind.__name__}.{key}",
+                    partial(vars(kind).get, key),
+                    partial(setattr, kind, key),
+                )
+                for key in keys
+            ]
+        return self._classes[kind]
 
     def _array(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and (is_lazy(value) or value.layout != torch.strided):
@@ -126,17 +141,17 @@ class Rollback:
 
     def _function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         for name, cell in closure_cells(function):
-            if is_users(function):
+            if not is_known(function):
                 read = partial(getattr, cell, "cell_contents", None)
                 yield self._variable(name, read, partial(setattr, cell, "cell_contents"))
-            elif isinstance(cell.cell_contents, FunctionType):  # a library's decorator
+            elif isinstance(cell.cell_contents, FunctionType):  # torch's decorator
                 yield name, cell.cell_contents
         scope = function.__globals__
         for name in global_names(function):
             yield self._variable(
                 name, partial(scope.__getitem__, name), partial(scope.__setitem__, name)
             )
-        if is_users(function):
+        if not is_known(function):
             yield f"a default argument of {function.__name__}", function.__defaults__
             yield from self._table(vars(function), lambda key: f"{function.__name__}.{key}")
 

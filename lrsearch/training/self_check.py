@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
@@ -27,7 +26,7 @@ from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 from lrsearch.training.rollback import Rollback
 from lrsearch.training.trials import dry_run, scratch_replica, simplified
-from lrsearch.training.user_code import gradient_hooks, outside_variables
+from lrsearch.training.user_code import gradient_hooks, module_of
 
 _ROUNDING = 1e-5
 _RATES = (1e-3, 4e-3)
@@ -48,9 +47,7 @@ def has_own_code(task: Task) -> bool:
     return (
         bool(task.step or task.eval_step)
         or not is_stock(task.optimizer)
-        or not all(
-            str(getattr(p, "__module__", "")).startswith(("torch.nn", "lrsearch.")) for p in parts
-        )
+        or not all(module_of(part).startswith(("torch.nn.", "lrsearch.")) for part in parts)
         or any(value if name.endswith("_hooks") else callable(value) for name, value in attributes)
         or any(any(gradient_hooks(p)) for p in state.named_parameters(task).values())
     )
@@ -75,7 +72,6 @@ def undoing_trials(task: Task) -> Iterator[Rollback | None]:
 def self_check(original: Task, job: Job, batch: Any, rollback: Rollback | None) -> None:
     """Raise InputError unless copies train as `original` does. `rollback` is the original's."""
     job = simplified(job)
-    _check_callbacks(original, job)
     if rollback:
         with suppress(_InconclusiveError):
             _check_copy(original, job, batch, rollback)
@@ -83,20 +79,6 @@ def self_check(original: Task, job: Job, batch: Any, rollback: Rollback | None) 
             _check_snapshot(job, batch, rollback)
             if not is_stock(job.task.optimizer):
                 _check_rate(job, batch)
-
-
-def _check_callbacks(original: Task, job: Job) -> None:
-    """Callbacks do not run in the check, but their code shows if they use the caller's objects."""
-    own = [*state.named_modules(original).values(), *state.named_parameters(original).values()]
-    callers = {id(part) for part in (*own, original.optimizer)}
-    for kind in map(type, job.task.callbacks):
-        for name, value in outside_variables(kind).items():
-            if id(value.optimizer if isinstance(value, LRScheduler) else value) in callers:
-                job.findings.warn(
-                    f"{kind.__name__} uses your own `{name}`, but the search trains copies. To act "
-                    "on a branch, use state.model, state.optimizer and state.loss, or keep the "
-                    "object as an attribute of the callback."
-                )
 
 
 def _check_copy(original: Task, job: Job, batch: Any, rollback: Rollback) -> None:
@@ -123,6 +105,8 @@ def _check_copy(original: Task, job: Job, batch: Any, rollback: Rollback) -> Non
         try:
             with _poisoned(original):
                 return wanted, _gradients(twin, job, batch, device)
+        except InputError:
+            raise
         except Exception as error:
             if is_out_of_memory(error):
                 raise _InconclusiveError from error
@@ -214,7 +198,7 @@ def _check_snapshot(job: Job, batch: Any, rollback: Rollback) -> None:
             f"original's {shared[0]}. {_USE_THE_ARGUMENT} Give a scheduler as the envelope."
         )
     if found:
-        cause = "an iterator, or another object of a library"
+        cause = "an iterator, or an object that cannot be copied"
         raise InputError(
             f"A training step depends on state that a fork or a resume would lose: "
             f"{', '.join(dict.fromkeys(changed[:3])) or 'perhaps ' + cause}. Keep it in the model "

@@ -11,7 +11,7 @@ from lrsearch.task import Callback
 from lrsearch.training.encoding import OPAQUE, Decoder, Encoder
 from lrsearch.training.nested import cloned, is_equal, is_plain, map_tensors, tensors_in, to_host
 from lrsearch.training.optimizer_state import is_stock, load_optimizer, optimizers_in
-from lrsearch.training.user_code import holds_state
+from lrsearch.training.user_code import has_attributes
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 LOSS_PREFIX = "(loss)"
@@ -203,7 +203,7 @@ class ExtraState:
 
     def _holders(self, modules: Mapping[str, nn.Module], whole: bool) -> dict[str, Any]:
         parts, holders = self._parts, dict[str, Any](modules)
-        if not isinstance(parts.loss, nn.Module) and holds_state(parts.loss):
+        if not isinstance(parts.loss, nn.Module) and has_attributes(parts.loss):
             holders[LOSS_PREFIX] = parts.loss
         if whole:
             callbacks = enumerate(parts.callbacks)

@@ -1,42 +1,45 @@
-"""Telling the user's code from libraries', and finding the outside variables of a function."""
+"""What a task's objects and functions refer to: attributes, outside variables and hooks.
 
-import dis
-import functools
-import inspect
-import sys
-import sysconfig
+All code is treated alike, wherever it is installed. Only torch and lrsearch itself are known to
+keep no training state outside their modules, optimizers and schedulers.
+"""
+
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CellType, CodeType, FunctionType, SimpleNamespace
+from enum import Enum
+from logging import Logger
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+
+STATEFUL = (nn.Module, Optimizer, LRScheduler)
+_CODE = (type, ModuleType, FunctionType, MethodType, Enum)
+_WITHOUT_STATE = (*_CODE, Logger, Dataset, DataLoader, Tensor, np.ndarray)
 
 
-def is_users(code: FunctionType | type) -> bool:
-    """Whether a function or class was written by the user, rather than installed."""
+def module_of(code: Any) -> str:
+    """Where a class or function was defined. `functools.wraps` makes `__module__` untrue."""
     is_function = isinstance(code, FunctionType)
-    return _is_users_module(code.__globals__.get("__name__") if is_function else code.__module__)  # type: ignore[union-attr]
+    return str(code.__globals__.get("__name__") if is_function else getattr(code, "__module__", ""))
 
 
-@functools.cache
-def _is_users_module(name: str | None) -> bool:
-    if name in (None, "__main__") or name not in sys.modules:
+def is_known(code: FunctionType | type) -> bool:
+    """Whether a function or class is part of torch or of lrsearch."""
+    return module_of(code).partition(".")[0] in ("torch", "lrsearch")
+
+
+def has_attributes(value: Any) -> bool:
+    """Whether this is an object in whose attributes training could keep state."""
+    if isinstance(value, STATEFUL):
         return True
-    file = getattr(sys.modules[name], "__file__", None)
-    if file is None or name.partition(".")[0] == "lrsearch":
+    if isinstance(value, _WITHOUT_STATE) or is_known(type(value)):
         return False
-    return not ("-packages" in file or file.startswith(sysconfig.get_path("stdlib")))
-
-
-def holds_state(value: Any) -> bool:
-    """Whether this object's attributes are training state, unlike those of a logger or a file."""
-    if isinstance(value, nn.Module | Optimizer | LRScheduler | SimpleNamespace):
-        return True
-    is_data = hasattr(type(value), "__getitem__") or hasattr(type(value), "__iter__")
-    return is_users(type(value)) and hasattr(value, "__dict__") and not is_data
+    return isinstance(getattr(value, "__dict__", None), dict)
 
 
 def closure_cells(function: FunctionType) -> Iterator[tuple[str, CellType]]:
@@ -48,29 +51,18 @@ def closure_cells(function: FunctionType) -> Iterator[tuple[str, CellType]]:
 
 
 def global_names(function: FunctionType) -> list[str]:
-    """The global variables that one of the user's functions reads or assigns."""
-    names = _globals_in(function.__code__) if is_users(function) else ()
-    return sorted({name for _, name in names if name in function.__globals__})
+    """The global variables that a function may use: all those whose name occurs in it.
+
+    `self.model` names the global `model` too, so a caller must do no harm to one that is unused.
+    """
+    if is_known(function):
+        return []
+    return sorted(_names_in(function.__code__) & function.__globals__.keys())
 
 
-def outside_variables(kind: type) -> dict[str, Any]:
-    """The global and enclosed variables that a class's methods use, but for its constructor."""
-    found: dict[str, Any] = {}
-    for name, method in inspect.getmembers_static(kind, inspect.isfunction):
-        if name != "__init__":
-            found |= {variable: cell.cell_contents for variable, cell in closure_cells(method)}
-            found |= {variable: method.__globals__[variable] for variable in global_names(method)}
-    return found
-
-
-def assigns_globals(function: FunctionType) -> bool:
-    return any(operation != "LOAD_GLOBAL" for operation, _ in _globals_in(function.__code__))
-
-
-@functools.lru_cache(1024)
-def _globals_in(code: CodeType) -> frozenset[tuple[str, str]]:
-    own = {(i.opname, i.argval) for i in dis.get_instructions(code) if i.opname.endswith("_GLOBAL")}
-    return frozenset(own).union(*(_globals_in(c) for c in code.co_consts if type(c) is CodeType))
+def _names_in(code: CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*map(_names_in, inner))
 
 
 def gradient_hooks(tensor: Tensor) -> tuple[list[Any], list[Any]]:

@@ -1,8 +1,12 @@
 """A branch's copy of the task trains as the original would, or the task is refused by its cause."""
 
 import functools
+import importlib
 import itertools
+import logging
+import queue
 import random
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +19,17 @@ from torch.utils.checkpoint import checkpoint
 import lrsearch
 from lrsearch import InputError
 from tests import tiny
-from tests.training.plain import assert_trains_alike, network, sgd, task_of, train, unforked
+from tests.training.plain import (
+    assert_trains_alike,
+    network,
+    sgd,
+    task_of,
+    train,
+    unforked,
+    with_losers,
+)
 
-MODEL, RNG = None, np.random.default_rng(0)
+MODEL, RNG, EPOCHS_SEEN = None, np.random.default_rng(0), 0
 
 
 def supervised(model, batch):
@@ -244,7 +256,7 @@ def own_schedule():
         (counter_outside, "would lose: steps_taken. Keep it in the model"),
         (teacher_outside, "would lose: teacher.bias"),
         (iterator_in_the_model, "would lose: perhaps an iterator"),
-        (scheduler_in_the_step, r"changes your original's optimizer.param_groups\[0\]\['lr'\]"),
+        (scheduler_in_the_step, "^Each.*uses a scheduler of the original"),
         (optimizer_of_an_unused_layer, "no gradient to any of the optimizer's parameters"),
         (own_schedule, "Noam takes the same steps whatever the `lr`"),
     ],
@@ -324,13 +336,89 @@ def test_the_check_leaves_no_trace():
     assert result.model[0].sizes == [16, 16, 16, 8]
 
 
-def test_a_callback_that_uses_the_callers_model_is_told(caplog):
-    task = task_of()
-    model = task.model
+def test_a_callback_that_names_the_callers_model_acts_on_its_own_branch():
+    global MODEL, EPOCHS_SEEN
+    MODEL, EPOCHS_SEEN = network(), 0
+    head = MODEL[2]
 
-    class Logs(lrsearch.Callback):
+    class Shrinks(lrsearch.Callback):
         def on_epoch_end(self, state):
-            self.size = model[0].weight.norm().item()
+            global EPOCHS_SEEN
+            EPOCHS_SEEN += 1
+            MODEL[0].weight.data /= 2
+            head.bias.data /= 2
 
-    unforked(task, callbacks=[Logs()])
-    assert caplog.text.count("Logs uses your own `model`") == 1
+    task = task_of(MODEL)
+    result = with_losers(task, callbacks=[Shrinks()])
+    assert MODEL is task.model and EPOCHS_SEEN == 3 * 3
+    wanted = train(task, after_epoch=Shrinks().on_epoch_end)
+    assert tiny.same_weights(result.state_dict("latest"), wanted)
+
+
+def test_a_callback_that_steps_the_callers_scheduler_is_refused():
+    task = task_of()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(task.optimizer, 0.5)
+
+    class Decays(lrsearch.Callback):
+        def on_epoch_end(self, state):
+            scheduler.step()
+
+    with pytest.raises(InputError, match=r"scheduler of the original.*envelope"):
+        unforked(task, callbacks=[Decays()])
+    assert task.optimizer.param_groups[0]["lr"] == 0.1
+
+
+INSTALLED = """
+from torch import nn
+
+CALLS = 0
+
+class Memory:
+    def __init__(self):
+        self.items = []
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory = Memory()
+
+    def forward(self, x):
+        self.memory.items.append(x.detach().mean())
+        return x + self.memory[len(self.memory.items) // 2]
+
+class Counts(nn.Module):
+    def forward(self, x):
+        global CALLS
+        CALLS += 1
+        return x * (1 + CALLS / 1000)
+"""
+
+
+@pytest.mark.parametrize("folder", ["project", "site-packages"])
+def test_code_is_treated_alike_wherever_it_lies(folder, tmp_path, monkeypatch):
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "layers.py").write_text(INSTALLED)
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    layers = importlib.import_module("layers")
+    try:
+        assert_trains_alike(lambda: task_of(network(layers.Remembers())))
+        with pytest.raises(InputError, match="would lose: CALLS"):
+            unforked(task_of(network(layers.Counts())))
+        assert layers.CALLS == 0
+    finally:
+        del sys.modules["layers"]
+
+
+def test_what_all_branches_share_is_not_rewound_by_a_fork():
+    class Reports(lrsearch.Callback):
+        def __init__(self):
+            self.reports, self.log = queue.Queue(), logging.getLogger("reports")
+
+        def on_epoch_end(self, state):
+            self.reports.put(state.branch)
+
+    with_losers(task_of(), callbacks=[callback := Reports()])
+    assert len(set(callback.reports.queue)) == 3 * 3
