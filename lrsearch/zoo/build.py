@@ -21,11 +21,11 @@ from lrsearch.zoo.data.loader import Loader, seeded
 from lrsearch.zoo.data.prepared import PreparedData, listed, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.images import bundled, files
-from lrsearch.zoo.losses import build_loss
+from lrsearch.zoo.losses import build_loss, compares_probabilities
 from lrsearch.zoo.models import libraries
 from lrsearch.zoo.models.assemble import assemble, is_pretrained
 from lrsearch.zoo.models.heads import WithHead
-from lrsearch.zoo.models.outputs import log_softmax_hook, main_and_auxiliary
+from lrsearch.zoo.models.outputs import is_softmax, log_softmax_hook, main_and_auxiliary
 from lrsearch.zoo.optimizers import build_optimizer
 from lrsearch.zoo.tables.prepare import prepare_table
 
@@ -61,12 +61,17 @@ def build_task(
         **({"read_with": read_with} if read_with else {}),
     }
     model, head = _model(study, about, base, download=True)
-    several_outputs = _check_model_fits(study, model, data)
+    output = _trial_output(study, model, data)
+    several_outputs = not isinstance(output, Tensor | None)
     loss = study.loss or LossSettings(name=targets.default_loss)
+    loss_function = build_loss(loss, targets, several_outputs, base)
+    about["gives_probabilities"] = compares_probabilities(loss_function, targets) or (
+        output is not None and is_softmax(main_and_auxiliary(output)[0])
+    )
     return PreparedTask(
         model,
         build_optimizer(study.optimizer or OptimizerSettings(), model, study.model, head, base),
-        build_loss(loss, targets, several_outputs, base),
+        loss_function,
         data.loaders["train"],
         data.loaders["valid"],
         test_loader=data.loaders.get("test"),
@@ -147,10 +152,10 @@ def _model(study: Study, about: Mapping[str, Any], base: Path | None, download: 
     return model, head
 
 
-def _check_model_fits(study: Study, model: nn.Module, data: PreparedData) -> bool:
-    """Refuse a model that does not fit the data. Return whether it has several outputs."""
+def _trial_output(study: Study, model: nn.Module, data: PreparedData) -> Any:
+    """The output for two samples, unless the model is ours. One that does not fit is refused."""
     if not isinstance(study.model, LibraryModel | ImportedModel):
-        return False
+        return None
     with seeded(0):
         inputs = next(iter(data.loaders["train"]))[0][:2]
     try:
@@ -165,7 +170,7 @@ def _check_model_fits(study: Study, model: nn.Module, data: PreparedData) -> boo
     if shape[:1] != [needed] and not (study.loss and study.loss.kind is None):
         message = f"gives {shape} values for a sample, and the data needs {needed}"
         raise StudyError.at(("model",), f"{message}; head: linear replaces its last layer")
-    return not isinstance(output, Tensor)
+    return output
 
 
 @torch.no_grad()

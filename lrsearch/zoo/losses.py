@@ -14,7 +14,9 @@ from lrsearch.core.errors import StudyError
 from lrsearch.zoo.data.targets import IGNORE, Targets
 from lrsearch.zoo.models.outputs import main_and_auxiliary
 
-_ELEMENTWISE = (nn.BCEWithLogitsLoss, nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
+_DIRECT = (nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
+"""These compare outputs with targets as they are."""
+_ELEMENTWISE = (nn.BCEWithLogitsLoss, *_DIRECT)
 
 
 def build_loss(
@@ -38,6 +40,12 @@ def build_loss(
     if isinstance(loss, _ELEMENTWISE) and targets.kind != "regression" and not targets.multilabel:
         loss = OnOneHot(loss)
     return WithAuxiliary(loss, settings.aux_weight) if several_outputs else loss
+
+
+def compares_probabilities(loss: Any, targets: Targets) -> bool:
+    """Whether the loss trains outputs towards 0 and 1 themselves, for classes that may coincide."""
+    inner = loss.loss if isinstance(loss, WithAuxiliary) else loss
+    return targets.multilabel and isinstance(inner, _DIRECT)
 
 
 def _class_weights(weights: Any, targets: Targets, key: str) -> Tensor:

@@ -78,6 +78,8 @@ def _outputs(fold: Trained, batches: Iterator[Tensor], device: torch.device) -> 
         output = main_and_auxiliary(model(batch.to(device)))[0].float().cpu()
         if targets.kind == "regression":
             yield targets.in_units(output.flatten(1))
+        elif fold.about.get("gives_probabilities"):
+            yield output.clamp(0, 1)
         else:
             yield output.softmax(1) if exclusive else output.sigmoid()
 

@@ -41,6 +41,13 @@ def frame():
     return pd.read_csv(io.StringIO(CLEAN))
 
 
+def predicted(task, rows, **keys):
+    study = study_of(data={"name": "table", "path": "x.csv", "target": "price"}, **keys)
+    inputs = Unlabelled.read(rows, study, task.about)
+    trained = Trained(task.model, study, task.about)
+    return predict([trained], inputs, device=torch.device("cpu"), batch_size=64)
+
+
 def workbook(startrow=0, **sheets):
     with pd.ExcelWriter(content := io.BytesIO(), engine="openpyxl") as book:
         for name, rows in sheets.items():
@@ -302,16 +309,28 @@ def test_predicted_labels_have_the_type_of_the_target(table, labels, form):
     write = {"csv": rows.to_csv, "parquet": rows.to_parquet}
     content = write.get(form, lambda: rows.to_json(orient="records"))()
     task = table(content, kind="classification")
-    study = study_of(data={"name": "table", "path": "x.csv", "target": "price"})
-    inputs, trained = (
-        Unlabelled.read(rows, study, task.about),
-        Trained(task.model, study, task.about),
-    )
-    found = predict([trained], inputs, device=torch.device("cpu"), batch_size=64)
+    found = predicted(task, rows)
     assert found.label.dtype == rows.price.dtype
     assert set(found.label) <= set(labels)
     best = found.iloc[:, 2:].idxmax(axis=1).str.removeprefix("p_")
     assert pd.read_csv(io.StringIO(as_csv(found)), dtype=str).label.tolist() == best.tolist()
+
+
+def test_outputs_that_are_probabilities_already_are_predicted_as_they_are(table, tmp_path):
+    rows = frame().assign(big=lambda each: (each.area > 110) * 1)
+    rows["ulm"] = (rows.town == "Ulm") * 1
+    study = {"loss": "mse", "optimizer": {"lr": 0.01}}
+    task = table(rows.to_csv(), study, target=["big", "ulm"], kind="classification")
+    fit(task, 40)
+    assert ((predicted(task, rows, **study).p_ulm > 0.5) == rows.ulm).all()
+
+    (tmp_path / "soft.py").write_text(
+        "from torch import nn\n"
+        "def make(in_features): return nn.Sequential(nn.Linear(in_features, 3), nn.Softmax(1))"
+    )
+    task = table(study={"model": "soft.py:make", "loss": "mse"}, target="town")
+    found = predicted(task, frame()).iloc[task.valid_loader.rows, 2:].to_numpy()
+    assert found == pytest.approx(fit(task, 0)[0].numpy(), abs=1e-6)
 
 
 def test_options_settle_what_the_file_leaves_open(table):

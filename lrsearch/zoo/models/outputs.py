@@ -17,6 +17,10 @@ def main_and_auxiliary(output: Any) -> list[Tensor]:
     return [main, *(each for each in rest if getattr(each, "shape", None) == main.shape)]
 
 
+def is_softmax(output: Tensor) -> bool:
+    return output.ndim > 1 and bool(((output >= 0).all(1) & (abs(output.sum(1) - 1) < 1e-4)).all())
+
+
 def log_softmax_hook(model: nn.Module, inputs: Any, output: Any) -> Any:
     """A hook and not a layer, so that the model keeps its class and its `state_dict` keys."""
     if isinstance(output, Mapping):
