@@ -7,7 +7,7 @@ as its scores are. So half precision is for classifiers whose inputs and gradien
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,8 +52,7 @@ def harm_of_half_precision(job: Job, batch: Any) -> str | None:
     """Why the job must not train in the half precision of its runtime, or None if it may."""
     name = job.runtime.precision
     full_job = replace(job, runtime=replace(job.runtime, precision="fp32", tf32=False))
-    half = _try_step(job, batch, seed=0)
-    full = _try_step(full_job, batch, seed=0)
+    half, full = _try_step(job, batch), _try_step(full_job, batch)
     if half.fault:
         return None if full.fault else f"the task fails in {name}: {half.fault}"
     if full.fault and full.fault != _NO_MEMORY:  # weights in half precision with inputs in fp32
@@ -63,24 +62,30 @@ def harm_of_half_precision(job: Job, batch: Any) -> str | None:
     if any(_is_blurred(tensor, HALF_TYPES[name]) for tensor in tensors_in(batch)):
         return f"the inputs differ in more digits than {name} has"
     layers = _differing_layers(half, full, full)
-    if layers:  # a GPU draws other dropout masks in half precision, so allow for what those change
-        layers = _differing_layers(half, full, _try_step(full_job, batch, seed=1))
+    if layers:
+        # Allow for two harmless causes. A GPU draws other dropout masks in half precision, and any
+        # nudge to the weights of an untrained ResNet-50 changes its gradient completely.
+        nudged = _try_step(full_job, batch, seed=1, weights_as=HALF_TYPES[name])
+        layers = _differing_layers(half, full, nudged)
     return f"{name} spoils the gradient of {layers[0] or 'the model'}" if layers else None
 
 
-def _try_step(job: Job, batch: Any, seed: int) -> _Step:
+def _try_step(job: Job, batch: Any, seed: int = 0, weights_as: torch.dtype | None = None) -> _Step:
     with configured(job.runtime, job.study.deterministic):
         try:
-            return _step(simplified(job), batch, seed)
+            return _step(simplified(job), batch, seed, weights_as)
         except Exception as error:  # if the fault is the task's own, training will show it
             words = textwrap.shorten(str(error), 120) or type(error).__name__
             return _Step({}, fault=_NO_MEMORY if is_out_of_memory(error) else words)
 
 
-def _step(job: Job, batch: Any, seed: int) -> _Step:
+def _step(job: Job, batch: Any, seed: int, weights_as: torch.dtype | None) -> _Step:
     """Compute gradients as training does, with its autocast and its gradient scaler."""
     replica = scratch_replica(job)
-    updater = replica.updater
+    updater, parameters = replica.updater, named_parameters(replica.state)
+    for parameter in parameters.values():
+        if weights_as and parameter.dtype == torch.float32:
+            parameter.detach().copy_(parameter.detach().to(weights_as))
     for _ in range(_SCALER_TRIES if updater.scaler.is_enabled() else 1):
         seed_globals(seed, job.runtime.device)
         with _RoundingWatcher() as watcher:
@@ -90,7 +95,7 @@ def _step(job: Job, batch: Any, seed: int) -> _Step:
         is_classifier = watcher.rounds_only_class_scores(loss)
         updater.backward(loss, weight=1, accumulate=1)
         updater.unscale()
-        gradients = _gradients_by_layer(named_parameters(replica.state).items())
+        gradients = _gradients_by_layer(parameters)
         if all(each.isfinite().all() for each in gradients.values()):
             return _Step(gradients, is_classifier)
         updater.scaler.update()
@@ -98,24 +103,22 @@ def _step(job: Job, batch: Any, seed: int) -> _Step:
     return _Step({}, fault="the gradients are not finite")
 
 
-def _gradients_by_layer(parameters: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+def _gradients_by_layer(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A bias is joined to its weight, since before a normalisation its own gradient is noise."""
     parts = defaultdict[str, list[Tensor]](list)
-    for name, parameter in parameters:
+    for name, parameter in parameters.items():
         if parameter.grad is not None:
             parts[name.rpartition(".")[0]].append(parameter.grad.cpu().to_dense().flatten())
     return {layer: torch.cat(parts.pop(layer)) for layer in list(parts)}
 
 
-def _differing_layers(half: _Step, full: _Step, reseeded: _Step) -> list[str]:
-    def distance(layer: str, step: _Step) -> float:
-        return _size(full.gradients[layer] - step.gradients.get(layer, 0))
-
-    return [
-        layer
-        for layer, gradient in full.gradients.items()
-        if distance(layer, half) > _GRADIENT_ERROR * _size(gradient) + distance(layer, reseeded)
-    ]
+def _differing_layers(half: _Step, full: _Step, nudged: _Step) -> list[str]:
+    layers = []
+    for layer, gradient in full.gradients.items():
+        error, harmless = (_size(gradient - s.gradients.get(layer, 0)) for s in (half, nudged))
+        if error > _GRADIENT_ERROR * _size(gradient) + 2 * harmless:
+            layers.append(layer)
+    return layers
 
 
 def _size(tensor: Tensor) -> float:
