@@ -13,7 +13,7 @@ from lrsearch.core.protocols import Export
 from lrsearch.core.records import OPTIMIZER
 from lrsearch.engine.automatic import with_optimizer
 from lrsearch.engine.tasks import TaskMaker
-from lrsearch.task import BranchState, Task
+from lrsearch.task import BranchState, PreparedTask, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.hyperparameters import HyperparameterSetter
@@ -50,7 +50,7 @@ def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Task | None]:
         state, {n: v for n, v in attributes.items() if n not in applied}
     )
     if export["optimizer"]:
-        if export.get("groups"):
+        if export.get("groups"):  # the starting weights have the task's own
             regroup(task.optimizer, export["groups"], named_parameters(task))
         load_optimizer(task.optimizer, export["optimizer"])
     return model, task
@@ -62,7 +62,10 @@ def _task(run: OpenedRun) -> Task | None:
     if isinstance(run.task, Task) and not (run.source and stored.differs_from_the_first(arguments)):
         task = run.task.for_run(stored.study) if isinstance(run.task, FrameworkTask) else run.task
         name = arguments[OPTIMIZER] if stored.chooses_optimizer else None
-        return copy_task(with_optimizer(task, name) if name else task)
+        task = copy_task(with_optimizer(task, name) if name else task)
+        if isinstance(task, PreparedTask) and task.given_on:  # a search keeps its copy on the host
+            task.model.to(task.given_on)
+        return task
     if not (run.source or run.trust or run.task):
         return None
     source = run.source_to_rerun()
