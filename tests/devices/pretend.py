@@ -145,6 +145,18 @@ def _caller(count):
     return " < ".join(place for place, _ in zip(places, range(count), strict=False))
 
 
+def _through_fp16(recurrent, args):
+    """Autocast gives cuDNN's RNNs fp16, whichever type it was asked for."""
+
+    def widened(each):
+        if isinstance(each, list | tuple):
+            return [widened(item) for item in each]
+        return each.float() if isinstance(each, Tensor) and each.is_floating_point() else each
+
+    with torch.autocast("cpu", enabled=False):
+        return tuple(each.half().float() for each in recurrent(*widened(args)))
+
+
 class _Functions(TorchFunctionMode):
     """Sees the calls that Python code makes: it answers `device`, moves tensors and refuses."""
 
@@ -191,6 +203,8 @@ class _Functions(TorchFunctionMode):
             if name == "one_hot":  # only the CPU's version reads the values, to check them
                 with gpu.setting("waits", Counter()), gpu.setting("forbids_waits", False):
                     return function(*args, **kwargs)
+            if name in _RECURRENT and torch.is_autocast_enabled("cpu"):
+                return _through_fp16(function, args)
             result = function(*args, **kwargs)
         if name in ("__deepcopy__", "tensor", "as_tensor"):  # these go past the dispatcher
             gpu.allocate(result, target)

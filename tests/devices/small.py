@@ -59,6 +59,22 @@ def sequence_task():
     return task_of(Reader(), train=batches, valid=batches[:1])
 
 
+def lstm_error_in_bf16():
+    """How far an LSTM ends from fp32, as a share of its movement, if gradients are below fp16's."""
+
+    def step(model, batch):
+        return functional.cross_entropy(model(batch[0])[0], batch[1]) / 1e8
+
+    def moved(precision):
+        torch.manual_seed(0)
+        model = nn.LSTM(8, 3)
+        result = fixed(task_of(model, sgd(model, 1e7), None, step=step), precision=precision)
+        return result.state_dict("latest")["weight_ih_l0"] - model.weight_ih_l0.detach()
+
+    wanted = moved("fp32")
+    return (moved("bf16") - wanted).norm() / wanted.norm()
+
+
 def segmentation_task(classes=5, side=8):
     torch.manual_seed(0)
     masks = torch.randint(classes + 1, (4, 2, side, side))

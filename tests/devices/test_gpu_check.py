@@ -11,7 +11,7 @@ def test_the_gpu_check_runs_at_a_tiny_size():
     code, rows = main(["--tiny"]), Path("gpu-check.md").read_text("utf-8").splitlines()
     assert code == 0, [row for row in rows if "FAILED" in row]
     assert "a pretend GPU" in rows[0] and not any("skipped" in row for row in rows)
-    assert sum("| passed |" in row for row in rows) >= 16
+    assert sum("| passed |" in row for row in rows) >= 19
     assert sum(row.endswith("x |") for row in rows) == 12
 
 

@@ -1,11 +1,20 @@
 """Each tensor ends up on the device where it belongs, and a GPU's random numbers are seeded."""
 
+from collections import deque
+from dataclasses import dataclass
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
 
 import lrsearch
 from lrsearch.core.errors import InputError
+from lrsearch.training.loaders import passes_over
+from lrsearch.training.memory import is_out_of_memory
+from lrsearch.training.nested import tensors_in, to_device
 from lrsearch.training.replica import Replica
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
@@ -52,6 +61,89 @@ def test_a_model_on_the_second_gpu_trains_there():
     with pretend_gpu(count=2) as gpu:
         assert fixed(task_of(network().to("cuda:1"))).summary["device"] == "cuda:1"
         assert torch.device("cuda:0") not in gpu.used_on
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:1"])
+def test_the_result_is_on_the_device_that_the_model_was_on(device):
+    with pretend_gpu(count=2):
+        result = fixed(lambda: task_of(network().to(device)), device="cuda:0")
+        tensors = [*result.model.parameters(), *tensors_in(result.optimizer.state)]
+        assert len(tensors) == 8 and {str(each.device) for each in tensors} == {device}
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    parts: list
+
+
+class Plain:
+    def __init__(self, parts):
+        self.parts = parts
+
+
+class MovesInPlace(Plain):
+    def to(self, device):
+        self.parts = [part.to(device) for part in self.parts]
+
+
+@pytest.mark.parametrize("kind", [Frozen, Plain, MovesInPlace, SimpleNamespace])
+def test_a_batch_of_any_class_goes_to_the_device_and_the_original_stays(kind, gpu):
+    batch = deque([{"inner": kind(parts=[torch.arange(3)])}])
+    moved = to_device(batch, torch.device("cuda:0"))[0]["inner"]
+    assert type(moved) is kind and moved.parts[0].is_cuda and moved.parts[0].tolist() == [0, 1, 2]
+    assert batch[0]["inner"].parts[0].is_cpu
+
+
+@pytest.mark.parametrize("key", ["step", "eval_step"])
+def test_a_task_that_runs_only_on_the_cpu_trains_there(key):
+    def on_the_cpu(model, batch):
+        return functional.cross_entropy(model(batch[0].cpu()), batch[1].cpu())
+
+    with pretend_gpu(kind="mps"):
+        assert fixed(task_of(**{key: on_the_cpu})).summary["device"] == "cpu"
+        with pytest.raises(RuntimeError, match="same device"):
+            fixed(task_of(**{key: on_the_cpu}), device="mps")
+
+
+def test_a_copy_that_trains_differently_is_refused_on_mps():
+    class Tied(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + x @ self.view
+
+    with pretend_gpu(kind="mps"):
+        model = Tied(8, 3, device="mps")
+        model.view = model.weight.t()
+        with pytest.raises(InputError, match="copy"):
+            fixed(task_of(model))
+
+
+def test_a_run_works_with_cuda_as_the_default_device(gpu):
+    study = {"data": "digits", "model": "mlp", "epochs": 1, "search": {"strategy": "fixed"}}
+    with torch.device("cuda"):
+        own = fixed(task_of(), metrics=["accuracy"])
+        built_in = lrsearch.run(study, steps_per_epoch=2, valid_steps=1, quiet=True)
+        assert next(own.model.parameters()).is_cuda
+    assert own.summary["device"] == built_in.summary["device"] == "cuda:0"
+
+
+@pytest.mark.parametrize("pins", [False, True])
+def test_workers_pin_their_batches_only_if_the_loader_does(pins):
+    loader = DataLoader([0], num_workers=1, pin_memory=pins)
+    assert passes_over(loader, "train_loader", torch.device("cuda:0"))._workers.pin_memory == pins
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuFFT error: CUFFT_ALLOC_FAILED", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("Invalid buffer size: 19.45 GB", True),
+        ("cuDNN error: CUDNN_STATUS_BAD_PARAM", False),
+    ],
+)
+def test_the_allocation_failures_of_libraries_are_a_lack_of_memory(message, expected):
+    assert is_out_of_memory(RuntimeError(message)) == expected
 
 
 class ShuffledOnDevice:

@@ -14,8 +14,8 @@ from lrsearch.training.averages import MovingAverage
 from lrsearch.training.runtime import RuntimeOptions, configured
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
-from tests.devices.small import binary_task, choice, fixed
-from tests.training.plain import TRAIN, VALID, network, sgd, task_of, train
+from tests.devices.small import binary_task, choice, fixed, lstm_error_in_bf16
+from tests.training.plain import TRAIN, VALID, network, task_of, train
 
 
 def test_automatic_half_precision_gives_way_if_the_task_fails_in_it(gpu):
@@ -61,6 +61,14 @@ class OwnDropout(nn.Module):
         return functional.dropout(x, 0.8)
 
 
+def deep_network():
+    torch.manual_seed(0)
+    layers = [nn.Linear(6, 64)]
+    for _ in range(20):
+        layers += [nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 64)]
+    return network(*layers, nn.Linear(64, 6))
+
+
 CE = functional.cross_entropy
 HARMED = {
     "regression": (lambda: with_loss(lambda _, s, y: (s[:, 0] - y).square().mean()), "alone"),
@@ -80,6 +88,7 @@ def test_auto_takes_neither_bf16_nor_tf32_where_rounding_would_cost_accuracy(nam
 
 UNHARMED = {
     "a bias before a norm": lambda: task_of(network(nn.BatchNorm1d(6))),
+    "chaos at the start": lambda: task_of(deep_network()),
     "dropout": lambda: task_of(network(OwnDropout())),
     "a penalty": lambda: with_loss(lambda m, s, y: CE(s, y) / 2 + m[0].weight.square().sum()),
 }
@@ -111,27 +120,8 @@ def test_a_resumed_run_keeps_its_precision_without_a_new_trial(gpu, monkeypatch)
     assert (resumed.summary["precision"], trial(task_of())[0]) == ("bf16", "fp32")
 
 
-def test_small_gradients_pass_an_lstm_that_computes_in_fp16_under_bf16(gpu, monkeypatch):
-    def moved(precision):
-        torch.manual_seed(0)
-        model = Sequences()
-        task = task_of(model, sgd(model, 1e7), lambda s, y: CE(s, y) / 1e8)
-        weights = fixed(task, precision=precision).state_dict("latest")
-        return weights["lstm.weight_ih_l0"] - model.lstm.weight_ih_l0.detach()
-
-    class Sequences(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.lstm = nn.LSTM(8, 3)
-
-        def forward(self, x):
-            is_mixed = torch.is_autocast_enabled("cpu")
-            with torch.autocast("cpu", enabled=False):
-                output = self.lstm(x)[0]
-            return output.half().float() if is_mixed else output  # as autocast does for cuDNN
-
-    wanted = moved("fp32")
-    assert (moved("bf16") - wanted).norm() < 0.1 * wanted.norm()
+def test_small_gradients_pass_an_lstm_that_computes_in_fp16_under_bf16(gpu):
+    assert lstm_error_in_bf16() < 0.1
 
 
 @settings(max_examples=10, derandomize=True, deadline=None)

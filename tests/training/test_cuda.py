@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import dataclass
 from unittest.mock import patch
 
 import pytest
@@ -17,9 +18,16 @@ from lrsearch.core.errors import RunError
 from tests import tiny
 from tests.devices.limits import memory_limited_to
 from tests.devices.pretend import pretend_gpu
-from tests.devices.small import binary_task, sampling_task, segmentation_task, sequence_task
+from tests.devices.small import (
+    binary_task,
+    fixed,
+    lstm_error_in_bf16,
+    sampling_task,
+    segmentation_task,
+    sequence_task,
+)
 from tests.execution.stage import ENVIRONMENT
-from tests.training.plain import network, task_of
+from tests.training.plain import TRAIN, network, task_of
 
 IS_PRETEND = "LRSEARCH_PRETEND_GPU" in os.environ
 a_gpu = pretend_gpu if IS_PRETEND else nullcontext
@@ -37,7 +45,7 @@ def _on_a_gpu():
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp32", "bf16", "fp16"])
-def test_a_search_on_the_gpu_returns_its_best_model_on_the_host(precision):
+def test_the_best_model_of_one_given_on_the_host_is_returned_there(precision):
     if precision == "bf16" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no bfloat16")
     model, (x, y) = network(nn.BatchNorm1d(6), nn.Dropout(0.1)), tiny.points(40, 1)
@@ -49,6 +57,40 @@ def test_a_search_on_the_gpu_returns_its_best_model_on_the_host(precision):
     before, after = (task.loss(each.eval()(x), y).item() for each in (model, result.model))
     assert after == pytest.approx(result.summary["best_value"], rel=1e-4) and after < before
     assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+def test_with_cuda_as_the_default_device_dataclass_batches_train_and_the_model_stays_there():
+    def step(model, batch):
+        return nn.functional.cross_entropy(model(batch.x), batch.y)
+
+    batches = [Batch(*batch) for batch in TRAIN]
+    with torch.device("cuda"):
+        result = fixed(task_of(loss=None, step=step, train=batches, valid=batches))
+        assert result.summary["device"].startswith("cuda")
+        assert all(parameter.is_cuda for parameter in result.model.parameters())
+
+
+def test_auto_mixes_precisions_for_a_transformer_with_dropout_but_not_for_a_regression():
+    if torch.cuda.get_device_capability() < (7, 0):
+        pytest.skip("this GPU has no tensor cores")
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoderLayer(8, 1, 16, dropout=0.1)
+    assert fixed(task_of(nn.Sequential(encoder, network()))).summary["precision"] != "fp32"
+    batches = [(x, x[:, :3]) for x, _ in TRAIN]
+    regression = task_of(loss=nn.MSELoss(), train=batches, valid=batches)
+    assert fixed(regression).summary["precision"] == "fp32"
+
+
+def test_small_gradients_reach_an_lstm_under_bf16():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no bfloat16")
+    assert lstm_error_in_bf16() < 0.1
 
 
 @pytest.mark.parametrize("stack", [False, True])
