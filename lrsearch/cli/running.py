@@ -48,7 +48,10 @@ def run(
 
 def replay(
     folder: RunFolder,
-    to: Annotated[ReplayTarget, typer.Option(help="The weights to reach.")] = ReplayTarget.latest,
+    to: Annotated[
+        ReplayTarget | None,
+        typer.Option(help="The weights to reach: by default latest, and with --all-data best."),
+    ] = None,
     seed: Annotated[int | None, typer.Option(help="Train with this seed.")] = None,
     epochs: Annotated[int | None, typer.Option(help="Stretch to this many epochs.")] = None,
     study: Annotated[Path | None, typer.Option(help="Train this study instead.")] = None,
@@ -65,7 +68,7 @@ def replay(
 
     options: dict[str, Any] = {"seed": seed, "epochs": epochs, "study": study, "output": output}
     given = {key: value for key, value in options.items() if value is not None}
-    given |= {"to": to.value, "all_data": all_data}
+    given |= {"to": to and to.value, "all_data": all_data}
     _train_and_print(lambda: replaying.replay(folder, quiet=quiet, **given))
 
 
