@@ -18,10 +18,10 @@ from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.replica import RankReplica
 from lrsearch.task import Task
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.fingerprint import batch_fingerprint, settings_fingerprint
 from lrsearch.training.footprint import plan_for
 from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.hyperparameters import HyperparameterSetter
-from lrsearch.training.inspection import fingerprint
 from lrsearch.training.job import Job
 from lrsearch.training.optimizer_state import load_optimizer
 from lrsearch.training.replica import Replica
@@ -168,7 +168,9 @@ def _check_same_task(job: Job, batch_source: BatchSource, group: ProcessGroup) -
         "training batches": batch_source.train_length,
         "validation batches": batch_source.valid_length,
     }
-    leaders, *others = group.gather(fingerprint(task, lengths, batches))
+    data = {f"first {name} batch": batch_fingerprint(batch) for name, batch in batches.items()}
+    data |= lengths | {"checksum": task.data_digest}
+    leaders, *others = group.gather(settings_fingerprint(task) | {"data": data})
     for rank, own in enumerate(others, start=1):
         if found := list(differences(leaders, own, tolerance=1e-5)):
             raise InputError(
