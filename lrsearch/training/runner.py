@@ -1,7 +1,7 @@
 """The runner: it holds branches on one device and trains them on the same batches."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -208,8 +208,13 @@ class Runner:
     def replica(self, branch: int) -> Replica:
         return next(self.branches.waves([branch]))[0]
 
-    def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
-        """The scores of some weights on the "train", "valid" or "test" data."""
+    def evaluate(
+        self, values: Values, weights: Export, split: str, select: Callable[[Any], Any] = iter
+    ) -> Scores:
+        """The scores of some weights on the "train", "valid" or "test" data.
+
+        `select` takes the split's (index, batch) pairs, and gives those to score.
+        """
         self.place([Branch(-1, None, values)], None)
         replica, job, batches = self.replica(-1), self.branches.job_of(-1), self._batches(-1)
         source = batches.training if split == "train" else batches.validation
@@ -217,7 +222,7 @@ class Runner:
             replica.extra.load_export(weights)
             replica.setter.restore_loss(replica.state)
             replica.valid_meter.is_lenient = False
-            [(scores, _)] = evaluate([replica], source.split(split), split, job)
+            [(scores, _)] = evaluate([replica], select(source.split(split)), split, job)
         self.drop([-1])
         for index, batch in () if scores else source.split(split):
             check_batch(job, batch, split, index)
