@@ -90,7 +90,3 @@ def added_dimensions(
         if decays_by_itself(task.optimizer) and not task.pretrained:
             added["weight_decay"] = Dimension(gammas=(3.0, 1 / 3))
     return added
-
-
-def probes_overshoot(model: nn.Module) -> bool:
-    return False

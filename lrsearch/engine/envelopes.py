@@ -16,6 +16,12 @@ from lrsearch.core.errors import StudyError
 
 _KEY = ("search", "envelope")
 _MOST_SAMPLES = 100_000
+_FLAT = 4
+"""A function that varies this many times more beyond 1 than before it was written for steps."""
+_PROGRESS = (
+    "An envelope's function takes the share of the run that is done; if yours does, have it use "
+    "min(progress, 1). Give a function of the step or epoch as a scheduler, in a LambdaLR"
+)
 
 
 def build_envelope(
@@ -25,7 +31,12 @@ def build_envelope(
     if settings.name == "function":
         function = imports.resolve(settings.function, base, _KEY)
         count = min(total, _MOST_SAMPLES)
-        return _table([function(index / count) for index in range(count)], settings)
+        table = _table([_factor(function, index / count) for index in range(count)], settings)
+        for unit, length in (("step", total), ("epoch", epochs)):
+            if _spread_over(function, length) > _FLAT * (max(table.table) - min(table.table)):
+                message = f"hardly changes over a progress from 0 to 1, but does over the {unit}s"
+                raise StudyError.at(_KEY, f"{message} of the run. {_PROGRESS}")
+        return table
     if settings.name == "scheduler":
         factory = imports.resolve(settings.scheduler, base, _KEY)
         factors = _scheduled(factory, epochs if settings.interval == "epoch" else total, rate)
@@ -33,6 +44,23 @@ def build_envelope(
     shared = settings.model_dump(include={"warmup", "final", "power", "cycles", "factor", "decay"})
     milestones = tuple(epoch / epochs for epoch in settings.milestones)
     return Envelope(settings.name, milestones=milestones, **shared)
+
+
+def _factor(function: Callable[[float], Any], progress: float) -> Any:
+    try:
+        return function(progress)
+    except (ArithmeticError, TypeError) as error:  # it divides by the step, or indexes with it
+        message = f"fails at a progress of {progress:.3g} ({error}). {_PROGRESS}"
+        raise StudyError.at(_KEY, message) from error
+
+
+def _spread_over(function: Callable[[float], Any], length: int) -> float:
+    """How much the function varies over 0, 1... `length`; 0 unless it gives factors up to 1."""
+    try:
+        factors = [float(function(at)) for at in range(0, length, math.ceil(length / 1000))]
+    except Exception:  # it is not meant for these
+        return 0
+    return max(factors) - min(factors) if all(0 <= each <= 1 for each in factors) else 0
 
 
 def _scheduled(factory: Callable[..., Any], count: int, rate: float) -> list[float]:

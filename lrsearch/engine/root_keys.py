@@ -23,7 +23,7 @@ _PLAIN = (int, float, str, list, tuple, type(None))
 def find_root_keys(maker: TaskMaker, options: Mapping[str, Sequence[Any]]) -> tuple[str, ...]:
     """`options` holds a few values for each name. Keys that cannot be searched are refused."""
     study, dimensions = maker.study, maker.study.search.dimensions
-    if (earlier := maker.earlier) and (earlier.rules == 1 or earlier.extension):
+    if earlier := maker.earlier:
         return tuple(name for name in options if is_root(name, earlier.root_keys))
     names = [name for name in options if not (name in dimensions and dimensions[name].apply)]
     kinds = {name: is_root_key(study, name) for name in names}

@@ -18,6 +18,7 @@ from lrsearch.engine.automatic import T, wants_a_choice, with_optimizer
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.framework import for_study
+from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.inspection import check_task, not_a_task
 from lrsearch.training.joining import with_all_data
 from lrsearch.training.loaders import with_batch_size
@@ -66,7 +67,8 @@ class TaskMaker:
         ):
             first = self._seeded(study, lender, study.seed)
             task = replace(task, **{name: getattr(first, name) for name in _LOADERS})
-        if isinstance(task, Task) and study.checkpoint:
+        is_pretrained = study.checkpoint or (self.earlier and self.earlier.pretrained)
+        if isinstance(task, Task) and is_pretrained:
             task = replace(task, pretrained=True)
         if wants_a_choice(task, study):
             task = replace(_as_prepared(task), chooses_optimizer=True)
@@ -100,9 +102,10 @@ class TaskMaker:
 
             notes += start_from(task, study, self.base)
         if any("initial_lr" in group for group in task.optimizer.param_groups):
+            rates = ", ".join(dict.fromkeys(f"{rate:.3g}" for rate in own_rates(task.optimizer)))
             notes.append(
                 "The scheduler on the optimizer is unused: the search owns the rate, and starts "
-                "from initial_lr. To keep its shape, give it as the envelope."
+                f"from {rates}. To keep its shape, give it as the envelope."
             )
         in_eval = [name for name in modules_in_eval(task) if not name.startswith(LOSS_PREFIX)]
         if in_eval and self.factory is not None:

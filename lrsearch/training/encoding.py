@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lrsearch.config.secrets import holds_secret
 from lrsearch.training.nested import is_plain
 from lrsearch.training.optimizer_state import refill
 from lrsearch.training.randomness import GENERATORS, generator_state, set_generator_state
@@ -63,6 +64,8 @@ class Encoder:
         self._lists: dict[int, list[Any]] = {}
 
     def __call__(self, value: Any) -> Any:
+        if type(value) is str and holds_secret(value):
+            return OPAQUE
         if type(value) in _ATOMS:
             return ("id", self._names[value]) if value in self._names else value
         if id(value) in self._names:

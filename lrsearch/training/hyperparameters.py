@@ -1,11 +1,13 @@
 """Setting a hyperparameter by its name: in the optimizer, the model, the loss, or by `apply`."""
 
-from collections.abc import Callable, Collection, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.nn.modules.dropout import _DropoutNd
+from torch.optim import Adadelta, Optimizer, RMSprop
 
 from lrsearch.core.errors import InputError, StudyError, did_you_mean
 from lrsearch.core.records import Values, is_root
@@ -15,15 +17,48 @@ Apply = Callable[[BranchState, Any], None]
 
 _NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "name", "no_decay", "part", "muon"}
 _BETAS = {"beta1": 0, "beta2": 1}
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+_DECAY_RATES = {"momentum": Optimizer, "beta1": Optimizer, "beta2": Optimizer}
+_DECAY_RATES |= {"alpha": RMSprop, "rho": Adadelta}
 
 
 def own_rates(optimizer: Optimizer) -> list[float]:
-    """Each group's rate, from before any scheduler lowered it for a warm-up."""
-    rates: list[Any] = [g.get("initial_lr", g.get("lr")) for g in optimizer.param_groups]
-    if any(rate is None for rate in rates) or not any(rate > 0 for rate in rates):
+    """Each group's rate, from before any scheduler lowered them all for a warm-up."""
+    groups = optimizer.param_groups
+    rates: list[Any] = [group.get("lr") for group in groups]
+    if None not in rates:
+        rates = _before_warm_up(groups)
+    if None in rates or not any(rate > 0 for rate in rates):
         raise InputError(f"The optimizer needs a learning rate above 0 to start from, not {rates}.")
-    return [float(rate) for rate in rates]
+    return rates
+
+
+def _before_warm_up(groups: Sequence[Mapping[str, Any]]) -> list[float]:
+    """A scheduler's `initial_lr` gives the level, and the current rates give the groups' shares.
+
+    So layer decay is kept, and a group that was set to 0 beside others stays there.
+    """
+    now = [float(group["lr"]) for group in groups]
+    scales = [group.get("lr_scale", 1) for group in groups]  # timm's schedulers multiply by this
+    unscaled = [rate / scale for rate, scale in zip(now, scales, strict=True) if rate and scale]
+    # A warm-up that starts every group at one rate, or at 0, has erased their shares.
+    is_erased = all(math.isclose(rate, unscaled[0]) for rate in unscaled)
+    lowered = [float(g["initial_lr"] / g["lr"]) for g in groups if "initial_lr" in g and g["lr"]]
+    level = max(1, min(lowered, default=1))
+    rates = []
+    for group, rate, scale in zip(groups, now, scales, strict=True):
+        if "initial_lr" not in group or (any(now) and not rate):
+            rates.append(rate)
+        elif is_erased:
+            rates.append(max(rate, float(group["initial_lr"]) * scale))
+        else:
+            initial = float(group["initial_lr"])
+            rates.append(initial if math.isclose(rate * level, initial) else rate * level)
+    return rates
+
+
+def is_decay_rate(optimizer: Optimizer, name: str) -> bool:
+    """Whether this setting is how much of a running average is kept, and so must be under 1."""
+    return isinstance(optimizer, _DECAY_RATES.get(name.removeprefix("optimizer."), ()))
 
 
 def optimizer_settings(optimizer: Optimizer) -> Values:
@@ -98,7 +133,7 @@ class HyperparameterSetter:
             elif owner == "lr" and self._named_groups(name):
                 accessor = _Accessor(1.0)
             elif owner in ("model", "loss") and path:
-                accessor = self._attribute(name, owner, path)
+                accessor = self._attribute(name, owner)
             else:
                 accessor = self._setting(name)
             self._accessors[name] = accessor
@@ -141,9 +176,9 @@ class HyperparameterSetter:
         first = next((value for value, skip in zip(own, exempt, strict=True) if not skip), own[0])
         return _Accessor(first, lambda s, new: write(s, [new] * len(own)), lambda s: write(s, own))
 
-    def _attribute(self, name: str, owner: str, path: str) -> _Accessor:
+    def _attribute(self, name: str, owner: str) -> _Accessor:
         def holders(state: BranchState) -> list[tuple[Any, str]]:
-            return _holders(getattr(state, owner), name, path.split("."))
+            return attribute_holders(getattr(state, owner), name)
 
         own = [getattr(holder, attribute) for holder, attribute in holders(self._original)]
 
@@ -154,19 +189,28 @@ class HyperparameterSetter:
         return _Accessor(own[0], lambda s, new: write(s, [new] * len(own)), lambda s: write(s, own))
 
 
-def _holders(root: Any, name: str, path: list[str]) -> list[tuple[Any, str]]:
-    """Where an attribute lives. "dropout", or a dropout layer's name, stands for their `p`."""
-    holder, value = None, root
-    for part in path:
+def attribute_holders(root: Any, name: str) -> list[tuple[Any, str]]:
+    """The (object, attribute) pairs that a key such as "model.head.p" sets, in the model `root`.
+
+    A dropout layer's name stands for its `p`. "model.dropout" stands for that of all such layers,
+    and so does "model.part.dropout" for a part's, unless the part has something of that name.
+    """
+    holder, value, path = None, root, name.split(".")[1:]
+    for depth, part in enumerate(path, start=1):
+        own = getattr(value, part, None)
+        is_all = path == ["dropout"] or (depth == len(path) and not hasattr(value, part))
+        if part == "dropout" and is_all and isinstance(value, nn.Module):
+            layers = [layer for layer in value.modules() if isinstance(layer, _DropoutNd)]
+            found: list[tuple[Any, str]] = [(layer, "p") for layer in layers]
+            found.sort(key=lambda pair: pair[0] is not own)  # the first has the starting value
+            if found and not isinstance(own, bool):
+                return [(value, part), *found] if isinstance(own, int | float) else found
         if not hasattr(value, part):
-            inner = value.modules() if part == "dropout" and isinstance(value, nn.Module) else ()
-            if layers := [module for module in inner if isinstance(module, _DROPOUTS)]:
-                return [(layer, "p") for layer in layers]
             known = [*getattr(value, "__dict__", {}), *getattr(value, "_modules", {})]
             hint = did_you_mean(part, [each for each in known if not each.startswith("_")])
             raise _unknown(name, f"{type(value).__name__} has no attribute {part!r}{hint}")
-        holder, value = value, getattr(value, part)
-    if isinstance(value, _DROPOUTS):
+        holder, value = value, own
+    if isinstance(value, _DropoutNd):
         return [(value, "p")]
     if isinstance(value, nn.Module | Tensor):
         raise _unknown(name, f"is a {type(value).__name__}, not a setting; use apply for it")

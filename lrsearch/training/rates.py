@@ -21,6 +21,11 @@ class GroupRates:
         self.lr, self.searched = own_rate, [group["lr"] for group in optimizer.param_groups]
         self.note_written()
 
+    @property
+    def are_set(self) -> bool:
+        """Whether the user's code has set a rate, so that no schedule describes this lineage."""
+        return not all(is_shaped for _, _, is_shaped in self._overrides.values())
+
     def use(self, lr: float, searched: Sequence[float]) -> None:
         """Take a branch's rate, and the rates that follow from it for the task's own groups."""
         self.lr, self.searched = lr, list(searched)
@@ -64,6 +69,6 @@ class GroupRates:
                 self._findings.warn(
                     "A callback, or other code of yours, sets the learning rate. That rate is used "
                     "in place of the envelope, and the search only scales it at each fork. "
-                    "optimizer_lr in the history shows it; result.schedule does not."
+                    "optimizer_lr in the history shows it."
                 )
         self._written = now

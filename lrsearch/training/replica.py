@@ -252,7 +252,6 @@ class Replica:
         )
 
     def load(self, snapshot: Snapshot) -> None:
-        """Older snapshots lack some entries, and leave those parts as they are."""
         state = self.state
         self.shared.reset(snapshot["model"])
         self._follow_sharing()
@@ -262,10 +261,9 @@ class Replica:
         for parameter, flag in zip(saved, snapshot["requires_grad"], strict=False):
             parameter.requires_grad_(flag)
         self.updater.load_state_dict(snapshot)
-        if "state" in snapshot:
-            self.extra.restore_attributes(snapshot["state"])
-        self.rates.load_state_dict(snapshot.get("rates", {}))
-        self._in_eval = snapshot.get("in_eval", self._in_eval)
+        self.extra.restore_attributes(snapshot["state"])
+        self.rates.load_state_dict(snapshot["rates"])
+        self._in_eval = snapshot["in_eval"]
         self.ema.load(snapshot["ema"], snapshot["ema_count"])
         named, count, self.mean.window = snapshot["mean"]
         self.mean.load(named, count)

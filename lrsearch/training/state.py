@@ -61,7 +61,7 @@ def initial_state(parts: Trainable) -> Export:
 def load_initial(parts: Trainable, initial: Export) -> None:
     parts.model.load_state_dict(initial["model"])
     load_optimizer(parts.optimizer, initial["optimizer"])
-    if initial.get("loss") and isinstance(parts.loss, nn.Module):
+    if isinstance(parts.loss, nn.Module):
         parts.loss.load_state_dict(initial["loss"], strict=False)
 
 
@@ -94,19 +94,23 @@ def saves_itself(callback: Callback) -> bool:
 
 
 def callback_states(callbacks: Sequence[Callback], device: torch.device) -> Snapshot:
-    """A snapshot's entries for callbacks: their states, and which tensors stay on the host."""
-    saved = [{n: v for n, v in each.state_dict().items() if is_plain(v)} for each in callbacks]
+    """A snapshot's entries for callbacks that save themselves: their states, and which tensors
+    stay on the host. `ExtraState` has the attributes of the others."""
+    saved = [
+        {n: v for n, v in each.state_dict().items() if is_plain(v)} if saves_itself(each) else {}
+        for each in callbacks
+    ]
     on_host = [tensor.is_cpu and device.type != "cpu" for tensor in tensors_in(saved)]
     return {"callbacks": saved, "callbacks_on_host": on_host}
 
 
 def load_callbacks(callbacks: Sequence[Callback], snapshot: Snapshot, device: torch.device) -> None:
-    on_host = iter(snapshot.get("callbacks_on_host", ()))
+    on_host = iter(snapshot["callbacks_on_host"])
     placed = map_tensors(
         lambda t: t if next(on_host, False) else t.to(device), cloned(snapshot["callbacks"])
     )
-    for callback, saved in zip(callbacks, placed, strict=True):
-        if saves_itself(callback) or "state" not in snapshot:
+    for index, (callback, saved) in enumerate(zip(callbacks, placed, strict=True)):
+        if f"(callback {index})" not in snapshot["state"]["attributes"]:
             callback.load_state_dict(saved)
 
 
@@ -115,7 +119,8 @@ class ExtraState:
 
     def __init__(self, parts: Trainable, device: torch.device) -> None:
         self._parts, self._device = parts, device
-        holders = self._holders(named_modules(parts), whole=True)
+        holders = self._holders(modules := named_modules(parts), whole=True)
+        self._buffers = {name: set(_buffers_of(m).keys()) for name, m in modules.items()}
         self._original = {name: set(vars(holder)) for name, holder in holders.items()}
 
     def capture(self, whole: bool = False) -> dict[str, Any]:
@@ -140,8 +145,8 @@ class ExtraState:
         modules, written = named_modules(self._parts), dict[int, Tensor]()
         for name in modules.keys() & saved["buffers"].keys():
             own, wanted = _buffers_of(modules[name]), saved["buffers"][name]
-            for key in [key for key, _ in own.items() if key not in wanted]:
-                del own[key]
+            for added in set(own.keys()) - wanted.keys() - self._buffers.get(name, set()):
+                del own[added]
             for key, value in wanted.items():
                 current: Any = own[key] if key in own else None  # noqa: SIM401 (TorchScript)
                 if value is not None and _fits(current, value, written):
@@ -185,21 +190,18 @@ class ExtraState:
         }
 
     def load_export(self, export: Export) -> None:
-        self.load_weights(export)
-        if export.get("state"):
-            self.restore_attributes(export["state"])
+        """The starting weights and an average of several have no state beside them."""
+        weights = {"state": {"buffers": {}, "attributes": {}, "transient": []}, "loss": {}} | export
+        self.load_weights(weights)
+        self.restore_attributes(weights["state"])
 
     def load_weights(self, weights: Export, strict: bool = True) -> None:
-        """Load a snapshot's or an export's model and loss. Older ones hold fewer entries."""
-        parts, saved = self._parts, weights.get("state")
-        if saved:
-            self.restore_buffers(saved)
+        """Load a snapshot's or an export's model and loss."""
+        parts = self._parts
+        self.restore_buffers(weights["state"])
         parts.model.load_state_dict(weights["model"], strict=strict)
-        if isinstance(parts.loss, nn.Module) and weights.get("loss"):
+        if isinstance(parts.loss, nn.Module):
             parts.loss.load_state_dict(weights["loss"], strict=False)
-        for path, value in weights.get("buffers", {}).items():  # those that are not persistent
-            owner, _, name = path.rpartition(".")
-            setattr(parts.model.get_submodule(owner), name, value.to(self._device, copy=True))
 
     def _holders(self, modules: Mapping[str, nn.Module], whole: bool) -> dict[str, Any]:
         parts, holders = self._parts, dict[str, Any](modules)

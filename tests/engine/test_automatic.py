@@ -226,3 +226,11 @@ def test_workers_train_each_optimizer_as_one_process_does():
     settings = {"epochs": 6, "threads": 1, "space": "auto"}
     alone, spread = search(**settings), search(workers=2, output="workers", **settings)
     assert spread.history.equals(alone.history)
+
+
+def test_find_lr_gives_adamws_rate_for_the_automatic_optimizer():
+    model, settings = mlp(), {"epochs": 8, "quiet": True}
+    found = lrsearch.find_lr(model, "auto", LOSS, *loaders(), **settings)
+    best = found.probes.lr[found.probes.score.idxmin()]
+    assert "AdamW" in found.reason
+    assert best / 10 < found.lr < best * 10

@@ -2,11 +2,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
 
 import lrsearch
 from lrsearch import InputError
+from lrsearch.training.hyperparameters import attribute_holders, own_rates
 from tests import tiny
 from tests.tiny import greedy, make_task
+from tests.training.plain import network, task_of, unforked
 
 
 def grouped():
@@ -107,3 +113,115 @@ def test_a_bad_space_is_refused_by_name_before_training(space, message, tmp_path
 def test_too_many_branches_are_refused_before_training(settings):
     with pytest.raises(InputError, match="branches in a round; the limit is 1,000"):
         greedy(make_task, **settings)
+
+
+def test_model_dropout_reaches_every_layer_and_a_layers_own_name_only_that():
+    model = nn.Module()
+    model.inner = nn.Sequential(nn.Dropout(0.1), nn.AlphaDropout(0.2))
+    model.inner.dropout, model.dropout = nn.Dropout(0.3), nn.Dropout(0.4)
+
+    def reached(name):
+        return [getattr(*pair) for pair in attribute_holders(model, name)]
+
+    assert reached("model.dropout") == [0.4, 0.1, 0.2, 0.3]
+    assert reached("model.inner.dropout") == [0.3]
+    assert reached("model.dropout.p") == [0.4]
+    del model.dropout
+    model.dropout = 0.5  # as a constructor stores its argument
+    assert reached("model.dropout") == [0.5, 0.1, 0.2, 0.3]
+
+
+class Tunable(nn.Module):
+    """A loss with settings that act at once, in some steps, past a threshold, late or never."""
+
+    def __init__(self, counts=False):
+        super().__init__()
+        self.alpha, self.share, self.rare, self.cap, self.late, self.unread = 0.8, 0.8, 1, 1e6, 1, 1
+        self.counts, self.steps = counts, 0
+
+    def forward(self, scores, targets):
+        self.steps += self.counts
+        scores = functional.dropout(scores.clamp(max=self.cap), self.share, self.training)
+        loss = functional.cross_entropy(scores, targets) + self.alpha * scores.square().mean()
+        if self.training and torch.rand(()) < 0.2:
+            loss = loss * self.rare
+        return loss * self.late if self.steps > 1000 else loss
+
+
+@pytest.mark.parametrize(
+    ("name", "highest"), [("loss.alpha", 1.6), ("loss.share", 0.9999), ("momentum", 0.9999)]
+)
+def test_gammas_stop_under_one_only_where_more_cannot_work(name, highest):
+    result = unforked(task_of(loss=Tunable()), epochs=1, space={name: {"gammas": [1, 2]}})
+    assert result.history[name].max() == highest
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        {"loss.unread": [1, 2]},
+        {"model.0.in_features": {"low": 1, "high": 9}},
+        {"dampening": [0, 0.5]},
+        {"lr.1": [1, 3]},
+        lambda trial, parent: {"loss.unread": trial.suggest_float("unread", 1, 2)},
+    ],
+)
+def test_a_key_that_training_never_reads_is_refused(space, tmp_path):
+    model = network(nn.BatchNorm1d(6))
+    model[0].requires_grad_(False)
+    groups = [{"params": model[1:].parameters()}, {"params": model[0].parameters()}]
+    task = task_of(model, torch.optim.SGD(groups, 0.1), Tunable())
+    with pytest.raises(InputError, match=r"search.space.\S+: makes no difference"):
+        greedy(task, space=space, output="run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_key_that_acts_only_later_is_searched():
+    model = network()
+    space = {"loss.rare": [1, 2], "loss.cap": [1e5, 1e6], "eps": [1e-8, 1e-3]}
+    tasks = [
+        (task_of(model, torch.optim.RAdam(model.parameters()), Tunable()), space),
+        (task_of(loss=Tunable(counts=True)), {"loss.late": [1, 2]}),
+        (
+            task_of(model, torch.optim.SGD(model.parameters(), 0.1)),
+            {"momentum": [0, 0.9], "dampening": [0, 0.5]},
+        ),
+    ]
+    for task, space in tasks:
+        history = unforked(task, epochs=1, space=space).history
+        assert all(history[name].nunique() == 2 for name in space)
+
+
+def groups_at(rates, **keys):
+    groups = [{"params": [torch.zeros(1)], "lr": rate} for rate in rates]
+    for key, values in keys.items():
+        groups = [group | {key: value} for group, value in zip(groups, values, strict=True)]
+    return torch.optim.SGD(groups, lr=1)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.floats(1e-6, 1), min_size=1, max_size=4), st.sampled_from([0, 1e-8, 0.3, 1]))
+def test_a_warm_up_hides_no_groups_rate(rates, start):
+    optimizer = groups_at(rates)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: start)
+    assert own_rates(optimizer) == pytest.approx(rates, rel=1e-6)
+
+
+@pytest.mark.parametrize("warm_up", [{}, {"warmup_t": 5}, {"warmup_t": 5, "warmup_lr_init": 1e-6}])
+def test_layer_decay_is_kept(warm_up):
+    from timm.scheduler import StepLRScheduler
+
+    optimizer = groups_at([0.1, 0.1, 0.4], lr_scale=[0.25, 0.5, 1])
+    scheduler = StepLRScheduler(optimizer, decay_t=100, **warm_up)
+    found = own_rates(optimizer)
+    scheduler.step(10)
+    assert found == pytest.approx([group["lr"] for group in optimizer.param_groups])
+
+
+def test_a_rate_that_was_set_after_the_scheduler_was_made_holds():
+    optimizer = groups_at([0.1, 0.1, 0.1])
+    torch.optim.lr_scheduler.LinearLR(optimizer, 0.5)
+    optimizer.param_groups[0]["lr"] = 0
+    assert own_rates(optimizer) == [0, 0.1, 0.1]
+    optimizer.param_groups[1]["lr"] /= 10
+    assert own_rates(optimizer) == pytest.approx([0, 0.01, 0.1])

@@ -281,6 +281,10 @@ def test_a_rate_that_a_callback_sets_is_honoured_and_told(caplog):
     assert tiny.same_weights(result.state_dict("latest"), wanted)
     assert plain.last(result, "optimizer_lr") == pytest.approx(0.001)
     assert caplog.text.count("sets the learning rate") == 1
+    result.schedule.to_json("schedule.json")
+    for schedule in (result.schedule, lrsearch.Schedule.from_json("schedule.json")):
+        with pytest.raises(InputError, match=r"A callback.*set this run's rates"):
+            schedule.lr_at(19)
 
 
 class Prune(lrsearch.Callback):
