@@ -17,7 +17,7 @@ from lrsearch.controller.probes import Probes
 from lrsearch.controller.space import Space
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.records import Objective
+from lrsearch.core.records import OPTIMIZER, Objective
 from lrsearch.core.schedule import Schedule
 from lrsearch.store.reader import StoredRun
 from lrsearch.tracking.display import make_console, messages_on
@@ -148,8 +148,12 @@ def bracket(source: StudySource, quiet: bool) -> FoundRate:
         result = start(source, Path(folder), quiet=quiet, probes_only=True, fold=fold)
     round, info = opened(result).stored.rounds[0], opened(result).stored.info
     last = result.history.groupby("branch").tail(1).sort_values("lr")
+    root, reason = info.start, round.reason
+    if OPTIMIZER in root:  # the optimizer is "auto", and a rate is for one of them
+        root, last = root | {OPTIMIZER: "adamw"}, last[last[OPTIMIZER] == "adamw"]
+        reason = "the rate is for AdamW, and serves Muon too"
     probes = last[["lr", "score", "state"]].reset_index(drop=True)
     has_loss = any("loss" in scores for each in round.readings for scores in each.valid.values())
     objective = Objective() if has_loss else info.objective
-    [found] = Probes(Space(study.search), [info.start], probing, objective).starts(round)
-    return FoundRate(found["lr"], round.reason, probes, result.summary["cost_epochs"])
+    [found] = Probes(Space(study.search), [root], probing, objective).starts(round)
+    return FoundRate(found["lr"], reason, probes, result.summary["cost_epochs"])

@@ -25,6 +25,8 @@ class Recipe:
     segments: tuple[Segment, ...]
     kind: Kind = "raw"
     window: tuple[int, int] | None = None
+    rates_are_set: bool = False
+    """Whether the user's code set other rates than the segments', as it will in a replay."""
 
     def stretched(self, clock: Clock) -> "Recipe":
         """The same shape over a run of another length."""
@@ -42,7 +44,8 @@ class Recipe:
             for s in self.segments
         ]
         window = self.window and (scale(self.window[0]), scale(self.window[1]))
-        return Recipe(clock, tuple(s for s in segments if s.end > s.start), self.kind, window)
+        kept = tuple(segment for segment in segments if segment.end > segment.start)
+        return replace(self, clock=clock, segments=kept, window=window)
 
 
 def last_winner(rounds: Sequence[Round]) -> int | None:
@@ -63,11 +66,12 @@ def ancestry(rounds: Sequence[Round], branch: int | None) -> list[tuple[Round, i
 
 def recipe_of(clock: Clock, rounds: Sequence[Round], mark: CheckpointRef | None = None) -> Recipe:
     """The recipe for the weights at `mark`, or else for the last winner's."""
-    segments = []
+    segments, are_set = [], False
     for round, id in ancestry(rounds, mark.branch if mark else last_winner(rounds)):
         branch = round.outcome(id).branch
         end = min(round.end, mark.step) if mark else round.end
         segments.append(Segment(round.start, end, branch.values, branch.ramp))
+        are_set |= any(each.rates_are_set and each.branch == id for each in round.readings)
     if mark and mark.kind != "raw":
-        return Recipe(clock, tuple(segments), mark.kind, mark.window)
-    return Recipe(clock, tuple(segments))
+        return Recipe(clock, tuple(segments), mark.kind, mark.window, are_set)
+    return Recipe(clock, tuple(segments), rates_are_set=are_set)

@@ -123,6 +123,8 @@ class EvalResult:
     closes: bool = True
     window: tuple[int, int] | None = None
     rates: tuple[float, ...] = ()
+    rates_are_set: bool = False
+    """Whether a callback, or other code of the user's, has set a rate in this lineage."""
     fault: Literal["diverged", "failed"] | None = None
     wants_stop: bool = False
     batch_losses: dict[Kind, tuple[float, ...]] = field(default_factory=dict)

@@ -33,6 +33,7 @@ from lrsearch.core.records import (
 from lrsearch.core.schedule import Schedule, parse_recipe
 from lrsearch.core.words import listed
 from lrsearch.engine.automatic import added_dimensions, is_pretrained_without_batchnorm
+from lrsearch.engine.dimensions import refuse_ignored, with_limits
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.objectives import objectives_for
 from lrsearch.engine.root_keys import find_root_keys
@@ -105,7 +106,7 @@ def prepare(
         )
         with open_variant(roots[0]) as opened:
             study, task = opened.job.study, opened.job.task  # with the settings that it has brought
-            strategy = replace(strategy, settings=study.search)
+            strategy = replace(strategy, settings=with_limits(opened))
             objectives = objectives_for(study, opened.columns)
             added = added_dimensions(task, strategy, bool(recipe), has_variants=len(roots) > 1)
             parts = build_parts(strategy, objectives["best"], base, added, root_keys)
@@ -141,8 +142,11 @@ def prepare(
                 if "valid_loss" in opened.columns
                 else objectives["best"],
             )
-            for candidate in controller.preview():
-                _own_values(job, task, candidate.values, {})
+            previewed = [candidate.values for candidate in controller.preview()]
+            for values in previewed:
+                _own_values(job, task, values, {})
+            if not (earlier or recipe):
+                refuse_ignored(opened, space, [starts[0], *previewed])
 
             data = data_fingerprint(task, batch_source, opened.job.clock.steps_per_epoch)
             data["steps per epoch"] = job.clock.steps_per_epoch

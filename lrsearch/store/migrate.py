@@ -97,5 +97,14 @@ def open_round(record: Record) -> None:
 @_from_format_1
 def checkpoint(record: Record) -> None:
     """A file in checkpoints/. Only a snapshot has a `step`; the others are exports."""
-    if "step" in record:
-        record.setdefault("groups", [])
+    record["loss"] = record.get("loss") or {}
+    state = record.setdefault("state", {"buffers": {}, "attributes": {}, "transient": []})
+    if "step" not in record:
+        return
+    for key in ("groups", "in_eval", "callbacks_on_host"):
+        record.setdefault(key, [])
+    record.setdefault("rates", {})
+    for path, value in record.pop("buffers", {}).items():  # those that are not persistent
+        owner, _, name = path.rpartition(".")
+        state["buffers"].setdefault(owner, {})[name] = value
+        state["transient"].append((owner, name))
