@@ -13,7 +13,6 @@ from lrsearch.core.envelope import Ramp
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Values, is_root, variant_of
 
-_UNDER_ONE = ("momentum", "beta1", "beta2", "alpha", "rho", "p", "dropout", "label_smoothing")
 _TINY = 1e-12
 
 
@@ -168,8 +167,6 @@ def _bounded(name: str, d: Dimension, root_keys: Collection[str]) -> Dimension:
     update: dict[str, Any] = {"integer": integer}
     if d.gammas and d.low is None:
         update["low"] = 1 if integer else _TINY
-    if d.gammas and d.high is None and name.rpartition(".")[2] in _UNDER_ONE:
-        update["high"] = 0.9999
     return d.model_copy(update=update)
 
 
