@@ -75,6 +75,12 @@ class Schedule(Sequence[dict[str, Any]]):
 
     def lr_at(self, step: int) -> float:
         """The rate of training step `step` (from 0), with the envelope. The last one holds on."""
+        if self._recipe.rates_are_set:
+            raise InputError(
+                "A callback, or other code of yours, set this run's rates, so the schedule does "
+                "not have them. See optimizer_lr in the history. To get a whole schedule, give "
+                "the callback's shape as the envelope."
+            )
         step = min(step, self.steps - 1)
         segment = self._recipe.segments[bisect.bisect_right(self._ends, step)]
         return segment.values["lr"] * self._recipe.clock.factor(step, segment.ramp)
