@@ -28,6 +28,19 @@ def best_recipe(run: StoredRun) -> Recipe | None:
 
 
 def best_params(run: StoredRun) -> Values:
+    """The best weights' rate, and those of their other values that the search has chosen."""
+    unchosen = never_varied(run).keys() - {"lr"}
+    return {name: value for name, value in _best_values(run).items() if name not in unchosen}
+
+
+def never_varied(run: StoredRun) -> Values:
+    """The best weights' values that no branch had otherwise. A replay varies none, by design."""
+    if run.study["search"].get("schedule"):
+        return {}
+    return {n: v for n, v in _best_values(run).items() if len(winners.tried(run, n)) < 2}
+
+
+def _best_values(run: StoredRun) -> Values:
     """The starting weights trained with nothing, so they have only their variant's values."""
     if not (best := run.marks.get("best")):
         return {}

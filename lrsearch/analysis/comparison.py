@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.analysis import winners
 from lrsearch.analysis.rows import Row, score_row
 from lrsearch.analysis.summary import summarize
+from lrsearch.config.base import is_import_path
+from lrsearch.config.resolved import differences
 from lrsearch.core import outputs
 from lrsearch.core.errors import InputError
 from lrsearch.core.words import printable
@@ -20,6 +22,9 @@ from lrsearch.store.reader import StoredRun
 if TYPE_CHECKING:
     import pandas as pd
     from plotly.graph_objects import Figure
+
+_PREPARATION = {"batch_size", "workers", "cache", "size", "normalize"}
+_PREPARATION |= {"transforms", "valid_transforms"}
 
 
 class Comparison:
@@ -36,6 +41,15 @@ class Comparison:
                     f"monitors {_objective(other)}, so their scores cannot be compared."
                 )
         self._runs, self._objective = dict(runs), next(iter(ranked.values())).info.objective
+        (first_label, first), *others = ranked.items()
+        self._unranked = next(
+            (
+                f"These runs are not ranked, since {first_label} and {label} {difference}."
+                for label, run in others
+                if (difference := _difference(first, run))
+            ),
+            None,
+        )
 
     def __repr__(self) -> str:
         return f"<Comparison of {', '.join(map(printable, self._runs))}>"
@@ -47,12 +61,16 @@ class Comparison:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """What `lrsearch compare --json` prints. `best` is the label of the best run."""
+        """What `lrsearch compare --json` prints.
+
+        `best` is the label of the best run, unless `unranked` says why their scores do not compare.
+        """
         objective = self._objective
         rows = [{"run": label, **_scores(run)} for label, run in self._runs.items()]
         scored = [row for row in rows if row["best_value"] is not None]
         best = min(scored, key=lambda row: objective.badness(row["best_value"]), default=None)
-        return vars(objective) | {"best": best and best["run"], "runs": rows}
+        label = best["run"] if best and not self._unranked else None
+        return vars(objective) | {"best": label, "unranked": self._unranked, "runs": rows}
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -73,6 +91,31 @@ class Comparison:
 
         outputs.save(Path(output), comparison_page(self.summary, self.plot()))
         return Path(output)
+
+
+def _difference(one: StoredRun, other: StoredRun) -> str | None:
+    """Why a better score would not make one of two runs the better one."""
+    losses = {run.info.fingerprint.get("loss") for run in (one, other)} - {None}
+    if one.info.objective.monitor == "valid_loss" and len(losses) > 1:
+        return "have different losses"
+    if (split := _built_in_split(one)) and split == _built_in_split(other):
+        return None
+    data = [run.info.fingerprint.get("data", {}) for run in (one, other)]
+    is_summed = all(each.get("validation data") for each in data)
+    old, new = (
+        each.get("validation data" if is_summed else "first validation batch") for each in data
+    )
+    return "were validated on different data" if any(differences(old, new, "", 1e-5)) else None
+
+
+def _built_in_split(run: StoredRun) -> list[Any] | None:
+    """What decides which rows of built-in data are validated on, however they are then prepared."""
+    data = run.study.get("data")
+    if not data or is_import_path(data["name"]):
+        return None
+    splitting = {key: value for key, value in data.items() if key not in _PREPARATION}
+    checksum = run.info.fingerprint.get("data", {}).get("checksum")
+    return [checksum, splitting, run.study["seed"], run.study["folds"], run.info.fold]
 
 
 def _scores(run: StoredRun) -> Row:

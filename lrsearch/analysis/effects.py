@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from lrsearch.analysis import winners
 from lrsearch.controller.noise import FEWEST_BATCHES
-from lrsearch.core.records import FEWEST_RUNG_BATCHES, Objective, Round, Values
+from lrsearch.core.records import Objective, Round, Values
 from lrsearch.store.reader import StoredRun
 
 _ROUNDING = 1e-12
@@ -104,13 +104,11 @@ def importances(found: Sequence[Effect]) -> list[Importance]:
 
 
 def fit(
-    samples: Sequence[Sample], references: Sequence[Values], noise: float | None
+    samples: Sequence[Sample], references: Sequence[Values]
 ) -> Iterator[tuple[Move, float, float | None]]:
     """Each move that the samples can tell from the others, its effect and its standard error.
 
-    Args:
-        references: Moves are measured from the first of these whose value was tried.
-        noise: The standard error of one score, for samples that have no losses by batch.
+    Moves are measured from the first of the `references` whose value was tried.
     """
     sizes = Counter(sample.family for sample in samples)
     samples = [sample for sample in samples if sizes[sample.family] > 1]
@@ -128,10 +126,10 @@ def fit(
     is_line = bool(((design > 0) & (design < 1)).any())
     # The scatter also holds interactions. It counts where a straight line may fit badly, or where
     # the batches cannot tell the noise.
-    spreads = [scatter, noise] if noises is None else [scatter if is_line else None]
+    spread = scatter if noises is None or is_line else None
     for place, (move, _) in enumerate(terms):
         if determined[place] > 1 - 1e-6:  # otherwise it is confounded with another term
-            errors = [each * math.hypot(*inverse[place]) for each in spreads if each is not None]
+            errors = [] if spread is None else [spread * math.hypot(*inverse[place])]
             errors += [noises[place]] if noises else []
             is_dust = abs(fitted[place]) < _ROUNDING * abs(scores).max()
             yield move, 0.0 if is_dust else float(fitted[place]), max(errors, default=None)
@@ -180,17 +178,20 @@ def _in_round(
     """Pruned branches have no final score, and leaving them out would hide the bad moves. So each
     dimension is measured where most of its moves can be, and there as late as possible."""
     chosen: dict[str, list[Effect]] = {}
-    for (step, is_whole), scored in sorted(_comparisons(run, round, objective).items()):
-        epoch, noise = step / run.info.clock.steps_per_epoch, _noise(run, round, is_whole)
+    winning = run.info.variant_of(round.winner.branch.values)
+    for (step, _is_whole), scored in sorted(_comparisons(run, round, objective).items()):
+        epoch = step / run.info.clock.steps_per_epoch
         found = defaultdict(list)
-        for samples in (_variants(run, scored, objective), scored):
-            for move, size, error in fit(samples, references, noise):
+        # A rate that suits one architecture says nothing of another, so only the winner's counts.
+        own = [each for each in scored if run.info.variant_of(each.values) == winning]
+        for samples in (_variants(run, scored, objective), own):
+            for move, size, error in fit(samples, references):
                 effect = Effect(
                     move.dimension, round.index, epoch, move.reference, move.value, size, error
                 )
                 found[move.dimension].append(effect)
-        chosen |= {n: own for n, own in found.items() if len(own) >= len(chosen.get(n, ()))}
-    return [effect for own in chosen.values() for effect in own]
+        chosen |= {n: moves for n, moves in found.items() if len(moves) >= len(chosen.get(n, ()))}
+    return [effect for moves in chosen.values() for effect in moves]
 
 
 def _comparisons(
@@ -204,9 +205,8 @@ def _comparisons(
         score = objective.value(result, kind) if kind in result.valid else None
         if result.step in ends and not result.fault and score is not None:
             branch, losses = branches[result.branch], result.batch_losses.get(kind, ())
-            family = branch.parent, repr(run.info.variant_of(branch.values))
             found[result.step, not result.partial].append(
-                Sample(family, branch.values, score, losses)
+                Sample(branch.parent, branch.values, score, losses)
             )
     return found
 
@@ -218,16 +218,3 @@ def _variants(run: StoredRun, samples: Sequence[Sample], objective: Objective) -
         variant = run.info.variant_of(sample.values)
         best.setdefault(repr(variant), replace(sample, family=None, values=variant))
     return list(best.values())
-
-
-def _noise(run: StoredRun, round: Round, is_whole: bool) -> float | None:
-    """That of one score, roughly. The first release recorded only the noise of one gap: between
-    the two best branches, at the round's end."""
-    if round.noise is None:
-        return None
-    noise = round.noise / math.sqrt(2)
-    batches = run.info.fingerprint.get("data", {}).get("validation batches")
-    if is_whole or winners.was_screened(run) or not batches:
-        return noise
-    used = max(FEWEST_RUNG_BATCHES, batches * run.study["search"]["rung_data"])
-    return noise * math.sqrt(max(1, batches / used))

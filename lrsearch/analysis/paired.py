@@ -1,8 +1,13 @@
-"""From the scores of two recipes on the same seeds to a verdict."""
+"""From the scores of two recipes on the same seeds to a verdict.
 
+A gap has two kinds of noise: another seed would move it, and so would another sample of test data.
+More seeds reduce only the first, so on a small test set the second decides.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, pvariance, variance
 
 from scipy import stats
 
@@ -10,18 +15,32 @@ from lrsearch.core.words import counted
 from lrsearch.store.verification import CONFIDENCE, Conclusion, SeedPair, Verification
 
 _OPENINGS = {
-    "better": "The found schedule is better than the original recipe",
-    "worse": "The found schedule is worse than the original recipe",
-    "unclear": "There is no clear difference between the found schedule and the original recipe",
+    "better": "The found schedule is better than {}",
+    "worse": "The found schedule is worse than {}",
+    "unclear": "There is no clear difference between the found schedule and {}",
 }
-_ROUNDING = 1e-6
-"""Differences that agree to this share of their size are the same but for rounding."""
+_NOT_COMPARED = (
+    "There is no verdict on your own recipe, since its scheduler is unknown; name it as the "
+    "baseline's scheduler."
+)
+_ROUNDING = 1e-5
+"""Scores that agree to this share of their size are the same but for rounding."""
+
+
+def sample_noise(found: Sequence[float], original: Sequence[float]) -> float | None:
+    """The jackknife's standard error of a gap, from both scores without each part of the data."""
+    if len(found) != len(original) or len(found) < 2:
+        return None
+    gaps = [one - other for one, other in zip(found, original, strict=True)]
+    return math.sqrt((len(gaps) - 1) * pvariance(gaps))
 
 
 def judged(verification: Verification) -> Verification:
     """The verification with the means, the interval and the verdict that follow from its pairs."""
     column, pairs = verification.column, verification.pairs
     scored = [(p.found[column], p.original[column]) for p in pairs if p.found and p.original]
+    whole = [pair for pair in pairs if pair.found and pair.original]
+    unknown = _unknown_noise(whole)
     if scored:
         found, original = map(fmean, zip(*scored, strict=True))
         verification = replace(
@@ -29,42 +48,69 @@ def judged(verification: Verification) -> Verification:
             found=found,
             original=original,
             difference=found - original,
-            interval=_interval([one - other for one, other in scored]),
+            interval=None if unknown else _interval([a - b for a, b in scored], whole),
         )
-    outcome, reason = _by_scores(verification, scored)
+    outcome, reason = ("unclear", unknown) if unknown else _by_scores(verification, scored)
     if len(scored) < len(pairs):
         outcome, reason = _by_divergence(pairs, outcome)
     elif outcome == "better" and column.startswith("valid_"):
         reason += ", though on validation data, which favours the search"
-    return replace(verification, outcome=outcome, verdict=f"{_OPENINGS[outcome]}: {reason}.")
+    verdict = f"{_OPENINGS[outcome].format(verification.rival)}: {reason}."
+    if verification.lacks_scheduler:
+        outcome, verdict = "unclear", f"{_NOT_COMPARED} Only a constant rate was tried."
+    return replace(verification, outcome=outcome, verdict=verdict)
 
 
-def _interval(differences: Sequence[float]) -> tuple[float, float] | None:
-    """None if the differences show no spread, which does not mean that they have none."""
-    if max(differences) - min(differences) <= _ROUNDING * abs(fmean(differences)):
+def _unknown_noise(pairs: Sequence[SeedPair]) -> str:
+    """Why there is no noise to judge by, if there is none."""
+    if len(pairs) < 2:
+        return "one seed cannot show the noise"
+    if all(_is_repeat(pairs[0], pair) for pair in pairs):
+        return (
+            "no seed changed the training, so its noise is unknown; shuffle the training data, or "
+            "give a function that makes the task"
+        )
+    if any(pair.sample_noise is None for pair in pairs):
+        return "the scored data cannot be divided, so its noise is unknown; give it more batches"
+    return ""
+
+
+def _is_repeat(one: SeedPair, other: SeedPair) -> bool:
+    return all(
+        math.isclose(value, (again or {}).get(name, math.nan), rel_tol=_ROUNDING)
+        for scores, again in ((one.found, other.found), (one.original, other.original))
+        for name, value in (scores or {}).items()
+    )
+
+
+def _interval(gaps: Sequence[float], pairs: Sequence[SeedPair]) -> tuple[float, float] | None:
+    """Student's, with Welch's degrees of freedom. None if the gaps show no spread at all."""
+    of_seeds = variance(gaps) / len(gaps)
+    of_sample = fmean((pair.sample_noise or 0) ** 2 for pair in pairs)
+    total, mean, parts = of_seeds + of_sample, fmean(gaps), min(pair.parts for pair in pairs)
+    if math.sqrt(total) <= _ROUNDING * abs(mean):
         return None
-    low, high = stats.ttest_1samp(differences, 0).confidence_interval(CONFIDENCE)
+    freedom = 1 / (
+        (of_seeds / total) ** 2 / (len(gaps) - 1) + (of_sample / total) ** 2 / (parts - 1)
+    )
+    low, high = stats.t.interval(CONFIDENCE, freedom, mean, math.sqrt(total))
     return float(low), float(high)
 
 
 def _by_scores(
     verification: Verification, scored: Sequence[tuple[float, float]]
 ) -> tuple[Conclusion, str]:
-    if len(scored) < 2:
-        return "unclear", "one seed cannot show the noise"
     sign = 1 if verification.direction == "max" else -1
     gains, seeds = [sign * (found - original) for found, original in scored], len(scored)
     wins, losses = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
-    leaning: Conclusion = "better" if fmean(gains) > 0 else "worse"
     if not (wins or losses):
         return "unclear", f"they scored the same on all {seeds} seeds"
-    if len(set(scored)) == 1:
-        return leaning, "every seed gave the same two scores, so the noise is unknown"
     if (interval := verification.interval) and not interval[0] <= 0 <= interval[1]:
-        return leaning, f"the gap is larger than the noise between {seeds} seeds"
+        leaning: Conclusion = "better" if fmean(gains) > 0 else "worse"
+        return leaning, f"the gap is larger than the noise of {seeds} seeds and of the scored data"
     if seeds in (wins, losses):
-        winner = "the schedule" if wins else "the original"
-        return "unclear", f"{winner} won on all {seeds} seeds, but it takes more to rule out noise"
+        how = "won" if wins else "lost"
+        return "unclear", f"the schedule {how} on all {seeds} seeds, but by less than the noise"
     return "unclear", f"the schedule won on {wins} and lost on {losses} of {seeds} seeds"
 
 

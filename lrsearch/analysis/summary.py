@@ -5,7 +5,7 @@ from dataclasses import asdict
 from statistics import fmean, stdev
 from typing import Any
 
-from lrsearch.analysis.best import best_params, best_path
+from lrsearch.analysis.best import best_params, best_path, never_varied
 from lrsearch.analysis.diagnoses import diagnose
 from lrsearch.core.records import CheckpointRef, Scores
 from lrsearch.core.stopwatch import ACTIVITIES, BOOKKEEPING
@@ -31,9 +31,10 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "best_step": best and _own_steps(run, best),
         "best_branch": best and best.branch,
         "best_weights": best and best.kind,
-        "best_scores": _scores_at(run, best) if best else {},
+        "best_scores": run.scores_of(best) if best else {},
         "best_params": best_params(run),
         "best_params_path": best_path(run),
+        "never_varied": never_varied(run),
         "start_values": info.start,
         "last_values": decided[-1].winner.branch.values if decided else None,
         "epochs": clock.epochs,
@@ -60,19 +61,10 @@ def _own_steps(run: StoredRun, best: CheckpointRef) -> int:
 
 def _time_split(run: StoredRun, seconds: float) -> dict[str, float] | None:
     """It adds up to `seconds`: whatever was no other activity is bookkeeping."""
-    # A run that the first release began has no split of its early rounds.
     if not (recorded := run.time_split) or not all(each.time_split for each in run.commits):
         return None
     split = {name: recorded.get(name, 0.0) for name in ACTIVITIES if name != BOOKKEEPING}
     return split | {BOOKKEEPING: max(0.0, seconds - sum(split.values()))}
-
-
-def _scores_at(run: StoredRun, ref: CheckpointRef) -> Scores:
-    results = (r for round in run.rounds[ref.round - 1 : ref.round] for r in round.readings)
-    matching = (
-        r for r in results if (r.branch, r.step) == (ref.branch, ref.step) and not r.partial
-    )
-    return next((result.columns(ref.kind) for result in matching), {})
 
 
 def summarize_folds(folds: Sequence[dict[str, Any]], planned: int) -> dict[str, Any]:
@@ -84,7 +76,7 @@ def summarize_folds(folds: Sequence[dict[str, Any]], planned: int) -> dict[str, 
     if unfinished is None and (done := len(folds)) < planned:
         unfinished = {"status": "interrupted", "reason": f"{done} of {planned} folds are done"}
     summary = {key: folds[0][key] for key in ("name", "strategy", "monitor", "direction", "epochs")}
-    summary |= {key: folds[0][key] for key in ("best_params", "best_params_path")}
+    summary |= {key: folds[0][key] for key in ("best_params", "best_params_path", "never_varied")}
     summary |= {key: (unfinished or folds[0])[key] for key in ("status", "reason")}
     for key in ("rounds", "branches", "cost_epochs", "cost_runs", "seconds"):
         summary[key] = sum(fold[key] for fold in folds)

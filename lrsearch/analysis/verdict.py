@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lrsearch.analysis import rows, winners
-from lrsearch.analysis.best import best_params, best_path, origin, path_text
+from lrsearch.analysis.best import best_params, best_path, never_varied, origin, path_text
 from lrsearch.core.words import counted, listed, printable
 from lrsearch.store.reader import StoredRun
 
@@ -44,6 +44,8 @@ def _won(run: StoredRun) -> Iterator[str]:
         moves = "; ".join(path_text(name, path) for name, path in best_path(run).items())
         verb = "trained with" if "lr" in values else "are those of"
         yield f"The returned weights {verb} {listed(values)}{f' ({moves})' if moves else ''}."
+    if fixed := never_varied(run):
+        yield f"Never varied, so as given: {listed(fixed)}."
     if source := origin(run):
         yield f"They come from {source}."
 

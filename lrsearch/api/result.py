@@ -81,6 +81,7 @@ class Result:
         """The values that the best weights last trained with, under the keys of the space.
 
         "lr" is the rate before the envelope. `summary["best_params_path"]` has those that moved.
+        Any other that the search never varied is in `summary["never_varied"]` instead.
         """
         return copy.deepcopy(best_params(self._stored))
 

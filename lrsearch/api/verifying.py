@@ -24,6 +24,7 @@ def verify(
     run: PathLike | Result,
     seeds: int = 3,
     *,
+    baseline: Mapping[str, Any] | None = None,
     task: Any = None,
     quiet: bool = False,
     **settings: Any,
@@ -34,6 +35,8 @@ def verify(
     trains only those that are missing. Like running a study, this runs the code that it names.
 
     Args:
+        baseline: What to change in the original recipe: `lr` and other values by their names in a
+            space, and an `envelope`, or a `scheduler` with its `interval`.
         task: The task again, for a folder that was made from Python objects.
         settings: Where to train, such as `device`, and any other Python objects that the search
             was given, such as `callbacks`.
@@ -42,29 +45,28 @@ def verify(
         raise InputError(f"seeds should be a whole number of 1 or more, not {seeds!r}.")
     result = as_result(run)
     runs = stored_runs(result)
-    _check_request(result, settings)
-    earlier = read_verification(result.folder, runs)
-    if earlier and len(earlier.pairs) >= seeds:
-        return earlier
+    _check_request(result, settings, bool(baseline))
     sources = [
         opened(each).source_to_rerun(task).with_keywords(settings)
         for each in result.folds or [result]
     ]
     progress = make_console()
     progress.quiet = quiet
-    progress.print(_cost(runs, len(earlier.pairs) if earlier else 0, seeds), soft_wrap=True)
-    from lrsearch.engine.verification.pairs import Verifier  # only now is torch imported
+    # Only now is torch imported.
+    from lrsearch.engine.verification.baselines import Baseline
+    from lrsearch.engine.verification.pairs import Verifier
 
+    verifier = Verifier(result.folder, runs, sources, Baseline.parse(baseline or {}), progress)
     with imports.scope(), messages_on(make_console(), quiet=True):
         try:
-            return Verifier(result.folder, runs, sources, progress).run(seeds)
+            return verifier.run(seeds, lambda done: _cost(runs, done, seeds))
         except Interrupted:
             interrupt = Interrupted("the same call resumes")
             interrupt.result = read_verification(result.folder, runs)
             raise interrupt from None
 
 
-def _check_request(result: Result, settings: Mapping[str, Any]) -> None:
+def _check_request(result: Result, settings: Mapping[str, Any], has_baseline: bool) -> None:
     study = opened(result).stored.study
     check_finished(result)
     if study["search"].get("all_data"):
@@ -72,7 +74,7 @@ def _check_request(result: Result, settings: Mapping[str, Any]) -> None:
             f"{result.folder} was trained on all the data, so nothing is left to pick its weights "
             "by. Verify the run that it replays."
         )
-    if study["search"]["strategy"] == "fixed" and not study["search"]["schedule"]:
+    if study["search"]["strategy"] == "fixed" and not (study["search"]["schedule"] or has_baseline):
         raise InputError(f"{result.folder} searched nothing: it is the original recipe itself.")
     if rank_and_size()[1] > 1:
         raise InputError("verify runs in one process: start it without torchrun.")

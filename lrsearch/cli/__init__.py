@@ -13,6 +13,7 @@ import typer
 
 from lrsearch.cli import inference, running, studies, viewing
 from lrsearch.config.secrets import scrub
+from lrsearch.core.caller import called_as_a_command
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.version import __version__
 
@@ -57,7 +58,8 @@ def main(arguments: list[str] | None = None) -> None:
             is_data = stream is sys.stdout and not stream.isatty()
             stream.reconfigure(encoding="utf-8" if is_data else None, errors="backslashreplace")
     try:
-        app(arguments, prog_name="lrsearch")
+        with called_as_a_command():
+            app(arguments, prog_name="lrsearch")
     except (InputError, RunError) as error:
         print(scrub(str(error)), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -19,11 +19,13 @@ from lrsearch.cli.options import (
     StudyFile,
     output_option,
 )
+from lrsearch.core.errors import InputError
 
 if TYPE_CHECKING:
     from lrsearch.api.result import Result
 
 _INTERRUPTED = 130
+_BASELINE_HELP = "Change the original recipe: --baseline lr=3e-4 --baseline envelope=cosine."
 
 
 class ReplayTarget(enum.StrEnum):
@@ -75,15 +77,24 @@ def replay(
 def verify(
     folder: RunFolder,
     seeds: Annotated[int, typer.Option(help="How many new seeds to train both on.")] = 3,
+    baseline: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help=_BASELINE_HELP)
+    ] = None,
     device: Device = "auto",
     as_json: AsJson = False,
     quiet: Quiet = False,
 ) -> None:
     """Compare the found schedule with the original recipe, on new seeds."""
     from lrsearch.api import verifying
+    from lrsearch.config import yaml
 
+    named = {}
+    for name, equals, text in (each.partition("=") for each in baseline or ()):
+        if not (name and equals):
+            raise InputError(f"--baseline takes KEY=VALUE, as in lr=3e-4, not {name!r}.")
+        named[name.strip()] = yaml.Document(text, f"--baseline {name}").data
     try:
-        found = verifying.verify(folder, seeds, device=device, quiet=quiet)
+        found = verifying.verify(folder, seeds, baseline=named, device=device, quiet=quiet)
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes.", file=sys.stderr)
         raise typer.Exit(_INTERRUPTED) from None

@@ -108,6 +108,7 @@ def _value_facts(result: Result) -> dict[str, str | list[str]]:
     facts: dict[str, str | list[str]] = {
         "values": f"{values} ({'; '.join(remarks)})" if values and remarks else values,
         "path": [path_text(name, path) for name, path in paths.items()],
+        "never varied": listed(result.summary["never_varied"]),
         "from": origin(run) or "",
     }
     return {name: fact for name, fact in facts.items() if fact}
@@ -143,6 +144,8 @@ def comparison_text(summary: Mapping[str, Any]) -> str:
     repeated = ("best_value",) if summary["monitor"].startswith("valid_") else ()
     shown = rows.as_shown(summary["runs"])
     table = _table([{k: v for k, v in row.items() if k not in repeated} for row in shown])
+    if summary["unranked"]:
+        return f"{table}\n\n{printable(summary['unranked'])}"
     if summary["best"] is None:
         return table
     return f"{table}\n\n" + printable(f"The best {summary['monitor']}: {summary['best']}")

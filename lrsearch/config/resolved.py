@@ -108,6 +108,3 @@ def differences(old: Any, new: Any, key: str = "", tolerance: float = 0.0) -> It
             yield f"{key}: was {old!r}, is now {new!r}"
     elif old != new and not is_same_but_for_secrets(old, new):
         yield f"{key}: was {scrub(repr(old)):.100}, is now {scrub(repr(new)):.100}"
-
-
-redact = scrub

@@ -9,6 +9,7 @@ from typing import Literal
 from lrsearch.core.records import Scores
 from lrsearch.core.words import brief, counted, printable
 from lrsearch.store import files, layout
+from lrsearch.store.edits import set_aside
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import writing
 
@@ -20,12 +21,18 @@ Conclusion = Literal["better", "worse", "unclear"]
 
 @dataclass(frozen=True)
 class SeedPair:
-    """The scores of the two recipes on one seed. A recipe that diverged has none."""
+    """The scores of the two recipes on one seed. A recipe that diverged has none.
+
+    `sample_noise` is the standard error of their gap over samples of data such as the one that was
+    scored, as measured on so many `parts` of it.
+    """
 
     seed: int
     found: Scores | None
     original: Scores | None
     fold: int | None = None
+    sample_noise: float | None = None
+    parts: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,14 @@ class Verification:
         found: The mean score of the found schedule, over the pairs in which neither diverged.
         original: The same for the original recipe.
         difference: `found` minus `original`.
-        interval: The 95% confidence interval of the difference, from a paired t-test.
+        interval: The 95% confidence interval of the difference, for the noise of both the seeds
+            and the scored data.
         outcome: Whether the found schedule is "better" or "worse", or that is "unclear".
         verdict: The outcome as a sentence.
+        rival: What the verdict calls the original recipe.
+        lacks_scheduler: Whether the user's optimizer had a scheduler that the original lacks.
+        checksum: Identifies the original recipe and the test data, so that seeds of others
+            are not reused.
     """
 
     run: str
@@ -57,6 +69,9 @@ class Verification:
     interval: tuple[float, float] | None = None
     outcome: Conclusion = "unclear"
     verdict: str = ""
+    rival: str = "the original recipe"
+    lacks_scheduler: bool = False
+    checksum: int = 0
 
     def __str__(self) -> str:
         facts = self.facts()
@@ -114,4 +129,18 @@ def write_verification(folder: Path, verification: Verification) -> None:
     path = files.inside(folder, layout.VERIFICATION, layout.VERIFICATION_RECORD)
     with writing(path.parent):
         path.parent.mkdir(exist_ok=True)
-        files.write_text(path, files.to_json(verification, indent=2) + "\n")
+        if path.exists() and not _is_as_written(path):
+            log.warning("%s is not as verify wrote it, and is kept as %s.", path, set_aside(path))
+        files.write_text(path, _text(verification))
+
+
+def _is_as_written(path: Path) -> bool:
+    try:
+        text = path.read_text("utf-8")
+        return text == _text(files.from_json(Verification, text))
+    except ValueError:
+        return False
+
+
+def _text(verification: Verification) -> str:
+    return files.to_json(verification, indent=2) + "\n"

@@ -1,4 +1,4 @@
-"""Training under a framework's own schedulers, as its loop would step them."""
+"""Training under a user's or a framework's schedulers, as their own loop would step them."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,13 +18,18 @@ class SchedulerCallback(Callback):
     stand-in optimizer, and after a resume they are made anew and stepped through the same history.
     """
 
-    def __init__(self, schedulers: Sequence[Scheduler], optimizer: Optimizer, updates: int) -> None:
-        """`updates` is the number of optimizer steps in the whole run."""
+    def __init__(
+        self, schedulers: Sequence[Scheduler], optimizer: Optimizer, updates: int, rate: float
+    ) -> None:
+        """The whole run has so many `updates` of the optimizer, and its branch has this `rate`."""
         self._schedulers, self._total, self._defaults = schedulers, updates, optimizer.defaults
+        rates = own_rates(optimizer)
+        scale = rate / next(filter(None, rates))
         self._groups = [
             {key: value for key, value in group.items() if key not in ("params", "param_names")}
-            | {"lr": rate}
-            for group, rate in zip(optimizer.param_groups, own_rates(optimizer), strict=True)
+            | {"lr": own * scale}
+            | ({"initial_lr": group["initial_lr"] * scale} if "initial_lr" in group else {})
+            for group, own in zip(optimizer.param_groups, rates, strict=True)
         ]
         self._updates = 0
         self._epoch_ends: dict[int, dict[str, float]] = {}  # the scores, by the updates so far
@@ -42,11 +47,19 @@ class SchedulerCallback(Callback):
             self._updates, self._epoch_ends = state["updates"], dict(state["epoch_ends"])
             self._running = None
 
+    def preview(self, epochs: int) -> list[float]:
+        """The first group's rate at each update, in a run whose scores never change."""
+        running, scores = self._start(), {each.monitor or "": 1.0 for each in self._schedulers}
+        ends = {self._total // epochs * epoch: scores for epoch in range(1, epochs + 1)}
+        return [float(running.groups_after(done, ends)[0]["lr"]) for done in range(self._total)]
+
+    def _start(self) -> "_RunningSchedulers":
+        groups = [group | {"params": [torch.zeros(0)]} for group in self._groups]
+        stand_in = Optimizer(groups, dict(self._defaults))
+        return _RunningSchedulers(self._schedulers, stand_in, self._total)
+
     def on_step_start(self, state: BranchState) -> None:
-        if self._running is None:
-            groups = [group | {"params": [torch.zeros(0)]} for group in self._groups]
-            stand_in = Optimizer(groups, dict(self._defaults))
-            self._running = _RunningSchedulers(self._schedulers, stand_in, self._total)
+        self._running = self._running or self._start()
         self._replaced = []
         scheduled = self._running.groups_after(self._updates, self._epoch_ends)
         for group, first, now in zip(

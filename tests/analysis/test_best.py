@@ -14,7 +14,7 @@ from lrsearch.core.words import listed
 from lrsearch.task import PreparedTask
 from tests.analysis import real
 from tests.analysis.simulated import HOSTILE
-from tests.tiny import ROOT, command, make_task, same_weights, search
+from tests.tiny import ROOT, command, greedy, make_task, same_weights, search
 
 
 def paste(result, file="best.yaml"):
@@ -214,3 +214,10 @@ def test_any_value_is_one_printable_line_that_reads_back(value):
     line = yaml.dump_inline(value)
     assert line.isprintable()
     assert yaml.Document(f"key: {line}\n", "pasted").data == {"key": value}
+
+
+def test_a_value_that_was_never_varied_is_not_given_as_found():
+    result = greedy(epochs=1, gammas=[1, 2], space={"momentum": [0.5], "weight_decay": [0, 0.1]})
+    assert result.best_params.keys() == {"lr", "weight_decay"}
+    assert result.summary["never_varied"] == {"momentum": result.history.momentum.unique().item()}
+    assert "never varied  momentum" in command("show", result.folder).out

@@ -1,11 +1,12 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 import lrsearch
 from lrsearch.analysis.figures.comparison import best_so_far
 from tests.analysis.simulated import HOSTILE, cut_short, simulate
-from tests.tiny import command
+from tests.tiny import batches, command, greedy, make_task
 
 
 @pytest.mark.parametrize("name", ["spaced", "by accuracy"])
@@ -62,6 +63,17 @@ def test_a_replay_on_all_the_data_is_listed_and_claims_no_validation_score(runs)
     report = final.report().read_text("utf-8").partition("The search tree")[0]
     for text in (command("show", "final").out, final._repr_html_(), report):
         assert "no validation score" in text and "valid_loss" not in text
+
+
+def test_only_runs_that_share_their_validation_data_are_ranked():
+    def run(name, size, seed):
+        task = replace(make_task(), valid_loader=batches(32, size, seed))
+        return greedy(task, epochs=1, gammas=[1], output=name)
+
+    first, rebatched, other = run("first", 16, 1), run("rebatched", 8, 1), run("other", 16, 2)
+    assert lrsearch.compare(first, rebatched).summary["best"] in ("first", "rebatched")
+    assert lrsearch.compare(first, other).summary["best"] is None
+    assert "first and other were validated on different" in command("compare", "first", "other").out
 
 
 def test_what_cannot_be_compared_is_refused():

@@ -17,8 +17,8 @@ from tests.analysis.simulated import simulate
 from tests.tiny import greedy, make_task
 
 
-def fitted(samples, reference=None, noise=None):
-    found = fit(samples, [reference or {}], noise)
+def fitted(samples, reference=None):
+    found = fit(samples, [reference or {}])
     return {(move.dimension, move.value): (effect, error) for move, effect, error in found}
 
 
@@ -37,7 +37,7 @@ def test_the_effects_in_a_known_quadratic_whatever_the_parents_levels(levels, ra
         for parent, level in enumerate(levels)
         for values in random.sample(grid, 10)
     ]
-    found = {(m.dimension, str(m.value)): e for m, e, _ in fit(samples, [grid[0]], None)}
+    found = {(m.dimension, str(m.value)): e for m, e, _ in fit(samples, [grid[0]])}
     assert found == pytest.approx(
         {("a", "1"): -3, ("a", "3"): 9, ("b", "0"): 2, ("c", "[8, 8]"): 1}
     )
@@ -140,12 +140,13 @@ def test_variants_are_compared_at_their_best_rates(runs):
     assert len(rows) == len(best) - 1 > 0
 
 
-def test_a_run_of_the_first_release_has_the_noise_of_its_round(runs):
-    result = runs("release")
-    row = result.effects.set_index("dimension").loc["momentum"]
-    assert (row.effect, row.noise) == pytest.approx(
-        result.rounds.loc[1, ["margin", "noise"]].tolist()
-    )
+def test_the_effect_of_a_rate_is_measured_within_one_variant(runs):
+    result = runs("optimizers")
+    for row in result.effects.query("dimension == 'lr'").itertuples():
+        branches = result.branches.query(f"round == {row.round}")
+        winner = branches.query("state == 'won'")["optimizer.name"].item()
+        assert {row.reference, row.value} <= set(branches.lr[branches["optimizer.name"] == winner])
+    assert "lr" in set(result.effects.dimension)
 
 
 def test_a_run_that_never_forked_has_no_effects():

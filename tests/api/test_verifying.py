@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import lrsearch
 from lrsearch import InputError
-from lrsearch.analysis.paired import judged
+from lrsearch.analysis.paired import judged, sample_noise
 from lrsearch.store.verification import SeedPair, Verification
 from lrsearch.task import PreparedTask, Scheduler, Task
 from tests import tiny
@@ -68,8 +68,8 @@ def test_both_recipes_score_as_in_a_plain_loop_even_if_the_users_model_has_train
     verification = lrsearch.verify(result, seeds=2, quiet=True)
     assert (verification.found, verification.original) == pytest.approx((found, original))
     assert verification.difference == pytest.approx(found - original)
-    assert (verification.column, verification.outcome) == ("test_loss", "better")
-    assert "noise is unknown" in verification.verdict
+    assert (verification.column, verification.outcome) == ("test_loss", "unclear")
+    assert "no seed changed the training" in verification.verdict
     assert verification.recipe == (
         "AdamW (lr 0.003, weight_decay 0.01), at a constant rate, for 4 epochs"
     )
@@ -130,6 +130,63 @@ def test_the_original_has_the_users_envelope_but_not_the_searchs():
     verification = lrsearch.verify(given.folder, 1, task=steady_task(), quiet=True)
     assert verification.original == pytest.approx(plain_test_loss(task, 3, decay.step))
     assert "a constant rate" in lrsearch.verify(tiny.search(steady_task()), 1, quiet=True).recipe
+
+
+@pytest.mark.parametrize("by", ["step", "epoch"])
+def test_a_scheduler_on_a_plain_optimizer_is_stepped_as_its_length_says(by):
+    task = steady_task()
+    optimizer = task.optimizer
+    own = one_cycle(optimizer, 15) if by == "step" else lr_scheduler.CosineAnnealingLR(optimizer, 3)
+    verification = lrsearch.verify(tiny.greedy(task, gammas=[1]), 1, quiet=True)
+    expected = plain_test_loss(task, 3, **{f"after_{by}": lambda *_: own.step()})
+    assert verification.original == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_unknown_scheduler_gives_no_verdict_until_the_baseline_names_it():
+    task = steady_task()
+    attached = on_a_plateau(task.optimizer, 0)
+    result = tiny.greedy(task, gammas=[1])
+    assert "no verdict on your own recipe" in lrsearch.verify(result, 1, quiet=True).verdict
+    del attached
+    for gamma in (0.5, 0.1):  # the two functions have one name
+        make = lambda optimizer, gamma=gamma: lr_scheduler.ExponentialLR(optimizer, gamma)  # noqa: E731
+        baseline = {"lr": 0.02, "momentum": 0.5, "scheduler": make, "interval": "epoch"}
+        verification = lrsearch.verify(result, 1, baseline=baseline, quiet=True)
+        task = steady_task(lr=0.02)
+        task.optimizer.param_groups[0]["momentum"] = 0.5
+        own = make(task.optimizer)
+        expected = plain_test_loss(task, 3, after_epoch=lambda _, own=own: own.step())
+        assert verification.original == pytest.approx(expected, rel=1e-5)
+        assert not verification.lacks_scheduler
+
+
+@pytest.mark.parametrize("size", [4, 32], ids=["by batches", "by rows"])
+def test_the_noise_of_the_test_sample_is_the_standard_error_of_its_parts(size):
+    task = replace(steady_task(), test_loader=tiny.batches(32, size, 2))
+    result = tiny.greedy(task, epochs=1, gammas=[3])
+    [pair] = lrsearch.verify(result, 1, quiet=True).pairs
+    plain_test_loss(task, 1)
+    x, y = tiny.points(32, 2)
+    found, original = (
+        nn.functional.cross_entropy(model(x), y, reduction="none").detach()
+        for model in (result.model, task.model)
+    )
+    gaps = found - original
+    parts = gaps.view(8, 4).mean(1) if size == 4 else gaps.view(4, 8).mean(0)
+    assert pair.sample_noise == pytest.approx(stats.sem(parts), rel=1e-3)
+    other = replace(steady_task(), test_loader=tiny.batches(2, 2, 5))
+    [again] = lrsearch.verify(result, 1, task=other, quiet=True).pairs
+    assert again.found != pair.found and again.sample_noise is None
+
+
+def test_a_gap_that_is_only_the_test_samples_luck_is_seldom_called_clear():
+    generator, clear = torch.Generator().manual_seed(0), 0
+    for _ in range(300):
+        parts = torch.randn(8, generator=generator).double()
+        noise = sample_noise(((parts.sum() - parts) / 7).tolist(), [0.0] * 8)
+        gaps = parts.mean() + 0.01 * torch.randn(3, generator=generator)
+        clear += verdict_on([(gap, 0.0) for gap in gaps.tolist()], noise=noise).outcome != "unclear"
+    assert 5 <= clear <= 25  # 15 are expected of a 95% interval
 
 
 def test_the_original_keeps_the_users_patience():
@@ -195,8 +252,10 @@ def test_the_command_says_the_cost_first_reuses_seeds_and_leaves_the_runs_files_
     assert "has not finished" in tiny.command("verify", "run").err
     assert contents("run") == before
     assert tiny.command("run", "study.yaml", "--output", "run").code == 0
-    before = contents("run")
 
+    Path("run/verification/seed-1-found").mkdir(parents=True)
+    Path("run/verification/seed-1-found/notes.txt").write_text("mine")
+    before = contents("run")
     first = tiny.command("verify", "run", "--seeds", 2)
     assert first.err.startswith("This will cost 4 runs, or 32 epochs")
     assert "favours the search" in first.out and "SGD (lr 0.01, momentum 0.9)" in first.out
@@ -204,13 +263,16 @@ def test_the_command_says_the_cost_first_reuses_seeds_and_leaves_the_runs_files_
     assert "cost 2 runs" in second.err and "seed 2" not in second.err
     record = json.loads(second.out)
     found, original = ([p[n]["valid_loss"] for p in record["pairs"]] for n in ("found", "original"))
-    assert record["interval"] == pytest.approx(
-        stats.ttest_rel(found, original).confidence_interval()
-    )
+    low, high = record["interval"]
+    assert (low + high) / 2 == pytest.approx(sum(found) / 3 - sum(original) / 3)
+    assert all(pair["sample_noise"] > 0 for pair in record["pairs"])
     assert ("favours the search" in record["verdict"]) == (record["outcome"] == "better")
     assert not tiny.command("verify", "run").err
     assert before.items() <= contents("run").items()
-    assert not list(Path("run").rglob("seed-*"))
+    assert not list(Path("run").rglob("*.lrsearch-tmp"))
+
+    named = tiny.command("verify", "run", "--seeds", 1, "--baseline", "lr=3e-2")
+    assert "the baseline" in named.out and "SGD (lr 0.03, momentum 0.9)" in named.out
 
 
 def test_an_optimizer_that_has_trained_since_its_groups_were_searched_starts_afresh():
@@ -283,8 +345,8 @@ def test_an_original_that_diverges_has_no_score():
     verification = lrsearch.verify(result, 2, quiet=True)
     assert (verification.original, verification.interval) == (None, None)
     assert verification.verdict == (
-        "The found schedule is better than the original recipe: the original diverged on 2 of 2 "
-        "seeds."
+        "The found schedule is better than the original recipe at a constant rate: the original "
+        "diverged on 2 of 2 seeds."
     )
     assert "diverged, diverged" in str(verification)
 
@@ -296,6 +358,8 @@ def test_bad_requests_change_nothing():
     for message, keywords in {
         "task=": {},
         "1 or more": {"seeds": 0},
+        "baseline.lr: should be greater": {"task": steady_task(), "baseline": {"lr": 0}},
+        "the interval": {"task": steady_task(), "baseline": {"scheduler": halving}},
         "takes no epochs": {"task": steady_task(), "epochs": 5},
         "optimizer.lr: was": {"task": steady_task(lr=0.5)},
         "first training batch": {"task": other_data},
@@ -307,9 +371,9 @@ def test_bad_requests_change_nothing():
         lrsearch.verify(tiny.search(steady_task(), epochs=1, strategy="fixed"))
 
 
-def verdict_on(pairs, direction="min"):
+def verdict_on(pairs, direction="min", noise=0.0):
     scores = [[value if value is None else {"score": value} for value in pair] for pair in pairs]
-    pairs = tuple(SeedPair(seed, *pair) for seed, pair in enumerate(scores))
+    pairs = tuple(SeedPair(seed, *pair, None, noise, 8) for seed, pair in enumerate(scores))
     return judged(Verification("", "score", direction, "", "", pairs))
 
 
@@ -318,7 +382,9 @@ def verdict_on(pairs, direction="min"):
     st.integers(-150, 150),
     st.sampled_from(["min", "max"]),
 )
-def test_the_verdict_is_that_of_a_paired_t_test(pairs, shift, direction):
+def test_without_noise_in_the_sample_the_verdict_is_that_of_a_paired_t_test(
+    pairs, shift, direction
+):
     assume(len({found - original for found, original in pairs}) > 1)
     pairs = [((found + shift) / 100, original / 100) for found, original in pairs]
     test, verification = stats.ttest_rel(*zip(*pairs, strict=True)), verdict_on(pairs, direction)
@@ -333,6 +399,7 @@ def test_the_verdict_is_that_of_a_paired_t_test(pairs, shift, direction):
     [
         ([(0.1, 0.9)], "unclear"),
         ([(0.5, 0.5)] * 3, "unclear"),
+        ([(0.1, 0.9)] * 3, "unclear"),
         ([(0.1, 0.11), (0.2, 0.21)], "unclear"),  # counts that happen to differ alike
         ([(0.1, 0.9), (0.11, 0.9), (None, 0.9)], "unclear"),
         ([(0.1, 0.9), (0.11, 0.9), (0.1, None)], "better"),

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import lrsearch
+from lrsearch.cli import main
 from tests.tiny import ROOT, command, same_weights
 
 TASK = "from tests.tiny import make_task\n"
@@ -122,3 +124,11 @@ def test_quick_commands_do_not_import_torch(words):
     )
     assert "lrsearch.cli" in ran.stderr
     assert " torch\n" not in ran.stderr
+
+
+def test_redirected_results_are_utf_8_whatever_the_systems_encoding(monkeypatch):
+    monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    print("猫", flush=True)
+    assert stream.buffer.getvalue().decode().split()[-1] == "猫"

@@ -3,7 +3,9 @@ import zlib
 from dataclasses import replace
 from pathlib import Path
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import lrsearch
 from lrsearch.core.errors import InputError
@@ -29,6 +31,17 @@ def send(folder, mirror):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     return run(tmp_path_factory.mktemp("mirror") / "whole")
+
+
+def test_a_file_system_gets_no_option_that_its_url_does_not_name():
+    class Strict(MemoryFileSystem):
+        """Like that for SFTP, which passes all options on to paramiko."""
+
+        def __init__(self):
+            super().__init__()
+
+    fsspec.register_implementation("strict", Strict, clobber=True)
+    assert Mirror("strict://nowhere").names() == set()
 
 
 def test_another_machine_resumes_with_the_same_command(whole):

@@ -76,7 +76,8 @@ def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
     room = max(0.1, (high - low) / 10)
     left, right = 10 ** (low - 0.9 * room), 10 ** (high + 0.9 * room)
     x, y = [p.branch.lr for p in panel.finished], [p.score for p in panel.finished]
-    if len(set(x)) == len(x):  # join them only if the rates all differ
+    others = winners.distinct(p.branch.values | {"lr": None} for p in panel.finished)
+    if len(set(x)) == len(x) and len(others) == 1:  # join them only if just their rates differ
         figure.add_scatter(x=x, y=y, mode="lines", line_color=style.GREY, hoverinfo="skip", **cell)
     if panel.untrained is not None:
         figure.add_scatter(

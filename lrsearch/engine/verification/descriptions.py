@@ -16,10 +16,11 @@ def describe_recipe(original: Rival, stored: StoredRun) -> str:
     """Such as "SGD (lr 0.1, momentum 0.9), at a constant rate, for 8 epochs"."""
     task, recipe, info = original.task, original.recipe, stored.info
     settings = optimizer_settings(task.optimizer)
-    values = {"lr": recipe.segments[0].values["lr"]}
-    values |= {name: settings[name] for name in ("momentum", "weight_decay") if settings.get(name)}
+    given = recipe.segments[0].values
+    usual = {name: settings[name] for name in ("momentum", "weight_decay") if settings.get(name)}
+    values = {"lr": given["lr"]} | usual | given
     optimizer = f"{type(task.optimizer).__name__} ({listed(values)})"
-    parts = [optimizer + " in place of auto" * task.chooses_optimizer, _rates(original, stored)]
+    parts = [optimizer + " in place of auto" * task.chooses_optimizer, original.rates]
     if info.is_open_ended:
         epochs = recipe.segments[-1].end / recipe.clock.steps_per_epoch
         parts.append(f"for {epochs:.3g} epochs like the found schedule")
@@ -27,20 +28,12 @@ def describe_recipe(original: Rival, stored: StoredRun) -> str:
         parts.append(f"for {counted(recipe.clock.epochs, 'epoch')}")
     if original.patience:
         parts.append(f"or until there is no new best for {counted(original.patience, 'epoch')}")
-    if names := [name for name in info.variant_of(info.start) if name != OPTIMIZER]:
+    if names := [
+        name for name in info.variant_of(info.start) | original.variant if name != OPTIMIZER
+    ]:
         own = {name: original.variant.get(name, _given(stored.study, name)) for name in names}
         parts.append(f"with {listed(own)}")
     return ", ".join(parts)
-
-
-def _rates(original: Rival, stored: StoredRun) -> str:
-    if original.schedulers:
-        return f"scheduled by {' and '.join(each.description for each in original.schedulers)}"
-    if not original.recipe.clock.envelope.is_flat:
-        return f"under the study's {stored.study['search']['envelope']['name']} envelope"
-    if any("initial_lr" in group for group in original.task.optimizer.param_groups):
-        return "at a constant rate (lrsearch cannot see the scheduler on the optimizer)"
-    return "at a constant rate" + " unless a callback sets it" * bool(original.task.callbacks)
 
 
 def _given(study: Any, dotted: str) -> Any:

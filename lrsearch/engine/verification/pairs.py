@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,15 +11,16 @@ from pathlib import Path
 
 from rich.console import Console
 
-from lrsearch.analysis.paired import judged
+from lrsearch.analysis.paired import judged, sample_noise
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError
-from lrsearch.core.records import Objective, Scores
+from lrsearch.core.records import Objective
 from lrsearch.core.words import brief, printable
 from lrsearch.engine.stopping import Stopper
+from lrsearch.engine.verification.baselines import Baseline
 from lrsearch.engine.verification.descriptions import describe_recipe, describe_seeds
-from lrsearch.engine.verification.rivals import Rival, found_and_original
-from lrsearch.engine.verification.training import study_for, train
+from lrsearch.engine.verification.rivals import CONSTANT, Rival, found_and_original
+from lrsearch.engine.verification.training import Scored, study_for, train
 from lrsearch.store import files, layout
 from lrsearch.store.lock import lock
 from lrsearch.store.reader import StoredRun
@@ -33,6 +35,11 @@ from lrsearch.store.writer import writing
 from lrsearch.task import Task
 from lrsearch.tracking.display import Display
 
+_NO_SCHEDULER = (
+    "Your optimizer had a scheduler, but lrsearch cannot tell how your loop steps it, so there "
+    "will be no verdict. For one, name the scheduler and its interval in the baseline."
+)
+
 
 @dataclass(frozen=True)
 class Verifier:
@@ -41,54 +48,86 @@ class Verifier:
     folder: Path
     runs: Sequence[StoredRun]
     sources: Sequence[StudySource]
+    baseline: Baseline
     console: Console
 
-    def run(self, seeds: int) -> Verification:
-        """Add pairs until there are `seeds` of them."""
+    def run(self, seeds: int, cost: Callable[[int], str]) -> Verification:
+        """Add pairs until there are `seeds`. `cost(done)` words what the missing ones will take."""
         max_time = self.sources[0].validate().max_time
         stopper = Stopper(None if max_time is None else time.monotonic() + max_time)
-        rivals_of = lru_cache(1)(lambda n: found_and_original(self.runs[n], self.sources[n]))
+        rivals_of = lru_cache(1)(
+            lambda n: found_and_original(self.runs[n], self.sources[n], self.baseline)
+        )
         _, original = rivals_of(0)  # what can be refused is refused before anything is written
+        first = self._first_record(original)
+        if original.task.test_loader is None and "test" in self.runs[0].progress.results:
+            raise InputError("The run was scored on test data, which this task lacks.")
+        if len((record := self._so_far(first)).pairs) >= seeds:
+            return record
+        self._say(cost(len(record.pairs)))
+        self._say(f"The original recipe: {record.recipe}.")
+        if record.lacks_scheduler:
+            self._say(_NO_SCHEDULER)
         work = files.inside(self.folder, layout.VERIFICATION)
+        # All that verify ever deletes is in a folder whose name marks it as lrsearch's.
+        drafts = files.inside(work, f"seeds{layout.TEMPORARY}")
+        own = drafts / f"{zlib.crc32(first.run.encode(), first.checksum):08x}"
         with writing(work, InputError):
             work.mkdir(exist_ok=True)
         with ExitStack() as stack:
             stack.callback(lock(work).release)
-            record = read_verification(self.folder, self.runs) or self._first_record(original)
-            self._say(f"The original recipe: {record.recipe}.")
+            record = self._so_far(first)
             for number in range(len(record.pairs), seeds):
                 fold = number % len(self.runs)
-                record = self._add_pair(record, fold, rivals_of(fold), work, stopper)
+                record = self._add_pair(record, fold, rivals_of(fold), own, stopper)
                 write_verification(self.folder, record)
-                for finished in work.glob("seed-*"):
-                    shutil.rmtree(finished, ignore_errors=True)
+                shutil.rmtree(drafts, ignore_errors=True)
         return record
+
+    def _so_far(self, first: Verification) -> Verification:
+        stored = read_verification(self.folder, self.runs)
+        is_same = stored and (stored.checksum, stored.column) == (first.checksum, first.column)
+        return stored if stored and is_same else first
 
     def _first_record(self, original: Rival) -> Verification:
         stored = self.runs[0]
         objective = _compared(stored, original.task)
-        recipe = describe_recipe(original, stored)
-        return Verification(identity(self.runs), objective.monitor, objective.direction, recipe, "")
+        rival = "the baseline" if self.baseline.model_fields_set else "the original recipe"
+        return Verification(
+            identity(self.runs),
+            objective.monitor,
+            objective.direction,
+            describe_recipe(original, stored),
+            seeds_change="",
+            rival=f"{rival} {CONSTANT}" if original.rates == CONSTANT else rival,
+            lacks_scheduler=original.lacks_scheduler,
+            checksum=original.checksum(),
+        )
 
     def _add_pair(
         self, record: Verification, fold: int, rivals: Sequence[Rival], work: Path, stopper: Stopper
     ) -> Verification:
-        stored, scores = self.runs[fold], list[Scores | None]()
+        stored, scores = self.runs[fold], dict[str, Scored | None]()
         seed = stored.study["seed"] + len(record.pairs) + 1
         tasks = [rival.task_for(seed) for rival in rivals]
-        if record.column.startswith("test_") and tasks[0].test_loader is None:
-            raise InputError("The earlier seeds were scored on test data, which this task lacks.")
         change = describe_seeds(rivals[0].task, tasks, has_folds=len(self.runs) > 1)
-        for name, rival, task in zip(("found", "original"), rivals, tasks, strict=True):
-            source = study_for(rival, task, seed)
+        # The original goes first, so that a wrong name in a baseline costs no training.
+        for name, rival, task in zip(("original", "found"), rivals[::-1], tasks[::-1], strict=True):
+            source, folder = study_for(rival, task, seed), work / f"seed-{seed}-{name}"
             observers = [] if self.console.quiet else [Display(self.console, lists_rounds=False)]
-            own = train(rival, source, work / f"seed-{seed}-{name}", observers, stopper)
-            if own and record.column not in own:
-                raise InputError(f"The {name} recipe has no {record.column} to be compared by.")
-            score = f"{record.column} {brief(own[record.column])}" if own else "diverged"
+            scores[name] = own = train(rival, source, record.column, folder, observers, stopper)
+            score = f"{record.column} {brief(own.scores[record.column])}" if own else "diverged"
             self._say(f"seed {seed}, {name}: {score}")
-            scores.append(own)
-        pair = SeedPair(seed, scores[0], scores[1], stored.info.fold)
+        found, original = scores["found"], scores["original"]
+        pair = SeedPair(
+            seed,
+            found.scores if found else None,
+            original.scores if original else None,
+            stored.info.fold,
+        )
+        if found and original:
+            noise = sample_noise(found.without_parts, original.without_parts)
+            pair = replace(pair, sample_noise=noise, parts=len(found.without_parts))
         return judged(replace(record, pairs=(*record.pairs, pair), seeds_change=change))
 
     def _say(self, text: str) -> None:

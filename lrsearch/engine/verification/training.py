@@ -1,18 +1,16 @@
 """One of the runs of `verify`: a rival trained on one seed, in a folder that resumes."""
 
 import math
-import shutil
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lrsearch.analysis.summary import summarize
 from lrsearch.config.builtin import BuiltinSettings
-from lrsearch.config.resolved import differences, resolved
 from lrsearch.config.search import following
 from lrsearch.config.source import StudySource
 from lrsearch.config.variants import CLIPPING
-from lrsearch.core.errors import DivergedError
+from lrsearch.core.errors import DivergedError, InputError
 from lrsearch.core.protocols import Observer
 from lrsearch.core.records import Objective, Scores
 from lrsearch.core.schedule import Schedule
@@ -20,10 +18,10 @@ from lrsearch.engine.launch import executor_for
 from lrsearch.engine.loop import Engine
 from lrsearch.engine.preparation import PreparedRun, prepare
 from lrsearch.engine.stopping import Interrupted, Stopper
+from lrsearch.engine.verification.jackknife import leave_out_scores
 from lrsearch.engine.verification.rivals import Rival
 from lrsearch.store.reader import StoredRun, is_run
 from lrsearch.task import BranchState, Callback, PreparedTask
-from lrsearch.training.schedulers import SchedulerCallback
 
 _IN_THE_TASK = (*BuiltinSettings.model_fields, "callbacks", "step", "eval_step")
 _UNUSED = ("keep_epochs", "keep_best_of", "average_best")
@@ -37,32 +35,45 @@ def study_for(rival: Rival, task: PreparedTask, seed: int) -> StudySource:
     return StudySource(data | clipping, rival.source.base).with_keywords(keywords)
 
 
+@dataclass(frozen=True)
+class Scored:
+    """The scores of a run's best weights, and the compared one without each part of the data."""
+
+    scores: Scores
+    without_parts: list[float]
+
+
 def train(
-    rival: Rival, source: StudySource, folder: Path, observers: Sequence[Observer], stopper: Stopper
-) -> Scores | None:
-    """The scores of the best weights, on validation and test data. None if training diverged."""
+    rival: Rival,
+    source: StudySource,
+    column: str,
+    folder: Path,
+    observers: Sequence[Observer],
+    stopper: Stopper,
+) -> Scored | None:
+    """None if training diverged."""
     stored = StoredRun.read(folder) if is_run(folder) else None
-    if stored and any(differences(stored.study, resolved(source.validate()))):
-        shutil.rmtree(folder)  # it was begun before the run was made longer
-        stored = None
-    if not stored or stored.progress.status != "finished":
-        with prepare(source, earlier=stored.info if stored else None) as run:
-            engine = Engine(_as_given(run, rival), folder, executor_for, observers, stopper)
+    with prepare(source, earlier=stored.info if stored else None) as prepared:
+        run = _as_given(prepared, rival)
+        if not stored or stored.progress.status != "finished":
             try:
-                engine.run(rival.initial)
+                Engine(run, folder, executor_for, observers, stopper).run(rival.initial)
             except DivergedError:
                 return None
-    summary = summarize(StoredRun.read(folder))
-    if summary["status"] != "finished":
-        raise Interrupted
-    return None if summary["test"] == {} else summary["best_scores"] | (summary["test"] or {})
+        summary = summarize(stored := StoredRun.read(folder))
+        if summary["status"] != "finished":
+            raise Interrupted
+        if summary["test"] == {}:
+            return None
+        if column not in (scores := summary["best_scores"] | (summary["test"] or {})):
+            raise InputError(f"A recipe has no {column} to be compared by.")
+        return Scored(scores, leave_out_scores(run, stored, column))
 
 
 def _as_given(run: PreparedRun, rival: Rival) -> PreparedRun:
     job, added = run.job, list[Callback]()
     if rival.schedulers:
-        updates = job.clock.epochs * math.ceil(job.clock.steps_per_epoch / job.study.accumulate)
-        added.append(SchedulerCallback(rival.schedulers, job.task.optimizer, updates))
+        added.append(rival.scheduling(job.clock))
     if rival.patience:
         added.append(_EarlyStopping(run.info.objective, rival.patience, rival.min_delta))
     job = replace(job, task=replace(job.task, callbacks=(*job.task.callbacks, *added)))
