@@ -4,6 +4,7 @@ In settings, `hidden` puts a `${NAME}` in a secret's place, and `revealed` reads
 environment just before the user's code gets it. In messages, `scrub` puts `***` there.
 """
 
+import functools
 import json
 import logging
 import os
@@ -61,26 +62,32 @@ def expand(template: str) -> str:
     return VARIABLE.sub(lambda match: os.environ[match[1]], template)
 
 
-def hidden(data: Any, key: Key = (), is_secret: bool = False) -> Any:
+def hidden(data: Any, key: Key = ()) -> Any:
     """Settings with a ${NAME} in place of each secret. `key` is where they stand in a study."""
+    return _hidden(data, key, False, _secret_variables())
+
+
+def _hidden(data: Any, key: Key, is_secret: bool, variables: Mapping[str, str]) -> Any:
     if isinstance(data, Mapping):
         # The keys of a built-in table's settings are its columns, and one may be called "password".
         has_columns = key == ("data",) and not re.search("[:.]", str(data.get("name")))
         return {
             name: item
             if has_columns and isinstance(item, Mapping)
-            else hidden(item, (*key, name), is_secret or _is_secret(name, item))
+            else _hidden(item, (*key, name), is_secret or _is_secret(name, item), variables)
             for name, item in data.items()
         }
     if isinstance(data, list | tuple):
         flags = [each if isinstance(each, str) and each[:2] == "--" else "" for each in ("", *data)]
         return [
-            hidden(item, (*key, index), is_secret or _is_secret(flags[index], item))
-            for index, item in enumerate(data)
+            item  # a schedule has a number for each step
+            if type(item) is float
+            else _hidden(item, (*key, at), is_secret or _is_secret(flags[at], item), variables)
+            for at, item in enumerate(data)
         ]
     if not (isinstance(data, str) or (is_secret and type(data) is int)):
         return data
-    variables, used = _secret_variables(), Counter[str]()
+    used = Counter[str]()
 
     def reference(secret: str, part: str) -> str:
         _remember(secret)
@@ -227,12 +234,14 @@ def _is_secret(name: object, value: Any) -> bool:
     return len(value) >= 6 and not re.match(r"\s*[<\[]", value)  # not a tokenizer's <tool>
 
 
+@functools.lru_cache(4096)
 def _may_be(name: str) -> bool:
     snake = _snake(name)
     is_named_so = any(pattern.search(snake) for pattern in (_PASSWORD, _TOKEN, _KEY))
     return name.startswith(_PREFIX) or (is_named_so and not _WORD_PIECE.search(snake))
 
 
+@functools.lru_cache(4096)
 def _snake(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|\W+", "_", name).lower()
 

@@ -27,7 +27,7 @@ def save(path: Path, text: str) -> None:
 def drafting(path: Path) -> Iterator[Path]:
     """Give a place to write `path` to, and any files that go beside it; then move all, or none."""
     if path.is_dir():
-        raise InputError(f"{path} is not a file, but a folder. Name a file.")
+        raise InputError(f"Cannot write {path}: it is not a file, but a folder.")
     drafts = path.with_name(f".{uuid.uuid4().hex[:8]}{TEMPORARY}")
     try:
         drafts.mkdir(parents=True)
@@ -52,7 +52,7 @@ def _move(drafts: Path, folder: Path) -> None:
     for name in taken:
         path = folder / name
         if path.is_symlink() or not path.is_file():
-            raise InputError(f"{path} is not a file, but a link, folder or device. Name a file.")
+            raise InputError(f"{path} is a link, a folder or a device, so it is left alone.")
         if path.stat().st_size and _line(folder, name) not in harmless:
             raise _refusal(path)
     for inner in {name.parent for name in names} - {Path(), *(name.parent for name in taken)}:

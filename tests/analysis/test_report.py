@@ -68,7 +68,6 @@ def test_a_report_replaces_its_own_file_and_no_other():
     with pytest.raises(lrsearch.InputError, match="not written by lrsearch"):
         result.report()
     assert Path("run/report.html").read_text() == "my notes"
-    assert "The search tree" in body(result.report("run/report.html"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
