@@ -41,7 +41,7 @@ class Replica:
         self._in_eval = states.modules_in_eval(task)
         states.start_training(task, self._in_eval)
         self._parameters = states.named_parameters(task)
-        self._structure = Structure(task, job.findings)
+        self._structure = Structure(task)
         self.shared = SharedParameters(task.model, SharedWeights(task.model, ()))
         self.extra = states.ExtraState(task, job.runtime.device)
         self.forward = Forward(task, job.findings)

@@ -37,6 +37,7 @@ class Rollback:
     def __init__(self, roots: Mapping[str, Any], essential: list[Tensor]) -> None:
         self._undo: list[tuple[Callable[[], list[str]], Callable[[], Any]]] = []
         self._generators: list[tuple[Any, Any]] = []
+        self._integers: list[tuple[Any, Any, int]] = []
         self._classes: dict[type, list[tuple[str, Any]]] = {}
         self._essential, self._room = {id(tensor) for tensor in essential}, _OTHER_BYTES
         queue, seen = deque(roots.items()), dict[int, Any]()
@@ -49,6 +50,11 @@ class Rollback:
     def changes(self) -> list[str]:
         """The names of what has changed, random generators apart."""
         return [name for find_changes, _ in self._undo for name in find_changes()]
+
+    def counters(self) -> list[tuple[Callable[[int], Any], int]]:
+        """The integers that have grown: how to set each one, and the value that it started at."""
+        now = ((read(), write, saved) for read, write, saved in self._integers)
+        return [(write, saved) for n, write, saved in now if type(n) is int and n > saved]
 
     def restore(self) -> None:
         for find_changes, undo in self._undo:
@@ -123,6 +129,11 @@ class Rollback:
 
         self._undo.append((find_changes, partial(refill, table, saved)))
         if len(saved) <= _LONGEST:
+            self._integers += [
+                (partial(table.get, key), partial(table.__setitem__, key), item)
+                for key, item in saved.items()
+                if type(item) is int
+            ]
             yield from ((name_of(key), item) for key, item in saved.items())
 
     def _sequence(self, name: str, items: Any) -> Iterator[tuple[str, Any]]:
@@ -136,6 +147,9 @@ class Rollback:
             self._note(
                 name, lambda: len(items) == len(saved) and all(map(_is_same, items, saved)), undo
             )
+        if type(items) is list and len(saved) == 1 and type(saved[0]) is int:  # steps = [0]
+            write = partial(items.__setitem__, 0)
+            self._integers.append((lambda: next(iter(items), None), write, saved[0]))
         if len(saved) <= _LONGEST:
             yield from ((f"{name}[{index}]", item) for index, item in enumerate(saved))
 
@@ -165,6 +179,8 @@ class Rollback:
                 lambda: write(copy(before)),
             )
             return name, None
+        if type(saved) is int:
+            self._integers.append((read, write, saved))
         self._note(name, lambda: _is_same(read(), saved), write, saved)
         return name, saved
 

@@ -71,7 +71,7 @@ def undoing_trials(task: Task) -> Iterator[Rollback | None]:
 
 def self_check(original: Task, job: Job, batch: Any, rollback: Rollback | None) -> None:
     """Raise InputError unless copies train as `original` does. `rollback` is the original's."""
-    job = simplified(job)
+    last_step, job = job.clock.total - 1, simplified(job)
     if rollback:
         with suppress(_InconclusiveError):
             _check_copy(original, job, batch, rollback)
@@ -79,6 +79,8 @@ def self_check(original: Task, job: Job, batch: Any, rollback: Rollback | None) 
             _check_snapshot(job, batch, rollback)
             if not is_stock(job.task.optimizer):
                 _check_rate(job, batch)
+            if rollback.counters():
+                _check_snapshot(job, batch, rollback, skipped=last_step)
 
 
 def _check_copy(original: Task, job: Job, batch: Any, rollback: Rollback) -> None:
@@ -158,8 +160,11 @@ def _poisoned(task: Task) -> Iterator[None]:
             parameter.data = data
 
 
-def _check_snapshot(job: Job, batch: Any, rollback: Rollback) -> None:
-    """A second step must not depend on whether it is taken in the same replica or in another."""
+def _check_snapshot(job: Job, batch: Any, rollback: Rollback, skipped: int = 0) -> None:
+    """A second step must not depend on whether it is taken in the same replica or in another.
+
+    For the other, outside counters are moved on by `skipped` steps, since one may matter only late.
+    """
     changed: list[str] = []
 
     def step(replica: Replica) -> Outcome:
@@ -188,6 +193,8 @@ def _check_snapshot(job: Job, batch: Any, rollback: Rollback) -> None:
                 f"The task cannot load its own state ({type(error).__name__}: {error}), which "
                 "forks need. Make load_state_dict of the model and optimizer take their state_dict."
             ) from error
+        for write, start in rollback.counters() if skipped else ():
+            write(start + skipped)
         return wanted, to_host(step(other))
 
     found = lasting_difference(trial, 0)

@@ -2,7 +2,6 @@
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import BranchState, Task
-from lrsearch.training.job import Findings
 from lrsearch.training.state import named_modules, named_parameters
 from lrsearch.training.user_code import gradient_hooks
 
@@ -10,8 +9,8 @@ from lrsearch.training.user_code import gradient_hooks
 class Structure:
     """A replica's parameters, layers and hooks, as they were when it was made."""
 
-    def __init__(self, task: Task, findings: Findings) -> None:
-        self._task, self._findings = task, findings
+    def __init__(self, task: Task) -> None:
+        self._task = task
         self._parameters = named_parameters(task)
         self.accept_layers()
         self.accept_hooks()
@@ -23,7 +22,7 @@ class Structure:
         self._hooks = self._hooks_now()
 
     def check(self, state: BranchState) -> None:
-        """Refuse other parameters or layers. Another hook may only log, so it gets a warning."""
+        """Refuse other parameters, layers or hooks."""
         known, now = self._parameters, named_parameters(self._task)
         changed = {n for n in known.keys() | now.keys() if known.get(n) is not now.get(n)}
         changed |= {name for name, _ in self._layers_now() ^ self._layers}
@@ -38,10 +37,10 @@ class Structure:
                 "change only values. For pruning, call prune.identity first."
             )
         if self._hooks_now() != self._hooks:
-            self._findings.warn(
+            raise InputError(
                 "A callback has added or removed a hook on the model, which forks and checkpoints "
-                "do not follow. If it affects training, register it before the search, and let "
-                "the callback switch it with an attribute of the module."
+                "cannot follow. Register it in on_run_start, and let the callback switch it on "
+                "and off with an attribute."
             )
 
     def _layers_now(self) -> set[tuple[str, type]]:

@@ -206,6 +206,16 @@ def counter_outside():
     return task_of(step=step)
 
 
+def counter_that_matters_late():
+    progress = {"steps": 0}
+
+    def step(model, batch):
+        progress["steps"] += 1
+        return supervised(model, batch) * (2 if progress["steps"] > 10 else 1)
+
+    return task_of(step=step)
+
+
 def teacher_outside():
     teacher = nn.Linear(8, 3)
 
@@ -254,6 +264,7 @@ def own_schedule():
         (copy_that_fails, "differs from the original in an error .AttributeError.*scale"),
         (uncopyable, "own copy of the model.*bound to a connection"),
         (counter_outside, "would lose: steps_taken. Keep it in the model"),
+        (counter_that_matters_late, r"would lose: progress\['steps'\]"),
         (teacher_outside, "would lose: teacher.bias"),
         (iterator_in_the_model, "would lose: perhaps an iterator"),
         (scheduler_in_the_step, "^Each.*uses a scheduler of the original"),

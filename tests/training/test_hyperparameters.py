@@ -225,3 +225,8 @@ def test_a_rate_that_was_set_after_the_scheduler_was_made_holds():
     assert own_rates(optimizer) == [0, 0.1, 0.1]
     optimizer.param_groups[1]["lr"] /= 10
     assert own_rates(optimizer) == pytest.approx([0, 0.01, 0.1])
+
+
+def test_a_loss_beside_a_task_is_refused():
+    with pytest.raises(InputError, match="loss would be ignored"):
+        lrsearch.search(task=task_of(), loss=nn.CrossEntropyLoss(), epochs=1)

@@ -305,15 +305,17 @@ def test_a_change_of_structure_is_refused_and_its_way_out_works():
     assert tiny.same_weights(result.state_dict("latest"), wanted)
 
 
-@pytest.mark.parametrize(("event", "is_told"), [("on_run_start", False), ("on_epoch_start", True)])
-def test_a_hook_that_is_added_in_mid_run_is_told(event, is_told, caplog):
-    def add(self, state):
-        state.model[0].weight.register_hook(torch.zeros_like)
+def test_a_hook_is_added_at_the_start_or_refused():
+    def adding_at(event):
+        def add(self, state):
+            state.model[0].weight.register_hook(torch.zeros_like)
 
-    task = task_of()
-    result = with_losers(task, callbacks=[type("Adds", (lrsearch.Callback,), {event: add})()])
+        return type("Adds", (lrsearch.Callback,), {event: add})()
+
+    result = with_losers(task := task_of(), callbacks=[adding_at("on_run_start")])
     assert torch.equal(result.state_dict("latest")["0.weight"], task.model[0].weight)
-    assert ("added or removed a hook" in caplog.text) == is_told
+    with pytest.raises(InputError, match=r"added or removed a hook.*on_run_start"):
+        unforked(task, callbacks=[adding_at("on_epoch_start")])
 
 
 def test_validation_that_takes_gradients_leaves_training_alone():
