@@ -79,8 +79,12 @@ def source_from_objects(
     missing = [name for name, value in objects.items() if value is None]
     if "task" in keywords:
         keywords |= {key: settings[key] for key in ("step", "eval_step") if key in settings}
-        if loss is not None or len(missing) < len(objects) or len(keywords) < len(settings):
-            raise InputError("task= takes the place of the model and all that goes with it.")
+        given = [name for name, value in (objects | {"loss": loss}).items() if value is not None]
+        if extra := [*given, *(key for key in settings if key not in keywords)]:
+            raise InputError(
+                "task= takes the place of the model and all that goes with it, so "
+                f"{', '.join(extra)} would be ignored. Give that to the Task."
+            )
     elif missing:
         raise InputError(f"Give {', '.join(missing)}; or give task= in place of all five objects.")
     else:

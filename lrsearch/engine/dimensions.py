@@ -47,7 +47,8 @@ def refuse_ignored(opened: OpenJob, space: Space, candidates: Sequence[Values]) 
     job = opened.job
     if job.task.callbacks or job.applies or space.has_variants:
         return
-    options = _options(opened, space, candidates)
+    if not (options := _options(opened, space, candidates)):
+        return
     # One value may switch another on, as momentum does dampening.
     ends = [{name: values[end] for name, values in options.items()} for end in (0, -1)]
     message = (
@@ -56,12 +57,13 @@ def refuse_ignored(opened: OpenJob, space: Space, candidates: Sequence[Values]) 
         "layers use, such as model.dropout. If it acts only later, set it with `apply`"
     )
     faults = []
-    for name, values in options.items():
-        # An optimizer of the user's own counts its steps, so it may read a setting at any time.
-        if is_stock(job.task.optimizer) or name.startswith((*_ATTRIBUTES, "lr.")):
-            with _trials(opened) as trials:
-                if all(trials.is_ignored(name, [values[0], values[-1]], each) for each in ends):
-                    faults.append(Fault(("search", "space", name), message))
+    with _trials(opened) as trials:
+        for name, values in options.items():
+            # An optimizer of the user's own counts its steps, so it may read a setting at any time.
+            is_tried = is_stock(job.task.optimizer) or name.startswith((*_ATTRIBUTES, "lr."))
+            pair = [values[0], values[-1]]
+            if is_tried and all(trials.is_ignored(name, pair, each) for each in ends):
+                faults.append(Fault(("search", "space", name), message))
     if faults:
         raise StudyError(*faults)
 
