@@ -157,6 +157,7 @@ class Runner:
                 closes=request.closes,
                 window=request.window if "mean" in request.kinds else None,
                 rates=tuple(float(group["lr"]) for group in replica.state.optimizer.param_groups),
+                rates_are_set=replica.rates.are_set,
                 fault="diverged" if replica.diverged else None,
                 batch_losses=losses[replica],
             )
