@@ -117,6 +117,7 @@ def open_job(
             job, choices = tuning.tune(job, batch_source, choice, width, kept)
             stack.enter_context(runtime.configured(job.runtime, study.deterministic))
             if trains:
+                inspection.check_target_is_not_an_input(job, batches["training"])
                 self_check(original, job, batches["training"], rollback)
             job, columns = _with_metrics(job, batch_source, batches, base)
             if trains:

@@ -50,8 +50,15 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
     return columns
 
 
-def objectives_for(study: Study, columns: Columns) -> dict[str, Objective]:
-    """What weights are kept by: the monitor as "best", and each of `keep_best_of`."""
+def objectives_for(
+    study: Study, columns: Columns, earlier: Objective | None = None
+) -> dict[str, Objective]:
+    """What weights are kept by: the monitor as "best", and each of `keep_best_of`.
+
+    A run that continues or replays another knows the direction of that one's monitor.
+    """
+    if earlier and columns.get(earlier.monitor, "") is None:
+        columns = {**columns, earlier.monitor: earlier.direction}
     if study.search.all_data:
         for key in ("keep_best_of", "average_best"):
             if getattr(study, key):
@@ -68,7 +75,7 @@ def objectives_for(study: Study, columns: Columns) -> dict[str, Objective]:
 
 
 def _monitor(study: Study, columns: Columns) -> str:
-    """A task without a validation loss goes by its first score that has a direction."""
+    """A task without a validation loss goes by a score with a direction, a falling one first."""
     scores = [name for name in columns if name.startswith("valid_")]
     if study.monitor != "valid_loss" or "valid_loss" in scores or not scores:
         return study.monitor
@@ -76,7 +83,7 @@ def _monitor(study: Study, columns: Columns) -> str:
     if len(scores) > 1 and (study.direction or not directed):
         message = f"there is no valid_loss: set monitor to one of {', '.join(scores)}"
         raise StudyError.at(("monitor",), message)
-    chosen = (directed or scores)[0]
+    chosen = min(directed or scores, key=lambda name: columns[name] != "min")
     log.warning("There is no valid_loss, so %s picks winners. To choose, set `monitor`.", chosen)
     return chosen
 

@@ -15,8 +15,8 @@ from lrsearch.training.loaders import (
     close_passes,
     has_exact_length,
     is_indexed,
-    is_told_its_epoch,
     length_of,
+    may_change,
     passes_over,
     skim,
 )
@@ -49,6 +49,7 @@ class BatchSource:
         self.train_length = length_of(task.train_loader)
         self.passes_are_even = has_exact_length(task.train_loader)
         self._pass_lengths: dict[int, int] = {}
+        self._odd_length: int | None = None
         self._valid_length: int | None = None
         self._subsets: dict[float, list[int] | None] = {}
         loaders = (task.train_loader, task.valid_loader, task.test_loader)
@@ -69,12 +70,16 @@ class BatchSource:
         first = _count(self._skim(0), claimed, "train_loader")
         self.passes_are_even = first is None  # each is cut off at the claimed length
         self.train_length = self._pass_lengths[0] = first or claimed or 0
-        if first and epochs > 1 and (is_indexed(loader) or is_told_its_epoch(loader)):
-            number = epochs - 1 if is_told_its_epoch(loader) else 1
-            later = sum(1 for _ in itertools.islice(self._skim(number), first + _COUNT_LIMIT))
-            if _differ_much(first, later):
+        if first and epochs > 1 and may_change(loader, self._train):
+            last = itertools.islice(self._skim(epochs - 1), first + _COUNT_LIMIT)
+            if _differ_much(first, later := sum(1 for _ in last)):
                 raise _changed_length(first, later)
         return self.train_length
+
+    def check_passes_are_epochs(self) -> None:
+        """Refuse a training loader whose passes have turned out to differ much in length."""
+        if self.train_length and self._odd_length:
+            raise _changed_length(self.train_length, self._odd_length)
 
     @property
     def valid_length(self) -> int:
@@ -220,6 +225,8 @@ class BatchSource:
                 *(length, number + 1, self.train_length),
             )
         self._pass_lengths[number] = length
+        if self.train_length and _differ_much(self.train_length, length):
+            self._odd_length = length
 
     def _load_validation(self, wanted: set[int]) -> Iterator[tuple[int, Any]]:
         index = None

@@ -6,7 +6,7 @@ weights, the graphs in the batch or the tokens under a mask.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,6 +58,7 @@ class ReductionWatcher(TorchFunctionMode):
         self._found: dict[int, tuple[Tensor, Reduction]] = {}
         self._rows_are_gone = False
         self.first_loss: Reduction | None = None
+        self.model_reduces = False
 
     def reduction_of(self, value: Any) -> Reduction | None:
         return self._found[id(value)][1] if id(value) in self._found else None
@@ -108,23 +109,55 @@ class ReductionWatcher(TorchFunctionMode):
         theirs = self.reduction_of(other)
         return None if own and theirs else own or theirs
 
-    def outside_of(self, modules: Sequence[nn.Module]) -> AbstractContextManager[Any]:
+    @contextmanager
+    def outside_of(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         """Watch, but not inside these modules."""
-        return self._pausing_in(modules) if modules else self
+        with _around(modules, lambda: self.__exit__(None, None, None), self.__enter__), self:
+            yield
 
     @contextmanager
-    def _pausing_in(self, modules: Sequence[nn.Module]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for module in modules:
-                stop = module.register_forward_pre_hook(lambda *_: self.__exit__(None, None, None))
-                go_on = module.register_forward_hook(self._enter_again, always_call=True)
-                stack.callback(stop.remove)
-                stack.callback(go_on.remove)
-            with self:
-                yield
+    def noting_reductions_in(self, model: nn.Module) -> Iterator[None]:
+        """Watch, and set `model_reduces` if a call of the model computes a loss, mean or sum."""
+        before: list[Any] = []
 
-    def _enter_again(self, *_: Any) -> None:
-        self.__enter__()
+        def enter() -> None:
+            before[:] = len(self._found), self.first_loss, self._rows_are_gone
+
+        def leave() -> None:
+            self.model_reduces |= len(self._found) > before[0] or self.first_loss is not before[1]
+            if not self.model_reduces:  # as if it had not been watched
+                self._rows_are_gone = before[2]
+
+        with _around([model], enter, leave), self:
+            yield
+
+
+@contextmanager
+def _around(
+    modules: Sequence[nn.Module], enter: Callable[[], Any], leave: Callable[[], Any]
+) -> Iterator[None]:
+    """Call `enter` and `leave` around each outermost call of one of the modules."""
+    depth = 0
+
+    def before(*_: Any) -> None:
+        nonlocal depth
+        depth += 1
+        if depth == 1:
+            enter()
+
+    def after(*_: Any) -> None:
+        nonlocal depth
+        depth -= 1
+        if depth == 0:
+            leave()
+
+    hooks = [module.register_forward_pre_hook(before, prepend=True) for module in modules]
+    hooks += [module.register_forward_hook(after, always_call=True) for module in modules]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 class TermWatcher(ReductionWatcher):

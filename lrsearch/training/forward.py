@@ -1,6 +1,7 @@
 """From a batch to a loss: the user's step function, or the usual `loss(model(x), y)`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeGuard
 
 from torch import Tensor, nn
@@ -37,9 +38,20 @@ class Forward:
         )
         self.sums, self._is_inferred = self._is_sum, False
         self.loss_call: Reduction | None = None
+        self._model = task.model
+        self._model_reduces: bool | None = None
 
     def train(self, model: Callable[..., Any], batch: Any) -> dict[str, Any]:
-        output = self._run(self._step, model, batch, ReductionWatcher())
+        """Watching slows each torch call, so it skips a model that computes no loss itself."""
+        watcher = ReductionWatcher()
+        if not self._step or self._model_reduces or model is not self._model:
+            output = self._run(self._step, model, batch, watcher)
+        elif self._model_reduces is None:
+            watching = watcher.noting_reductions_in(self._model)
+            output = self._run(self._step, model, batch, watcher, watching)
+            self._model_reduces = watcher.model_reduces
+        else:
+            output = self._run(self._step, model, batch, watcher, watcher.outside_of([self._model]))
         if "loss" not in output:
             raise InputError(f"The step gave no 'loss' in training, only {list(output)}.")
         return output
@@ -54,11 +66,18 @@ class Forward:
             output[TERMS] = watcher.terms_of(output["loss"])
         return output
 
-    def _run(self, step: Any, model: Any, batch: Any, watcher: ReductionWatcher) -> dict[str, Any]:
+    def _run(
+        self,
+        step: Any,
+        model: Any,
+        batch: Any,
+        watcher: ReductionWatcher,
+        watching: AbstractContextManager[None] | None = None,
+    ) -> dict[str, Any]:
         rows = sample_count(batch)  # before the step has a chance to take the batch apart
         if step:
             unwatched = [encoder for encoder in self._encoders if not encoder.training]
-            with watcher.outside_of(unwatched):
+            with watching or watcher.outside_of(unwatched):
                 output = _as_output(step(model, batch), "step")
         else:
             predictions, targets = self.predict(model, batch)

@@ -81,7 +81,7 @@ class ModelCaller:
                 continue
             self._refuse_lost_inputs(call, batch, signature)
             self._findings.calls[shape] = call
-            self._name_unused(call, batch, signature)
+            self._name_unused(call, batch)
             return result
         if "forward()" in str(errors[0]) and " argument" in str(errors[0]):
             message = f"The batch does not fit the model: {errors[0]}. Rename its keys, or {_HOW}."
@@ -95,7 +95,7 @@ class ModelCaller:
         if getattr(self._task, "data_digest", None):  # built-in data is (x, y, *extras)
             return
         given = {*signature.names[: len(call.arguments)], *(path[-1] for path in call.keywords)}
-        free = sorted(signature.optional - given - {call.target[-1]})
+        free = sorted(signature.optional - given - {*TARGETS})
         free += ["**kwargs"] if signature.takes_keywords else []
         lost = [path for path in call.unused(batch) if _is_bare_tensor(batch, path)]
         if free and lost:
@@ -106,19 +106,19 @@ class ModelCaller:
                 f"'extras', or {_HOW}."
             )
 
-    def _name_unused(self, call: Call, batch: Any, signature: _Signature) -> None:
+    def _name_unused(self, call: Call, batch: Any) -> None:
         unused = [path for path in call.unused(batch) if path[0] != "extras"]
         if self._task.callbacks:  # a tuple's later entries are for them
             unused = [path for path in unused if isinstance(path[0], str) or path[0] < 2]
-        if call.target[-1] in signature.optional:
-            self._findings.warn(
-                f"The loss gets {_named([call.target])}; the model's optional argument of that "
-                f"name does not. If the model needs it, {_HOW}."
-            )
         if unused:
             self._findings.warn(
                 f"The model is not given {_named(unused)}. If it needs that, {_HOW}."
             )
+
+
+def optional_target(model: nn.Module) -> str | None:
+    """The name of an argument of `forward` that could take the target, and need not."""
+    return next((name for name in TARGETS if name in _signature(model).optional), None)
 
 
 def _is_bare_tensor(batch: Any, path: Path) -> bool:

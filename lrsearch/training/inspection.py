@@ -1,8 +1,9 @@
 """Checking and describing a task before training, with a batch or two."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,14 +11,14 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from lrsearch.config.resolved import plain
 from lrsearch.core.errors import InputError
-from lrsearch.task import Callback, PreparedTask, Task
+from lrsearch.task import Callback, Task
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.denominators import Reduction
-from lrsearch.training.forward import Forward
-from lrsearch.training.hyperparameters import optimizer_settings, own_rates
+from lrsearch.training.forward import Forward, main_output
+from lrsearch.training.hyperparameters import own_rates
+from lrsearch.training.inputs import optional_target
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.meter import for_metrics
@@ -27,7 +28,6 @@ from lrsearch.training.randomness import seed_globals
 from lrsearch.training.state import modules_in_eval, named_parameters, set_mode, start_training
 from lrsearch.training.trials import dry_run, scratch_replica, simplified
 
-_IMPLEMENTATION_FLAGS = ("fused", "foreach", "capturable", "differentiable")
 _ADAPTERS = {("transformers", "Trainer"): "from_trainer(trainer)"} | {
     (package, name): "from_lightning(module, datamodule)"
     for package in ("lightning", "pytorch_lightning")
@@ -115,6 +115,31 @@ def needs_closure(job: Job, batch: Any) -> bool:
     return True not in errors and (False in errors or recomputed > 0)
 
 
+def check_target_is_not_an_input(job: Job, batch: Any) -> None:
+    """Refuse a model that predicts otherwise if it is given the target, as a margin head does."""
+    if job.task.step or not (name := optional_target(job.task.model)):
+        return
+
+    def predict(**target: Any) -> tuple[Any, Any]:
+        replica = scratch_replica(simplified(job))
+        seed_globals(0, job.runtime.device)
+        with job.runtime.autocast(), torch.no_grad():
+            return replica.forward.predict(partial(replica.state.model, **target), cloned(batch))
+
+    try:
+        predictions, targets = predict()
+        without, outputs = main_output(predictions), predict(**{name: targets})[0]
+        alike = [each for each in tensors_in(outputs) if each.shape == without.shape]
+    except Exception:  # the argument is for something else; the steps report any other fault
+        return
+    if alike and not any(torch.allclose(each, without, 1e-2, 1e-4, True) for each in alike):
+        raise InputError(
+            f"The model predicts otherwise if it gets the target as its optional argument {name}, "
+            "and it is unclear whether it should. Give a function that calls the model: "
+            "step=fn(model, batch)."
+        )
+
+
 def first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None]:
     """The output for one validation batch, and the first loss function of torch that it called."""
     try:
@@ -200,39 +225,3 @@ def all_targets(job: Job, batch_source: BatchSource) -> Iterator[Any]:
 def first_training_output(job: Job, batch: Any) -> dict[str, Any]:
     replica = scratch_replica(simplified(job))
     return map_tensors(torch.Tensor.detach, replica.train_forward(cloned(batch)))
-
-
-def fingerprint(
-    task: PreparedTask, lengths: Mapping[str, Any], batches: Mapping[str, Any]
-) -> dict[str, Any]:
-    """What must stay the same for a run to resume. Data is judged by its first batches."""
-    weights = {n: t for n, t in task.model.state_dict().items() if isinstance(t, torch.Tensor)}
-    settings = optimizer_settings(task.optimizer)
-    optimizer = {"class": type(task.optimizer).__name__, "lr": own_rates(task.optimizer)}
-    loss = type(task.loss)
-    return plain(
-        {
-            "model": {name: str(list(tensor.shape)) for name, tensor in weights.items()},
-            "optimizer": optimizer
-            | {k: v for k, v in settings.items() if k not in _IMPLEMENTATION_FLAGS},
-            "loss": loss.__name__ if loss.__module__.startswith("torch.nn") else None,
-            "callbacks": [type(callback).__name__ for callback in task.callbacks],
-            "data": {
-                **lengths,
-                "checksum": task.data_digest,
-                **{f"first {name} batch": _signature(batch) for name, batch in batches.items()},
-            },
-        }
-    )
-
-
-def _signature(batch: Any) -> dict[str, Any]:
-    """A few numbers that differ between data sets, but hardly between devices."""
-    profile: dict[str, Any] = {}
-    for number, tensor in enumerate(t for t in tensors_in(batch) if not t.is_sparse):
-        values = tensor.detach().cpu().flatten()
-        sizes = (values if tensor.dtype == torch.bool else values.abs()).double()
-        slope = torch.linspace(0, 2, len(sizes), dtype=torch.float64, device="cpu")
-        profile[f"shape {number}"] = str(list(tensor.shape))
-        profile[f"weighted sum {number}"] = float(sizes.nan_to_num(0, 0, 0) @ slope)
-    return profile

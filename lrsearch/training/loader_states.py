@@ -25,13 +25,13 @@ class LoaderStates:
     """The loader as it is at the start of each pass. Copying stops if a pass changes nothing."""
 
     def __init__(self, loader: Any, is_stateless: bool = False) -> None:
-        self._loader, self._is_stateless = loader, is_stateless
+        self._loader, self.is_stateless = loader, is_stateless
         self._recent: dict[int, Any] = {}
         self._finished: list[Pass] = []
 
     def run(self, number: int, start_pass: Pass) -> Iterator[Any]:
         """The items of a pass. One whose predecessors never ended starts from the last that did."""
-        if self._is_stateless:
+        if self.is_stateless:
             return start_pass(self._loader)
         if number and not self._finished:
             return start_pass(self._loader)  # it has no end, so it can only go on where it is
@@ -50,10 +50,10 @@ class LoaderStates:
     ) -> Iterator[Any]:
         yield from items
         if number == 0:
-            self._is_stateless = _is_same(self._loader, loader, set())
+            self.is_stateless = _is_same(self._loader, loader, set())
         if number == len(self._finished):
             self._finished.append(start_pass)
-        if number < len(self._finished) and not self._is_stateless:
+        if number < len(self._finished) and not self.is_stateless:
             self._recent[number + 1] = loader
             self._recent = dict([*self._recent.items()][-_KEPT:])
 

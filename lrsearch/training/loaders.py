@@ -54,7 +54,7 @@ def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passe
         return lambda _, __, start: itertools.islice(loader, start, None)
     if is_indexed(loader):
         return _IndexedPasses(loader, device)
-    return partial(_streamed, LoaderStates(loader), device)
+    return _StreamedPasses(LoaderStates(loader), device)
 
 
 def close_passes(passes: Passes) -> None:
@@ -117,9 +117,10 @@ def has_exact_length(loader: Any) -> bool:
     )
 
 
-def is_told_its_epoch(loader: Any) -> bool:
-    """Whether a part of the loader has a `set_epoch`, so that its passes may differ by design."""
-    return bool(_with_set_epoch(loader))
+def may_change(loader: Any, passes: Passes) -> bool:
+    """Whether later passes may differ by design: by `set_epoch`, or the loader's own state."""
+    states = getattr(passes, "states", None)
+    return bool(_with_set_epoch(loader) or (states and not states.is_stateless))
 
 
 def skim(passes: Passes, seed: int, number: int) -> Iterator[Any]:
@@ -161,17 +162,22 @@ def _sought(
     return loader.iterate(seed, start, device)
 
 
-def _streamed(
-    states: LoaderStates, device: torch.device, seed: int, number: int, start: int
-) -> Iterator[Any]:
-    def batches(loader: Any) -> Iterator[Any]:
-        _begin_pass(loader, device, seed, number)
-        if isinstance(loader, DataLoader) and loader.persistent_workers:
-            loader = copy.copy(loader)  # the same workers would keep their old seeds
-            vars(loader)["persistent_workers"] = False
-        return _seeded(loader, device, seed)
+@dataclass(frozen=True)
+class _StreamedPasses:
+    """Any other loader. Batches before `start` are loaded, and thrown away."""
 
-    return itertools.islice(states.run(number, batches), start, None)
+    states: LoaderStates
+    device: torch.device
+
+    def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
+        def batches(loader: Any) -> Iterator[Any]:
+            _begin_pass(loader, self.device, seed, number)
+            if isinstance(loader, DataLoader) and loader.persistent_workers:
+                loader = copy.copy(loader)  # the same workers would keep their old seeds
+                vars(loader)["persistent_workers"] = False
+            return _seeded(loader, self.device, seed)
+
+        return itertools.islice(self.states.run(number, batches), start, None)
 
 
 @dataclass(frozen=True)
@@ -232,7 +238,7 @@ class _IndexedPasses:
 
     def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
         self._device, self._fetcher = device, _Fetcher(loader, device)
-        self._states = LoaderStates(loader, is_stateless=has_exact_length(loader))
+        self.states = LoaderStates(loader, is_stateless=has_exact_length(loader))
         self._requests: Iterator[_BatchRequest] = iter(())
         self._workers = None
         self.iterator: Iterator[Any] | None = None
@@ -261,7 +267,7 @@ class _IndexedPasses:
 
         return (
             _BatchRequest(derive_seed(seed, "load", index), number, indices)
-            for index, indices in enumerate(self._states.run(number, index_lists))
+            for index, indices in enumerate(self.states.run(number, index_lists))
         )
 
     def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:

@@ -110,6 +110,8 @@ class Runner:
                 break
         if stack:
             stack.write_back()
+        if not job.study.steps_per_epoch:
+            batches.training.check_passes_are_epochs()
         return step + 1
 
     def score(self, request: TrainRequest) -> list[EvalResult]:

@@ -94,6 +94,24 @@ def test_what_is_marked_as_extra_is_not_taken_for_a_lost_input():
     assert all(map(torch.equal, found, wanted))
 
 
+def test_an_optional_target_is_left_out_only_if_it_changes_no_prediction():
+    class OwnLoss(Optional):
+        def forward(self, x, labels=None):
+            scores = super().forward(x)
+            return (
+                scores if labels is None else (nn.functional.cross_entropy(scores, labels), scores)
+            )
+
+    class Margin(Optional):
+        def forward(self, x, labels=None):
+            return super().forward(x) - (0 if labels is None else nn.functional.one_hot(labels, 3))
+
+    wanted = plain.train(task_of(OwnLoss()), epochs=1).values()
+    assert all(map(torch.equal, trained(OwnLoss, lambda x, m, y: (x, y)), wanted))
+    with pytest.raises(InputError, match=r"optional argument labels.*step="):
+        trained(Margin, lambda x, m, y: (x, y))
+
+
 def test_a_missing_argument_points_to_step():
     with pytest.raises(InputError, match=r"does not fit the model.*'mask'.*step="):
         trained(Required, lambda x, m, y: {"x": x, "padding": m, "y": y})

@@ -189,6 +189,20 @@ def test_passes_that_grow_are_refused_or_with_a_length_for_the_epoch_used_whole(
     )
 
 
+@pytest.mark.parametrize("epochs", [2, 5])
+def test_a_stream_that_grows_by_its_own_count_of_passes_is_refused(epochs):
+    class Grows:
+        def __init__(self, growth):
+            self.passes, self.growth = 0, growth
+
+        def __iter__(self):
+            self.passes += 1
+            return iter(plain.TRAIN * 2 + plain.TRAIN[:1] * self.growth * self.passes)
+
+    with pytest.raises(InputError, match=r"length changes.*steps_per_epoch"):
+        plain.unforked(plain.task_of(train=Grows(4 if epochs == 2 else 1)), epochs=epochs)
+
+
 class Rotates:
     """Each pass moves its list on in place, by more than the pass before."""
 

@@ -90,6 +90,16 @@ def test_the_training_loss_leaves_out_ignored_targets_that_come_only_later(kind,
     assert last(unforked(task, epochs=1), "train_loss") == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_loss_that_the_model_computes_goes_by_its_denominator_in_training():
+    class OwnLoss(nn.Linear):
+        def forward(self, x, y):
+            return LOSSES["masked"](super().forward(x), y)
+
+    model, data = OwnLoss(8, 3), in_batches(X, SPARSE)
+    task = task_of(model, sgd(model, 1e-12), None, data, step=lambda model, batch: model(*batch))
+    assert last(unforked(task, epochs=1), "train_loss") == pytest.approx(model(X, SPARSE).item())
+
+
 def test_accumulation_weighs_batches_by_their_labels():
     data = in_batches(X, SPARSE)
     small = unforked(task_of(train=[data[1], data[0], data[2]]), accumulate=3)

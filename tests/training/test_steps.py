@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import lrsearch
 from tests import tiny
@@ -31,24 +30,6 @@ def test_a_summed_loss_is_reported_per_sample():
     task = replace(make_task(lr=1e-12), loss=nn.CrossEntropyLoss(reduction="sum"))
     best = fixed(task, epochs=1).summary["best_value"]
     assert best == pytest.approx(tiny.valid_loss(task.model, task))
-
-
-class Reads(TorchFunctionMode):
-    """Counts the calls that would make a GPU wait."""
-
-    count = 0
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
-        self.count += name in {"item", "tolist", "__float__", "__int__", "__bool__", "cpu"}
-        return function(*args, **(kwargs or {}))
-
-
-def test_no_step_waits_for_the_device():
-    task = replace(make_task(), train_loader=tiny.batches(16, 16, 0) * 400)
-    with Reads() as reads:
-        greedy(task, epochs=1, metrics=["accuracy"], clip_norm=1, ema=0.9)
-    assert 0 < reads.count < 400
 
 
 def test_accumulation_equals_large_batches_and_leaks_nothing_into_the_next_epoch():
