@@ -1,7 +1,6 @@
 """A model of a round's time and traffic on many workers, and real runs to check it against.
 
 python -m benchmarks.scaling [--device cuda]    # predicted beside measured, 1 and 2 workers
-python -m benchmarks.scaling --projection       # the model alone, up to 1,000 workers
 """
 
 import argparse
@@ -10,7 +9,7 @@ import math
 import statistics
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -32,16 +31,13 @@ class Workload:
     Attributes:
         branch: Training and validating one branch on one device.
         snapshot: Weights and optimizer state. The export of a new best is as large.
-        gradients: What DDP sums in each step.
-        bandwidth: Bytes per second through the main process, or between two ranks.
+        bandwidth: Bytes per second through the main process.
         request: What one request to one worker costs the main process.
     """
 
     branches: int
-    steps: int
     branch: float
     snapshot: float
-    gradients: float
     bandwidth: float
     request: float = 0.001
 
@@ -53,27 +49,6 @@ def spread(load: Workload, workers: int) -> tuple[float, float]:
     traffic = (busy + 2) * load.snapshot  # the parent goes out; the winner and the best come back
     requests = busy * training / SLICE_SECONDS
     return training + requests * load.request + traffic / load.bandwidth, traffic
-
-
-def ddp(load: Workload, ranks: int) -> tuple[float, float]:
-    """Seconds, and bytes that each rank sends, per round. No overlap with compute is counted."""
-    ring = 2 * load.gradients * (ranks - 1) / ranks
-    traffic = load.branches * load.steps * ring + load.snapshot * (ranks > 1)
-    return load.branches * load.branch / ranks + traffic / load.bandwidth, traffic
-
-
-def projection() -> str:
-    """AdamW in fp32 and 1,000 steps a round, on a network of 100 Gbit/s."""
-    rows = [["parameters", "step", "branches", "workers", "spread", "traffic", "DDP", "per rank"]]
-    for name, parameters, step in (("25 M", 25e6, 0.1), ("1 B", 1e9, 4.0)):
-        for branches, workers in ((4, 1), (4, 4), (4, 64), (64, 64), (4, 1000), (1000, 1000)):
-            load = Workload(branches, 1000, 1000 * step, 12 * parameters, 4 * parameters, 12.5e9)
-            by_branch = spread(replace(load, bandwidth=1e9), workers)  # one process must pack it
-            cells = [f"{step:g} s", f"{branches:,}", f"{workers:,}"]
-            for seconds, size in (by_branch, ddp(load, workers)):
-                cells += [f"{seconds:,.0f} s", _size(size)]
-            rows.append([name, *cells])
-    return _table(rows)
 
 
 def make_task() -> lrsearch.Task:
@@ -132,7 +107,7 @@ def calibrated(alone: Measured) -> Workload:
         unpack(packed := pack(snapshot))
     bandwidth = 10 * len(packed) / (time.perf_counter() - began)
     branch = alone.round / len(GAMMAS)
-    return Workload(len(GAMMAS), STEPS, branch, len(packed), len(packed) / 2, bandwidth)
+    return Workload(len(GAMMAS), branch, len(packed), bandwidth)
 
 
 def comparison(device: str) -> str:
@@ -153,11 +128,7 @@ def comparison(device: str) -> str:
 
 
 def _size(count: float) -> str:
-    unit, name = next((u, n) for u, n in _UNITS if count >= u or n == "MB")
-    return f"{count / unit:,.1f} {name}"
-
-
-_UNITS = ((1e15, "PB"), (1e12, "TB"), (1e9, "GB"), (1e6, "MB"))
+    return f"{count / 1e6:,.1f} MB"
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -168,9 +139,7 @@ def _table(rows: list[list[str]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--projection", action="store_true", help="print the model, run nothing")
-    arguments = parser.parse_args()
-    print(projection() if arguments.projection else comparison(arguments.device))
+    print(comparison(parser.parse_args().device))
 
 
 if __name__ == "__main__":
