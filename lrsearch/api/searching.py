@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 PathLike = str | os.PathLike[str]
-_TASK_KEYWORDS = ("step", "eval_step", "test_loader", "postprocess", "pretrained", "class_to_index")
+_TASK_KEYWORDS = (
+    *("step", "eval_step", "test_loader", "postprocess"),
+    *("pretrained", "directions", "class_to_index"),
+)
 
 
 def search(

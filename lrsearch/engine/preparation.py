@@ -107,7 +107,7 @@ def prepare(
         with open_variant(roots[0]) as opened:
             study, task = opened.job.study, opened.job.task  # with the settings that it has brought
             strategy = replace(strategy, settings=with_limits(opened))
-            objectives = objectives_for(study, opened.columns)
+            objectives = objectives_for(study, opened.columns, earlier and earlier.objective)
             added = added_dimensions(task, strategy, bool(recipe), has_variants=len(roots) > 1)
             parts = build_parts(strategy, objectives["best"], base, added, root_keys)
             space, roots = parts.space, _roots(study, parts.space, recipe)
@@ -219,7 +219,8 @@ def _may_screen(job: Job, batch_source: BatchSource, objective: Objective) -> bo
         return False
     if job.findings.needs_whole_validation:
         return False
-    return is_worth_screening(job.study, job.clock.steps_per_epoch, batch_source.valid_length)
+    is_dear = is_worth_screening(job.study, job.clock.steps_per_epoch, batch_source.valid_length)
+    return is_dear and batch_source.subset(job.study.search.rung_data) is not None
 
 
 def _width(strategy: Strategy, root_keys: Sequence[str]) -> int:

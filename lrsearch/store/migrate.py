@@ -104,6 +104,7 @@ def checkpoint(record: Record) -> None:
     for key in ("groups", "in_eval", "callbacks_on_host"):
         record.setdefault(key, [])
     record.setdefault("rates", {})
+    record["meter"] = {"undefined": [], "batches": []} | record["meter"]
     for path, value in record.pop("buffers", {}).items():  # those that are not persistent
         owner, _, name = path.rpartition(".")
         state["buffers"].setdefault(owner, {})[name] = value
