@@ -43,11 +43,11 @@ def build_task(
     `data` that replace the study's. The first call leaves its data in `kept`, for later ones whose
     study would read the same.
     """
-    assert study.model and study.data
-    if read_with := (earlier or {}).get("read_with"):
+    read_with = (earlier or {}).get("read_with")
+    if read_with and study.data:
         keys = {key: value for key, value in study.data if value is not None} | dict(read_with)
         study = study.model_copy(update={"data": study.data.model_validate(keys)})
-        assert study.model
+    assert study.model
     data = _read_once(study, {} if kept is None else kept, lambda: _prepare(study, base, fold))
     targets, notes = data.targets, (*_summary(data), *data.notes)
     about = {

@@ -12,7 +12,7 @@ from lrsearch.config.model import TORCHVISION
 from lrsearch.config.objective import LOSSES, OPTIMIZERS
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.zoo.build import rebuild_model
-from lrsearch.zoo.models.assemble import assemble
+from lrsearch.zoo.models.assemble import assemble, is_pretrained
 from tests.zoo.samples import build, fit, study_of, write_scenes
 
 DIGITS = {"name": "digits", "limit": 20}
@@ -192,6 +192,12 @@ def test_a_study_that_is_not_trusted_runs_no_code(digits, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="unasked"):
         rebuild_model(study_of(data="digits", model=model), digits().about, None)
+
+
+@pytest.mark.parametrize("weights", [None, "DEFAULT"])
+def test_a_library_model_is_pretrained_if_it_has_weights(weights):
+    study = study_of(data="digits", model={"name": SMALL, "weights": weights})
+    assert is_pretrained(study.model) == bool(weights)
 
 
 @pytest.mark.parametrize("signature", ["", ", pretrained=False"])

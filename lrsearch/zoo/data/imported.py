@@ -50,7 +50,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Image.Image):
         return torch.from_numpy(np.atleast_3d(np.array(value))).permute(2, 0, 1) / 255
     if isinstance(value, np.ndarray | Tensor) and "float64" in str(value.dtype):
-        return torch.as_tensor(value).float()
+        return torch.as_tensor(value, device="cpu").float()
     return value
 
 

@@ -56,7 +56,7 @@ class Loader:
         return full + (rest > 1 or (rest == 1 and not (self.shuffle and full)))
 
     def __iter__(self) -> Iterator[Any]:
-        seed = int(torch.randint(2**31, ())) if self.shuffle else 0
+        seed = int(torch.randint(2**31, (), device="cpu")) if self.shuffle else 0
         return self.iterate(seed, 0, "cpu")
 
     def iterate(self, seed: int, start: int, device: Any) -> Iterator[Any]:

@@ -61,7 +61,7 @@ def _step(transform: Transform, size: Size, base: Path | None, key: Key) -> Step
         step = kind(_build_transform(transform.model_copy(update=arguments), base, key))
         if not is_import_path(name):  # torchvision checks some arguments only when it is called
             side = max(_size(arguments.get("size")) or size)
-            blank = torch.zeros(1, 3, side, side, dtype=torch.uint8)
+            blank = torch.zeros(1, 3, side, side, dtype=torch.uint8, device="cpu")
             step(steps.ImageBatch(blank), np.zeros((1, steps.DRAWS)))
     except InputError:
         raise

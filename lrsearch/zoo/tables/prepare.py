@@ -65,7 +65,7 @@ def prepare_table(
 
     encoded, one_hot = as_tensor([each[1] for each in fitted if each]), OneHot.of(features)
     source = TableSource(TensorSource(encoded, rows.values), one_hot)
-    digest = digest_of(encoded, rows.values, *map(torch.tensor, splits.values()))
+    digest = digest_of(encoded, rows.values, *map(torch.from_numpy, splits.values()))
     table = {"features": [*map(asdict, features)], "id": sheet.find(settings.id or "id")}
     return PreparedData(
         {split: loader_for(split, source, own, settings) for split, own in splits.items()},
