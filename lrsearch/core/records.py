@@ -30,9 +30,6 @@ AUTO_MOMENTUM = 0.9
 FEWEST_RUNG_BATCHES = 8
 """A validation on part of the data uses at least so many batches."""
 
-RULES = 2
-"""The version of the rules by which a search decides. Each run records its own."""
-
 
 def is_root(name: str, root_keys: Collection[str] = ()) -> bool:
     """Whether a value is chosen at the root, since it cannot change in mid-run.
@@ -282,7 +279,6 @@ class RunInfo:
     fold: int | None = None
     uid: str = ""
     created: str = ""
-    rules: int = RULES
     timing: Timing | None = None
     extension: Extension | None = None
     pretrained: bool = False
