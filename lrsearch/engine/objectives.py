@@ -29,8 +29,7 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
         output = outputs[prefix]
         step = task.step if prefix == "train" else task.eval_step or task.step
         for name in components(output):
-            is_loss = not step or name == "loss" or name.endswith("_loss")
-            columns[f"{prefix}_{name}"] = "min" if is_loss else None
+            columns[f"{prefix}_{name}"] = _direction_of_a_loss(name) if step else "min"
         for name, metric in metrics.items():
             meter = Meter({name: metric}, task.postprocess, job, is_training=False)
             meter.is_lenient = True
@@ -42,12 +41,18 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
             columns |= {f"{prefix}_{part}": known for part in found}
     if isinstance(task, FrameworkTask):
         columns.pop("valid_loss", None)  # only the whole pass tells whether there is one
-        columns |= {f"valid_{name}": way for name, way in task.find_scores(job).items()}
+        scores = task.find_scores(job).items()
+        columns |= {f"valid_{name}": way or _direction_of_a_loss(name) for name, way in scores}
     for name, way in task.directions.items():
         if way not in ("min", "max"):
             raise InputError(f"The task's directions[{name!r}] should be 'min' or 'max': {way!r}.")
         columns |= dict.fromkeys(columns.keys() & {name, f"train_{name}", f"valid_{name}"}, way)
     return columns
+
+
+def _direction_of_a_loss(name: str) -> Direction | None:
+    """A step declares a number to be a loss by calling it `loss` or `..._loss`."""
+    return "min" if name == "loss" or name.endswith("_loss") else None
 
 
 def objectives_for(
