@@ -10,7 +10,7 @@ from lrsearch.api.searching import PathLike
 from lrsearch.config import imports
 from lrsearch.config.resolved import HARMLESS, needs_python
 from lrsearch.config.study import ExecutionSettings
-from lrsearch.core.errors import InputError
+from lrsearch.core.errors import Fault, InputError, StudyError
 from lrsearch.core.words import counted
 from lrsearch.engine.ranks import rank_and_size
 from lrsearch.engine.stopping import Interrupted
@@ -60,10 +60,19 @@ def verify(
     with imports.scope(), messages_on(make_console(), quiet=True):
         try:
             return verifier.run(seeds, lambda done: _cost(runs, done, seeds))
+        except StudyError as error:  # the baseline's values are trained as those of a space
+            raise StudyError(*(_of_the_baseline(each, baseline) for each in error.faults)) from None
         except Interrupted:
             interrupt = Interrupted("the same call resumes")
             interrupt.result = read_verification(result.folder, runs)
             raise interrupt from None
+
+
+def _of_the_baseline(fault: Fault, baseline: Mapping[str, Any] | None) -> Fault:
+    match fault.key:
+        case ("search", "space", str(name), *_) if name in (baseline or {}):
+            return Fault(("baseline", name), fault.message)
+    return fault
 
 
 def _check_request(result: Result, settings: Mapping[str, Any], has_baseline: bool) -> None:

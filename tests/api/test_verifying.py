@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 from dataclasses import fields, replace
 from pathlib import Path
@@ -158,6 +159,8 @@ def test_an_unknown_scheduler_gives_no_verdict_until_the_baseline_names_it():
         expected = plain_test_loss(task, 3, after_epoch=lambda _, own=own: own.step())
         assert verification.original == pytest.approx(expected, rel=1e-5)
         assert not verification.lacks_scheduler
+    with pytest.raises(InputError, match=r"baseline\.momentun: .*momentum"):
+        lrsearch.verify(result, baseline={"momentun": 0.5}, quiet=True)
 
 
 @pytest.mark.parametrize("size", [4, 32], ids=["by batches", "by rows"])
@@ -312,7 +315,8 @@ def test_an_extended_run_is_verified_and_replayed_over_its_whole_length():
 
 @pytest.mark.slow
 def test_the_found_variant_meets_the_studys_own_batch_size_and_clipping():
-    task = replace(steady_task(), train_loader=DataLoader(TensorDataset(*tiny.points(80, 0)), 16))
+    train, valid = (DataLoader(TensorDataset(*tiny.points(*n)), 16) for n in ((80, 0), (32, 1)))
+    task = replace(steady_task(), train_loader=train, valid_loader=valid)
     space = {"data.batch_size": [10, 8], "clip_norm": [0.05, 0.1]}
     result = tiny.search(task, epochs=2, space=space, budget=6)
     verification = lrsearch.verify(result, 1, quiet=True)
@@ -322,13 +326,8 @@ def test_the_found_variant_meets_the_studys_own_batch_size_and_clipping():
     assert "with clip_norm as given, data.batch_size as given" in verification.recipe
 
     size = result.schedule[0]["data.batch_size"]
-    final = lrsearch.replay(
-        result,
-        all_data=True,
-        task=replace(task, valid_loader=DataLoader(TensorDataset(*tiny.points(40, 1)), 16)),
-        quiet=True,
-    )
-    assert final.schedule.steps == 2 * 120 // size
+    final = lrsearch.replay(result, all_data=True, to="latest", quiet=True)
+    assert final.schedule.steps == 2 * math.ceil(112 / size)
 
 
 @pytest.mark.slow

@@ -70,7 +70,12 @@ class Baseline(Settings):
 
 def schedulers_on(optimizer: Optimizer) -> list[LRScheduler]:
     """The schedulers that were made for it and still exist. An optimizer does not know them."""
-    schedulers = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
+    holders = gc.get_referrers(optimizer)
+    if attributes := [each for each in holders if type(each) is dict and "last_epoch" in each]:
+        holders += gc.get_referrers(*attributes)
+    schedulers = {
+        id(each): each for each in holders if issubclass(type(each), LRScheduler)
+    }.values()
     return [each for each in schedulers if getattr(each, "optimizer", None) is optimizer]
 
 

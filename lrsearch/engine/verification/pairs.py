@@ -65,7 +65,7 @@ class Verifier:
         if len((record := self._so_far(first)).pairs) >= seeds:
             return record
         self._say(cost(len(record.pairs)))
-        self._say(f"The original recipe: {record.recipe}.")
+        self._say(f"To compare with: {record.recipe}.")
         if record.lacks_scheduler:
             self._say(_NO_SCHEDULER)
         work = files.inside(self.folder, layout.VERIFICATION)
