@@ -50,6 +50,7 @@ def judged(verification: Verification) -> Verification:
             difference=found - original,
             interval=None if unknown else _interval([a - b for a, b in scored], whole),
         )
+    outcome: Conclusion
     outcome, reason = ("unclear", unknown) if unknown else _by_scores(verification, scored)
     if len(scored) < len(pairs):
         outcome, reason = _by_divergence(pairs, outcome)

@@ -73,10 +73,8 @@ def schedulers_on(optimizer: Optimizer) -> list[LRScheduler]:
     holders = gc.get_referrers(optimizer)
     if attributes := [each for each in holders if type(each) is dict and "last_epoch" in each]:
         holders += gc.get_referrers(*attributes)
-    schedulers = {
-        id(each): each for each in holders if issubclass(type(each), LRScheduler)
-    }.values()
-    return [each for each in schedulers if getattr(each, "optimizer", None) is optimizer]
+    found = {id(each): each for each in holders if issubclass(type(each), LRScheduler)}
+    return [each for each in found.values() if getattr(each, "optimizer", None) is optimizer]
 
 
 def as_in_its_loop(
