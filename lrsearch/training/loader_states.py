@@ -60,9 +60,14 @@ class LoaderStates:
 
 def _copy_of(loader: Any) -> Any:
     """A copy with its own samplers, streams and containers. It shares everything else."""
-    arrays: list[np.ndarray] = []
-    shared = _copied(loader, {}, lambda array: arrays.append(array) or array, is_part=True)
-    if not arrays or sum(array.nbytes for array in arrays) > _ARRAY_BYTES:
+    sizes: list[int] = []
+
+    def measured(array: np.ndarray) -> np.ndarray:
+        sizes.append(array.nbytes)
+        return array
+
+    shared = _copied(loader, {}, measured, is_part=True)
+    if not sizes or sum(sizes) > _ARRAY_BYTES:
         return shared
     return _copied(loader, {}, np.copy, is_part=True)
 

@@ -168,8 +168,8 @@ def _check_same_task(job: Job, batch_source: BatchSource, group: ProcessGroup) -
         "training batches": batch_source.train_length,
         "validation batches": batch_source.valid_length,
     }
-    data = {f"first {name} batch": batch_fingerprint(batch) for name, batch in batches.items()}
-    data |= lengths | {"checksum": task.data_digest}
+    firsts = {f"first {name} batch": batch_fingerprint(batch) for name, batch in batches.items()}
+    data = {**firsts, **lengths, "checksum": task.data_digest}
     leaders, *others = group.gather(settings_fingerprint(task) | {"data": data})
     for rank, own in enumerate(others, start=1):
         if found := list(differences(leaders, own, tolerance=1e-5)):
