@@ -107,7 +107,8 @@ def prepare(
         with open_variant(roots[0]) as opened:
             study, task = opened.job.study, opened.job.task  # with the settings that it has brought
             strategy = replace(strategy, settings=with_limits(opened))
-            objectives = objectives_for(study, opened.columns, earlier and earlier.objective)
+            known = earlier.objective if earlier else None
+            objectives = objectives_for(study, opened.columns, known)
             added = added_dimensions(task, strategy, bool(recipe), has_variants=len(roots) > 1)
             parts = build_parts(strategy, objectives["best"], base, added, root_keys)
             space, roots = parts.space, _roots(study, parts.space, recipe)
