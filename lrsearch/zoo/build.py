@@ -1,6 +1,7 @@
 """From a study to a task, and from what a run recorded back to its model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,14 @@ from lrsearch.zoo.optimizers import build_optimizer
 from lrsearch.zoo.tables.prepare import prepare_table
 
 
+@contextmanager
+def _on_the_cpu() -> Iterator[None]:
+    """The caller may have made a GPU torch's default device."""
+    with torch.device("cpu"):
+        yield
+
+
+@_on_the_cpu()
 def build_task(
     study: Study,
     base: Path,
@@ -89,6 +98,7 @@ def build_task(
     )
 
 
+@_on_the_cpu()
 def rebuild_model(study: Study, about: Mapping[str, Any], base: Path | None) -> nn.Module:
     """The architecture alone: no data, download or checkpoint.
 
