@@ -17,8 +17,8 @@ Apply = Callable[[BranchState, Any], None]
 
 _NOT_SETTINGS = {"params", "param_names", "lr", "initial_lr", "name", "no_decay", "part", "muon"}
 _BETAS = {"beta1": 0, "beta2": 1}
-_DECAY_RATES = {"momentum": Optimizer, "beta1": Optimizer, "beta2": Optimizer}
-_DECAY_RATES |= {"alpha": RMSprop, "rho": Adadelta}
+_DECAY_RATES: dict[str, type] = {"alpha": RMSprop, "rho": Adadelta}
+_DECAY_RATES |= dict.fromkeys(("momentum", *_BETAS), Optimizer)
 
 
 def own_rates(optimizer: Optimizer) -> list[float]:

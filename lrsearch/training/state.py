@@ -191,7 +191,8 @@ class ExtraState:
 
     def load_export(self, export: Export) -> None:
         """The starting weights and an average of several have no state beside them."""
-        weights = {"state": {"buffers": {}, "attributes": {}, "transient": []}, "loss": {}} | export
+        empty: Export = {"state": {"buffers": {}, "attributes": {}, "transient": []}, "loss": {}}
+        weights = empty | export
         self.load_weights(weights)
         self.restore_attributes(weights["state"])
 
