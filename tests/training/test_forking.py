@@ -103,7 +103,8 @@ def test_siblings_share_shuffles_augmentations_and_dropout_masks():
     history = greedy(task, gammas=[1], space=space).history
     assert len(history) == 9
     assert (history.groupby("round")[["train_loss", "valid_loss"]].nunique() == 1).all(axis=None)
-    assert data.loads == 3 * 64 + 8  # once for all siblings, and one batch to try the task
+    # Each epoch once for all siblings, a pass for the fingerprint, and a batch to try the task.
+    assert data.loads == 3 * 64 + 64 + 8
 
 
 def test_a_branch_that_changes_its_batch_harms_neither_siblings_nor_the_data():
