@@ -7,10 +7,14 @@ an object that all branches share, because it cannot be copied.
 """
 
 import copy
+import pkgutil
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import chain, repeat
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from lrsearch.config.secrets import holds_secret
+from lrsearch.core.errors import InputError
 from lrsearch.training.nested import is_plain
 from lrsearch.training.optimizer_state import refill
 from lrsearch.training.randomness import GENERATORS, generator_state, set_generator_state
@@ -32,6 +37,8 @@ _IN_PLACE = ("opaque", "object", "generator", "plain entries")
 _DEEPEST = 12
 _TRIED = {True: WeakValueDictionary[int, Any](), False: WeakValueDictionary[int, Any]()}
 """The objects that could be copied and those that could not, by id. A tokenizer is slow to try."""
+_CLASSES = WeakValueDictionary[str, type]()
+"""The classes of the objects encoded so far. One defined in a function has no other way to it."""
 
 
 def is_branchs_own(value: Any, known: Collection[Any] = ()) -> bool:
@@ -104,7 +111,8 @@ class Encoder:
             return "generator", self(generator_state(value))
         if id(value) not in self._objects:  # each layer of a transformer holds the one config
             is_own = is_branchs_own(value, self._known)
-            encoded = ("object", self.attributes(value)) if is_own else OPAQUE
+            _CLASSES[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
+            encoded = ("object", self.attributes(value), name) if is_own else OPAQUE
             self._objects[id(value)] = value, encoded
         return self._objects[id(value)][1]
 
@@ -153,7 +161,7 @@ class Decoder:
                 return array.copy() if is_array else array[()]
             case "generator", state if isinstance(current, GENERATORS):
                 set_generator_state(current, self(state, generator_state(current)))
-            case "object", attributes if has_attributes(current):
+            case "object", attributes, *_ if has_attributes(current):
                 self.attributes(current, attributes)
             case kind, items, longest if kind in _SEQUENCES:
                 if type(current) is list and not self._is_first_use(current):
@@ -201,6 +209,56 @@ class Decoder:
         current.clear()
         (current.update if kind is set else current.extend)(items)
         return current
+
+
+def with_missing_objects(saved: Any, current: Any, name: str) -> Any:
+    """`current`, with an empty object wherever `saved` has one that was made later than it.
+
+    Only classes that are loaded already are used, and none of their code is run.
+    """
+    match saved:
+        case "object", attributes, str(path):
+            own = current if has_attributes(current) else _empty_object(path, name)
+            add_missing_objects(attributes, vars(own), name)
+            return own
+        case "generator", _ if not isinstance(current, GENERATORS):
+            raise _made_too_late(name)
+        case "dict", pairs if any(_needs_object(item) for _, item in pairs):
+            own = current if type(current) in _DICTS else {}
+            add_missing_objects(
+                {key: item for key, item in pairs if type(key) in _ATOMS}, own, name
+            )
+            return own
+        case "list", items, _ if any(map(_needs_object, items)):
+            own = current if type(current) is list else []
+            pairs = zip(items, chain(own, repeat(None)), strict=False)
+            own[:] = [with_missing_objects(item, old, name) for item, old in pairs]
+            return own
+    return current
+
+
+def add_missing_objects(saved: Mapping[Any, Any], current: dict[Any, Any], name: str) -> None:
+    for key, value in saved.items():
+        if (made := with_missing_objects(value, current.get(key), f"{name}.{key}")) is not None:
+            current[key] = made
+
+
+def _empty_object(path: str, name: str) -> Any:
+    kind = _CLASSES.get(path)
+    if kind is None and path.partition(":")[0] in sys.modules:
+        with suppress(AttributeError, ValueError):
+            kind = pkgutil.resolve_name(path)
+    if isinstance(kind, type) and not issubclass(kind, STATEFUL):
+        with suppress(TypeError):  # it is built in, so its attributes may not be all that it holds
+            return SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+    raise _made_too_late(name)
+
+
+def _made_too_late(name: str) -> InputError:
+    return InputError(
+        f"{name} was created in mid-run, so a fork or a resume cannot make it again. Create it in "
+        "__init__ or on_run_start, or give the callback state_dict and load_state_dict methods."
+    )
 
 
 def _needs_object(saved: Any) -> bool:

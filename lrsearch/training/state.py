@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.task import Callback
-from lrsearch.training.encoding import OPAQUE, Decoder, Encoder
+from lrsearch.training.encoding import OPAQUE, Decoder, Encoder, add_missing_objects
 from lrsearch.training.nested import cloned, is_equal, is_plain, map_tensors, tensors_in, to_host
 from lrsearch.training.optimizer_state import is_stock, load_optimizer, optimizers_in
 from lrsearch.training.user_code import has_attributes
@@ -171,6 +171,8 @@ class ExtraState:
             for added in own.keys() - attributes.keys() - self._original.get(name, own.keys()):
                 if added not in _unsaved(holder) and encode(own[added]) is not OPAQUE:
                     del own[added]
+            if isinstance(holder, Callback):  # a model's late objects are outputs of its last batch
+                add_missing_objects(attributes, own, kind)
             decode.attributes(holder, attributes)
 
     def changes_since(self, original: Trainable) -> Export:
