@@ -1,1 +1,1 @@
-"""Fine-tuning a pretrained encoder: `from_trainer` beside the Trainer's own ways to tune."""
+"""Fine-tuning pretrained models: `from_trainer` beside a trainer's defaults and a sweep."""

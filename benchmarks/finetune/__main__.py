@@ -1,57 +1,60 @@
-"""Measure what the cache lacks, on one thread, and print a row for each method.
+"""Measure on one thread, and print a row for each task and method.
 
-After a change to lrsearch, delete the cache's folder `lrsearch`.
+The plain runs do not depend on lrsearch, so they are cached. The search is run each time.
 """
 
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 import torch
 
-from benchmarks.finetune.methods import METHODS
-from benchmarks.finetune.task import SEEDS, new_trainer
+from benchmarks.finetune import methods
+from benchmarks.finetune.tasks import SEEDS, SWEEPS, TASKS
 from benchmarks.quality.outcomes import Outcome, cached
 
 
-def _measure(method: str, seed: int) -> Outcome:
-    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):  # Trainers print
-        return METHODS[method](new_trainer(seed, Path(folder)), Path(folder))
+def _measure(method: Callable[[Path], Outcome]) -> Outcome:
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):  # trainers print
+        return method(Path(folder))
 
 
-def _row(method: str, outcomes: list[Outcome]) -> str:
-    cells = [
-        method,
-        f"{fmean(each.test_loss for each in outcomes):.3f}",
-        ", ".join(f"{each.test_loss:.3f}" for each in outcomes),
-        f"{fmean(each.cost for each in outcomes):.2f}",
-        f"{fmean(each.chosen['steps'] for each in outcomes):,.0f}",
-        f"{fmean(each.cpu_seconds for each in outcomes):.0f} s",
-        f"{fmean(each.seconds for each in outcomes):.0f} s",
-    ]
-    return f"| {' | '.join(cells)} |"
+def _plain(cache: Path, task: str, seed: int, rate: float | None) -> Outcome:
+    method = partial(methods.plain, task, seed, rate)
+    return cached(cache / task / f"{seed}-{rate or 'default'}.json", partial(_measure, method))
+
+
+def _print_row(name: str, outcome: Outcome, runs: float, seconds: float, unit: float) -> None:
+    cells = [name, f"{outcome.chosen['lr']:.2g}", f"{outcome.test_loss:.4f}", f"{runs:.2f}"]
+    print(f"| {' | '.join(cells)} | {seconds:.0f} s | {seconds / unit:.2f} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.finetune", description=__doc__)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
-    cache = Path(__file__).parents[1] / ".cache" / "finetune"
+    parser.add_argument("--no-search", action="store_true", help="only fill the cache")
+    cache = Path.home() / ".cache" / "lrsearch-benchmarks" / "finetune"
     parser.add_argument("--cache", type=Path, default=cache)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print("| method | test loss | by seed | cost | steps | CPU time | wall time |")
-    print("| --- " * 7 + "|")
-    for method in options.methods:
-        outcomes = [
-            cached(options.cache / method / f"{seed}.json", partial(_measure, method, seed))
-            for seed in options.seeds
-        ]
-        print(_row(method, outcomes), flush=True)
+    print("| task, seed, method | rate | test loss | runs, by steps | CPU time | runs, by time |")
+    print("| --- " * 6 + "|")
+    for task in options.tasks:
+        for seed in options.seeds:
+            sweep = [_plain(options.cache, task, seed, rate) for rate in (None, *SWEEPS[task])]
+            seconds = sum(each.cpu_seconds for each in sweep)
+            unit, name = seconds / len(sweep), f"{task}, {seed}"
+            _print_row(f"{name}, defaults", sweep[0], 1, unit, unit)
+            best = min(sweep, key=lambda each: each.valid_loss)
+            _print_row(f"{name}, sweep", best, len(sweep), seconds, unit)
+            if not options.no_search:
+                found = _measure(partial(methods.search, task, seed))
+                _print_row(f"{name}, lrsearch", found, found.cost, found.cpu_seconds, unit)
 
 
 if __name__ == "__main__":

@@ -1,73 +1,32 @@
-"""Each method tunes the same Trainer. Cost is in training samples, over those of a default run."""
+"""Each method trains the same trainer, which then scores the weights on the test data."""
 
-import copy
-import math
 from pathlib import Path
 
-import optuna
-from transformers import Trainer, TrainerCallback
+import transformers
 
 import lrsearch
-from benchmarks.finetune.task import SIZES, loss_on_test_data, new_model
+from benchmarks.finetune.tasks import TASKS
 from benchmarks.quality.outcomes import Outcome, Stopwatch
 
-_DEFAULT_EPOCHS = 3
-_TRIALS = 8
 
-
-class BestWeights(TrainerCallback):
-    """Keeps the best validated weights of any epoch and trial, as lrsearch does, at no cost."""
-
-    def __init__(self) -> None:
-        self.loss, self.steps, self.epochs = math.inf, 0, 0
-
-    def on_step_end(self, args, state, control, **_):
-        self.steps += 1
-
-    def on_evaluate(self, args, state, control, metrics, model, **_):
-        self.epochs += 1
-        if metrics["eval_loss"] < self.loss:
-            self.loss, self.weights = metrics["eval_loss"], copy.deepcopy(model.state_dict())
-            self.chosen = {
-                "lr": args.learning_rate,
-                "batch": args.per_device_train_batch_size,
-                "best_epoch": state.epoch,
-            }
-
-
-def _peer(trainer: Trainer, folder: Path, train) -> Outcome:
-    trainer.add_callback(best := BestWeights())
+def plain(task: str, seed: int, rate: float | None, folder: Path) -> Outcome:
+    """One `train()` and one `evaluate()`, at this rate or else at the trainer's default."""
+    trainer, test = TASKS[task](seed, folder)
+    trainer.args.learning_rate = rate or trainer.args.learning_rate
+    transformers.set_seed(seed)
     watch = Stopwatch()
-    train()
+    trainer.train()
+    valid = trainer.evaluate()["eval_loss"]
     times = watch.read()
-    (model := new_model()).load_state_dict(best.weights)
-    losses = best.loss, loss_on_test_data(model, folder)
-    chosen = best.chosen | {"steps": best.steps}
-    return Outcome(*losses, best.epochs / _DEFAULT_EPOCHS, *times, chosen)
+    chosen = {"lr": trainer.args.learning_rate}
+    return Outcome(valid, trainer.evaluate(test)["eval_loss"], 1.0, *times, chosen)
 
 
-def defaults(trainer: Trainer, folder: Path) -> Outcome:
-    return _peer(trainer, folder, trainer.train)
-
-
-def optuna_trials(trainer: Trainer, folder: Path) -> Outcome:
-    """The Trainer's default space, with Optuna's default sampler and pruner."""
-    sampler = optuna.samplers.TPESampler(seed=trainer.args.seed)
-    return _peer(
-        trainer,
-        folder,
-        lambda: trainer.hyperparameter_search(n_trials=_TRIALS, backend="optuna", sampler=sampler),
-    )
-
-
-def search(trainer: Trainer, folder: Path) -> Outcome:
+def search(task: str, seed: int, folder: Path) -> Outcome:
+    trainer, test = TASKS[task](seed, folder)
     watch = Stopwatch()
     result = lrsearch.search(task=lrsearch.from_trainer(trainer), output=folder / "run", quiet=True)
     times, summary = watch.read(), result.summary
-    losses = summary["best_value"], loss_on_test_data(result.model, folder)
-    steps = summary["cost_epochs"] * SIZES["train"] / trainer.args.per_device_train_batch_size
-    chosen = {"lr": result.schedule[-1]["lr"], "best_epoch": summary["best_epoch"], "steps": steps}
-    return Outcome(*losses, summary["cost_epochs"] / _DEFAULT_EPOCHS, *times, chosen)
-
-
-METHODS = {"defaults": defaults, "optuna": optuna_trials, "lrsearch": search}
+    trainer.model.load_state_dict(result.state_dict())
+    losses = summary["best_value"], trainer.evaluate(test)["eval_loss"]
+    return Outcome(*losses, summary["cost_epochs"], *times, {"lr": result.best_params["lr"]})
