@@ -8,7 +8,7 @@ from typing import Any
 from lrsearch.analysis.best import best_params, best_path, never_varied
 from lrsearch.analysis.diagnoses import diagnose
 from lrsearch.core.records import CheckpointRef, Scores
-from lrsearch.core.stopwatch import ACTIVITIES, BOOKKEEPING
+from lrsearch.core.stopwatch import ACTIVITIES, BOOKKEEPING, plain_run_seconds
 from lrsearch.store.reader import StoredRun
 
 
@@ -19,6 +19,7 @@ def summarize(run: StoredRun) -> dict[str, Any]:
     steps = sum(round.steps for round in run.rounds)
     epochs = (trained[-1].end if trained else 0) / clock.steps_per_epoch
     seconds = max(run.progress.seconds, sum(round.seconds for round in run.rounds))
+    plain = plain_run_seconds(_time_split(run, seconds) or {}, steps / clock.total)
     return {
         "name": info.name,
         "status": run.progress.status,
@@ -43,6 +44,7 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "branches": sum(len(round.outcomes) for round in run.rounds),
         "cost_epochs": steps / clock.steps_per_epoch,
         "cost_runs": steps / clock.total,
+        "cost_runs_by_time": plain and seconds / plain,
         "seconds": seconds,
         "time_split": _time_split(run, seconds),
         "device": info.choices["device"].value,
@@ -80,6 +82,8 @@ def summarize_folds(folds: Sequence[dict[str, Any]], planned: int) -> dict[str, 
     summary |= {key: (unfinished or folds[0])[key] for key in ("status", "reason")}
     for key in ("rounds", "branches", "cost_epochs", "cost_runs", "seconds"):
         summary[key] = sum(fold[key] for fold in folds)
+    by_time = [fold["cost_runs_by_time"] for fold in folds]
+    summary["cost_runs_by_time"] = sum(by_time) if all(by_time) else None
     splits = [fold["time_split"] for fold in folds]
     summary["time_split"] = (
         {n: sum(s[n] for s in splits) for n in ACTIVITIES} if all(splits) else None

@@ -15,6 +15,7 @@ from lrsearch.core.records import (
     TrainRequest,
     Values,
 )
+from lrsearch.core.stopwatch import Stopwatch
 
 Snapshot = dict[str, Any]
 """All that training depends on, as host tensors and plain values. Never changed once taken."""
@@ -102,6 +103,7 @@ class RunStart:
     study: Mapping[str, Any]
     rounds: Sequence[Round]
     sample: Any = None
+    stopwatch: Stopwatch | None = None
 
 
 class Observer:

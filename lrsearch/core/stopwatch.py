@@ -1,7 +1,7 @@
 """Where a run's wall time goes."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -9,6 +9,12 @@ T = TypeVar("T")
 
 BOOKKEEPING = "bookkeeping"
 ACTIVITIES = ("training", "validation", "data", BOOKKEEPING)
+
+
+def plain_run_seconds(seconds: Mapping[str, float], runs: float) -> float | None:
+    """What one run's training would take, at the pace at which so many `runs` were trained."""
+    training = seconds.get("training", 0.0) + seconds.get("data", 0.0)
+    return training / runs if training and runs else None
 
 
 class Stopwatch:

@@ -17,6 +17,7 @@ from rich.text import Text
 from lrsearch.config.secrets import scrub_record
 from lrsearch.core.protocols import Observer, Position, RunStart
 from lrsearch.core.records import Round
+from lrsearch.core.stopwatch import plain_run_seconds
 from lrsearch.core.words import listed
 from lrsearch.tracking import wording
 
@@ -62,7 +63,7 @@ class Display(Observer):
         self._printed = time.monotonic()
 
     def run_started(self, opening: RunStart) -> None:
-        self._info = opening.info
+        self._info, self._stopwatch = opening.info, opening.stopwatch
         self._spent = sum(round.steps for round in opening.rounds)
         budget = opening.study["search"]["budget"]
         self._budget_steps = budget * self._info.clock.total if isinstance(budget, float) else None
@@ -158,6 +159,9 @@ class Display(Observer):
             return f"round {round.index}, {where}, {spent / clock.steps_per_epoch:.1f} epochs spent"
         status = f"round {round.index}, {where}, cost {spent / clock.total:.2f} runs"
         whole = self._budget_steps or (spent * clock.total / reached if reached else None)
+        seconds = self._stopwatch.read() if self._stopwatch else {}
+        if plain := plain_run_seconds(seconds, spent / clock.total):
+            status += f" ({sum(seconds.values()) / plain:.2f} by time)"
         if whole is None or spent <= spent_then:
             return status
         left = max(0, whole - spent) * (now - began) / (spent - spent_then)

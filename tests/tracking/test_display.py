@@ -1,4 +1,5 @@
 import io
+import re
 from dataclasses import replace
 
 import pytest
@@ -95,7 +96,8 @@ def test_a_pipe_gets_plain_lines_and_word_of_a_long_round(monkeypatch, capsys):
     assert out == "" and "\x1b" not in err and "\r" not in err
     assert err.startswith("[bold]mine :smile:: greedy")
     assert [f"round {n}, epoch {n}/3: lr" in err for n in (1, 2, 3)] == [True] * 3
-    assert "round 2, epoch 1.5/3, cost 1.00 runs, about" in err
+    [by_time] = re.findall(r"round 2, epoch 1.5/3, cost 1.00 runs \((\S+) by time\), about", err)
+    assert float(by_time) > 1  # validation and bookkeeping take time, and no steps
 
 
 def test_quiet_prints_nothing(capfd):
