@@ -56,7 +56,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Scheduler:
-    """A framework's own scheduler. A search sets it aside, and `verify` trains with it.
+    """A user's own scheduler. A search sets it aside, and `verify` trains with it.
 
     Args:
         description: What the user is told that it is, such as "a linear decay".
@@ -79,7 +79,6 @@ class PreparedTask(Task):
     Args:
         notes: Sentences about the task that the user is shown before training.
         settings: Values of the study's `TASK_KEYS`, which apply unless the study has its own.
-        schedulers: Those of the framework that the task was taken from.
         ignore_index: The target that metrics leave out, where the loss does not name it.
         data_digest: A checksum of built-in data, so that a resume notices other data.
         head: The names of a built-in model's last layers.
@@ -89,7 +88,6 @@ class PreparedTask(Task):
 
     notes: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
-    schedulers: tuple[Scheduler, ...] = ()
     ignore_index: int | None = None
     data_digest: str | None = None
     head: tuple[str, ...] = ()

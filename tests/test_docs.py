@@ -139,10 +139,9 @@ def test_the_custom_space_study_moves_each_of_its_dimensions():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_hugging_face_page_runs():
     names = run_page("docs/huggingface.md")
-    result, judge = names["result"], names["make_trainer"]
-    for searched, model in ((result, names["load"]("tuned")), (names["lora"], names["reloaded"])):
-        assert judge(model).evaluate()["eval_loss"] == pytest.approx(
-            searched.summary["best_value"], rel=1e-4
-        )
-    last = names["trainer"].optimizer.param_groups[0]["lr"]
+    result, trainer = names["result"], names["trainer"]
+    trainer.model.load_adapter("adapter", "default")
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(result.summary["best_value"], rel=1e-4)
+    assert names["by_accuracy"].summary["direction"] == "max"
+    last = trainer.optimizer.param_groups[0]["lr"]
     assert last == pytest.approx(result.schedule.lr_at(result.schedule.steps))

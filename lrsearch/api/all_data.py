@@ -28,14 +28,17 @@ def on_all_data(source: StudySource, stored: StoredRun, fold: int | None) -> Stu
     keywords = {"all_data": True, "keep_best_of": (), "average_best": None}
     if not (steps := (study := source.validate()).steps_per_epoch):
         return source.with_keywords(keywords)
+    from lrsearch.engine.framework_jobs import loops_growth
     from lrsearch.engine.tasks import TaskMaker
+    from lrsearch.training.framework import FrameworkTask
     from lrsearch.training.joining import growth
     from lrsearch.training.randomness import preserved_randomness
 
     with source.locating(), imports.scope(), preserved_randomness():
         maker = TaskMaker.of(study, source.base, fold, stored.info)
         task = maker.original(stored.info.variant_of(stored.values_of("latest")))
-    return source.with_keywords(keywords | {"steps_per_epoch": round(steps * growth(task))})
+        factor = loops_growth(task) if isinstance(task, FrameworkTask) else growth(task)
+    return source.with_keywords(keywords | {"steps_per_epoch": round(steps * factor)})
 
 
 def announce(result: Result, stored: StoredRun, to: str) -> None:

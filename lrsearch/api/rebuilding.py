@@ -15,7 +15,6 @@ from lrsearch.engine.automatic import with_optimizer
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.task import BranchState, PreparedTask, Task
 from lrsearch.training.copying import copy_task
-from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.optimizer_state import load_optimizer, regroup
 from lrsearch.training.randomness import preserved_randomness
@@ -60,7 +59,7 @@ def _task(run: OpenedRun) -> Task | None:
     stored = run.stored
     arguments = stored.info.variant_of(stored.values_of("best"))
     if isinstance(run.task, Task) and not (run.source and stored.differs_from_the_first(arguments)):
-        task = run.task.for_run(stored.study) if isinstance(run.task, FrameworkTask) else run.task
+        task = run.task
         name = arguments[OPTIMIZER] if stored.chooses_optimizer else None
         task = copy_task(with_optimizer(task, name) if name else task)
         if isinstance(task, PreparedTask) and task.given_on:  # a search keeps its copy on the host

@@ -82,6 +82,8 @@ def source_from_objects(
     missing = [name for name, value in objects.items() if value is None]
     if "task" in keywords:
         keywords |= {key: settings[key] for key in ("step", "eval_step") if key in settings}
+        if optimizer == "auto":
+            keywords["optimizer"] = objects.pop("optimizer")
         given = [name for name, value in (objects | {"loss": loss}).items() if value is not None]
         if extra := [*given, *(key for key in settings if key not in keywords)]:
             raise InputError(

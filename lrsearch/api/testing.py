@@ -1,7 +1,7 @@
 """Evaluating a run's weights on a split of its data."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from lrsearch.analysis.summary import mean_scores
@@ -10,7 +10,7 @@ from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.engine.jobs import OpenJob, open_job
 from lrsearch.engine.staleness import check_same_data
-from lrsearch.training.runner import Runner
+from lrsearch.execution.local import evaluate_once
 
 _SPLITS = ("train", "valid", "test")
 
@@ -42,9 +42,8 @@ def test(
             opened(each).stored, opened(each).source_to_rerun(task).with_keywords(settings)
         )
         with job_of(each, weights, task, settings) as ready:
-            runner = Runner(ready.job, ready.batch_source)
-            with closing(runner):
-                found.append(runner.evaluate(opened(each).stored.values_of(weights), state, split))
+            values = opened(each).stored.values_of(weights)
+            found.append(evaluate_once(ready.job, ready.batch_source, values, state, split))
     return {f"{split}_{name}": value for name, value in mean_scores(found).items()}
 
 

@@ -63,6 +63,8 @@ def closing_text(result: Result) -> str:
         f"{summary['cost_runs']:.2f} runs ({summary['cost_epochs']:.1f} epochs over "
         f"{summary['branches']} branches) in {wording.duration(summary['seconds'])}"
     )
+    if by_time := summary["cost_runs_by_time"]:
+        facts["cost"] += f", the time of {by_time:.1f} runs"
     if summary["time_split"]:
         facts["time"] = shares(summary["time_split"])
     if summary["best_value"] is not None:
@@ -180,6 +182,8 @@ def _scores(scores: Mapping[str, float], spread: Mapping[str, Any]) -> str:
 
 def _memory_facts(estimate: Estimate) -> dict[str, str]:
     size, plan, branches = estimate.footprint, estimate.plan, estimate.branches
+    if not (size and plan):
+        return {"memory": "as for the framework's own loop; other branches wait in host memory"}
     live = int(min(plan.live, branches))
     on_host = int(min(plan.on_host, branches - live))
     places = [f"{counted(live, 'branch')} at a time"]

@@ -31,6 +31,8 @@ class BuiltinSettings(Settings):
     def builtin_faults(self, has_task: bool) -> list[Fault]:
         if has_task:
             keys = [key for key in ("data", "model", "optimizer", "loss") if getattr(self, key)]
+            if self.optimizer and self.optimizer.name == "auto":
+                keys.remove("optimizer")
             return [Fault((key,), "cannot be given beside task, which replaces it") for key in keys]
         if not (self.data and self.model):
             keys = [key for key in ("data", "model") if not getattr(self, key)]

@@ -1,12 +1,14 @@
 """Trying a study without running it."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from lrsearch.config.source import StudySource
 from lrsearch.core.records import RunInfo
 from lrsearch.engine.preparation import PreparedRun, prepare
 from lrsearch.engine.timing import time_steps
+from lrsearch.execution.frameworks.trials import try_steps
 from lrsearch.tracking.trackers import build_trackers
 from lrsearch.training.footprint import (
     Footprint,
@@ -15,6 +17,7 @@ from lrsearch.training.footprint import (
     measure,
     plan_memory,
 )
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.memory import MemoryPlan, free_bytes
 from lrsearch.training.trials import dry_run
 
@@ -23,7 +26,8 @@ from lrsearch.training.trials import dry_run
 class Estimate:
     """What a study would take, judged from a few steps. `free` is the device's memory in bytes.
 
-    `runs` is None if the study has a budget in place of `epochs`.
+    `runs` is None if the study has a budget in place of `epochs`. A framework's loop has no
+    `footprint` or `plan`, since it trains one branch at a time.
     """
 
     info: RunInfo
@@ -32,9 +36,9 @@ class Estimate:
     branches: int
     runs: float | None
     seconds: float
-    footprint: Footprint
+    footprint: Footprint | None
     free: int | None
-    plan: MemoryPlan
+    plan: MemoryPlan | None
 
 
 def check(source: StudySource) -> Estimate:
@@ -43,15 +47,20 @@ def check(source: StudySource) -> Estimate:
         build_trackers(study, source.base)
     with prepare(source, fold=0 if study.folds else None) as run:
         job, batch_source, folds = run.job, run.batch_source, study.folds or 1
-        with explaining_a_lack_of_memory(job, batch_source):
-            first_loss = dry_run(job, batch_source.training(0), steps=1).meter.mean("loss")
+        is_own = isinstance(job.task, FrameworkTask)
+        with nullcontext() if is_own else explaining_a_lack_of_memory(job, batch_source):
+            if is_own:
+                first_loss: float | None = try_steps(job).loss
+            else:
+                first_loss = dry_run(job, batch_source.training(0), steps=1).meter.mean("loss")
             roots = [variant.values for variant in job.variants] or [job.arguments]
             slowest = max(time_steps(job, batch_source, roots, 0).step_seconds.values())
         seconds_per_run = slowest * job.clock.total
         branches = len(run.controller.preview()) if run.controller.strategy.forks else 1
         branches = max(branches, len(job.variants))
         seconds = _seconds(run, seconds_per_run, branches) * folds
-        footprint, free = measure(job, batch_source), free_bytes(job.runtime.device)
+        footprint = None if is_own else measure(job, batch_source)
+        free = free_bytes(job.runtime.device)
         return Estimate(
             info=run.info,
             parameters=sum(parameter.numel() for parameter in job.task.model.parameters()),
@@ -61,7 +70,7 @@ def check(source: StudySource) -> Estimate:
             seconds=seconds,
             footprint=footprint,
             free=free,
-            plan=plan_memory(job, footprint, free, free_on_host()),
+            plan=plan_memory(job, footprint, free, free_on_host()) if footprint else None,
         )
 
 

@@ -10,6 +10,8 @@ from lrsearch.controller.space import Space
 from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.records import Values, is_root
 from lrsearch.engine.jobs import OpenJob
+from lrsearch.execution.frameworks.trials import LoopValueTrials
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.hyperparameters import is_decay_rate
 from lrsearch.training.optimizer_state import is_stock
 from lrsearch.training.pool import setter_for
@@ -89,6 +91,9 @@ def _options(
 
 @contextmanager
 def _trials(opened: OpenJob) -> Iterator[ValueTrials]:
+    if isinstance(opened.job.task, FrameworkTask):
+        yield LoopValueTrials(opened.job, (), None)
+        return
     job, source = simplified(opened.job), opened.batch_source
     with undoing_trials(job.task):
         yield ValueTrials(job, source.opening(_BATCHES), source.first_validation())

@@ -9,11 +9,10 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Extension, Round, RunInfo
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.engine.resume_check import run_differences
-from lrsearch.engine.staleness import code_differences, refusal, start_from
+from lrsearch.engine.staleness import code_differences, first_step, refusal, start_from
 from lrsearch.store.extensions import inherit, last_before_the_decay, places_to_go_on_from
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import writing
-from lrsearch.training.fingerprint import first_step
 
 log = logging.getLogger(__name__)
 

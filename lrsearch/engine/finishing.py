@@ -11,8 +11,10 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor
 from lrsearch.core.records import Scores
 from lrsearch.engine.preparation import PreparedRun
+from lrsearch.execution.frameworks.executor import FrameworkExecutor
 from lrsearch.store.reader import StoredRun
 from lrsearch.training.averages import average_type, is_running_statistic
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -47,11 +49,13 @@ def final_scores(
 
 def call_run_end(run: PreparedRun, stored: StoredRun) -> None:
     """Callbacks see the last winner in the caller's own process, wherever it was trained."""
-    if run.job.task.callbacks:
-        with closing(Runner(run.job, run.batch_source)) as runner:
-            winner = stored.rounds[-1].winner.branch
-            runner.place([winner], stored.latest())
-            runner.replica(winner.id).call_hooks("on_run_end")
+    if not run.job.task.callbacks:
+        return
+    job, winner = run.job, stored.rounds[-1].winner.branch
+    is_own = isinstance(job.task, FrameworkTask)
+    with closing(FrameworkExecutor(job) if is_own else Runner(job, run.batch_source)) as runner:
+        runner.place([winner], stored.latest())
+        runner.replica(winner.id).call_hooks("on_run_end")
 
 
 def _mean(states: Sequence[Weights], buffers: Collection[str]) -> Weights:

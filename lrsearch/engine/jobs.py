@@ -16,6 +16,7 @@ from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.records import Choice, RunInfo, Values
 from lrsearch.engine.envelopes import build_envelope
+from lrsearch.engine.framework_jobs import try_loop, with_scores
 from lrsearch.engine.objectives import Columns, find_columns
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.task import PreparedTask, Task
@@ -24,6 +25,7 @@ from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.evaluation import evaluate, evaluation_mode
 from lrsearch.training.footprint import explaining_a_lack_of_memory
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.frozen import frozen_parameters
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.job import Job
@@ -80,10 +82,14 @@ def open_job(
         stack.enter_context(preserved_device_randomness(torch.device(choice.value)))
         task = maker.copy_of(original)
         task.model.cpu()  # it is only copied from, so it takes no room on the device
-        if wanted == "auto" and choice.value != "cpu":
+        tried = None
+        if isinstance(task, FrameworkTask):
+            tried = try_loop(study, task, choice, wanted)
+            task, choice = tried.task, tried.choices["device"]
+        elif wanted == "auto" and choice.value != "cpu":
             with undoing_trials(original):
                 choice = tuning.working_device(study, task, choice)
-        device = torch.device(choice.value)
+        device = torch.device("cpu" if tried else choice.value)  # a loop's samples stay on the host
 
         batch_source = stack.enter_context(
             closing(BatchSource(task, study.seed, device, study.valid_steps))
@@ -92,7 +98,8 @@ def open_job(
             "training": batch_source.opening(1)[0],
             "validation": cloned(batch_source.first_validation()),
         }
-        steps = study.steps_per_epoch or batch_source.count_training(study.epochs or 2)
+        steps = study.steps_per_epoch or (tried and tried.task.pass_length)
+        steps = steps or batch_source.count_training(study.epochs or 2)
         rate = next(rate for rate in own_rates(task.optimizer) if rate)
         epochs = study.epochs or math.ceil(study.search.budget_epochs or 1)
         own = build_envelope(study.search.envelope, epochs, steps, rate, base)
@@ -108,6 +115,14 @@ def open_job(
             arguments,
             applies=_applies(study, base),
         )
+        if tried:
+            job = replace(
+                job, runtime=runtime.RuntimeOptions.of(tried.choices), frozen=tried.frozen
+            )
+            stack.enter_context(runtime.configured(job.runtime, study.deterministic))
+            job, columns = with_scores(job, tried.evaluation, base)
+            yield OpenJob(job, batch_source, tried.choices, columns, batches, maker)
+            return
         inspection.materialize(job, batches["validation"])
         with explaining_a_lack_of_memory(job, batch_source), undoing_trials(original) as rollback:
             if trains:

@@ -20,6 +20,7 @@ from lrsearch.engine.rounds import RoundPlayer
 from lrsearch.engine.saved_rounds import OutdatedError
 from lrsearch.engine.staleness import (
     code_differences,
+    first_step,
     other_code,
     revised,
     start_from,
@@ -35,7 +36,6 @@ from lrsearch.store.writer import RunWriter
 from lrsearch.tracking import wording
 from lrsearch.tracking.group import Observers
 from lrsearch.tracking.log import RunLog
-from lrsearch.training.fingerprint import first_step
 from lrsearch.training.state import initial_state
 
 log = logging.getLogger(__name__)
@@ -130,7 +130,9 @@ class Engine:
     def _announce(self, stored: StoredRun) -> None:
         info, rounds = stored.info, [commit.round for commit in stored.commits]
         self._observer.run_started(
-            RunStart(self._folder, info, stored.study, rounds, self._run.sample)
+            RunStart(
+                self._folder, info, stored.study, rounds, self._run.sample, self._run.job.stopwatch
+            )
         )
         device, precision = info.choices["device"], info.choices["precision"]
         log.info(f"{info.name}: {info.strategy}, {wording.length(info)}, into {self._folder}")

@@ -9,7 +9,6 @@ from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, Key, StudyError, did_you_mean
 from lrsearch.core.records import Objective
 from lrsearch.training.forward import components
-from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.meter import Meter
 
@@ -29,7 +28,7 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
         output = outputs[prefix]
         step = task.step if prefix == "train" else task.eval_step or task.step
         for name in components(output):
-            columns[f"{prefix}_{name}"] = _direction_of_a_loss(name) if step else "min"
+            columns[f"{prefix}_{name}"] = direction_of_a_loss(name) if step else "min"
         for name, metric in metrics.items():
             meter = Meter({name: metric}, task.postprocess, job, is_training=False)
             meter.is_lenient = True
@@ -39,10 +38,6 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
             rises = getattr(metric, "higher_is_better", None)
             known = None if rises is None else "max" if rises else "min"
             columns |= {f"{prefix}_{part}": known for part in found}
-    if isinstance(task, FrameworkTask):
-        columns.pop("valid_loss", None)  # only the whole pass tells whether there is one
-        scores = task.find_scores(job).items()
-        columns |= {f"valid_{name}": way or _direction_of_a_loss(name) for name, way in scores}
     for name, way in task.directions.items():
         if way not in ("min", "max"):
             raise InputError(f"The task's directions[{name!r}] should be 'min' or 'max': {way!r}.")
@@ -50,7 +45,7 @@ def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
     return columns
 
 
-def _direction_of_a_loss(name: str) -> Direction | None:
+def direction_of_a_loss(name: str) -> Direction | None:
     """A step declares a number to be a loss by calling it `loss` or `..._loss`."""
     return "min" if name == "loss" or name.endswith("_loss") else None
 

@@ -44,6 +44,7 @@ from lrsearch.execution.ranks.batches import is_sharded
 from lrsearch.task import Task
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.fingerprint import data_fingerprint, settings_fingerprint
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.frozen import frozen_in_all
 from lrsearch.training.hyperparameters import optimizer_settings
 from lrsearch.training.job import Job
@@ -215,12 +216,11 @@ def _envelope_of(recipe: Recipe | None) -> Envelope | None:
 def _may_screen(job: Job, batch_source: BatchSource, objective: Objective) -> bool:
     """A callback may read every branch's scores, and a function may fail on part of the data."""
     has_functions = not all(map(is_stateful, job.valid_metrics.values()))
-    is_watched = any(getattr(each, "watches_validation", True) for each in job.task.callbacks)
-    if is_watched or (has_functions and objective.monitor != "valid_loss"):
-        return False
-    if job.findings.needs_whole_validation:
+    if job.task.callbacks or (has_functions and objective.monitor != "valid_loss"):
         return False
     is_dear = is_worth_screening(job.study, job.clock.steps_per_epoch, batch_source.valid_length)
+    if isinstance(job.task, FrameworkTask):
+        return is_dear and job.task.valid_subset is not None
     return is_dear and batch_source.subset(job.study.search.rung_data) is not None
 
 

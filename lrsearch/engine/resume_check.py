@@ -12,8 +12,10 @@ from lrsearch.engine.preparation import PreparedRun
 from lrsearch.engine.staleness import data_differences, refusal
 from lrsearch.store import layout
 from lrsearch.store.layout import Manifest
+from lrsearch.store.pace import LARGE_BYTES, size_of
 from lrsearch.store.reader import StoredRun
 from lrsearch.training.fingerprint import callback_settings
+from lrsearch.training.framework import FrameworkTask
 
 _RATE_TOLERANCE = 1e-5
 
@@ -62,4 +64,8 @@ def manifest_for(
         info = replace(
             info, name=stored.info.name, uid=stored.info.uid, created=stored.info.created
         )
-    return Manifest(layout.FORMAT, info, resolved(run.study), frozen=tuple(sorted(run.job.frozen)))
+    frozen, weights = tuple(sorted(run.job.frozen)), run.job.task.model.state_dict()
+    has_large_base = size_of([weights[name] for name in frozen]) >= LARGE_BYTES
+    is_whole = not (isinstance(run.job.task, FrameworkTask) and has_large_base)
+    is_whole = stored.manifest.is_best_whole if stored else is_whole
+    return Manifest(layout.FORMAT, info, resolved(run.study), frozen=frozen, is_best_whole=is_whole)

@@ -23,12 +23,14 @@ from lrsearch.core.records import Scores
 from lrsearch.core.words import brief
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.preparation import PreparedRun
+from lrsearch.execution.frameworks.trials import loops_first_step
 from lrsearch.execution.local import evaluate_once
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.revision import with_new_scores
 from lrsearch.task import PreparedTask
 from lrsearch.training.batches import BatchSource
-from lrsearch.training.fingerprint import callback_settings, data_fingerprint, first_step
+from lrsearch.training.fingerprint import callback_settings, data_fingerprint, runners_first_step
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.nested import is_equal
 from lrsearch.training.state import load_initial
@@ -131,6 +133,12 @@ def take_over_start(run: PreparedRun, stored: StoredRun, initial: Export | None)
 
 def _count(weights: Numbers, names: Any) -> int:
     return sum(weights[name].numel() for name in names if isinstance(weights[name], torch.Tensor))
+
+
+def first_step(job: Job, source: BatchSource) -> dict[str, float]:
+    """What the task computes from its starting weights, in the loop that trains it."""
+    is_own = isinstance(job.task, FrameworkTask)
+    return loops_first_step(job) if is_own else runners_first_step(job, source)
 
 
 def code_differences(run: PreparedRun, stored: StoredRun, step: Numbers) -> list[str]:

@@ -17,7 +17,7 @@ from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, RunInfo, Values
 from lrsearch.engine.automatic import T, wants_a_choice, with_optimizer
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.copying import copy_task
-from lrsearch.training.framework import for_study
+from lrsearch.training.framework import FrameworkTask, copies_on_the_host, for_study
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.inspection import check_task, not_a_task
 from lrsearch.training.joining import with_all_data
@@ -95,7 +95,10 @@ class TaskMaker:
         return partial(function, **given.arguments) if given.arguments else function
 
     def copy_of(self, original: Task) -> PreparedTask:
-        study, task = self.study, copy_task(_as_prepared(original))
+        study, task = (
+            self.study,
+            copy_task(_as_prepared(original), replaced=copies_on_the_host(original)),
+        )
         notes = list(task.notes)
         if study.checkpoint:
             from lrsearch.zoo.checkpoint import start_from
@@ -119,7 +122,8 @@ class TaskMaker:
         about = {**task.about, "notes": notes}
         task = replace(task, class_to_index=classes, notes=tuple(notes), about=about)
         task = replace(task, given_on=next((str(p.device) for p in task.model.parameters()), None))
-        return with_all_data(task) if study.search.all_data else task
+        joins = study.search.all_data and not isinstance(task, FrameworkTask)  # its loop does that
+        return with_all_data(task) if joins else task
 
     def variants(
         self, task: PreparedTask, arguments: Values
@@ -168,7 +172,7 @@ class CopiedVariants:
         task = _rebatched(self.task, arguments)
         if task.chooses_optimizer:
             task = with_optimizer(task, arguments.get(OPTIMIZER))
-        task = copy_task(task)
+        task = copy_task(task, replaced=copies_on_the_host(task))
         if self.splits_groups:
             split_groups(task)
         return task

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Timing, Values
+from lrsearch.execution.frameworks.trials import try_steps
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.memory import wait_for
 from lrsearch.training.nested import cloned
@@ -25,14 +27,22 @@ _HEADROOM = 4
 
 def step_seconds(job: Job, batch_source: BatchSource) -> float:
     """The time of one training step, with its batch and its share of an epoch's validation."""
+    validated = batch_source.valid_length / (job.clock.steps_per_epoch * job.study.validate_every)
+    if isinstance(job.task, FrameworkTask):
+        times = try_steps(job, 1 + _TIMED_STEPS).seconds[1:]
+    else:
+        times = _runners_steps(job, batch_source)
+    return statistics.median(times) * (1 + validated * _VALIDATION_SHARE)
+
+
+def _runners_steps(job: Job, batch_source: BatchSource) -> list[float]:
     replica, times = dry_run(job, batch_source.training(0), steps=1), []
     for step in range(1, 1 + _TIMED_STEPS):
         began = time.perf_counter()
         replica.train_step(cloned(batch_source.training(step)), None)
         wait_for(job.runtime.device)
         times.append(time.perf_counter() - began)
-    validated = batch_source.valid_length / (job.clock.steps_per_epoch * job.study.validate_every)
-    return statistics.median(times) * (1 + validated * _VALIDATION_SHARE)
+    return times
 
 
 def time_steps(

@@ -19,6 +19,7 @@ from lrsearch.engine.comparability import (
 )
 from lrsearch.engine.jobs import OpenJob
 from lrsearch.training.fingerprint import parameter_shapes
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.job import TriedVariant
 from lrsearch.training.nested import size_in_bytes
 from lrsearch.training.runtime import RuntimeOptions
@@ -105,7 +106,7 @@ def _naming(changes: Values) -> Iterator[None]:
 
 def _try_a_step(opened: OpenJob) -> None:
     """A step may need its callbacks, which a dry run does not call."""
-    if not opened.job.task.callbacks:
+    if not (opened.job.task.callbacks or isinstance(opened.job.task, FrameworkTask)):
         dry_run(simplified(opened.job), opened.batch_source.opening(1)[0], steps=1)
 
 

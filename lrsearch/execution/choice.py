@@ -9,7 +9,7 @@ import torch
 from lrsearch.core.errors import StudyError
 from lrsearch.core.protocols import Executor
 from lrsearch.execution.cluster import DaskBackend
-from lrsearch.execution.local import LocalExecutor
+from lrsearch.execution.local import local_executor
 from lrsearch.execution.pool import PoolExecutor
 from lrsearch.execution.workers import ProcessBackend
 from lrsearch.training.batches import BatchSource
@@ -33,7 +33,7 @@ def open_executor(job: Job, batch_source: BatchSource) -> Executor:
         return PoolExecutor(job, batch_source, DaskBackend(study.cluster, runtime.device.type))
     if study.workers or study.devices:
         return PoolExecutor(job, batch_source, ProcessBackend(worker_devices(job), runtime.threads))
-    return LocalExecutor(job, batch_source)
+    return local_executor(job, batch_source)
 
 
 def worker_devices(job: Job) -> list[str]:

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
+from lrsearch.execution.frameworks.executor import FrameworkExecutor
 from lrsearch.training.assertions import is_device_lost
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.footprint import does_not_fit, plan_for
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.runner import Runner
@@ -172,7 +174,15 @@ class LocalExecutor:
             raise does_not_fit(job, self._batch_source, cause)
 
 
+def local_executor(job: Job, batch_source: BatchSource) -> LocalExecutor | FrameworkExecutor:
+    """The executor for one device in this process: the runner, or the task's own loop."""
+    if isinstance(job.task, FrameworkTask):
+        return FrameworkExecutor(job)
+    return LocalExecutor(job, batch_source)
+
+
 def evaluate_once(job: Job, batch_source: BatchSource, *arguments: Any) -> Scores:
     """`Executor.evaluate` on a temporary runner in this process."""
-    with closing(Runner(job, batch_source)) as runner:
+    is_own = isinstance(job.task, FrameworkTask)
+    with closing(FrameworkExecutor(job) if is_own else Runner(job, batch_source)) as runner:
         return runner.evaluate(*arguments)

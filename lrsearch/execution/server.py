@@ -6,6 +6,7 @@ import pickle
 import threading
 import traceback
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
@@ -20,7 +21,7 @@ from lrsearch.child_process import WorkerLostError, children_allowed
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Scores
 from lrsearch.core.trackers import Alive
-from lrsearch.execution.local import LocalExecutor, evaluate_once
+from lrsearch.execution.local import evaluate_once, local_executor
 from lrsearch.execution.packing import Failure, SerializedJob, batches_for, pack, unpack
 from lrsearch.training import runtime
 from lrsearch.training.assertions import is_device_lost
@@ -34,10 +35,18 @@ class WorkerServer:
 
     def __init__(self, name: str, device: str) -> None:
         self._name, self._device, self._cleanup = name, device, ExitStack()
-        self._executor: LocalExecutor | None = None
+        self._executor: Any = None
+        self._thread: ThreadPoolExecutor | None = None
 
     def answer(self, request: bytes, _: Alive | None = None) -> bytes:
         """The pickled result, or a `Failure`."""
+        if threading.current_thread() is threading.main_thread():
+            return self._answer(request)
+        # Dask may pick another thread for each request, but a paused loop cannot change threads.
+        self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="lrsearch-server")
+        return self._thread.submit(self._answer, request).result()
+
+    def _answer(self, request: bytes) -> bytes:
         # A DataLoader's processes need the data set's class, which may exist in no module here.
         # A Dask worker is the user's own process, so these changes last for one request only.
         by_value = patch.object(ForkingPickler, "reducer_override", _reduce_by_value, create=True)
@@ -58,7 +67,7 @@ class WorkerServer:
             return self._open(*arguments) if method == "open" else None
         if self._executor is None:
             raise WorkerLostError("was restarted")
-        # Some of torch's settings are per thread, and Dask may pick another for each request.
+        # Some of torch's settings hold for the whole process, which may be the user's own.
         with runtime.configured(self._job.runtime, self._job.study.deterministic):
             if method == "place":
                 return self._executor.place(arguments[0], arguments[1] and unpack(arguments[1]))
@@ -76,7 +85,7 @@ class WorkerServer:
             if job.runtime.threads and not job.study.threads:
                 threads = min(job.runtime.threads, joblib.cpu_count())
                 job = replace(job, runtime=replace(job.runtime, threads=threads))
-            self._job, self._executor = job, LocalExecutor(job, batches)
+            self._job, self._executor = job, local_executor(job, batches)
             self._cleanup.callback(self._executor.close)
             doing = "read the data"
             with runtime.configured(job.runtime, job.study.deterministic):
@@ -86,7 +95,7 @@ class WorkerServer:
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             raise InputError(f"The {self._name} cannot {doing}: {kind}{error}") from error
 
-    def _evaluate(self, executor: LocalExecutor, test_loader: Any, *arguments: Any) -> Scores:
+    def _evaluate(self, executor: Any, test_loader: Any, *arguments: Any) -> Scores:
         """Test data is not sent with the job, but only to the one worker that needs it."""
         if test_loader is None:
             return executor.evaluate(*arguments)

@@ -72,13 +72,17 @@ def fold_name(fold: int) -> str:
 
 @dataclass(frozen=True)
 class Manifest:
-    """run.json. `initial` is initial.pt's checksum; other checkpoints omit `frozen` weights."""
+    """run.json. `initial` is initial.pt's checksum; other checkpoints omit `frozen` weights.
+
+    So does best.pt, unless it `is_best_whole`.
+    """
 
     format: int
     info: RunInfo
     study: dict[str, Any]
     initial: int | None = None
     frozen: tuple[str, ...] = ()
+    is_best_whole: bool = True
 
 
 @dataclass(frozen=True)

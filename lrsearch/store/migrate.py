@@ -44,6 +44,9 @@ def manifest(record: Record) -> None:
     data = info["fingerprint"]["data"]
     for key in ("first training batch", "first validation batch"):
         data[key] = data.get(key) or None  # the tensors in a dataclass were not found
+    if {"monitor", "accumulate"} <= set(info.get("brought", ())):
+        # A Trainer's batches came in a wrapper, and lrsearch added a callback for its clipping.
+        data["first training batch"] = info["fingerprint"]["callbacks"] = None
     if rules == 1 and (names := [name for name in start if name.startswith(ROOT_PREFIX)]):
         # The earliest runs gave every variant the loaders of the first.
         first = {"values": {name: start[name] for name in sorted(names)}, "borrows_loaders": True}
@@ -99,6 +102,13 @@ def checkpoint(record: Record) -> None:
     """A file in checkpoints/. Only a snapshot has a `step`; the others are exports."""
     record["loss"] = record.get("loss") or {}
     state = record.setdefault("state", {"buffers": {}, "attributes": {}, "transient": []})
+    kinds = {name: kind for name, (kind, _) in state["attributes"].items()}
+    if kinds.get("(loss)") == "TrainerSteps":  # lrsearch's stand-in for a Trainer
+        record["loss"] = {}
+        for name in (name for name in kinds if name.startswith("(loss)")):
+            del state["attributes"][name]
+        if kinds.get("(callback 0)") == "ClipWholeModel":
+            record.pop("callbacks")
     if "step" not in record:
         return
     for key in ("groups", "in_eval", "callbacks_on_host"):

@@ -110,7 +110,8 @@ class RunWriter:
             self._undecayed = last_before_the_decay(self._clock, [c.round for c in run.resumable])
             # best.pt holds the frozen weights too, so with many of them it is written at the end.
             frozen = [initial["model"].get(name) for name in manifest.frozen]
-            self._frozen, self._best_waits = run.frozen, size_of(frozen) >= LARGE_BYTES
+            if manifest.is_best_whole:
+                self._frozen, self._best_waits = run.frozen, size_of(frozen) >= LARGE_BYTES
             if best := run.marks.get("best"):
                 self._export_best(run.marks, {best: run.export("best")})
         return run

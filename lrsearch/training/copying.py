@@ -1,7 +1,7 @@
 """Copies of a task's objects that train exactly as the originals would."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -44,7 +44,7 @@ def copy_task(
     for optimizer in optimizers:
         memo[id(optimizer)] = object.__new__(type(optimizer))
     for part in [*modules, *optimizers, *task.callbacks, task.loss]:
-        _allow_copying(part, memo)
+        _allow_copying(part, memo, modules)
     model, loss, callbacks = (
         _deep_copy(task, part, memo) for part in ("model", "loss", "callbacks")
     )
@@ -76,12 +76,6 @@ def alias_of(parameter: nn.Parameter, requires_grad: bool = False) -> nn.Paramet
     if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
         return nn.Parameter(parameter.data, requires_grad)
     return parameter
-
-
-def copy_model(model: nn.Module, replaced: Mapping[int, Any]) -> nn.Module:
-    """The same for a model that has no optimizer yet."""
-    idle = torch.optim.SGD([torch.zeros(1)])
-    return copy_task(Task(model, idle, None, (), ()), replaced=replaced).model
 
 
 def _deep_copy(task: Task, part: str, memo: dict[int, Any]) -> Any:
@@ -116,7 +110,7 @@ def _fill_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> None:
             own[name] = getattr(memo[id(inner[0])], name)
 
 
-def _allow_copying(holder: Any, memo: dict[int, Any]) -> None:
+def _allow_copying(holder: Any, memo: dict[int, Any], modules: Iterable[nn.Module]) -> None:
     """Tell `deepcopy`, through its memo, what to use for attributes that it cannot copy."""
     for name, value in getattr(holder, "__dict__", {}).items():
         is_torchs = name in MODULE_FIELDS or name in ("state", "param_groups")
@@ -130,8 +124,8 @@ def _allow_copying(holder: Any, memo: dict[int, Any]) -> None:
             ):  # as legacy weight_norm leaves behind
                 memo[id(item)] = item.detach().clone()
             elif not isinstance(item, Tensor | nn.Module | Optimizer | int | float | str | None):
-                try:
-                    copy.deepcopy(item, {id(holder): holder})
+                try:  # it may be a method of the model, which this attempt must not copy
+                    copy.deepcopy(item, {id(each): each for each in (holder, *modules)})
                 except (TypeError, RuntimeError, copy.Error):  # a lock, a file, a connection
                     memo[id(item)] = item
 

@@ -93,17 +93,17 @@ def evaluate(
             )
         replica.call_hooks("on_eval_batch_end")
 
-    found: dict[Replica, Scores] = {}
-
-    def at_edge(edge: str, act: Callable[[Replica], Any]) -> None:
-        seed = derive_seed(job.study.seed, split, edge)
-        run_on_each(replicas, None, seed, job, lambda replica, _: act(replica), (split, 0))
-
-    at_edge("start", lambda replica: replica.start_evaluation(split))
+    for replica in replicas:
+        replica.valid_meter.reset()
     for index, batch in batches:
         seed = derive_seed(job.study.seed, split, index)
         run_on_each(replicas, batch, seed, job, score, (split, index))
-    at_edge("end", lambda replica: found.update({replica: replica.finish_evaluation()}))
+    found: dict[Replica, Scores] = {}
+
+    def read(replica: Replica, _: Any) -> None:
+        found[replica] = replica.valid_meter.read()
+
+    run_on_each(replicas, None, derive_seed(job.study.seed, split, "end"), job, read, (split, 0))
     results = []
     for replica, own in losses.items():
         scores = found.get(replica, {})

@@ -114,7 +114,7 @@ def callback_settings(task: Task) -> dict[str, float]:
     }
 
 
-def first_step(job: Job, source: BatchSource) -> dict[str, float]:
+def runners_first_step(job: Job, source: BatchSource) -> dict[str, float]:
     """What the task computes from its starting weights: a few scores, and one training step."""
     job, found = simplified(job), dict[str, float]()
     # Training itself will show an error. It may also be only for want of the callbacks.

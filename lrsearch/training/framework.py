@@ -1,49 +1,65 @@
-"""A task whose model brings a training loop of its own, as a LightningModule does."""
+"""A task that a framework trains in its own loop, as a Hugging Face or Lightning Trainer does."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
 
 from lrsearch.config.study import Study
 from lrsearch.task import PreparedTask, Task
-from lrsearch.training.hyperparameters import HyperparameterSetter
-from lrsearch.training.job import Job
-from lrsearch.training.replica import Replica
 
 T = TypeVar("T")
+LARGE = 2**16
+"""A tensor with so many values is worth not copying."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class FrameworkTask(PreparedTask, ABC):
-    """An adapter's subclass says how its replicas take a step and score a pass over the data."""
+class FrameworkTask(PreparedTask):
+    """The model and optimizer are copies on the host, as they are before the loop's first step.
 
-    @abstractmethod
-    def for_run(self, study: Mapping[str, Any]) -> Self:
-        """The task for a study, since the model may have been set up for a run of another length.
+    Branches start from them. A job's loaders hold the first batches, to tell data apart.
 
-        That goes by `steps_per_epoch`, `accumulate`, `search.all_data` and `epochs`, which is None
-        under a budget. Where one is missing, the task's own setting holds.
-        """
+    Args:
+        framework: The caller's objects, as a `Framework` of `execution/frameworks`.
+        pass_length: The batches in a pass over the training data, if that has an end.
+        valid_subset: The validation batches that can stand for all, if the loop can score a part.
+        scheduler: What the user is told that the framework's scheduler is, if it has one.
+        keeps_scheduler: Whether that sets the rates in place of the search, as `verify` needs.
+        counts_passes: Whether a study's own `epochs` are passes over the data, even where the
+            task divides its own length otherwise.
+    """
 
-    @abstractmethod
-    def make_replica(self, task: Task, job: Job, setter: HyperparameterSetter) -> Replica: ...
-
-    @abstractmethod
-    def find_scores(self, job: Job) -> dict[str, Literal["min", "max"] | None]:
-        """The names of the scores that validation gives, and which way each improves, if known."""
+    framework: Any
+    pass_length: int | None = None
+    valid_subset: frozenset[int] | None = None
+    scheduler: str | None = None
+    keeps_scheduler: bool = False
+    counts_passes: bool = False
 
 
 def for_study(task: T, study: Study) -> T:
-    """The task as it has to be set up for this study. Only a framework's depends on that."""
-    if not isinstance(task, FrameworkTask):
+    """The task without a division of its own length that the study's length makes needless."""
+    if not (isinstance(task, FrameworkTask) and task.counts_passes and study.has_length):
         return task
-    given = study.model_dump(include={"steps_per_epoch", "accumulate"}, exclude_unset=True)
-    given |= {"epochs": study.epochs} if study.has_length else {}
-    return task.for_run(given | {"search": {"all_data": study.search.all_data}})
+    settings = {key: value for key, value in task.settings.items() if key != "steps_per_epoch"}
+    return replace(task, settings=settings)
 
 
-def make_replica(task: Task, job: Job, setter: HyperparameterSetter) -> Replica:
-    """The kind of replica that the task needs."""
-    make = task.make_replica if isinstance(task, FrameworkTask) else Replica
-    return make(task, job, setter)
+def host_copy(tensor: Tensor) -> Tensor:
+    """A large frozen parameter on the CPU shares memory with its copy, until either is written."""
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    if is_frozen and tensor.is_cpu and tensor.numel() >= LARGE:
+        with suppress(RuntimeError):  # its memory is not torch's own
+            return torch._lazy_clone(tensor.data)
+    return tensor.data.to("cpu", copy=True)
+
+
+def copies_on_the_host(task: Task) -> dict[int, Any]:
+    """What `copy_task` should use for the parameters of a framework's model, by id."""
+    return {
+        id(parameter): nn.Parameter(host_copy(parameter), parameter.requires_grad)
+        for parameter in (task.model.parameters() if isinstance(task, FrameworkTask) else ())
+        if type(parameter) is nn.Parameter
+    }

@@ -37,7 +37,7 @@ def frozen_in_all(job: Job, variants: Iterable[Task]) -> frozenset[str]:
     names, own, device = job.frozen, _without_gradients(job.task.model), job.runtime.device
     for variant in variants if names else ():
         other = _without_gradients(variant.model)
-        names = frozenset(name for name in names if is_equal(other.get(name), own[name]))
+        names = frozenset(name for name in names if is_equal(other.get(name), own.get(name)))
         if job.runtime.channels_last and overruns_onednn(variant.model, device):
             names = frozenset(name for name in names if own[name].dim() != 4)  # another layout
     return names

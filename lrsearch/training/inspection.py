@@ -17,6 +17,7 @@ from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.denominators import Reduction
 from lrsearch.training.forward import Forward, main_output
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.inputs import optional_target
 from lrsearch.training.job import Job
@@ -43,7 +44,7 @@ def check_task(task: Any) -> Task:
         raise InputError(f"The model should be a torch.nn.Module, not {_kind(task.model)}.")
     if not isinstance(task.optimizer, Optimizer):
         raise InputError(f"The optimizer should be a torch Optimizer, not {_kind(task.optimizer)}.")
-    if not (callable(task.loss) or callable(task.step)):
+    if not (callable(task.loss) or callable(task.step) or isinstance(task, FrameworkTask)):
         raise InputError("Give a loss, or a step function: step=fn(model, batch).")
     for name in ("step", "eval_step"):
         if not (getattr(task, name) is None or callable(getattr(task, name))):

@@ -24,14 +24,12 @@ class Findings:
 
     Attributes:
         needs_closure: The optimizer's `step` takes a function that computes the loss again.
-        needs_whole_validation: The task's own code scores a pass, and may fail on part of one.
         calls: How the model takes each shape of batch.
     """
 
     needs_closure: bool = False
     validation_needs_gradients: bool = False
     validation_needs_autocast: bool = False
-    needs_whole_validation: bool = False
     calls: dict[Any, Any] = field(default_factory=dict)
     warnings: set[str] = field(default_factory=set)
 

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from lrsearch.core.protocols import Export, Snapshot
-from lrsearch.core.records import Branch, Kind, Scores
+from lrsearch.core.records import Branch, Kind
 from lrsearch.task import BranchState, Callback, Task
 from lrsearch.training import state as states
 from lrsearch.training.averages import MovingAverage, WindowMean
@@ -117,19 +117,13 @@ class Replica:
         state.step += 1
         if updater.held >= self.accumulate or state.step % job.clock.steps_per_epoch == 0:
             updater.prepare()
-            self._before_step()
+            self.call_hooks("on_step_start")
+            self._copy_unfrozen()
             updater.step(output["loss"], lambda: self.train_forward(cloned(untouched))["loss"])
-            self._after_step()
+            if job.study.ema:
+                self.ema.observe(job.study.ema)
+            self.call_hooks("on_step_end")
         return output
-
-    def _before_step(self) -> None:
-        self.call_hooks("on_step_start")
-        self._copy_unfrozen()
-
-    def _after_step(self) -> None:
-        if self._job.study.ema:
-            self.ema.observe(self._job.study.ema)
-        self.call_hooks("on_step_end")
 
     @property
     def accumulate(self) -> int:
@@ -138,20 +132,6 @@ class Replica:
     def train_forward(self, batch: Any) -> dict[str, Any]:
         with self._job.runtime.autocast():
             return self.forward.train(self.net, batch)
-
-    def logged_scores(self) -> Scores:
-        """The training scores that a framework's hooks have logged, beside those of the meter."""
-        return {}
-
-    def awaits_validation(self) -> bool:
-        """Whether a framework's hooks count on the raw weights being validated at this step."""
-        return False
-
-    def start_evaluation(self, split: str) -> None:
-        self.valid_meter.reset()
-
-    def finish_evaluation(self) -> Scores:
-        return self.valid_meter.read()
 
     def eval_forward(self, batch: Any) -> dict[str, Any]:
         """In full precision, so that the scores are those of the model that is returned."""

@@ -17,7 +17,6 @@ from lrsearch.core.records import (
     Values,
 )
 from lrsearch.core.seeds import derive_seed
-from lrsearch.training import framework
 from lrsearch.training.bad_data import check_batch
 from lrsearch.training.batches import BatchSource
 from lrsearch.training.evaluation import evaluate, evaluation_mode, run_on_each
@@ -50,7 +49,7 @@ class Runner:
         self,
         job: Job,
         batch_source: BatchSource,
-        make_replica: MakeReplica = framework.make_replica,
+        make_replica: MakeReplica = Replica,
     ) -> None:
         self._job, self._sources = job, VariantBatches(job, batch_source, self._divided)
         self.branches = Residency(job, make_replica)
@@ -128,17 +127,12 @@ class Runner:
     ) -> Iterator[EvalResult]:
         job = self.branches.job_of(wave[0].branch.id)
         self._sources.turn_to(source)
-        is_partial = request.partial and not job.findings.needs_whole_validation
-        share = job.study.search.rung_data if is_partial else 1.0
+        share = job.study.search.rung_data if request.partial else 1.0
         valid: dict[Replica, dict[Kind, Scores]] = {replica: {} for replica in wave}
         losses: dict[Replica, dict[Kind, tuple[float, ...]]] = {replica: {} for replica in wave}
         for replica in wave:
             replica.check_loss()
             replica.valid_meter.is_lenient = request.partial
-        awaiting = [each for each in wave if each.awaits_validation() and not each.diverged]
-        if awaiting and "raw" not in request.kinds:  # as at an epoch's end within a probe
-            with evaluation_mode(awaiting, "raw", job, source.training):
-                evaluate(awaiting, source.validation.validation(), "valid", job)
         for kind in request.kinds:
             if not (healthy := [replica for replica in wave if not replica.diverged]):
                 break
@@ -183,7 +177,7 @@ class Runner:
         if result.step % self._job.clock.steps_per_epoch == 0:
             self._call_hooks(replica, "on_epoch_end")
             result = replace(result, wants_stop=replica.state.wants_stop)
-        return replace(result, train=replica.logged_scores() | result.train)
+        return result
 
     def snapshot(self, branch: int) -> Snapshot:
         return self.branches.snapshot(branch)

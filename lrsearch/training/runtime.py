@@ -129,7 +129,7 @@ def choose(
         choices["stack"] = Choice(False, "deterministic is set")
     elif is_distributed():
         choices["stack"] = Choice(False, "ranks train each branch together")
-    return choices | {"threads": _threads(study)}
+    return choices | {"threads": threads_for(study)}
 
 
 def _precision(study: Study, task: Task, device: torch.device, needs_closure: bool) -> Choice:
@@ -218,7 +218,7 @@ def _fused(task: Task, device: torch.device) -> Choice:
     return Choice(True, f"{name} has a fused kernel")
 
 
-def _threads(study: Study) -> Choice:
+def threads_for(study: Study) -> Choice:
     if study.threads:
         return Choice(study.threads, "as set")
     processes = study.workers or len(study.devices) or 1

@@ -1,4 +1,4 @@
-"""Training under a user's or a framework's schedulers, as their own loop would step them."""
+"""Training under a user's schedulers, as their own loop would step them."""
 
 import warnings
 from collections.abc import Mapping, Sequence

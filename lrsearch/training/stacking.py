@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from lrsearch.training.forward import ROWS, components
-from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.nested import cloned, map_tensors
 from lrsearch.training.optimizer_state import is_stock
@@ -39,7 +38,6 @@ def obstacle(job: Job) -> str | None:
         "some parameters have hooks": any(any(gradient_hooks(p)) for p in optimized),
         "some parameters share memory": len(storages) < len(optimized),
         "callbacks and apply functions need a model each": task.callbacks or job.applies,
-        "the framework's hooks need a model each": isinstance(task, FrameworkTask),
         "the loss has parameters": isinstance(task.loss, nn.Module) and [*task.loss.parameters()],
         "the parameters differ in type": len({p.dtype for p in task.model.parameters()}) > 1,
         "some parameters are not trained": not optimized >= {*task.model.parameters()},

@@ -12,6 +12,7 @@ from lrsearch.training.encoding import OPAQUE, Decoder, Encoder, add_missing_obj
 from lrsearch.training.nested import cloned, is_equal, is_plain, map_tensors, tensors_in, to_host
 from lrsearch.training.optimizer_state import is_stock, load_optimizer, optimizers_in
 from lrsearch.training.user_code import has_attributes
+from lrsearch.training.weights import load_model, match_pruning
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 LOSS_PREFIX = "(loss)"
@@ -59,7 +60,7 @@ def initial_state(parts: Trainable) -> Export:
 
 
 def load_initial(parts: Trainable, initial: Export) -> None:
-    parts.model.load_state_dict(initial["model"])
+    load_model(parts.model, initial["model"])
     load_optimizer(parts.optimizer, initial["optimizer"])
     if isinstance(parts.loss, nn.Module):
         parts.loss.load_state_dict(initial["loss"], strict=False)
@@ -201,8 +202,13 @@ class ExtraState:
     def load_weights(self, weights: Export, strict: bool = True) -> None:
         """Load a snapshot's or an export's model and loss."""
         parts = self._parts
+        if strict:
+            match_pruning(parts.model, weights["model"])  # first, since a mask is a buffer
         self.restore_buffers(weights["state"])
-        parts.model.load_state_dict(weights["model"], strict=strict)
+        if strict:
+            load_model(parts.model, weights["model"])
+        else:
+            parts.model.load_state_dict(weights["model"], strict=False)
         if isinstance(parts.loss, nn.Module):
             parts.loss.load_state_dict(weights["loss"], strict=False)
 

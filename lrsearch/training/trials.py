@@ -5,7 +5,6 @@ from typing import Any
 
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Branch
-from lrsearch.training.framework import make_replica
 from lrsearch.training.job import Job
 from lrsearch.training.nested import cloned
 from lrsearch.training.pool import on_device, setter_for
@@ -15,7 +14,7 @@ from lrsearch.training.replica import Replica
 def scratch_replica(job: Job, lr: float | None = None) -> Replica:
     """A replica in the initial state, without the user's callbacks."""
     task = replace(job.task, callbacks=())
-    replica = make_replica(on_device(task, job.runtime), job, setter := setter_for(task, job))
+    replica = Replica(on_device(task, job.runtime), job, setter := setter_for(task, job))
     replica.start(Branch(0, None, {"lr": lr or setter.own_value("lr")}))
     return replica
 

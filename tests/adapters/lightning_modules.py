@@ -17,6 +17,8 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 
 FIXED = {"strategy": "fixed", "envelope": "constant"}
+FORKS = {"strategy": "greedy", "envelope": "constant", "score": "raw", "horizon": 0.7}
+FORKS |= {"proposer": lambda parent, context: [{}, {"dampening": 1e-12}], "pruner": "none"}
 SILENT = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 
 

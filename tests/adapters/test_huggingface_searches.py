@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import peft
@@ -39,16 +40,42 @@ def searched(tmp_path_factory):
         return lrsearch.search(task=make_task(), output=folder / "run", quiet=True)
 
 
-def test_the_callers_objects_are_untouched():
-    given = trainer(neftune_noise_alpha=5, parts={"model": model("classes").eval()})
+class Records(hf.TrainerCallback):
+    """It logs and saves, and raises `error` in the fifth step."""
+
+    def __init__(self, error):
+        self.rows, self.error = [], error
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.rows.append(state.global_step)
+        print("a step")
+        control.should_save = True
+        model.config.save_pretrained(args.output_dir)
+        if self.error and state.global_step == 5:
+            raise self.error
+
+    def on_save(self, *_, **__):
+        Path("saved").touch()
+
+
+@pytest.mark.parametrize("error", [None, OSError, KeyboardInterrupt])
+def test_the_callers_objects_are_untouched_and_nothing_is_written(error, capsys):
+    parts = {"model": model("classes").eval(), "callbacks": [records := Records(error)]}
+    arguments = {"save_strategy": "steps", "save_steps": 2, "report_to": "tensorboard"}
+    given = trainer(neftune_noise_alpha=5, parts=parts, logging_steps=1, **arguments)
     weights, attributes = copy.deepcopy(given.model.state_dict()), dict(vars(given))
     arguments, generators = given.args.to_dict(), (torch.get_rng_state(), random.getstate())
-    search(given, epochs=1)
+    callbacks = list(given.callback_handler.callbacks)
+    with pytest.raises(error) if error else nullcontext():
+        search(given, **ONE_BRANCH, epochs=1, output="run")
     assert tiny.same_weights(given.model.state_dict(), weights)
     assert (vars(given), given.args.to_dict()) == (attributes, arguments)
-    assert not given.model.training and not given.state.global_step
+    assert not (given.model.training or given.state.global_step or records.rows)
+    assert given.callback_handler.callbacks == callbacks
     assert all(parameter.grad is None for parameter in given.model.parameters())
     assert torch.equal(torch.get_rng_state(), generators[0]) and random.getstate() == generators[1]
+    assert {path.name for path in Path().iterdir()} == {"run", "trainer"}
+    assert not any(Path("trainer").iterdir()) and not capsys.readouterr().out
 
 
 class Crash(lrsearch.Callback):
@@ -98,39 +125,11 @@ def test_the_training_data_can_be_scored(searched):
 @pytest.mark.parametrize("arguments", [{}, {"max_steps": 8}], ids=["epochs", "max_steps"])
 def test_the_found_schedule_goes_back_into_the_trainer(arguments):
     given = trainer("causal", gradient_accumulation_steps=3, **arguments)
-    result = search(given)
+    result = search(given, strategy="greedy", gammas=[0.5, 2])
     given.create_optimizer()
     given.lr_scheduler = result.schedule.scheduler(given.optimizer, accumulate=3)
     given.train()
-    trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict(), 5e-3)
-
-
-@pytest.mark.parametrize("is_given", [False, True], ids=["by name", "as an object"])
-def test_verify_trains_with_the_trainers_own_scheduler(is_given):
-    def make(seed):
-        made = trainer(
-            lr_scheduler_type="cosine", warmup_steps=2, gradient_accumulation_steps=2, seed=seed
-        )
-        if is_given:
-            made.create_optimizer()
-            made.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(made.optimizer, 0.1, 9)
-        return made
-
-    [scheduler] = (task := lrsearch.from_trainer(make(0))).schedulers
-    optimizer, rates = copy.deepcopy(task.optimizer), []
-    stepped = scheduler.make(optimizer, 8)
-    for _ in range(8):
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        stepped.step()
-
-    class Rates(hf.TrainerCallback):
-        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
-            assert optimizer.param_groups[0]["lr"] == rates.pop(0)
-
-    (judge := make(0)).add_callback(Rates)
-    judge.train()
-    assert rates == []
+    trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict(), 1e-6)
 
 
 @pytest.mark.slow
@@ -142,6 +141,7 @@ def test_each_seed_of_verify_has_another_order():
     assert first.original["valid_loss"] != second.original["valid_loss"]
 
 
+@pytest.mark.slow
 def test_a_study_names_a_function_and_leaves_the_rest_to_a_budget():
     Path("study.yaml").write_text(
         f"task: {__name__}:make_task\nsearch: {{budget: 6 epochs}}\n", "utf-8"
@@ -176,16 +176,36 @@ def test_prompt_tuning_follows_the_trainer():
     assert_follows(trainer("causal", parts={"model": peft.get_peft_model(model("causal"), config)}))
 
 
-def test_the_base_is_on_the_device_once_and_in_no_branchs_checkpoint():
+def test_the_base_is_on_the_device_once_and_in_the_folder_once(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cuda:0")
+    monkeypatch.setattr("lrsearch.engine.resume_check.LARGE_BYTES", 0)
     short = [{"input_ids": [2, 3], "labels": [2, 3]}] * 2
     parts = {"model": lora("causal", width=256), "train_dataset": short, "eval_dataset": short}
-    task = lrsearch.from_trainer(trainer("causal", parts=parts))
-    base = sum(p.nbytes for p in task.model.parameters() if not p.requires_grad)
-    settings = ONE_BRANCH | {"strategy": "greedy", "gammas": [0.25, 0.5, 1, 2, 4], "output": "run"}
+    base = sum(p.nbytes for p in parts["model"].parameters() if not p.requires_grad)
     with pretend_gpu() as gpu:
-        result = lrsearch.search(task=task, **settings)
-    assert (result.summary["device"], result.branches.gamma.nunique()) == ("cuda:0", 5)
-    assert base < gpu.peak < 1.5 * base
+        given = trainer("causal", parts=parts, use_cpu=False, optim="adamw_torch")
+        result = search(given, strategy="greedy", gammas=[0.5, 2], output="run")
+    assert result.summary["device"] == "cuda:0" and base < gpu.peak < 1.2 * base, gpu.peak_at
     sizes = {path.name: path.stat().st_size / base for path in Path("run").rglob("*.pt")}
-    assert {name for name, size in sizes.items() if size > 0.15} == {"initial.pt", "best.pt"}
-    assert len(sizes) > 2
+    assert [name for name, size in sizes.items() if size > 0.15] == ["initial.pt"]
+    assert result.state_dict().keys() == given.model.state_dict().keys()
+
+
+def test_the_search_chooses_an_optimizer_for_a_trainer():
+    result = search(trainer(num_train_epochs=1), optimizer="auto", metrics=["accuracy"])
+    chosen = result.best_params["optimizer.name"]
+    assert type(result.optimizer).__name__.lower() == chosen
+    assert result.history["optimizer.name"].nunique() > 1
+    judge = trainer(parts={"model": result.model, "compute_metrics": accuracy})
+    trainers.assert_same_scores(result.summary["best_scores"], judge.evaluate())
+
+
+@pytest.mark.slow
+def test_variants_of_the_batch_size_replay_in_their_own_steps():
+    def make(size):
+        return lrsearch.from_trainer(trainer(per_device_train_batch_size=size))
+
+    result = lrsearch.search(task=make, space={"task.size": [4, 8]}, quiet=True)
+    assert set(result.history["task.size"]) == {4, 8}
+    replayed = lrsearch.replay(result, quiet=True)
+    assert tiny.same_weights(replayed.state_dict("latest"), result.state_dict("latest"))

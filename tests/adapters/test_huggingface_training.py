@@ -11,9 +11,9 @@ from sklearn.metrics import f1_score, roc_auc_score
 from torch.nn import functional
 
 import lrsearch
-from lrsearch.core.seeds import derive_seed
+from lrsearch.execution.packing import pack, unpack
 from tests.adapters import trainers
-from tests.adapters.trainers import assert_follows, model, rows, search, trainer
+from tests.adapters.trainers import FORKS, assert_follows, model, rows, search, trainer
 
 quick_collections = trainers.quick_collections
 KINDS = ["classes", "tokens", "causal", "seq2seq"]
@@ -44,7 +44,7 @@ def test_accumulation_with_a_short_last_group_and_clipping(kind):
     ),
 )
 def test_any_arguments(kind, arguments):
-    assert_follows(trainer(kind, **arguments), tolerance=2e-4)
+    assert_follows(trainer(kind, **arguments), **FORKS)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -67,12 +67,14 @@ class Stream(torch.utils.data.IterableDataset):
 @pytest.mark.skipif(hf.__version__ < "5", reason="transformers 4 itself differs here")
 def test_streams():
     parts = {"train_dataset": Stream(rows("causal", 18)), "eval_dataset": Stream(rows("causal", 6))}
-    assert_follows(trainer("causal", parts=parts, max_steps=7, gradient_accumulation_steps=2))
+    assert_follows(
+        trainer("causal", parts=parts, max_steps=7, gradient_accumulation_steps=2), **FORKS
+    )
 
 
 def test_a_stream_that_datasets_shuffles_for_each_pass():
     stream = datasets.Dataset.from_list(rows("classes", 18)).to_iterable_dataset(2).shuffle(seed=0)
-    assert_follows(trainer(parts={"train_dataset": stream}, max_steps=12))
+    assert_follows(trainer(parts={"train_dataset": stream}, max_steps=12), **FORKS)
 
 
 def scores(prediction):
@@ -170,11 +172,7 @@ class Distilling(hf.Trainer):
 
 def test_a_subclass_with_its_own_loss_and_state():
     given = trainer(cls=Distilling, gradient_accumulation_steps=2)
-    forked = search(given)
-    assert (given.calls, given.state.log_history) == (0, [])
-    assert len(forked.schedule) > 1
-    assert forked.loss.own_attributes()["calls"] == forked.summary["best_step"]
-    assert_follows(given)
+    assert len(assert_follows(given, **FORKS).schedule) > 2
 
 
 def test_compute_loss_func_gets_the_labels_of_the_whole_group():
@@ -204,17 +202,11 @@ def test_a_trainer_that_has_run_goes_on_with_its_optimizer():
     given = trainer(num_train_epochs=1)
     given.train()
     given.evaluate()
-    assert_follows(given)
-
-
-@pytest.mark.filterwarnings("ignore:.*is deprecated")
-def test_gradient_checkpointing():
-    given, calls = trainer("causal", gradient_checkpointing=True), []
-    given.model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-    task = lrsearch.from_trainer(given)
-    task.step(task.model, next(iter(task.train_loader)))["loss"].backward()
-    assert len(calls) == 2  # the backward pass computes it again
-    assert_follows(given)
+    sent = unpack(pack(lrsearch.from_trainer(given)))  # as to a worker
+    result = lrsearch.search(task=sent, **trainers.ONE_BRANCH)
+    hf.set_seed(given.args.seed)
+    given.train()
+    trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict())
 
 
 def test_bf16_also_after_an_evaluation():
@@ -239,18 +231,69 @@ def test_a_batch_without_labels_is_left_out_of_the_loss():
     assert_follows(trainer("tokens", parts={"eval_dataset": valid}))
 
 
-@pytest.mark.parametrize("source", ["dropout", "neftune"])
-def test_noise_is_the_trainers_given_the_same_random_numbers(source):
-    """lrsearch seeds each step. A Trainer that does so too draws the same masks and noise."""
+def test_forks_draw_the_random_numbers_of_an_unbroken_run():
+    """Dropout, NEFTune, a masking collator and a sampler all draw from the global generators."""
 
-    class Seeding(hf.TrainerCallback):
-        def on_step_begin(self, args, state, control, **_):
-            torch.manual_seed(derive_seed(args.seed, "model", state.global_step))
+    def masking(samples):
+        batch = hf.DataCollatorWithPadding(trainers.tokenizer())(samples)
+        batch["input_ids"] *= torch.rand(batch["input_ids"].shape) > 0.2
+        return batch
 
-    noisy = model("classes", dropout=0.3 * (source == "dropout")).eval()
-    given = trainer(parts={"model": noisy}, neftune_noise_alpha=5 if source == "neftune" else None)
-    result = search(given, **trainers.ONE_BRANCH)
-    given.add_callback(Seeding)
-    given.train()
-    trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict())
-    assert not result.model.get_input_embeddings()._forward_hooks
+    class Shuffling(hf.Trainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SubsetRandomSampler(range(26))
+
+        def get_eval_dataloader(self, *_):
+            return [
+                hf.DataCollatorWithPadding(trainers.tokenizer())([{"input_ids": [2], "labels": 1}])
+            ]
+
+    parts = {"model": model("classes", dropout=0.3).eval(), "data_collator": masking}
+    given = trainer(
+        cls=Shuffling, parts=parts, neftune_noise_alpha=5, gradient_accumulation_steps=2
+    )
+    assert not assert_follows(given, **FORKS).model.get_input_embeddings()._forward_hooks
+
+
+share = 0.0
+
+
+class Meddling(hf.TrainerCallback):
+    """It freezes a layer, lowers the rate, keeps an average and sets a global of the loss."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.average = torch.nn.Linear(16, 3).requires_grad_(False)
+
+    def on_epoch_begin(self, args, state, control, model, **_):
+        model.bert.embeddings.requires_grad_(state.epoch >= 1)
+
+    def on_step_end(self, args, state, control, model, optimizer, **_):
+        global share
+        share += 0.1
+        optimizer.param_groups[0]["lr"] *= 0.5
+        self.average.weight.lerp_(model.classifier.weight.detach(), 0.5)
+
+    def on_train_end(self, args, state, control, model, **_):
+        model.classifier.weight.data.copy_(self.average.weight)
+
+
+def test_a_callback_that_alters_training_does_so_in_each_branch(monkeypatch):
+    monkeypatch.setitem(globals(), "share", 0.0)
+
+    def loss(outputs, labels, num_items_in_batch):
+        return functional.cross_entropy(outputs.logits, labels) * (1 + share)
+
+    assert_follows(trainer(parts={"callbacks": [Meddling()], "compute_loss_func": loss}), **FORKS)
+
+
+def test_a_searched_decay_and_accumulation_are_the_trainers_own():
+    space = {"weight_decay": [0.3], "accumulate": [3]}
+    result = search(trainer("causal", weight_decay=0), strategy="greedy", gammas=[1], space=space)
+    (judge := trainer("causal", weight_decay=0.3, gradient_accumulation_steps=3)).train()
+    trainers.assert_same_weights(result.state_dict("latest"), judge.model.state_dict())
+
+
+def test_twice_the_rate_gives_the_bits_of_a_trainer_with_twice_the_rate():
+    result = search(trainer(), strategy="greedy", planned_lrs=[[0.02]] * 2)
+    (judge := trainer(learning_rate=0.02)).train()
+    trainers.assert_same_weights(result.state_dict("latest"), judge.model.state_dict())

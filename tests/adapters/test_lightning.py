@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,11 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.optim import lr_scheduler
 
 import lrsearch
+from lrsearch.execution.packing import pack, unpack
 from tests.adapters import lightning_modules as modules
 from tests.adapters.lightning_modules import (
     FIXED,
+    FORKS,
     Data,
     Plain,
     assert_close,
@@ -24,6 +27,7 @@ from tests.adapters.lightning_modules import (
     make_trainer,
     search,
 )
+from tests.devices.pretend import pretend_gpu
 from tests.tiny import assert_same_run, same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -60,13 +64,9 @@ def test_one_branch_ends_with_the_weights_of_fit(kind, arguments):
     "kind", [modules.Counting, modules.Teacher, modules.Thawing, modules.Listening, modules.Cooling]
 )
 def test_forks_carry_the_modules_state(kind):
-    """Each of the search's branches has the module's own rate, and moves between replicas."""
+    """Each of the search's branches has the module's own rate, and is loaded into a new fit."""
 
-    def proposer(parent, context):
-        return [{}, {"weight_decay": 1e-12}]
-
-    forks = {"strategy": "greedy", "envelope": "constant", "max_live": 1, "score": "raw"}
-    result = search(kind(), epochs=3, horizon=0.4, proposer=proposer, **forks)
+    result = search(kind(), epochs=3, **FORKS)
     assert len(result.rounds) > 3
     make_trainer().fit(module := kind(), Data())
     assert_close(result.state_dict("latest"), module.state_dict())
@@ -187,7 +187,7 @@ def test_the_returned_model_goes_back_into_lightning(searched):
 
 @pytest.mark.parametrize(
     ("logs", "returns", "monitor"),
-    [(None, "loss", "valid_loss"), ("acc", "acc", "valid_acc"), ("mse", None, "valid_mse")],
+    [(None, "loss", "valid_loss"), ("acc", "acc", "valid_acc")],
 )
 def test_a_module_that_logs_no_loss(logs, returns, monitor):
     class Quiet(Plain):
@@ -197,12 +197,12 @@ def test_a_module_that_logs_no_loss(logs, returns, monitor):
             self.log_dict({f"val_{logs}": values[logs]} if logs else {})
             return values.get(returns)
 
-    result = search(Quiet(), epochs=2, **FIXED)
+    result = search(Quiet(), epochs=2, direction="max" if logs else None, **FIXED)
     best = result.history[monitor].max() if logs == "acc" else result.history[monitor].min()
     assert (result.summary["monitor"], result.summary["best_value"]) == (monitor, best)
 
 
-def test_the_trainers_monitor_and_what_is_left_out(monkeypatch):
+def test_the_trainers_monitor_applies_and_nothing_is_logged_or_saved(monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that it is put back
     monkeypatch.setenv("PL_SEED_WORKERS", "0")
     seed_everything(7)
@@ -215,15 +215,13 @@ def test_the_trainers_monitor_and_what_is_left_out(monkeypatch):
     result = lrsearch.search(task=task, quiet=True, **FIXED)
     assert result.summary["best_value"] == result.history.valid_acc.max()
     assert task.settings["seed"] == 7 and not Path("logs").exists()
-    assert "CSVLogger, ModelCheckpoint" in task.notes[0] and "EarlyStopping" in task.notes[1]
+    assert not list(Path().rglob("*.ckpt")) and trainer.checkpoint_callback is used[1]
+    assert (trainer.global_step, used[0].wait_count, trainer.lightning_module) == (0, 0, None)
 
 
 FORMS = {
     "pair": lambda o, s: ([o], [s]),
-    "dict": lambda o, s: {"optimizer": o, "lr_scheduler": s},
     "step": lambda o, s: {"optimizer": o, "lr_scheduler": {"scheduler": s, "interval": "step"}},
-    "list of dicts": lambda o, s: [{"optimizer": o, "lr_scheduler": s}],
-    "pair with dict": lambda o, s: ([o], [{"scheduler": s, "interval": "step", "frequency": 2}]),
 }
 
 
@@ -239,13 +237,12 @@ class Scheduled(Plain):
         return FORMS[self.form](optimizer, lr_scheduler.OneCycleLR(optimizer, 0.05, steps))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["pair", "step"])
 def test_a_scheduler_is_set_aside(form):
     (module := Scheduled()).form = form
     task = lrsearch.from_lightning(module, Data())
     assert "OneCycleLR" in task.notes[0]
     assert task.optimizer.state_dict() == Plain().configure_optimizers().state_dict()
-    assert len(task.schedulers) == 1
 
 
 def test_the_search_scales_a_modules_own_warm_up():
@@ -262,11 +259,90 @@ def test_the_search_scales_a_modules_own_warm_up():
     assert_close(result.state_dict("latest"), module.state_dict())
 
 
-def test_early_stopping_becomes_patience():
-    trainer = make_trainer(max_epochs=20, callbacks=callbacks.EarlyStopping("val_loss", 1.0, 2))
+@pytest.mark.parametrize(("least", "epochs"), [(None, 3), (5, 5)])
+def test_early_stopping_waits_for_min_epochs(least, epochs):
+    stopping = callbacks.EarlyStopping("val_loss", 1.0, 2)
+    trainer = make_trainer(
+        max_epochs=20, min_epochs=least, callbacks=stopping, limit_train_batches=2
+    )
     result = search(Plain(), trainer=trainer, **FIXED)
     trainer.fit(Plain(), Data())
-    assert result.summary["epochs_run"] == trainer.current_epoch == 3
+    assert result.summary["epochs_run"] == trainer.current_epoch == epochs
+
+
+class Thaws(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.body)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.body, optimizer)
+
+
+class HeadFirst(Plain):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.head.parameters(), self.hparams.lr, momentum=0.9)
+
+
+CALLBACKS = {
+    "prunes": lambda: callbacks.ModelPruning(
+        "l1_unstructured", parameter_names=["weight"], amount=0.2
+    ),
+    "thaws": Thaws,
+    "averages": lambda: callbacks.StochasticWeightAveraging(
+        0.02, 2, annealing_epochs=2, device=None
+    ),
+    "accumulates": lambda: callbacks.GradientAccumulationScheduler({1: 3}),
+}
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_callback_alters_each_branch_as_it_alters_fit(name):
+    kind = HeadFirst if name == "thaws" else Plain
+    result = search(kind(), trainer=make_trainer(callbacks=CALLBACKS[name]()), **FORKS)
+    make_trainer(callbacks=CALLBACKS[name]()).fit(module := kind(), Data())
+    assert_close(result.state_dict("latest"), module.state_dict())
+    assert_scores_are_lightnings(result, {"val_loss": "valid_loss"})
+
+
+def test_the_weights_that_a_callback_validates_are_the_ones_that_are_kept():
+    trainer = make_trainer(
+        max_epochs=2, callbacks=callbacks.WeightAveraging(), limit_train_batches=3
+    )
+    result = search(Plain(), trainer=trainer, keep_epochs=[1], **FIXED)
+    result.model.load_state_dict(result.state_dict("epoch-1"))
+    [theirs] = make_trainer().validate(result.model, Data(), verbose=False)
+    assert theirs["val_loss"] == pytest.approx(result.history.query("epoch == 1").valid_loss.item())
+
+
+def test_hooks_see_the_devices_that_lightning_gives_them():
+    seen = {}
+
+    class Looking(Plain):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            seen["before"] = batch[0].device.type
+            return batch
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            seen["after"] = batch[0].device.type
+            return batch
+
+    with pretend_gpu():
+        search(module := Looking(), epochs=1, **FIXED)
+        assert module.head.weight.is_cpu
+    assert seen == {"before": "cpu", "after": "cuda"}
+
+
+def test_ctrl_c_inside_fit_interrupts_the_run_and_restores_the_module():
+    class Interrupted(Plain):
+        def on_train_epoch_end(self):
+            raise KeyboardInterrupt
+
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(lrsearch.Interrupted):
+        search(module := Interrupted(), epochs=2, **FIXED)
+    assert same_weights(module.state_dict(), Plain().state_dict())
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.slow
@@ -291,6 +367,14 @@ def test_a_studys_function_resumes_and_replays():
 def test_budgets_and_automatic_choices(settings):
     result = search(Scheduled(), **settings)
     assert_scores_are_lightnings(result, {"val_loss": "valid_loss", "val/acc": "valid_acc"})
+
+
+def test_a_fitted_module_and_its_trainer_can_be_sent_to_a_worker():
+    (trainer := make_trainer(max_epochs=1)).fit(module := Plain(), data := Data())
+    sent = unpack(pack(lrsearch.from_lightning(module, data, trainer=trainer)))
+    result = lrsearch.search(task=sent, quiet=True, **FIXED)
+    make_trainer(max_epochs=1).fit(module, Data())
+    assert_close(result.state_dict("latest"), module.state_dict())
 
 
 @pytest.mark.slow

@@ -7,18 +7,33 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import lrsearch
 
 WORDS = 24
 ONE_BRANCH = {"strategy": "fixed", "envelope": "constant", "score": "raw", "quiet": True}
+ARGUMENTS = {
+    "output_dir": "trainer",
+    "per_device_train_batch_size": 4,
+    "per_device_eval_batch_size": 4,
+    "num_train_epochs": 2,
+    "learning_rate": 0.01,
+    "lr_scheduler_type": "constant",
+    "weight_decay": 0.1,
+    "adam_epsilon": 1e-3,  # so that a wrong scale of the gradients shows, and rounding does not
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "use_cpu": True,
+}
 
 
 @functools.cache
 def tokenizer():
     words = {name: n for n, name in enumerate(["pad", "end", *map(str, range(2, WORDS))])}
     inner = Tokenizer(models.WordLevel(words, unk_token="pad"))
+    inner.pre_tokenizer = pre_tokenizers.Whitespace()
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=inner,
         pad_token="pad",
@@ -69,20 +84,7 @@ def model(kind, dropout=0.0, width=16):
 
 def trainer(kind="classes", cls=None, parts=(), **arguments):
     """26 training rows make 7 batches, the last of them short. `parts` go to the constructor."""
-    arguments = {
-        "output_dir": "trainer",
-        "per_device_train_batch_size": 4,
-        "per_device_eval_batch_size": 4,
-        "num_train_epochs": 2,
-        "learning_rate": 0.01,
-        "lr_scheduler_type": "constant",
-        "weight_decay": 0.1,
-        "adam_epsilon": 1e-3,  # so that a wrong scale of the gradients shows, and rounding does not
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "use_cpu": True,
-    } | arguments
+    arguments = ARGUMENTS | arguments
     collators = {
         "classes": hf.DataCollatorWithPadding,
         "tokens": hf.DataCollatorForTokenClassification,
@@ -103,17 +105,24 @@ def trainer(kind="classes", cls=None, parts=(), **arguments):
     return (cls or hf.Trainer)(args=hf.TrainingArguments(**arguments), **own | parts)
 
 
+FORKS = {"strategy": "greedy", "envelope": "constant", "score": "raw", "horizon": 0.6}
+FORKS |= {"gammas": [1], "space": {"twin": {"choices": [0, 1], "apply": lambda state, _: None}}}
+"""Two branches that train alike, so that each is taken out of the loop and loaded again."""
+
+
 def search(trainer, **settings):
     return lrsearch.search(task=lrsearch.from_trainer(trainer), **{"quiet": True} | settings)
 
 
-def assert_same_weights(ours, theirs, tolerance=2e-5):
+def assert_same_weights(ours, theirs, tolerance=0):
     torch.testing.assert_close(dict(ours), dict(theirs), atol=tolerance, rtol=0)
 
 
-def assert_follows(trainer, tolerance=2e-5, **settings):
+def assert_follows(trainer, tolerance=0, **settings):
     """One branch ends as `train()` does, and its last scores are those of `evaluate()`."""
     result = search(trainer, **ONE_BRANCH | settings)
+    assert (len(result.branches) > len(result.rounds)) == ("space" in settings)
+    hf.set_seed(trainer.args.seed)
     trainer.train()
     assert_same_weights(result.state_dict("latest"), trainer.model.state_dict(), tolerance)
     assert_same_scores(result.history.iloc[-1], trainer.evaluate(), max(tolerance, 1e-4))
@@ -121,7 +130,7 @@ def assert_follows(trainer, tolerance=2e-5, **settings):
 
 
 def assert_same_scores(ours, theirs, tolerance=1e-4):
-    timings = ("runtime", "per_second", "preparation_time", "epoch")
+    timings = ("runtime", "per_second", "preparation_time", "epoch", "num_tokens")
     wanted = {
         name.replace("eval_", "valid_", 1): value
         for name, value in theirs.items()

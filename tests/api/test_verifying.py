@@ -1,7 +1,7 @@
 import json
 import math
 import shutil
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,20 +17,19 @@ import lrsearch
 from lrsearch import InputError
 from lrsearch.analysis.paired import judged, sample_noise
 from lrsearch.store.verification import SeedPair, Verification
-from lrsearch.task import PreparedTask, Scheduler, Task
+from lrsearch.task import Task
 from tests import tiny
 from tests.zoo.samples import houses
 
 
-def steady_task(lr=0.05, schedulers=(), **options):
+def steady_task(lr=0.05, **options):
     """No seed changes this task, so a plain loop gives the right scores."""
     task = tiny.make_task(lr, **options)
     data = {
         f"{split}_loader": tiny.batches(count, 16, seed)
         for seed, (split, count) in enumerate({"train": 80, "valid": 32, "test": 32}.items())
     }
-    parts = {field.name: getattr(task, field.name) for field in fields(Task)}
-    return PreparedTask(**parts | data, schedulers=tuple(schedulers))
+    return replace(task, **data)
 
 
 def mean_loss(task, loader):
@@ -87,41 +86,6 @@ def on_a_plateau(optimizer, _):
 
 def halving(optimizer, _):
     return lr_scheduler.ExponentialLR(optimizer, 0.5)
-
-
-ONE_CYCLE = [Scheduler("one cycle", one_cycle)]
-BY_EPOCH = [
-    Scheduler("a plateau", on_a_plateau, "epoch", monitor="valid_loss"),
-    Scheduler("halving", halving, "epoch", every=2),
-]
-
-
-@pytest.mark.parametrize("max_time", [None, pytest.param(1e-6, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("schedulers", [ONE_CYCLE, BY_EPOCH], ids=["by step", "by epoch"])
-def test_the_original_steps_its_frameworks_schedulers_also_across_resumes(schedulers, max_time):
-    result = tiny.greedy(steady_task(schedulers=schedulers), epochs=4, accumulate=2, gammas=[2])
-    stops = 0
-    while True:
-        try:
-            verification = lrsearch.verify(result, seeds=1, quiet=True, max_time=max_time)
-            break
-        except lrsearch.Interrupted:
-            stops += 1
-    task, seen = steady_task(), []
-    first, *others = (each.make(task.optimizer, 12) for each in schedulers)
-
-    def after_epoch(loss):
-        first.step(loss)
-        seen.append(loss)
-        if len(seen) % 2 == 0:
-            others[0].step()
-
-    hooks = {"after_epoch": after_epoch} if others else {"after_step": first.step}
-    expected = plain_test_loss(task, 4, accumulate=2, **hooks)
-    assert stops > 2 if max_time else not stops
-    assert verification.original == pytest.approx(expected, rel=1e-5)
-    assert expected != pytest.approx(plain_test_loss(steady_task(), 4, accumulate=2), rel=1e-2)
-    assert schedulers[-1].description in verification.recipe
 
 
 def test_the_original_has_the_users_envelope_but_not_the_searchs():

@@ -181,6 +181,9 @@ class EventLog(lrsearch.Callback):
     def __init__(self):
         self.events = []
 
+    def state_dict(self):
+        return {"events": self.events}
+
     def on_round_start(self, state):
         self.events.append(f"start {state.branch}")
 

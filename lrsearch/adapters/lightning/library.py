@@ -1,28 +1,35 @@
-"""Lightning's own objects, found by name. It is published twice, and the copies share no class."""
+"""Lightning's own classes, found by name. It is published twice, and the copies share none."""
 
-import importlib
+import copy
 from typing import Any
 
+from torch.utils.data import Dataset
+
+METHODS = {"train": "train_dataloader", "valid": "val_dataloader", "test": "test_dataloader"}
+PRECISIONS = {"bf16": "bf16-mixed", "fp16": "16-mixed", "fp32": "32-true"}
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_REPORTERS = {"Checkpoint", "ProgressBar", "ModelSummary", "Timer"}
 
 
-def package_of(kind: Any) -> str | None:
-    """The package that defines a class or function itself, if that is Lightning."""
-    home = f"{getattr(kind, '__module__', None)}."
-    return next((name for name in _PACKAGES if home.startswith(f"{name}.")), None)
+def lightning_bases(value: Any) -> dict[str, str]:
+    """The names of those of an object's classes that are Lightning's own, with their package."""
+    return {
+        kind.__name__: package
+        for kind in type(value).__mro__
+        for package in _PACKAGES
+        if kind.__module__.startswith(f"{package}.")
+    }
 
 
-def lightning_bases(value: Any) -> dict[str, type]:
-    """Those of an object's classes that are Lightning's own, the most specific first."""
-    return {kind.__name__: kind for kind in type(value).__mro__ if package_of(kind)}
+def may_train(callback: Any) -> bool:
+    """Whether a callback is anything but one of Lightning's own for progress and checkpoints."""
+    return _REPORTERS.isdisjoint(lightning_bases(callback))
 
 
-def import_from(package: str, module: str) -> Any:
-    return importlib.import_module(f"{package}.{module}")
-
-
-def defines(holder: Any, hook: str) -> bool:
-    """Whether a module or datamodule has its own version of one of Lightning's methods."""
-    method = getattr(holder, hook, None)
-    is_default = ".core." in f"{getattr(method, '__module__', None)}." and package_of(method)
-    return callable(method) and (hook in vars(holder) or not is_default)
+def copy_of(datamodule: Any) -> Any:
+    """Deep enough for what `setup` assigns, but without copying the data."""
+    own = copy.copy(datamodule)
+    for name, value in getattr(own, "__dict__", {}).items():
+        if isinstance(value, dict | list | set | Dataset):
+            vars(own)[name] = copy.copy(value)
+    return own

@@ -1,109 +1,111 @@
-"""What a module logs in one epoch or one pass, reduced as Lightning reduces it."""
+"""What a module logs, from Lightning's own collections of results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mean": torch.add,
-    "avg": torch.add,
-    "sum": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
+from lrsearch.adapters.lightning.columns import score_name
+from lrsearch.core.records import Scores
+from lrsearch.execution.frameworks.loop import Evaluation
+
+_SUMS = ("value", "cumulated_batch_size")
 
 
-class Logs:
-    """Stands in for the Trainer's collection of results, which `self.log` writes to.
+def listen(results: Any, heard: Callable[[str, Any, Any, int], None]) -> None:
+    """Call `heard(key, metric, value, batch size)` before each logged value is added up."""
+    update = type(results).update_metrics
 
-    Attributes:
-        entries: Plain data, so that a snapshot can hold an epoch that is under way.
-        of_batch: The values that the current batch has logged.
-    """
+    def update_metrics(key: str, value: Any, batch_size: int) -> None:
+        heard(key, results[key], value, batch_size)
+        update(results, key, value, batch_size)
 
-    def __init__(self, module: nn.Module, size_of: Callable[[Any], int]) -> None:
-        self._module, self._size_of = module, size_of
-        self.entries: dict[str, dict[str, Any]] = {}
-        self.start_batch(None)
-
-    def start_batch(self, batch: Any, dataloader_idx: int | None = None) -> None:
-        self._batch, self._dataloader_idx = batch, dataloader_idx
-        self.of_batch: dict[str, Tensor] = {}
-
-    def log(self, hook: str, name: str, value: Any, **how: Any) -> None:
-        """`LightningModule.log` has checked the value by now, and filled in the hook's defaults."""
-        if how["add_dataloader_idx"] and self._dataloader_idx is not None:
-            name = f"{name}/dataloader_idx_{self._dataloader_idx}"
-        flags = {"name": name, "on_step": how["on_step"], "on_epoch": how["on_epoch"]}
-        entry = self.entries.setdefault(f"{hook}.{name}", flags | {"total": None, "count": 0})
-        if not isinstance(value, Tensor):
-            entry |= {"metric": how["metric_attribute"], "total": None}
-            value = value._forward_cache  # torchmetrics has no public name for the batch's value
-        else:
-            value = value if value.dtype == torch.float64 else value.float()
-            self._reduce(entry, value, how["reduce_fx"], how["batch_size"])
-        if isinstance(value, Tensor):
-            self.of_batch[name] = entry["last"] = value.detach()
-
-    def _reduce(self, entry: dict[str, Any], value: Tensor, how: Any, size: Any) -> None:
-        if (how := getattr(how, "__name__", str(how)).lower()) not in _COMBINE:
-            raise ValueError(f"self.log takes mean, sum, min or max as reduce_fx, not {how}.")
-        if how in ("mean", "avg"):
-            if size is None:
-                is_weighted = entry["on_epoch"] and self._batch is not None
-                size = self._size_of(self._batch) if is_weighted else 1
-            value, entry["count"] = value * size, entry["count"] + size
-        total = entry["total"]
-        entry["total"] = value if total is None else _COMBINE[how](total.to(value.device), value)
-
-    def compute_metrics(self) -> None:
-        """Read each torchmetrics object now, since a later hook may reset it."""
-        for entry, metric in self._metrics():
-            if entry["total"] is None and entry["on_epoch"]:
-                entry["total"] = metric.compute()
-                if not (isinstance(entry["total"], Tensor) and entry["total"].numel() == 1):
-                    raise ValueError(f"The metric logged as {entry['name']!r} is not one number.")
-
-    def reset_metrics(self) -> None:
-        for _, metric in self._metrics():
-            metric.reset()
-
-    def _metrics(self) -> Iterator[tuple[dict[str, Any], Any]]:
-        for entry in self.entries.values():
-            if "metric" in entry:
-                yield entry, self._module.get_submodule(entry["metric"])
-
-    def directions(self) -> dict[str, bool | None]:
-        """Whether each logged value is better high. Only torchmetrics objects tell."""
-        known = {entry["name"]: metric.higher_is_better for entry, metric in self._metrics()}
-        return {entry["name"]: known.get(entry["name"]) for entry in self.entries.values()}
-
-    def reduced(self) -> dict[str, Tensor]:
-        """Each value over the epoch so far. One that is logged `on_step` only gets its mean."""
-        return {e["name"]: _reduced(e) for e in self.entries.values() if e["total"] is not None}
-
-    def step_values(self) -> dict[str, Tensor]:
-        """The latest batch's values, under the names that they have in `callback_metrics`."""
-        stepwise = (e for e in self.entries.values() if e["on_step"] and "last" in e)
-        return {name: e["last"] for e in stepwise for name in _names(e, "step")}
-
-    def epoch_values(self) -> dict[str, Tensor]:
-        """The same for the epoch's values."""
-        known = (e for e in self.entries.values() if e["on_epoch"] and e["total"] is not None)
-        return {name: _reduced(e) for e in known for name in _names(e, "epoch")}
+    results.update_metrics = update_metrics
 
 
-def _reduced(entry: dict[str, Any]) -> Tensor:
-    total = entry["total"].detach()
-    return (
-        total if isinstance(entry["count"], int) and not entry["count"] else total / entry["count"]
-    )
+def name_of(metric: Any) -> str:
+    meta = metric.meta
+    is_numbered = meta.add_dataloader_idx and meta.dataloader_idx is not None
+    return f"{meta.name}/dataloader_idx_{meta.dataloader_idx}" if is_numbered else meta.name
 
 
-def _names(entry: dict[str, Any], level: str) -> list[str]:
-    """A value that is logged both ways also goes by "name_step" and "name_epoch"."""
-    name, mark, loader = entry["name"].partition("/dataloader_idx_")
-    is_both = entry["on_step"] and entry["on_epoch"]
-    return [entry["name"], *[f"{name}_{level}{mark}{loader}"] * is_both]
+def epoch_values(results: Any) -> dict[str, Tensor]:
+    """Those that are reduced over the epoch, so far."""
+    used = (each for each in results.values() if each.meta.on_epoch and not each.has_reset)
+    return {name_of(each): results._get_cache(each, on_step=False) for each in used}
+
+
+def epoch_sums(results: Any) -> dict[str, dict[str, Tensor]]:
+    """What those values are computed from. Metric objects are a part of the module."""
+    return {
+        key: {name: vars(each)[name] for name in _SUMS if name in vars(each)}
+        for key, each in results.items()
+        if each.is_tensor and each.meta.on_epoch and not each.has_reset
+    }
+
+
+def as_scores(logged: Mapping[str, Any], split: str) -> Scores:
+    """By the history's names. With several loaders, "loss" is the first one's."""
+    scores: dict[str, float] = {}
+    # Of "acc" and "val_acc", the one that names the split keeps the short name.
+    for name in sorted(logged, key=lambda name: score_name(name, split) == name):
+        short = score_name(name, split)
+        scores[f"{short}_" if short in scores else short] = float(logged[name])
+    if "loss_dataloader_idx_0" in scores:
+        scores.setdefault("loss", scores["loss_dataloader_idx_0"])
+    return scores
+
+
+class EvaluationLog:
+    """Fills in an `Evaluation` while one of Lightning's evaluation loops runs."""
+
+    def __init__(self, evaluation: Evaluation, results: Any) -> None:
+        self._evaluation, self._results = evaluation, results
+        self._split = "test" if evaluation.split == "test" else "valid"
+        self._of_batch: dict[str, Any] = {}
+        self._on_step: dict[str, list[tuple[Any, int]]] = {}
+        listen(results, self._heard)
+
+    def _heard(self, _: str, metric: Any, value: Any, batch_size: int) -> None:
+        name = name_of(metric)
+        if metric.is_tensor:
+            self._of_batch[score_name(name, "test")] = value
+            if not metric.meta.on_epoch:
+                self._on_step.setdefault(name, []).append((value, batch_size))
+        elif (rises := value.higher_is_better) is not None:
+            self._evaluation.directions[score_name(name, self._split)] = "max" if rises else "min"
+
+    def batch_ended(self, returned: Any, rows: int, loader: int) -> None:
+        logged, self._of_batch, output = self._of_batch, {}, dict[str, Any](weight=rows)
+        if isinstance(returned, Mapping):
+            output |= {key: returned[key] for key in ("predictions", "targets") if key in returned}
+            losses = (v for name, v in returned.items() if score_name(str(name), "test") == "loss")
+            returned = next(losses, None)
+        elif any(
+            returned is value or _is_same_number(returned, value) for value in logged.values()
+        ):
+            returned = None  # it is logged under a name that does not call it a loss
+        loss = logged.get("loss", logged.get("loss_dataloader_idx_0", returned))
+        if (
+            not loader
+            and isinstance(loss, Tensor)
+            and loss.numel() == 1
+            and loss.is_floating_point()
+        ):
+            output["loss"] = loss.detach().reshape(())
+        if not self._evaluation.needs_outputs:
+            output = {key: output[key] for key in ("loss", "weight") if key in output}
+        self._evaluation.outputs.append(output)
+        self._evaluation.after_batch(output)
+
+    def ended(self) -> None:
+        """A value that is logged only for each step gets its mean."""
+        means = {
+            name: sum(float(value) * size for value, size in pairs) / sum(size for _, size in pairs)
+            for name, pairs in self._on_step.items()
+        }
+        self._evaluation.scores = as_scores(means | epoch_values(self._results), self._split)
+
+
+def _is_same_number(one: Any, other: Tensor) -> bool:
+    return isinstance(one, Tensor) and one.numel() == 1 and bool(one == other)

@@ -1,143 +1,128 @@
-"""A module that has been set up, as a task."""
+"""From a module to a task: what is refused, and which settings its Trainer brings."""
 
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Literal
+import math
+from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
-from torch import Tensor
-from torch.optim import Optimizer
+import torch
+from torch.utils.data import DataLoader
 
-from lrsearch.adapters.lightning import checks, loop, optimizers
-from lrsearch.adapters.lightning.columns import score_name
-from lrsearch.adapters.lightning.options import Length
-from lrsearch.adapters.lightning.preparation import Preparer, RandomState, copy_module
-from lrsearch.adapters.lightning.replica import LightningReplica
-from lrsearch.adapters.lightning.schedulers import set_aside
-from lrsearch.adapters.lightning.stand_in import Plan
-from lrsearch.adapters.support import SupportReport
-from lrsearch.adapters.undoing import undo_schedulers
+from lrsearch.adapters.lightning.columns import column_of, is_of_training
+from lrsearch.adapters.lightning.library import lightning_bases
+from lrsearch.adapters.lightning.loop import FitLoop, LightningObjects
+from lrsearch.adapters.refusals import ONE_PROCESS, refuse, scheduler_notes
 from lrsearch.core.errors import InputError
-from lrsearch.task import Task
-from lrsearch.training.batches import BatchSource
-from lrsearch.training.evaluation import evaluate
+from lrsearch.execution.frameworks.framework import task_of
 from lrsearch.training.framework import FrameworkTask
-from lrsearch.training.hyperparameters import HyperparameterSetter
-from lrsearch.training.job import Job
-from lrsearch.training.joining import joined
-from lrsearch.training.loaders import length_of
-from lrsearch.training.nested import is_plain
-from lrsearch.training.randomness import preserved_randomness
-from lrsearch.training.replica import Replica
-from lrsearch.training.trials import dry_run
+from lrsearch.training.nested import tensors_in
+
+_FINDERS = {"LearningRateFinder", "BatchSizeFinder"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class LightningTask(FrameworkTask):
-    """`redo` sets the module up again for another study, if it has asked for the run's length."""
-
-    plan: Plan
-    redo: Callable[[Plan, Mapping[str, Any]], "LightningTask"] | None = None
-
-    def for_run(self, study: Mapping[str, Any]) -> "LightningTask":
-        settings, per_pass = dict(self.settings), self.plan.per_pass
-        if "epochs" in study:
-            settings.pop("steps_per_epoch", None)  # it only served to split `max_steps`
-        if study["search"].get("all_data"):
-            per_pass = length_of(joined(self.train_loader, self.valid_loader))
-        length = Length.of(self.plan.options, per_pass, study)
-        plan = replace(self.plan, per_pass=per_pass, length=length)
-        task = (
-            self.redo(plan, study)
-            if self.redo and length != self.plan.length
-            else replace(self, plan=plan)
+def build_task(
+    module: Any, datamodule: Any, given: Mapping[str, Any], trainer: Any, pretrained: bool
+) -> FrameworkTask:
+    module = getattr(module, "_orig_mod", module)  # what `torch.compile` has wrapped
+    _check_kinds({"LightningModule": module, "LightningDataModule": datamodule, "Trainer": trainer})
+    given = {split: _as_one_loader(loader) for split, loader in given.items()}
+    objects = LightningObjects(module, datamodule, given, trainer)
+    refuse("LightningModule", _refusals(objects))
+    with objects.started() as loop:
+        assert isinstance(loop, FitLoop)
+        if (count := len(objects.trainer.optimizers)) != 1:
+            reason = "a search tunes one. Give it a parameter group for each part of the model."
+            refuse("LightningModule", {f"several optimizers ({count})": reason})
+        scheduler = ", ".join(type(each).__name__ for each in loop.schedulers()) or None
+        settings = _watching(loop.all_callbacks)
+        if trainer is not None:
+            settings |= _settings(trainer, loop)
+        if objects.is_seeded:
+            settings["seed"] = loop.settings.seed
+        return task_of(
+            objects,
+            loop,
+            test_loader=[] if loop.has_test_data() else None,
+            settings=settings,
+            scheduler=scheduler,
+            pretrained=pretrained,
+            counts_passes=True,
+            notes=scheduler_notes(scheduler),
         )
-        return replace(
-            task, redo=None, notes=self.notes, test_loader=self.test_loader, settings=settings
-        )
 
-    def make_replica(self, task: Task, job: Job, setter: HyperparameterSetter) -> Replica:
-        return LightningReplica(task, job, setter, self.plan)
 
-    def find_scores(self, job: Job) -> dict[str, Literal["min", "max"] | None]:
-        """Only a whole pass shows them, since `on_validation_epoch_end` may need all the data."""
-        study = job.study
-        if self.plan.from_length and not study.epochs:
-            job.findings.warn(
-                f"The module was set up for {self.plan.length.max_epochs} epochs, since a budget "
-                "leaves their number open. If its training depends on that number, give `epochs`."
+def _as_one_loader(given: Any) -> Any:
+    """Lightning would take a list of batches for several loaders."""
+    if isinstance(given, list | tuple) and any(True for _ in tensors_in(given[:1])):
+        return DataLoader(given, batch_size=None)  # type: ignore[arg-type]
+    return given
+
+
+def _check_kinds(wanted: Mapping[str, Any]) -> None:
+    for name, value in wanted.items():
+        if name not in lightning_bases(value) and (value is not None or name == "LightningModule"):
+            kind = (
+                f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
             )
-        source = BatchSource(self, study.seed, job.runtime.device, study.valid_steps)
-        with closing(source):
-            replica: Any = dry_run(job, source.opening(1)[0], steps=1, lr=1e-12)
-            with replica.eval_weights("raw"):
-                [(scores, _)] = evaluate([replica], source.validation(), "valid", job)
-                rises = replica.loop.eval_logs.directions()
-        replica.snapshot()  # this refuses layers that validation has added
-        known = {score_name(name, "valid"): value for name, value in rises.items()}
-        if not (names := known | scores):
             raise InputError(
-                "validation_step gives nothing to compare branches by. Log its loss, as with "
-                "self.log('val_loss', loss)."
+                f"from_lightning expects a {name}, not {kind}. Call it as from_lightning(module, "
+                "datamodule), and name the others: train_loader=, valid_loader=, trainer=."
             )
-        return {n: None if known.get(n) is None else "max" if known[n] else "min" for n in names}
 
 
-def set_up(
-    module: Any, plan: Plan, given: Mapping[str, Any], study: Mapping[str, Any]
-) -> LightningTask:
-    """`module` stays as it is. `plan.datamodule` has been set up already."""
-    randomness = RandomState()
-    with closing(Preparer(own := copy_module(module), plan, given, study)) as trainer:
-        before = dict(vars(own))
-        trainer.set_up_model()
-        optimizer, configs = _configured(trainer)
-        trainer.use(optimizer, len(configs))
-        trainer.start()
-        assigned = {n: v for n, v in vars(own).items() if n not in before or v is not before[n]}
-        plain = [n for n, v in assigned.items() if is_plain(v) or isinstance(v, np.ndarray)]
-        plan = replace(
-            trainer.finished_plan(),
-            schedulers=tuple(type(each["scheduler"]).__name__ for each in configs),
-            sets_rates=checks.sets_rates(own),
-            from_length=tuple(plain) if trainer.has_told_length else (),
-            placed=tuple(name for name, value in assigned.items() if isinstance(value, Tensor)),
+def _refusals(objects: LightningObjects) -> dict[str, str]:
+    module, trainer, found = objects.module, objects.trainer, {}
+    if "SingleDeviceStrategy" not in lightning_bases(trainer.strategy):
+        found[type(trainer.strategy).__name__] = ONE_PROCESS
+    if not module.automatic_optimization:
+        found["manual optimization"] = "return the loss from training_step, and use one optimizer."
+    held_out = "a search compares its branches on data that they did not train on."
+    for name in ("fast_dev_run", "overfit_batches"):
+        if getattr(trainer, name):
+            found[name] = f"{held_out} Turn it off."
+    if not (objects.defines(module, "validation_step") and trainer.limit_val_batches):
+        found["no validation"] = f"{held_out} It needs a validation_step, and batches for it."
+    if trainer.reload_dataloaders_every_n_epochs > 1:
+        found["reload_dataloaders_every_n_epochs"] = "a fork loads the data anew. Set it to 1."
+    for callback in trainer.callbacks:
+        if not _FINDERS.isdisjoint(lightning_bases(callback)):
+            found[type(callback).__name__] = "it would run again for each branch. Take it off."
+    return found
+
+
+def _watching(callbacks: list[Any]) -> dict[str, Any]:
+    """The monitor of a ModelCheckpoint, or else of EarlyStopping."""
+    for kind in ("ModelCheckpoint", "EarlyStopping"):
+        for each in callbacks:
+            if kind in lightning_bases(each) and each.monitor and not is_of_training(each.monitor):
+                return {"monitor": column_of(each.monitor), "direction": each.mode}
+    return {}
+
+
+def _settings(trainer: Any, loop: FitLoop) -> dict[str, Any]:
+    """The study's keys that say what the Trainer says."""
+    own, per_pass = loop.settings, loop.pass_length()
+    settings: dict[str, Any] = {
+        "accumulate": own.accumulate,
+        "validate_every": trainer.check_val_every_n_epoch or 1,
+        "precision": own.precision,
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+    }
+    settings |= {key: getattr(own, key) for key in ("clip_norm", "clip_value") if getattr(own, key)}
+    epochs, steps = loop.own_limits
+    if steps <= 0:
+        return settings | ({"epochs": epochs} if epochs > 0 else {})
+    length = per_pass or steps * own.accumulate
+    passes, rest = divmod(steps, math.ceil(length / own.accumulate))
+    total = passes * length + rest * own.accumulate
+    total = min(total, epochs * length) if epochs > 0 else total
+    if total % length == 0:
+        return (
+            settings
+            | {"epochs": total // length}
+            | ({} if per_pass else {"steps_per_epoch": length})
         )
-        loaders, has_told_length = trainer.loaders, trainer.has_told_length
-    return LightningTask(
-        *(own, optimizer, None, loaders["train"], loaders["valid"]),
-        step=partial(loop.training_step, plan),
-        eval_step=partial(loop.evaluation_step, plan),
-        schedulers=tuple(set_aside(own, plan, *each) for each in enumerate(configs)),
-        plan=plan,
-        redo=partial(_redo, module, given, randomness) if has_told_length else None,
-    )
-
-
-def _redo(
-    module: Any, given: Mapping[str, Any], start: RandomState, plan: Plan, study: Mapping[str, Any]
-) -> LightningTask:
-    with preserved_randomness():
-        start.restore()
-        return set_up(module, plan, given, study)
-
-
-def _configured(trainer: Preparer) -> tuple[Optimizer, list[dict[str, Any]]]:
-    found, configs = optimizers.unpacked(trainer.call("configure_optimizers"))
-    report = SupportReport("LightningModule")
-    if len(found) > 1:
-        reason = "a search tunes one. Give it a parameter group for each part of the model."
-        report.refuse(f"several optimizers ({len(found)}) from configure_optimizers", reason)
-    elif not found:
-        report.refuse("configure_optimizers", "it returns no optimizer.")
-    elif not configs and any("initial_lr" in group for group in found[0].param_groups):
-        report.refuse(
-            "a scheduler that configure_optimizers does not return",
-            "the module would overwrite the searched rates. Return it, and do not step it.",
-        )
-    report.raise_if_refused()
-    if configs:
-        undo_schedulers(found[0])
-    return found[0], configs
+    # A study's epochs are equally long, so `max_steps` is split into parts that are near a pass.
+    small = [n for n in range(1, math.isqrt(total) + 1) if total % n == 0]
+    lengths = [n for n in (*small, *(total // n for n in small)) if n > 1 or total == 1]
+    length = min(lengths, key=lambda n: abs(math.log(n / (per_pass or n))))
+    return settings | {"epochs": total // length, "steps_per_epoch": length}

@@ -4,17 +4,20 @@ It works for any metric, also one such as AUROC that a small part alone cannot h
 """
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import torch
 
 from lrsearch.core.errors import InputError
 from lrsearch.engine.preparation import PreparedRun
+from lrsearch.execution.frameworks.executor import FrameworkExecutor
 from lrsearch.execution.local import evaluate_once
 from lrsearch.store.reader import StoredRun
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.nested import leaves_by_path, map_tensors
 
 PARTS = 8
@@ -25,6 +28,11 @@ def leave_out_scores(run: PreparedRun, stored: StoredRun, column: str) -> list[f
     """The best weights' `column` without each part. Empty if the data cannot be divided."""
     split, _, name = column.partition("_")
     values, weights = stored.values_of("best"), stored.export("best")
+    if isinstance(run.job.task, FrameworkTask):  # its own loop scores the data only as a whole
+        if name != "loss":
+            return []
+        with closing(FrameworkExecutor(run.job)) as executor:
+            return _losses_without(executor.evaluation(values, weights, split).outputs)
 
     def scores(without: Any, parts: int) -> list[float]:
         selections = (partial(without, part, parts) for part in range(parts))
@@ -39,6 +47,13 @@ def leave_out_scores(run: PreparedRun, stored: StoredRun, column: str) -> list[f
     with suppress(InputError, KeyError):  # a metric may have no value without some batch
         return scores(_without_batches, len(few)) if len(few) > 1 else []
     return []
+
+
+def _losses_without(outputs: list[dict[str, Any]]) -> list[float]:
+    pairs = [(float(o["loss"]), float(o["weight"])) for o in outputs if "loss" in o and o["weight"]]
+    parts = min(PARTS, len(pairs)) if len(pairs) > 1 else 0
+    rests = ([p for n, p in enumerate(pairs) if n % parts != part] for part in range(parts))
+    return [fmean([loss for loss, _ in rest], [rows for _, rows in rest]) for rest in rests]
 
 
 def _without_batches(part: int, parts: int, batches: Batches) -> Batches:

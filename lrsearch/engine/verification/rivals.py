@@ -32,6 +32,7 @@ from lrsearch.store.reader import StoredRun
 from lrsearch.task import PreparedTask, Scheduler, Task
 from lrsearch.training.copying import copy_task
 from lrsearch.training.fingerprint import pass_fingerprint, settings_fingerprint
+from lrsearch.training.framework import FrameworkTask, copies_on_the_host
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.schedulers import SchedulerCallback
 from lrsearch.training.state import named_parameters
@@ -73,8 +74,8 @@ class Rival:
 
     def checksum(self) -> int:
         """It differs between recipes or test sets. A scheduler is code, so it is run to tell."""
-        clock, is_users = self.recipe.clock, self.schedulers and not self.task.schedulers
-        rates = self.scheduling(clock).preview(clock.epochs) if is_users else []
+        clock = self.recipe.clock
+        rates = self.scheduling(clock).preview(clock.epochs) if self.schedulers else []
         return zlib.crc32(
             repr((self.recipe, self.variant, self.rates, rates, self.test_data)).encode()
         )
@@ -85,7 +86,7 @@ class Rival:
         Only parameters are taken: a function that makes the task may split its data by the seed
         too, and keep statistics of that split in buffers.
         """
-        task = copy_task(self.task)
+        task = copy_task(self.task, replaced=copies_on_the_host(self.task))
         if self.initial:
             return task
         drawn = shaped_parameters(self.maker.copy_of(self.maker.original(self.variant, seed)))
@@ -162,8 +163,9 @@ def _shaped(rival: Rival, stored: StoredRun, baseline: Baseline, searched: Envel
         return under(
             build_envelope(given, clock.epochs, clock.steps_per_epoch, rate, base), given.name
         )
-    if task.schedulers:
-        return scheduled(*task.schedulers)
+    if isinstance(task, FrameworkTask) and task.scheduler and not task.chooses_optimizer:
+        own_loop = replace(task, keeps_scheduler=True)
+        return replace(rival, task=own_loop, rates=f"scheduled by {task.scheduler}")
     if _has_own_envelope(stored):
         return under(searched, stored.study["search"]["envelope"]["name"])
     if schedulers_on(task.optimizer):  # it was copied with the task, so the task's code holds it

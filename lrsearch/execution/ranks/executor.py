@@ -106,8 +106,8 @@ class RankExecutor:
     def __init__(self, job: Job, batch_source: BatchSource, group: ProcessGroup) -> None:
         if isinstance(job.task, FrameworkTask):
             raise InputError(
-                "A LightningModule cannot be searched under torchrun, since its hooks expect one "
-                "device. Start one process, and set `devices` to train branches side by side."
+                "A Trainer or LightningModule cannot be searched under torchrun. Start one "
+                "process, and set `devices` to train branches side by side."
             )
         self._group, self._job, self._batch_source = group, job, batch_source
         job = replace(job, runtime=replace(job.runtime, stack=False))

@@ -1,0 +1,137 @@
+"""The job of a task that a framework trains. Its own loop is tried, in place of the runner's."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lrsearch.config.study import Study
+from lrsearch.core.errors import InputError, StudyError
+from lrsearch.core.records import Choice
+from lrsearch.engine.objectives import Columns, direction_of_a_loss
+from lrsearch.execution.frameworks.loop import Evaluation, FrameworkLoop, LoopSettings
+from lrsearch.execution.frameworks.scoring import scores_of
+from lrsearch.training import runtime
+from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.job import Job
+from lrsearch.training.loaders import length_of
+from lrsearch.training.meter import for_metrics
+from lrsearch.training.metrics import Sample, build_metrics
+from lrsearch.training.nested import copied_to, size_in_bytes
+from lrsearch.training.subset import representative_batches
+
+_SAMPLE_BATCHES, _SAMPLE_BYTES = 200, 8 * 2**20
+"""So much of the start of the data is kept, by which a resume notices other data."""
+_UNUSED = {
+    "step": "the framework's own training step runs",
+    "eval_step": "the framework's own evaluation runs",
+    "precise_bn": "only the framework's own loop runs training batches",
+}
+
+
+@dataclass(frozen=True)
+class TriedLoop:
+    """The task with samples of its data, and a first evaluation of its starting weights."""
+
+    task: FrameworkTask
+    choices: dict[str, Choice]
+    evaluation: Evaluation
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The parameters without gradients, each with what a quantizer stores beside it."""
+        model = self.task.model
+        named = model.named_parameters(remove_duplicate=False)
+        fixed = {name for name, parameter in named if not parameter.requires_grad}
+        stems = tuple(f"{name}." for name in fixed)
+        return frozenset(key for key in model.state_dict() if key in fixed or key.startswith(stems))
+
+
+def try_loop(study: Study, task: FrameworkTask, found: Choice, wanted: str) -> TriedLoop:
+    """`found` is the device for the one that is `wanted`, which the Trainer's own may overrule."""
+    for key, reason in _UNUSED.items():
+        if getattr(study, key):
+            raise StudyError.at((key,), f"does not go with this task: {reason}")
+    framework = task.framework
+    if wanted == "auto" and framework.has_device:
+        found = Choice(str(framework.settings.device), "the Trainer's")
+    choices = _choices(study, found)
+    settings = LoopSettings.of(study, runtime.RuntimeOptions.of(choices))
+    with framework.started(settings) as loop:
+        task = replace(task, pass_length=loop.pass_length())
+        if not (study.steps_per_epoch or task.pass_length):
+            raise InputError("The training data has no length or end: set steps_per_epoch.")
+        loop.enter_pass()
+        evaluation = _first_evaluation(loop, needs_outputs=bool(study.metrics))
+        with loop.entered():
+            train, valid = loop.loaders()
+            batches, count = _sample(chain(*valid)), sum(length_of(each) or 0 for each in valid)
+            batches += [()] * (count - len(batches))  # so that it is as long as the real data
+            task = replace(task, train_loader=_sample(train), valid_loader=batches)
+            if framework.can_score_a_part and len(valid) == 1:
+                task = replace(task, valid_subset=_subset(valid[0], count, study))
+    return TriedLoop(task, choices, evaluation)
+
+
+def _choices(study: Study, device: Choice) -> dict[str, Choice]:
+    own = Choice(False, "the framework runs its own loop")
+    is_auto = study.precision == "auto"
+    uses_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return {
+        "device": device,
+        "precision": Choice("fp32" if is_auto else study.precision, "as the Trainer has it"),
+        **dict.fromkeys(("channels_last", "fused", "stack"), own),
+        "tf32": Choice(uses_tf32 if study.tf32 == "auto" else study.tf32, "as set"),
+        "threads": runtime.threads_for(study),
+    }
+
+
+def _first_evaluation(loop: FrameworkLoop, needs_outputs: bool) -> Evaluation:
+    """It shows which scores there are, on one batch where that is enough."""
+    evaluation = Evaluation(wanted=lambda index: not index, needs_outputs=needs_outputs)
+    with loop.entered():
+        try:
+            loop.evaluate(evaluation)
+        except InputError:
+            raise
+        except Exception:  # a hook may count on training having come first, unless it is told
+            loop.evaluate(evaluation := replace(evaluation, is_untrained=True, outputs=[]))
+    return evaluation
+
+
+def _subset(loader: Iterable[Any], count: int, study: Study) -> frozenset[int] | None:
+    count = min(count, study.valid_steps or count)
+    found = representative_batches(islice(loader, count), count, study.search.rung_data)
+    return frozenset(found) if found else None
+
+
+def _sample(batches: Iterable[Any]) -> list[Any]:
+    kept, size = [], 0
+    for batch in islice(batches, _SAMPLE_BATCHES):
+        kept.append(copied_to(batch, torch.device("cpu")))
+        if (size := size + size_in_bytes(batch)) > _SAMPLE_BYTES:
+            break
+    return kept
+
+
+def with_scores(job: Job, evaluation: Evaluation, base: Path) -> tuple[Job, Columns]:
+    """The job with the study's named metrics, and all its columns."""
+    pair = for_metrics(evaluation.outputs[0], None) if evaluation.outputs else None
+    metrics = build_metrics(job.study.metrics or (), pair and Sample(*pair), base, ("metrics",))
+    job, columns = replace(job, valid_metrics=metrics), dict[str, Any](train_loss="min")
+    ways = dict(evaluation.directions)
+    for name, metric in metrics.items():
+        if (rises := getattr(metric, "higher_is_better", None)) is not None:
+            ways[name] = "max" if rises else "min"
+    for name in dict.fromkeys([*scores_of(evaluation, job), *evaluation.scores, *metrics]):
+        columns[f"valid_{name}"] = direction_of_a_loss(name) or ways.get(name)
+    return job, columns
+
+
+def loops_growth(task: FrameworkTask) -> float:
+    """How many times as long a pass over all the data is as one over the training data."""
+    with task.framework.started(replace(task.framework.settings, all_data=True)) as loop:
+        return (loop.pass_length() or 1) / (task.pass_length or 1)

@@ -1,0 +1,1 @@
+"""Branches that train in a framework's own loop, under the step hook."""

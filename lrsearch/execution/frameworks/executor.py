@@ -1,0 +1,301 @@
+"""Branches that take turns in a framework's loop, on one device in this process."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from lrsearch.core.protocols import Export, Position, Snapshot
+from lrsearch.core.records import (
+    Branch,
+    EvalResult,
+    Kind,
+    Scores,
+    TrainRequest,
+    Values,
+    variant_of,
+)
+from lrsearch.core.stopwatch import BOOKKEEPING
+from lrsearch.execution.frameworks.backup import Backup
+from lrsearch.execution.frameworks.live import LiveBranch
+from lrsearch.execution.frameworks.loop import Evaluation
+from lrsearch.execution.frameworks.row import Row
+from lrsearch.execution.frameworks.scoring import batch_losses, evaluation_for, scores_of
+from lrsearch.execution.frameworks.state import merged
+from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.job import Job
+from lrsearch.training.nested import copied, to_host
+from lrsearch.training.variants import Pace
+
+
+@dataclass
+class _Entry:
+    """A branch, in its variant's own steps.
+
+    Attributes:
+        saved: Its loop's state. That of the live branch is outdated once the loop has changed.
+        step: Where it counts as being. Its loop stands at the last whole step of the optimizer.
+        measured: A request that it has been validated for, and the result.
+        scored: The weights that this validation saw, by kind.
+    """
+
+    branch: Branch
+    saved: Snapshot | None
+    step: int = 0
+    row: Row = field(default_factory=Row)
+    is_new: bool = True
+    scores: Scores = field(default_factory=dict)
+    measured: tuple[TrainRequest, EvalResult] | None = None
+    scored: dict[Kind, dict[str, Any]] = field(default_factory=dict)
+
+
+class FrameworkExecutor:
+    """One loop is live at a time, and the other branches wait as snapshots on the host.
+
+    Changing branches calls the loop anew. So a branch finishes its request, and is validated,
+    before the next one has its turn. The caller's objects are restored by `close`.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._entries = job, dict[int, _Entry]()
+        self._jobs: dict[str, Job] = {}
+        self._set_ups: dict[str, dict[str, Any]] = {}
+        self._lent: tuple[Any, Backup] | None = None
+        self._live: LiveBranch | None = None
+        self._holder: _Entry | None = None
+        self._has_changed = False
+
+    def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
+        for branch in branches:
+            entry = _Entry(Pace.of(self._job, branch.values).branch(branch), snapshot)
+            if snapshot:
+                entry.step, entry.scores = snapshot["step"], snapshot["scores"]
+                entry.is_new = snapshot["branch"] != branch.id
+                entry.row = Row() if entry.is_new else Row(**copied(snapshot["row"]))
+            self._entries[branch.id] = entry
+
+    def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
+        waiting = [id for id in request.branches if not self._position(id, request).done]
+        if waiting:
+            entry = self._entries[min(waiting, key=lambda id: not self._is_loaded(id))]
+            own, live = self._own(entry, request), self._activated(entry)
+            entry.step, entry.measured, entry.scored = min(own.until, entry.step + limit), None, {}
+            live.window, self._has_changed = own.window, True
+            live.advance(entry.step)
+            if entry.step == own.until:
+                self._measure(entry, own)
+        return {id: self._position(id, request) for id in request.branches}
+
+    def score(self, request: TrainRequest) -> list[EvalResult]:
+        order = sorted(request.branches, key=lambda id: not self._is_loaded(id))
+        results = {id: self._score(self._entries[id], request) for id in order}
+        return [results[id] for id in request.branches]
+
+    def _score(self, entry: _Entry, request: TrainRequest) -> EvalResult:
+        result = replace(
+            self._measure(entry, self._own(entry, request)),
+            step=self._position(entry.branch.id, request).step,
+            partial=request.partial,
+            closes=request.closes,
+            window=request.window if "mean" in request.kinds else None,
+        )
+        if not request.closes or result.fault:
+            return result
+        entry.row.close()
+        entry.scores, entry.measured = result.columns("raw"), None
+        if result.step % self._job.clock.steps_per_epoch:
+            return result
+        self._call_hooks(entry, "on_epoch_end")
+        return replace(result, wants_stop=entry.row.wants_stop)
+
+    def _measure(self, entry: _Entry, request: TrainRequest) -> EvalResult:
+        kinds = () if self._job.study.search.all_data else request.kinds
+        request = replace(request, branches=(), kinds=kinds, closes=True)
+        if entry.measured and entry.measured[0] == request:
+            return entry.measured[1]
+        row, valid, losses = entry.row, {}, {}
+        # A row that is shorter than a step of the optimizer has the loss of the row before.
+        before = {"loss": entry.scores["train_loss"]} if "train_loss" in entry.scores else {}
+        result = EvalResult(entry.branch.id, entry.step, train=before | row.means())
+        if not row.has_diverged:
+            live = self._activated(entry)
+            live.window = request.window
+            live.check_loss()
+            row.wants_stop |= live.loop.has_ended and entry.step < live.job.clock.total
+            result = replace(
+                result, train=result.train | live.loop.epoch_scores(), rates=live.rates
+            )
+            with self._job.stopwatch.on("validation"):
+                for kind in (kind for kind in kinds if not row.has_diverged):
+                    evaluation = evaluation_for(live.job, "valid", request.partial)
+                    evaluation.is_untrained = not live.loop.step
+                    entry.scored[kind] = live.evaluate(evaluation, kind)
+                    valid[kind] = scores_of(evaluation, live.job)
+                    losses[kind] = batch_losses(evaluation)
+        if row.has_diverged:
+            result = replace(result, fault="diverged")
+        else:
+            result = replace(
+                result, valid=valid, batch_losses=losses, rates_are_set=row.rates_are_set
+            )
+        entry.measured = request, result
+        return result
+
+    def snapshot(self, branch: int) -> Snapshot:
+        entry = self._entries[branch]
+        entry.row.means()
+        own = {"step": entry.step, "branch": branch, "scores": entry.scores}
+        return self._saved(entry) | to_host(own | {"row": asdict(entry.row)})
+
+    def finalize(self, branch: int) -> Snapshot:
+        self._call_hooks(self._entries[branch], "on_round_end")
+        snapshot = self.snapshot(branch)
+        averages = snapshot["loop"]["averages"] | {"mean": ({}, 0)}  # no later round needs it
+        return snapshot | {"loop": snapshot["loop"] | {"averages": averages, "window": None}}
+
+    def export(self, branch: int, kind: Kind) -> Export:
+        entry = self._entries[branch]
+        saved = self._saved(entry)
+        averaged = saved["loop"]["averages"].get(kind, ({}, 0))[0]
+        own = {
+            n: averaged[n].to(v.dtype) if n in averaged else v for n, v in saved["model"].items()
+        }
+        groups = zip(saved["optimizer"]["param_groups"], saved["loop"]["rates"], strict=False)
+        rated = [group | {"lr": rate} for group, rate in groups]
+        if (key := self._key(entry.branch.values)) not in self._set_ups:
+            self._activated(entry)
+        state = merged(self._set_ups[key], saved["state"])
+        return {
+            "model": entry.scored.get(kind) or own,
+            "optimizer": saved["optimizer"] | ({"param_groups": rated} if rated else {}),
+            "groups": saved["groups"],
+            "loss": saved["loss"],
+            "state": state,
+        }
+
+    def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
+        return scores_of(self.evaluation(values, weights, split), self._job)
+
+    def evaluation(self, values: Values, weights: Export, split: str) -> Evaluation:
+        """What `evaluate` goes by, batch by batch."""
+        live = self._activated(_Entry(Branch(-1, None, values), None, is_new=False))
+        self._has_changed = True
+        live.state.load({key: weights.get(key) for key in ("model", "loss", "state")})
+        live.become(live.branch)
+        learned = {name: weights["model"][name] for name in live.state.weights()}
+        live.evaluate(evaluation := evaluation_for(live.job, split), weights=learned)
+        return evaluation
+
+    def drop(self, branches: Sequence[int]) -> None:
+        for id in branches:
+            self._entries.pop(id, None)
+
+    def release_if_idle(self) -> None:
+        if not self._entries:
+            self.close()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            if self._lent:
+                stack.callback(self._lent[1].restore)
+            self._lent = None
+            self._stop_loop()
+
+    def replica(self, branch: int) -> LiveBranch:
+        """The live loop with this branch in it, for the caller to change."""
+        live, self._has_changed = self._activated(self._entries[branch]), True
+        return live
+
+    def _call_hooks(self, entry: _Entry, event: str) -> None:
+        if self._job.task.callbacks:
+            live, self._has_changed = self._activated(entry), True
+            live.between_steps(event, entry.step, entry.scores)
+            entry.row.wants_stop |= live.wants_stop
+
+    def _is_loaded(self, branch: int) -> bool:
+        return self._can_go_on_as(self._entries[branch])
+
+    def _can_go_on_as(self, entry: _Entry) -> bool:
+        """Whether the live loop is in this branch's state, as that of its parent or sibling is."""
+        holder = self._holder
+        if holder is entry or holder is None:
+            return holder is entry
+        states = [each.saved and each.saved["model"] for each in (holder, entry)]
+        is_alike = self._key(holder.branch.values) == self._key(entry.branch.values)
+        return is_alike and not self._has_changed and states[0] is states[1]
+
+    def _saved(self, entry: _Entry) -> Snapshot:
+        is_outdated = entry is self._holder and self._has_changed
+        awaits_hooks = entry.is_new and self._job.task.callbacks
+        if is_outdated or awaits_hooks or "loop" not in (entry.saved or {}):
+            entry.saved, self._has_changed = self._activated(entry).snapshot(), False
+        assert entry.saved
+        return entry.saved
+
+    def _activated(self, entry: _Entry) -> LiveBranch:
+        """The live loop, with this branch in it."""
+        if entry is not self._holder:
+            with self._job.stopwatch.on(BOOKKEEPING):
+                self._change_to(entry)
+        assert self._live
+        if entry.is_new:
+            entry.is_new = False
+            self._live.forget_mean()
+            self._call_hooks(entry, "on_round_start")
+        return self._live
+
+    def _change_to(self, entry: _Entry) -> None:
+        if self._live and self._can_go_on_as(entry):
+            self._live.become(entry.branch)
+        else:
+            holder = self._holder
+            if holder and self._has_changed and self._entries.get(holder.branch.id) is holder:
+                self._saved(holder)
+            job, key = self._job_of(entry.branch.values), self._key(entry.branch.values)
+            backup = self._restored(job)
+            self._live = LiveBranch(job, backup)
+            self._live.start(entry.branch, entry.saved)
+            self._has_changed = False
+            if key not in self._set_ups:
+                self._set_ups[key] = self._live.state.set_up_since(job.task)
+        self._holder, self._live.row = entry, entry.row
+
+    def _restored(self, job: Job) -> Backup:
+        """End the live loop, and make the job's objects ready for a new one."""
+        assert isinstance(job.task, FrameworkTask)
+        if self._lent and self._lent[0] is job.task.framework:
+            self._stop_loop()
+            self._lent[1].restore(is_last=False)
+        else:
+            self.close()
+            self._lent = job.task.framework, job.task.framework.backup()
+        return self._lent[1]
+
+    def _stop_loop(self) -> None:
+        live, self._live, self._holder = self._live, None, None
+        if live:
+            live.close()
+
+    def _key(self, values: Values) -> str:
+        """Branches with different keys need different calls of the loop."""
+        return repr([variant_of(values, self._job.root_keys), values.get("accumulate")])
+
+    def _job_of(self, values: Values) -> Job:
+        """A variant's Trainer keeps its model on the device, so a GPU holds one at a time."""
+        if (key := self._key(values)) not in self._jobs:
+            if self._job.runtime.device.type != "cpu":
+                self.close()
+                self._jobs.clear()
+            job = self._job.for_variant(values)
+            accumulate = {"accumulate": values.get("accumulate", job.study.accumulate)}
+            self._jobs[key] = replace(job, study=job.study.model_copy(update=accumulate))
+        return self._jobs[key]
+
+    def _own(self, entry: _Entry, request: TrainRequest) -> TrainRequest:
+        return Pace.of(self._job, entry.branch.values).request(request)
+
+    def _position(self, branch: int, request: TrainRequest) -> Position:
+        entry = self._entries[branch]
+        pace, row = Pace.of(self._job, entry.branch.values), entry.row
+        is_done = row.has_diverged or entry.step >= pace.own_step(request.until)
+        return Position(pace.run_step(entry.step, request.until), row.means().get("loss"), is_done)
