@@ -59,16 +59,14 @@ class Scheduler:
     """A user's own scheduler. A search sets it aside, and `verify` trains with it.
 
     Args:
-        description: What the user is told that it is, such as "a linear decay".
+        description: What the user is told that it is, such as "your StepLR, after each epoch".
         make: `make(optimizer, updates)` gives the scheduler, for a run of so many optimizer steps.
-        every: It is stepped after so many of the `interval`.
         monitor: The history column whose value its `step` takes, if it watches for a plateau.
     """
 
     description: str
     make: Callable[[Optimizer, int], Any]
     interval: Literal["step", "epoch"] = "step"
-    every: int = 1
     monitor: str | None = None
 
 

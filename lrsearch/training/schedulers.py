@@ -100,7 +100,7 @@ class _RunningSchedulers:
     def _count(self, interval: str) -> None:
         self._counts[interval] += 1
         for settings, scheduler in self._made:
-            if settings.interval != interval or self._counts[interval] % settings.every:
+            if settings.interval != interval:
                 continue
             with warnings.catch_warnings(action="ignore"):  # that the stand-in is never stepped
                 if settings.monitor is None:
