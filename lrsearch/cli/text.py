@@ -59,12 +59,12 @@ def closing_text(result: Result) -> str:
         if summary.get(name):
             facts[name] = _scores(summary[name], summary.get(f"{name}_std") or {})
     facts |= _value_facts(result)
-    facts["cost"] = (
+    cost = (
         f"{summary['cost_runs']:.2f} runs ({summary['cost_epochs']:.1f} epochs over "
         f"{summary['branches']} branches) in {wording.duration(summary['seconds'])}"
     )
-    if by_time := summary["cost_runs_by_time"]:
-        facts["cost"] += f", the time of {by_time:.1f} runs"
+    by_time = summary["cost_runs_by_time"]
+    facts["cost"] = f"{cost}, the time of {by_time:.1f} runs" if by_time else cost
     if summary["time_split"]:
         facts["time"] = shares(summary["time_split"])
     if summary["best_value"] is not None:

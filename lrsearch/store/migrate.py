@@ -47,6 +47,8 @@ def manifest(record: Record) -> None:
     if {"monitor", "accumulate"} <= set(info.get("brought", ())):
         # A Trainer's batches came in a wrapper, and lrsearch added a callback for its clipping.
         data["first training batch"] = info["fingerprint"]["callbacks"] = None
+    if "patience" in info.get("brought", ()):  # it stood for a callback, which runs by itself
+        record["study"]["search"] |= {"patience": None, "min_delta": 0.0}
     if rules == 1 and (names := [name for name in start if name.startswith(ROOT_PREFIX)]):
         # The earliest runs gave every variant the loaders of the first.
         first = {"values": {name: start[name] for name in sorted(names)}, "borrows_loaders": True}
