@@ -1,6 +1,7 @@
 """Measure on one thread, and print a row for each task and method.
 
-The plain runs do not depend on lrsearch, so they are cached. The search is run each time.
+The sweep does not depend on lrsearch, so it is cached. The search is run each time, and so is the
+plain run that its time is set against.
 """
 
 import argparse
@@ -28,9 +29,15 @@ def _plain(cache: Path, task: str, seed: int, rate: float | None) -> Outcome:
     return cached(cache / task / f"{seed}-{rate or 'default'}.json", partial(_measure, method))
 
 
-def _print_row(name: str, outcome: Outcome, runs: float, seconds: float, unit: float) -> None:
-    cells = [name, f"{outcome.chosen['lr']:.2g}", f"{outcome.test_loss:.4f}", f"{runs:.2f}"]
-    print(f"| {' | '.join(cells)} | {seconds:.0f} s | {seconds / unit:.2f} |", flush=True)
+def _print_row(name: str, outcome: Outcome, runs: float, seconds: str = "") -> None:
+    cells = [
+        name,
+        f"{outcome.chosen['lr']:.2g}",
+        f"{outcome.test_loss:.4f}",
+        f"{runs:.2f}",
+        seconds,
+    ]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -42,19 +49,21 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, default=cache)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    print("| task, seed, method | rate | test loss | runs, by steps | CPU time | runs, by time |")
-    print("| --- " * 6 + "|")
+    print("| task, seed, method | rate | test loss | runs, by steps | CPU time, over a plain run |")
+    print("| --- " * 5 + "|")
     for task in options.tasks:
         for seed in options.seeds:
             sweep = [_plain(options.cache, task, seed, rate) for rate in (None, *SWEEPS[task])]
-            seconds = sum(each.cpu_seconds for each in sweep)
-            unit, name = seconds / len(sweep), f"{task}, {seed}"
-            _print_row(f"{name}, defaults", sweep[0], 1, unit, unit)
-            best = min(sweep, key=lambda each: each.valid_loss)
-            _print_row(f"{name}, sweep", best, len(sweep), seconds, unit)
+            name, best = f"{task}, {seed}", min(sweep, key=lambda each: each.valid_loss)
+            _print_row(f"{name}, defaults", sweep[0], 1)
+            _print_row(f"{name}, sweep", best, len(sweep))
             if not options.no_search:
+                unit = _measure(partial(methods.plain, task, seed, None)).cpu_seconds
                 found = _measure(partial(methods.search, task, seed))
-                _print_row(f"{name}, lrsearch", found, found.cost, found.cpu_seconds, unit)
+                seconds = (
+                    f"{found.cpu_seconds:.0f} s / {unit:.0f} s = {found.cpu_seconds / unit:.2f}"
+                )
+                _print_row(f"{name}, lrsearch", found, found.cost, seconds)
 
 
 if __name__ == "__main__":

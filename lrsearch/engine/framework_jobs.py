@@ -1,10 +1,10 @@
 """The job of a task that a framework trains. Its own loop is tried, in place of the runner's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -30,6 +30,32 @@ _UNUSED = {
     "eval_step": "the framework's own evaluation runs",
     "precise_bn": "only the framework's own loop runs training batches",
 }
+
+
+@dataclass(frozen=True)
+class _Samples:
+    """The first batches of some data, as a loader that may have the length of all of it."""
+
+    batches: list[Any]
+    length: int
+
+    @classmethod
+    def of(cls, batches: Iterable[Any], length: int = 0) -> Self:
+        kept, size = [], 0
+        for batch in islice(batches, _SAMPLE_BATCHES):
+            kept.append(copied_to(batch, torch.device("cpu")))
+            if (size := size + size_in_bytes(batch)) > _SAMPLE_BYTES:
+                break
+        return cls(kept, length or len(kept))
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+    def iterate(self, seed: int, start: int, device: Any) -> Iterator[Any]:
+        return iter(self.batches[start:])
 
 
 @dataclass(frozen=True)
@@ -68,9 +94,9 @@ def try_loop(study: Study, task: FrameworkTask, found: Choice, wanted: str) -> T
         evaluation = _first_evaluation(loop, needs_outputs=bool(study.metrics))
         with loop.entered():
             train, valid = loop.loaders()
-            batches, count = _sample(chain(*valid)), sum(length_of(each) or 0 for each in valid)
-            batches += [()] * (count - len(batches))  # so that it is as long as the real data
-            task = replace(task, train_loader=_sample(train), valid_loader=batches)
+            count = sum(length_of(each) or 0 for each in valid)
+            samples = _Samples.of(train), _Samples.of(chain(*valid), count)
+            task = replace(task, train_loader=samples[0], valid_loader=samples[1])
             if framework.can_score_a_part and len(valid) == 1:
                 task = replace(task, valid_subset=_subset(valid[0], count, study))
     return TriedLoop(task, choices, evaluation)
@@ -106,15 +132,6 @@ def _subset(loader: Iterable[Any], count: int, study: Study) -> frozenset[int] |
     count = min(count, study.valid_steps or count)
     found = representative_batches(islice(loader, count), count, study.search.rung_data)
     return frozenset(found) if found else None
-
-
-def _sample(batches: Iterable[Any]) -> list[Any]:
-    kept, size = [], 0
-    for batch in islice(batches, _SAMPLE_BATCHES):
-        kept.append(copied_to(batch, torch.device("cpu")))
-        if (size := size + size_in_bytes(batch)) > _SAMPLE_BYTES:
-            break
-    return kept
 
 
 def with_scores(job: Job, evaluation: Evaluation, base: Path) -> tuple[Job, Columns]:

@@ -201,7 +201,9 @@ def test_the_search_chooses_an_optimizer_for_a_trainer():
 
 
 @pytest.mark.slow
-def test_variants_of_the_batch_size_replay_in_their_own_steps():
+def test_variants_of_the_batch_size_replay_in_their_own_steps(monkeypatch):
+    monkeypatch.setattr("lrsearch.engine.framework_jobs._SAMPLE_BATCHES", 2)  # as for large data
+
     def make(size):
         return lrsearch.from_trainer(trainer(per_device_train_batch_size=size))
 

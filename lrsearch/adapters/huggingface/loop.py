@@ -5,25 +5,18 @@ step. The weights and all other state are loaded once the Trainer's start hooks 
 """
 
 import math
-import os
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from accelerate import skip_first_batches
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.state import AcceleratorState, GradientState, PartialState
-from accelerate.utils import extract_model_from_parallel
 from torch.optim import Optimizer
 from transformers import TrainerCallback, TrainerState
 
 from lrsearch.adapters.huggingface.evaluating import evaluate, evaluation_loaders
-from lrsearch.adapters.huggingface.joining import with_evaluation_rows
-from lrsearch.execution.frameworks.backup import Backup
-from lrsearch.execution.frameworks.framework import Framework
+from lrsearch.adapters.huggingface.objects import DATA, TrainerObjects
 from lrsearch.execution.frameworks.loop import (
     Evaluation,
     FrameworkLoop,
@@ -34,81 +27,8 @@ from lrsearch.execution.frameworks.loop import (
 from lrsearch.execution.frameworks.state import other_modules
 from lrsearch.training.loaders import length_of
 
-_REPORTERS = ("PrinterCallback", "ProgressCallback", "ModelCardCallback", "JITCheckpointCallback")
-_TRACKERS = (
-    "transformers.integrations",
-    "trl.trainer.callbacks.Log",
-    "trl.trainer.callbacks.Weave",
-)
-_DATA = ("train_dataset", "eval_dataset", "processing_class", "data_collator")
-_FIXTURES = (*_DATA, "accelerator", "callback_handler", "optimizer", "_memory_tracker")
-_SHARED_STATES = (AcceleratorState, GradientState, PartialState)
+_FIXTURES = (*DATA, "accelerator", "callback_handler", "optimizer", "_memory_tracker")
 _NOT_SCORES = ("loss", "epoch", "learning_rate", "num_tokens", "num_input_tokens_seen")
-
-
-class TrainerObjects(Framework):
-    """A Trainer, with its model, callbacks and data."""
-
-    def __init__(self, trainer: Any) -> None:
-        self.trainer, args, device = trainer, trainer.args, trainer.args.device
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
-        is_mixed = args.bf16 or args.fp16
-        self.settings = LoopSettings(
-            device,
-            precision=("bf16" if args.bf16 else "fp16") if is_mixed else "fp32",
-            seed=args.seed,
-            accumulate=args.gradient_accumulation_steps,
-            clip_norm=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
-        )
-        self.can_score_a_part = trainer.compute_metrics is None
-
-    def backup(self) -> Backup:
-        trainer = self.trainer
-        shared = [kind._shared_state for kind in _SHARED_STATES]
-        roots = [
-            trainer,
-            trainer.model,
-            *shared,
-            *filter(_may_train, trainer.callback_handler.callbacks),
-        ]
-        reporters = [each for each in trainer.callback_handler.callbacks if not _may_train(each)]
-        return Backup(roots, [*(getattr(trainer, name) for name in _DATA), *reporters])
-
-    def silence(self) -> None:
-        trainer, handler, args = self.trainer, self.trainer.callback_handler, self.trainer.args
-        handler.callbacks = list(filter(_may_train, handler.callbacks))
-        handler.train_dataloader = handler.eval_dataloader = None
-        vars(args).update(save_strategy="no", push_to_hub=False, hub_token=None, report_to=[])
-        # Each loop makes its own accelerator, with all that is bound to one.
-        self.release_model()
-        trainer.accelerator = trainer.gather_function = args.distributed_state = None
-        trainer.optimizer = handler.optimizer = _unwrapped(trainer.optimizer)
-        if trainer._created_lr_scheduler:  # `train` makes a new one
-            trainer.lr_scheduler = handler.lr_scheduler = None
-        for name in ("_train_dataloader", "_eval_dataloaders"):
-            vars(trainer).pop(name, None)
-
-    def release_model(self) -> None:
-        """A Trainer that has run leaves autocast around `forward`, and may leave NEFTune's hook."""
-        if (model := self.trainer.model) is not None:
-            extract_model_from_parallel(model, keep_fp32_wrapper=False)
-            vars(model).pop("_is_accelerate_prepared", None)
-        if handle := vars(self.trainer).pop("neftune_hook_handle", None):
-            handle.remove()
-
-    def loop(self, settings: LoopSettings) -> "TrainerLoop":
-        return TrainerLoop(self, settings)
-
-
-def _unwrapped(optimizer: Any) -> Any:
-    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
-
-
-def _may_train(callback: Any) -> bool:
-    """Whether a callback is anything but one of the libraries' own for logs and model cards."""
-    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(callback).__mro__)
-    return not any(name.startswith(_TRACKERS) or name.endswith(_REPORTERS) for name in names)
 
 
 class TrainerLoop(FrameworkLoop):
@@ -124,50 +44,18 @@ class TrainerLoop(FrameworkLoop):
         self._callbacks: list[Any] = []
 
     def configure(self, scratch: Path, step: int, place: Mapping[str, Any] | None) -> None:
-        trainer, args, settings = self._trainer, self._trainer.args, self.settings
-        self._objects.silence()
-        self._apply_settings()
-        vars(args).update(output_dir=str(scratch), logging_dir=str(scratch))
-        vars(args).update(auto_find_batch_size=False, ignore_data_skip=False)
-        args.eval_on_start &= not step
-        if trainer.model_init:  # it is called once here, since `train` would drop the weights
-            trainer.model = trainer.model_wrapped = trainer.call_model_init()
-            trainer.model_init = trainer.optimizer = trainer.lr_scheduler = None
-        self.model = trainer.model
-        if settings.all_data:
-            trainer.train_dataset = with_evaluation_rows(trainer)
-        self._make_accelerator()
+        self._objects.set_up(self.settings, scratch, is_new=not step)
+        self.model = self._trainer.model
+        self._move_modules()
         self._take_over()
         self._checkpoint = None if place is None else self._checkpoint_at(scratch, step, place)
 
-    def _apply_settings(self) -> None:
-        args, settings, own = self._trainer.args, self.settings, self._objects.settings
-        if args.data_seed is not None:  # another seed gives another order too
-            args.data_seed += abs(settings.seed - own.seed)
-        args.seed, args.max_grad_norm = settings.seed, settings.clip_norm or 0.0
-        args.gradient_accumulation_steps = settings.accumulate
-        args.bf16, args.fp16 = settings.precision == "bf16", settings.precision == "fp16"
-        args.mixed_precision = settings.precision.replace("fp32", "no")
-        if settings.compile and not args.torch_compile:
-            args.torch_compile, args.torch_compile_backend = True, "inductor"
-        if clock := settings.clock:
-            args.max_steps = clock.epochs * math.ceil(clock.steps_per_epoch / settings.accumulate)
-
-    def _make_accelerator(self) -> None:
-        """accelerate keeps the device and the precision in global state, which is set anew."""
-        trainer, args, device = self._trainer, self._trainer.args, self.settings.device
-        for kind in _SHARED_STATES:
-            kind._shared_state.clear()
-        args.distributed_state = PartialState(cpu=device.type == "cpu")
-        PartialState._shared_state["device"] = vars(args)["_setup_devices"] = device
-        if device != self._objects.settings.device:
-            args._n_gpu = min(1, args.n_gpu)
-        if next(self.model.parameters()).device != device and not trainer.is_model_parallel:
+    def _move_modules(self) -> None:
+        """A Trainer does that when it is made, and so not for another device."""
+        device = self.settings.device
+        if next(self.model.parameters()).device != device and not self._trainer.is_model_parallel:
             for module in (self.model, *other_modules(self).values()):
                 module.to(device)
-        with patch.dict(os.environ, ACCELERATE_MIXED_PRECISION=args.mixed_precision):
-            trainer.create_accelerator_and_postprocess()
-        trainer.accelerator.free_memory = lambda *_: None  # a new one has none, and it is slow
 
     def _take_over(self) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
@@ -351,9 +239,6 @@ class TrainerLoop(FrameworkLoop):
 
     def loaders(self) -> tuple[Any, Any]:
         return self._loader, evaluation_loaders(self._trainer)
-
-    def release_model(self) -> None:
-        self._objects.release_model()
 
 
 class _Events(TrainerCallback):

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from lrsearch.adapters.huggingface.loop import TrainerLoop, TrainerObjects
+from lrsearch.adapters.huggingface.loop import TrainerLoop
+from lrsearch.adapters.huggingface.objects import TrainerObjects
 from lrsearch.adapters.refusals import ONE_PROCESS, refuse, scheduler_notes
 from lrsearch.core.words import counted
 from lrsearch.execution.frameworks.framework import task_of
@@ -12,13 +13,14 @@ from lrsearch.training.framework import FrameworkTask
 
 def build_task(trainer: Any, pretrained: bool | None) -> FrameworkTask:
     refuse("Trainer", _refusals(trainer))
-    objects = TrainerObjects(trainer)
+    objects = TrainerObjects(TrainerLoop, trainer)
     with objects.started() as loop:
         assert isinstance(loop, TrainerLoop)
         loop.loaders()  # it refuses a Trainer without evaluation data
         settings, notes = _settings(trainer, loop)
         scheduler = _scheduler(trainer)
         _mark_groups_without_decay(trainer, loop)
+        loop.model.train()  # as each step does
         if pretrained is None:
             configs = (getattr(module, "config", None) for module in loop.model.modules())
             pretrained = any(getattr(config, "name_or_path", "") for config in configs)

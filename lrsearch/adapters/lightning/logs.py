@@ -59,11 +59,14 @@ def as_scores(logged: Mapping[str, Any], split: str) -> Scores:
 class EvaluationLog:
     """Fills in an `Evaluation` while one of Lightning's evaluation loops runs."""
 
-    def __init__(self, evaluation: Evaluation, results: Any) -> None:
-        self._evaluation, self._results = evaluation, results
+    def __init__(self, evaluation: Evaluation) -> None:
+        self.evaluation = evaluation
         self._split = "test" if evaluation.split == "test" else "valid"
         self._of_batch: dict[str, Any] = {}
         self._on_step: dict[str, list[tuple[Any, int]]] = {}
+
+    def follow(self, results: Any) -> None:
+        self._results = results
         listen(results, self._heard)
 
     def _heard(self, _: str, metric: Any, value: Any, batch_size: int) -> None:
@@ -73,7 +76,7 @@ class EvaluationLog:
             if not metric.meta.on_epoch:
                 self._on_step.setdefault(name, []).append((value, batch_size))
         elif (rises := value.higher_is_better) is not None:
-            self._evaluation.directions[score_name(name, self._split)] = "max" if rises else "min"
+            self.evaluation.directions[score_name(name, self._split)] = "max" if rises else "min"
 
     def batch_ended(self, returned: Any, rows: int, loader: int) -> None:
         logged, self._of_batch, output = self._of_batch, {}, dict[str, Any](weight=rows)
@@ -93,10 +96,10 @@ class EvaluationLog:
             and loss.is_floating_point()
         ):
             output["loss"] = loss.detach().reshape(())
-        if not self._evaluation.needs_outputs:
+        if not self.evaluation.needs_outputs:
             output = {key: output[key] for key in ("loss", "weight") if key in output}
-        self._evaluation.outputs.append(output)
-        self._evaluation.after_batch(output)
+        self.evaluation.outputs.append(output)
+        self.evaluation.after_batch(output)
 
     def ended(self) -> None:
         """A value that is logged only for each step gets its mean."""
@@ -104,7 +107,7 @@ class EvaluationLog:
             name: sum(float(value) * size for value, size in pairs) / sum(size for _, size in pairs)
             for name, pairs in self._on_step.items()
         }
-        self._evaluation.scores = as_scores(means | epoch_values(self._results), self._split)
+        self.evaluation.scores = as_scores(means | epoch_values(self._results), self._split)
 
 
 def _is_same_number(one: Any, other: Tensor) -> bool:

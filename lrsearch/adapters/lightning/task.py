@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader
 
 from lrsearch.adapters.lightning.columns import column_of, is_of_training
 from lrsearch.adapters.lightning.library import lightning_bases
-from lrsearch.adapters.lightning.loop import FitLoop, LightningObjects
+from lrsearch.adapters.lightning.loop import FitLoop
+from lrsearch.adapters.lightning.objects import LightningObjects
 from lrsearch.adapters.refusals import ONE_PROCESS, refuse, scheduler_notes
 from lrsearch.core.errors import InputError
 from lrsearch.execution.frameworks.framework import task_of
@@ -25,7 +26,7 @@ def build_task(
     module = getattr(module, "_orig_mod", module)  # what `torch.compile` has wrapped
     _check_kinds({"LightningModule": module, "LightningDataModule": datamodule, "Trainer": trainer})
     given = {split: _as_one_loader(loader) for split, loader in given.items()}
-    objects = LightningObjects(module, datamodule, given, trainer)
+    objects = LightningObjects(FitLoop, module, datamodule, given, trainer)
     refuse("LightningModule", _refusals(objects))
     with objects.started() as loop:
         assert isinstance(loop, FitLoop)
@@ -35,13 +36,13 @@ def build_task(
         scheduler = ", ".join(type(each).__name__ for each in loop.schedulers()) or None
         settings = _watching(loop.all_callbacks)
         if trainer is not None:
-            settings |= _settings(trainer, loop)
+            settings |= _settings(objects, loop)
         if objects.is_seeded:
             settings["seed"] = loop.settings.seed
         return task_of(
             objects,
             loop,
-            test_loader=[] if loop.has_test_data() else None,
+            test_loader=[] if objects.has_test_data() else None,
             settings=settings,
             scheduler=scheduler,
             pretrained=pretrained,
@@ -98,9 +99,9 @@ def _watching(callbacks: list[Any]) -> dict[str, Any]:
     return {}
 
 
-def _settings(trainer: Any, loop: FitLoop) -> dict[str, Any]:
+def _settings(objects: LightningObjects, loop: FitLoop) -> dict[str, Any]:
     """The study's keys that say what the Trainer says."""
-    own, per_pass = loop.settings, loop.pass_length()
+    trainer, own, per_pass = objects.trainer, loop.settings, loop.pass_length()
     settings: dict[str, Any] = {
         "accumulate": own.accumulate,
         "validate_every": trainer.check_val_every_n_epoch or 1,
@@ -108,7 +109,7 @@ def _settings(trainer: Any, loop: FitLoop) -> dict[str, Any]:
         "deterministic": torch.are_deterministic_algorithms_enabled(),
     }
     settings |= {key: getattr(own, key) for key in ("clip_norm", "clip_value") if getattr(own, key)}
-    epochs, steps = loop.own_limits
+    epochs, steps = objects.own_limits
     if steps <= 0:
         return settings | ({"epochs": epochs} if epochs > 0 else {})
     length = per_pass or steps * own.accumulate

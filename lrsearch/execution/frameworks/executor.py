@@ -135,9 +135,7 @@ class FrameworkExecutor:
         if row.has_diverged:
             result = replace(result, fault="diverged")
         else:
-            result = replace(
-                result, valid=valid, batch_losses=losses, rates_are_set=row.rates_are_set
-            )
+            result = replace(result, valid=valid, batch_losses=losses)
         entry.measured = request, result
         return result
 

@@ -1,7 +1,7 @@
 """The objects that a caller has given to an adapter, and the task that stands for them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -29,6 +29,7 @@ class Framework(ABC):
         can_score_a_part: Whether a loop can validate on some of the batches.
     """
 
+    loop_kind: Callable[[Any, LoopSettings], FrameworkLoop]
     settings: LoopSettings
     has_device = True
     can_score_a_part = False
@@ -42,7 +43,11 @@ class Framework(ABC):
         """Take off all that only logs, saves or uploads, and what an earlier run has left."""
 
     @abstractmethod
-    def loop(self, settings: LoopSettings) -> FrameworkLoop: ...
+    def release_model(self) -> None:
+        """Take the framework's own additions off the model, so that it can be copied."""
+
+    def loop(self, settings: LoopSettings) -> FrameworkLoop:
+        return self.loop_kind(self, settings)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -80,7 +85,7 @@ def task_of(framework: Framework, loop: FrameworkLoop, **fields: Any) -> Framewo
     outside = (loop.fixtures() | loop.holders()).items()  # a model card refers to its trainer
     unowned = {id(each): None if name == "trainer" else each for name, each in outside}
     _undo_schedulers(optimizer)
-    loop.release_model()
+    framework.release_model()
     foreign = {p for group in optimizer.param_groups for p in group["params"]}
     foreign -= set(loop.model.parameters())
     trained = {name: m for name, m in others.items() if not foreign.isdisjoint(m.parameters())}

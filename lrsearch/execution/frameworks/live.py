@@ -204,7 +204,6 @@ class LiveBranch(Listener):
         if optimizer not in self._optimizers:
             return None
         owners = [group["lr"] for group in optimizer.param_groups]
-        self.row.rates_are_set |= owners[: len(self._own_rates)] != self._own_rates
         factor = self.job.clock.factor(int(self.loop.next_step) - 1, self.branch.ramp)
         usual = self.branch.lr, next(filter(None, self._own_rates))
         pairs = [*zip(self._searched, self._own_rates, strict=True), *[usual] * len(owners)]

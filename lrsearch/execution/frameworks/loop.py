@@ -164,10 +164,6 @@ class FrameworkLoop(ABC):
     def loaders(self) -> tuple[Iterable[Any], list[Any]]:
         """The training batches, and a loader for each set of validation data."""
 
-    @abstractmethod
-    def release_model(self) -> None:
-        """Take the framework's own additions off the model, so that it can be copied."""
-
     def saves_itself(self, holder: Any) -> bool:
         """Whether one of the `holders` forks through its `state_dict`, and not its attributes."""
         return False

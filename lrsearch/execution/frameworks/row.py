@@ -11,15 +11,13 @@ from lrsearch.core.records import Scores
 class Row:
     """Weighted means by name. Adding to them makes no device wait.
 
-    `rates_are_set` says that the user's code has changed a rate. A loss that is not finite is
-    left out, since that of a batch without labels is harmless.
+    A loss that is not finite is left out, since that of a batch without labels is harmless.
     """
 
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)
     bad_losses: int = 0
     has_diverged: bool = False
     wants_stop: bool = False
-    rates_are_set: bool = False
     unread: list[tuple[str, Any, float]] = field(default_factory=list)
 
     def add(self, name: str, value: Any, weight: float) -> None:

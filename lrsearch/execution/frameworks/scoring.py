@@ -13,7 +13,8 @@ from lrsearch.training.meter import Meter
 def evaluation_for(job: Job, split: str, is_partial: bool = False) -> Evaluation:
     assert isinstance(job.task, FrameworkTask)
     evaluation = Evaluation(split, needs_outputs=bool(job.valid_metrics))
-    if is_partial and (subset := job.task.valid_subset):
+    # Only the first variant has a subset, and all must be scored on the same data.
+    if is_partial and not job.arguments and (subset := job.task.valid_subset):
         evaluation.wanted = subset.__contains__
     return evaluation
 
