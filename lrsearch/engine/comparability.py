@@ -12,6 +12,7 @@ from lrsearch.core.errors import InputError
 from lrsearch.engine.jobs import OpenJob
 from lrsearch.engine.ranks import rank_and_size
 from lrsearch.training.batches import BatchSource
+from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.inputs import TARGETS
 from lrsearch.training.loaders import length_of, rows_of
 from lrsearch.training.nested import is_equal, sample_count, tensors_in
@@ -83,6 +84,8 @@ def is_split_anew(first: OpenJob, other: OpenJob) -> bool:
 
 def _has_a_random_split(first: OpenJob) -> bool:
     job = first.job
+    if isinstance(job.task, FrameworkTask):  # its loop could not take another variant's loaders
+        return False
     task = first.maker.original(job.arguments, seed=job.study.seed + 1)
     with closing(BatchSource(task, job.study.seed, job.runtime.device, None)) as source:
         return not _agree(first.batch_source, source)
