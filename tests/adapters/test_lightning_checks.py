@@ -27,15 +27,16 @@ class Unvalidated(Plain):
 
 @pytest.mark.parametrize(
     ("kind", "named"),
-    [
-        (Manual, "manual optimization"),
-        (TwoOptimizers, "several optimizers"),
-        (Unvalidated, "validation_step"),
-    ],
+    [(Manual, "manual optimization"), (Unvalidated, "validation_step")],
 )
 def test_modules_that_are_refused(kind, named):
     with pytest.raises(InputError, match=named):
         lrsearch.from_lightning(kind(), Data())
+
+
+def test_a_module_that_cannot_fit_gets_lightnings_own_error():
+    with pytest.raises(RuntimeError, match="multiple optimizers"):
+        lrsearch.from_lightning(TwoOptimizers(), Data())
 
 
 def test_all_refusals_of_a_trainer_come_at_once():

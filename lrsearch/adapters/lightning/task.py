@@ -30,9 +30,6 @@ def build_task(
     refuse("LightningModule", _refusals(objects))
     with objects.started() as loop:
         assert isinstance(loop, FitLoop)
-        if (count := len(objects.trainer.optimizers)) != 1:
-            reason = "a search tunes one. Give it a parameter group for each part of the model."
-            refuse("LightningModule", {f"several optimizers ({count})": reason})
         scheduler = ", ".join(type(each).__name__ for each in loop.schedulers()) or None
         settings = _watching(loop.all_callbacks)
         if trainer is not None:
