@@ -190,8 +190,9 @@ class StoredRun:
         else:
             known = [name for name in (*self.marks, "latest", "initial") if "@" not in name]
             raise InputError(f"The run kept no weights named {label!r}{did_you_mean(label, known)}")
-        others = {key: found.get(key) for key in ("optimizer", "groups", "loss", "state")}
-        return {"model": self.frozen() | found["model"], **others}
+        others = {key: found[key] for key in ("groups", "loss", "state") if key in found}
+        model = self.frozen() | found["model"]
+        return {"model": model, "optimizer": found.get("optimizer"), **others}
 
     def damaged_weights(self) -> dict[str, DamagedError]:
         """What is wrong with best.pt and average.pt, by name. This reads both files."""

@@ -55,7 +55,7 @@ def test_lost_rounds_are_refused_and_nothing_is_changed(finished, has_status):
             Path("run/rounds.jsonl").write_bytes(damaged)
         if not has_status:
             Path("run/status.json").unlink()
-        assert_refused(study, r"rounds\.jsonl.*--fresh")
+        assert_refused(study, r"rounds\.jsonl.*resume=False")
         shutil.rmtree("run")
 
 
