@@ -44,7 +44,12 @@ def test_dpo_with_lora_goes_by_its_own_metric():
     assert result.history["train_rewards/margins"].abs().max() > 0
 
 
-def test_a_sentence_embedding_whose_loss_has_weights():
+def test_a_sentence_embedding_whose_loss_has_weights_and_depends_on_the_shuffle():
+    class WithNegatives(losses.SoftmaxLoss):
+        def forward(self, features, labels):
+            ranking = losses.MultipleNegativesRankingLoss(self.model)
+            return super().forward(features, labels) + ranking(features, labels)
+
     model("classes", dropout=0.1).bert.save_pretrained("base")
     tokenizer().save_pretrained("base")
     encoder = st.SentenceTransformer("base", device="cpu")
@@ -59,7 +64,7 @@ def test_a_sentence_embedding_whose_loss_has_weights():
         st.SentenceTransformerTrainingArguments(**ARGUMENTS),
         train_dataset=train,
         eval_dataset=valid,
-        loss=losses.SoftmaxLoss(encoder, 16, 2),
+        loss=WithNegatives(encoder, 16, 2),
     )
     result = assert_follows(given, **FORKS)
     assert result.model.encode(["2 3"]).shape == (1, 16)

@@ -12,7 +12,6 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lrsearch.core.protocols import Snapshot
 from lrsearch.core.records import Branch, Kind, Scores
-from lrsearch.core.seeds import derive_seed
 from lrsearch.execution.frameworks.backup import Backup, load_where_it_fits
 from lrsearch.execution.frameworks.loop import Evaluation, FrameworkLoop, Listener, LoopSettings
 from lrsearch.execution.frameworks.row import Row
@@ -298,9 +297,8 @@ class LiveBranch(Listener):
             loop.model.load_state_dict(self.average(kind), strict=False)
             self._setter.restore_loss(seen)
             with loop.entered():
-                seed_globals(
-                    derive_seed(loop.settings.seed, evaluation.split), loop.settings.device
-                )
+                # The run's own seed, since accelerate shuffles evaluation data by it.
+                seed_globals(loop.settings.seed, loop.settings.device)
                 loop.evaluate(evaluation)
         except (RuntimeError, ValueError, AssertionError):
             if not self._has_exploded():
