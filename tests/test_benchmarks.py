@@ -15,7 +15,7 @@ from benchmarks.quality.cells import Cache, Cell
 from benchmarks.quality.outcomes import Outcome
 from benchmarks.quality.peers import sweep
 from benchmarks.quality.splits import Splits
-from benchmarks.quality.tasks import PROBLEMS, Problem
+from benchmarks.quality.tasks import PROBLEMS, TASK_GROUPS, Problem
 
 
 def toy_problem(epochs=2):
@@ -71,6 +71,7 @@ def test_the_report_compares_each_cell_with_its_own_oracle(tmp_path, monkeypatch
     monkeypatch.setitem(PROBLEMS, "toy", problem := toy_problem())
     other = replace(problem, held_out=True, loss=None, step=problem.batch_loss)
     monkeypatch.setitem(PROBLEMS, "other", other)
+    monkeypatch.setitem(TASK_GROUPS, "short", ["toy", "other"])
     cache = Cache(tmp_path, "now")
     cells = [Cell("default", "toy", 0), Cell("default", "other", 1, 20.0, ("gammas=[1, 2]",))]
     ratios = [cache.outcome(c).test_loss / cache.outcome(c.of("oracle")).test_loss for c in cells]
@@ -81,5 +82,15 @@ def test_the_report_compares_each_cell_with_its_own_oracle(tmp_path, monkeypatch
     rows = results.set_index("method")
     assert list(rows.ratio[["default", "default gammas=[1, 2]", "greedy"]]) == [*ratios, 10]
     lines = report.tables(results).splitlines()
-    assert any(line.startswith("| greedy") and line.endswith("1 of 1 |") for line in lines)
+    assert any(line.startswith("| short | greedy") and line.endswith("1 of 1 |") for line in lines)
     assert {cell.method for cell in Cache(tmp_path, "later").finished()} == {"oracle"}
+
+
+def test_a_plain_run_goes_on_after_a_trial_as_if_there_had_been_none():
+    problem, scores = toy_problem(), []
+    for trial in (0, 17):
+        model = problem.new_model(0)
+        training = plain.Training(problem, model, problem.new_optimizer(model, 0.1), 3)
+        assert not trial or training.trial(trial) < math.inf
+        scores.append(training.finish())
+    assert scores[0] == scores[1]

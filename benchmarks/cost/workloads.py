@@ -15,12 +15,12 @@ from benchmarks.speed.by_hand import epoch
 def make_task(
     width: int, train: int = 10, valid: int = 2, size: int = 32, lr: float = 1e-3
 ) -> lrsearch.Task:
-    """An MLP of about 6 x width² parameters under AdamW, with so many batches of that size."""
+    """An MLP of about 6 x width² parameters under fused AdamW, with batches of that size."""
     torch.manual_seed(0)
     hidden = [layer for _ in range(6) for layer in (nn.Linear(width, width), nn.ReLU())]
     model = nn.Sequential(nn.Linear(16, width), nn.ReLU(), *hidden, nn.Linear(width, 4))
     batches = [(x, x[:, :4].argmax(1)) for x in torch.randn(train + valid, size, 16)]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
     return lrsearch.Task(model, optimizer, nn.CrossEntropyLoss(), batches[:train], batches[train:])
 
 
@@ -31,8 +31,6 @@ def parameter_bytes(task: lrsearch.Task) -> int:
 def plain_loop(task: lrsearch.Task, epochs: int, device: str = "cpu") -> None:
     """Train, and validate after each epoch. Nothing is saved."""
     task.model.to(device)
-    for group in task.optimizer.param_groups:
-        group["fused"] = device != "cpu" or None
     for _ in range(epochs):
         epoch(task.model, task.optimizer, task.train_loader, task.valid_loader, device)
 

@@ -63,11 +63,10 @@ METHODS: dict[str, Peer | Search] = {
     "simple": Peer(simple_search, starts=STARTS),
     "default": Search(_with_epochs(), starts=STARTS),
     "probes": Search(_with_epochs(gammas=[1]), starts=STARTS),
-    "per-epoch": Search(_with_epochs(horizon=1, budget=2.2), starts=(1.0,)),
+    "per-epoch": Search(_with_epochs(horizon=1), starts=(1.0,)),
     "space-auto": Search(_with_epochs(space="auto"), starts=(1.0,)),
     "optimizer-auto": Search(
         lambda problem: {"optimizer": "auto", "budget": f"{2 * problem.epochs} epochs"},
-        rival="oracle-2x",
     ),
     "space-4d": _four_dimensions(budget=4),
     "space-4d-8": _four_dimensions(budget=8),

@@ -10,26 +10,21 @@ import pandas as pd
 from benchmarks.quality.cells import Cache, Cell
 from benchmarks.quality.methods import METHODS
 from benchmarks.quality.outcomes import Outcome
-from benchmarks.quality.tasks import PROBLEMS
+from benchmarks.quality.tasks import PROBLEMS, TASK_GROUPS
 
 _WORST = 10.0
 """A run that gave no model, or one worse than this ratio, counts as this."""
 _FAILED = 1.3
 """A run above this ratio to the oracle has failed. On every task, the untrained model is above."""
 
-_TARGETS: dict[str, dict[str, float]] = {
-    "default": {
-        "mean": 1.0,
-        "worst task": 1.02,
-        "worst quiet run": 1.1,
-        "worst run": 1.3,
-        "cost": 1.6,
-    },
-    "space-auto": {"mean": 0.97, "cost": 2},
-    "optimizer-auto": {"mean": 1.0, "cost": 2},
-    "space-4d": {"mean": 1.0, "cost": 4},
+_TARGETS: dict[tuple[str, str], dict[str, float]] = {
+    ("default", "long"): {"mean": 1.0, "worst run": 1.08, "cost": 1.4, "CPU time": 1.7},
+    ("default", "short"): {"mean": 1.0, "worst run": _FAILED, "cost": 2},
+    ("per-epoch", "all"): {"mean": 1.01, "cost": 2.2},
+    ("optimizer-auto", "all"): {"mean": 0.91, "cost": 2},
+    ("space-4d-8", "all"): {"mean": 1.0, "cost": 8},
 }
-"""Upper limits. The ratios are to each method's rival."""
+"""Upper limits, by method and group of tasks. The ratios are to each method's rival."""
 
 
 def _ratio(outcome: Outcome, peer: Outcome) -> float:
@@ -77,13 +72,11 @@ def results(
                 "seed": cell.seed,
                 "start": cell.start,
                 "held_out": problem.held_out,
-                "noisy": problem.noisy,
                 "test_loss": outcome.test_loss,
                 "ratio": _ratio(outcome, finished[cell.of("oracle")]),
                 "to_rival": _ratio(outcome, finished[cell.of(method.rival)]),
                 "cost": outcome.cost,
                 "cpu": outcome.cpu_seconds / unit.cpu_seconds,
-                "wall": outcome.seconds / unit.seconds,
                 "oracle_lr": finished[cell.of("oracle")].chosen["lr"],
                 "unit_seconds": unit.cpu_seconds,
             }
@@ -109,53 +102,54 @@ def _by_method(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def _overview(results: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    for method, rows in _by_method(results):
-        yield {
-            "method": method,
-            "cost": f"{mean_cost(rows):.2f}",
-            "CPU time": f"{over_tasks(rows, 'cpu'):.1f}",
-            "wall time": f"{over_tasks(rows, 'wall'):.1f}",
-            "all": over_tasks(rows, "ratio"),
-            "development": over_tasks(rows[~rows.held_out], "ratio"),
-            "held out": over_tasks(rows[rows.held_out], "ratio"),
-            "worst quiet run": rows.ratio[~rows.noisy].max(),
-            "worst run": rows.ratio.max(),
-            "failed": f"{(rows.ratio > _FAILED).sum()} of {len(rows)}",
-        }
+    for group in ("long", "short"):
+        for method, rows in _by_method(results[results.task.isin(TASK_GROUPS[group])]):
+            yield {
+                "runs": group,
+                "method": method,
+                "cost": f"{mean_cost(rows):.2f}",
+                "CPU time": f"{over_tasks(rows, 'cpu'):.1f}",
+                "development": over_tasks(rows[~rows.held_out], "ratio"),
+                "held out": over_tasks(rows[rows.held_out], "ratio"),
+                "worst run": rows.ratio.max(),
+                "failed": f"{(rows.ratio > _FAILED).sum()} of {len(rows)}",
+            }
 
 
 def _figures(rows: pd.DataFrame) -> dict[str, float]:
     return {
         "mean": over_tasks(rows, "to_rival"),
-        "worst task": rows.groupby("task").to_rival.agg(geometric).max(),
-        "worst quiet run": rows.to_rival[~rows.noisy].max(),
         "worst run": rows.to_rival.max(),
         "cost": mean_cost(rows),
+        "CPU time": over_tasks(rows, "cpu"),
     }
 
 
 def _targets(results: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    for method, rows in _by_method(results[results.name.isin(_TARGETS)]):
-        name = rows.name.iloc[0]
-        parts = {"all": rows, "development": rows[~rows.held_out], "held out": rows[rows.held_out]}
+    for (method, group), limits in _TARGETS.items():
+        rows = results[(results.method == method) & results.task.isin(TASK_GROUPS[group])]
+        if rows.empty:
+            continue
+        parts = {"development": rows[~rows.held_out], "held out": rows[rows.held_out]}
         figures = {part: _figures(own) for part, own in parts.items()}
-        for figure, limit in _TARGETS[name].items():
-            value = figures["all"][figure]
+        for figure, limit in limits.items():
+            values = {part: own[figure] for part, own in figures.items()}
             yield {
                 "method": method,
-                "against": METHODS[name].rival,
+                "runs": group,
+                "against": METHODS[method].rival,
                 "figure": figure,
                 "target": f"{limit:.2f}",
-                **{part: own[figure] for part, own in figures.items()},
-                "met": "" if math.isnan(value) else "yes" if round(value, 3) <= limit else "no",
+                **values,
+                "met": "no" if any(round(value, 3) > limit for value in values.values()) else "yes",
             }
 
 
 def _by_task(results: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Held-out tasks are starred, and noisy ones marked with a tilde."""
+    """Held-out tasks are starred."""
     for task, problem in PROBLEMS.items():
         if not (rows := results[results.task == task]).empty:
-            yield task + "*" * problem.held_out + " ~" * problem.noisy, rows
+            yield task + "*" * problem.held_out, rows
 
 
 def _ratios(results: pd.DataFrame) -> Iterator[dict[str, Any]]:

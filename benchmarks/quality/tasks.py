@@ -21,7 +21,6 @@ class Problem:
     Args:
         centre: A usual rate for such a task. The starts and the oracle's grid are multiples of it.
         step: `step(model, batch)`, which gives the loss in place of `loss(model(x), y)`.
-        noisy: Whether the oracle's test loss has a spread of more than 2% over the seeds.
         has_space: Whether it is also searched in four dimensions. Its model has dropout layers.
         by_accuracy: Whether every method picks by validation accuracy, in place of the loss.
     """
@@ -35,7 +34,6 @@ class Problem:
     loss: nn.Module | None = field(default_factory=nn.CrossEntropyLoss)
     step: Callable[[Any, splits.Batch], Tensor] | None = None
     held_out: bool = False
-    noisy: bool = False
     has_space: bool = False
     by_accuracy: bool = False
     pretrained: bool = False
@@ -95,7 +93,7 @@ class Problem:
 
 _sgd = partial(Problem, optimizer=torch.optim.SGD, settings={"momentum": 0.9, "weight_decay": 5e-4})
 _adamw = partial(Problem, optimizer=torch.optim.AdamW, settings={"weight_decay": 0.01})
-_fine_tune = partial(_adamw, epochs=3, noisy=True, pretrained=True)
+_fine_tune = partial(_adamw, epochs=3, pretrained=True)
 _more_titles = partial(splits.titles, 288, 256)
 
 _SHORT = {
@@ -111,20 +109,18 @@ _SHORT = {
     "resnet": _sgd(
         models.resnet, partial(splits.fashion, 1920, 800, 8000, 32), centre=0.05, epochs=4
     ),
-    "mnist1d": _sgd(models.conv1d, splits.mnist1d, centre=0.1, epochs=8, noisy=True),
+    "mnist1d": _sgd(models.conv1d, splits.mnist1d, centre=0.1, epochs=8),
     "deep-mlp": _adamw(
         partial(models.mlp, 196, [48] * 8, 10),
         partial(splits.fashion, 6000, 2000, 16_000, 100),
         centre=3e-3,
         epochs=8,
-        noisy=True,
     ),
     "regression": _adamw(
         partial(models.mlp, 10, [64, 64], 1),
         splits.friedman,
         centre=3e-3,
         epochs=12,
-        noisy=True,
         loss=nn.MSELoss(),
     ),
     "factorisation": _adamw(
@@ -154,7 +150,6 @@ _SHORT = {
         splits.shades,
         centre=3e-3,
         epochs=8,
-        noisy=True,
         loss=None,
         step=models.vae_step,
         held_out=True,
@@ -202,7 +197,6 @@ _LONG = {
         partial(splits.friedman, 0.0, 20),
         centre=3e-3,
         epochs=24,
-        noisy=True,
         loss=nn.MSELoss(),
     ),
     "long-one-pass": _adamw(
@@ -223,7 +217,6 @@ _LONG = {
         partial(splits.mnist1d, 32),
         centre=0.1,
         epochs=16,
-        noisy=True,
         by_accuracy=True,
         held_out=True,
     ),
