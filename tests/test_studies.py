@@ -43,7 +43,10 @@ def test_fashion_mnist(tmp_path):
 
 def test_architecture(tmp_path):
     result = run("architecture", tmp_path, epochs=2, data={"limit": 200})
-    assert list(result.rounds.branches[:3]) == [8, 4, 2]
+    keys = ["round", "data.batch_size", "data.transforms.RandomCrop.padding", "model.hidden"]
+    variants = result.branches[keys].astype(str).drop_duplicates()
+    first, second, third, *_ = variants.groupby("round").size()
+    assert (first, second) == (8, 4) and third < 4
     assert result.model.head.in_features == 256
 
 
@@ -86,3 +89,9 @@ def test_dog_breeds(tmp_path, monkeypatch):
     with torch.no_grad():
         output = lrsearch.load(result.folder).model(torch.zeros(1, 3, 299, 299))
     assert output.exp().sum().item() == pytest.approx(1)
+
+
+def test_every_epoch(tmp_path):
+    result = run("every_epoch", tmp_path, epochs=3, data="digits")
+    assert list(result.branches.query("phase == 'train'").groupby("round").size()) == [3] * 3
+    assert result.summary["cost_runs"] <= 2 and result.history["valid_accuracy"].max() > 0.9

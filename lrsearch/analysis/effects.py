@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lrsearch.analysis import winners
-from lrsearch.controller.noise import FEWEST_BATCHES
+from lrsearch.controller.judging import FEWEST_BATCHES
 from lrsearch.core.records import Objective, Round, Values
 from lrsearch.store.reader import StoredRun
 
@@ -176,8 +176,9 @@ def _in_round(
     run: StoredRun, round: Round, objective: Objective, references: Sequence[Values]
 ) -> list[Effect]:
     """Pruned branches have no final score, and leaving them out would hide the bad moves. So each
-    dimension is measured where most of its moves can be, and there as late as possible."""
+    dimension is measured where most moves and branches can be, and there as late as possible."""
     chosen: dict[str, list[Effect]] = {}
+    widest: dict[str, tuple[int, int]] = {}
     winning = run.info.variant_of(round.winner.branch.values)
     for (step, _is_whole), scored in sorted(_comparisons(run, round, objective).items()):
         epoch = step / run.info.clock.steps_per_epoch
@@ -190,7 +191,9 @@ def _in_round(
                     move.dimension, round.index, epoch, move.reference, move.value, size, error
                 )
                 found[move.dimension].append(effect)
-        chosen |= {n: moves for n, moves in found.items() if len(moves) >= len(chosen.get(n, ()))}
+        for name, moves in found.items():
+            if (width := (len(moves), len(scored))) >= widest.get(name, (0, 0)):
+                chosen[name], widest[name] = moves, width
     return [effect for moves in chosen.values() for effect in moves]
 
 

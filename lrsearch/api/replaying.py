@@ -13,11 +13,9 @@ from lrsearch.api.searching import PathLike, source_from_objects, source_from_st
 from lrsearch.config.search import Bracket, following, without_search
 from lrsearch.config.source import StudySource
 from lrsearch.config.tracking import TrackingSettings
-from lrsearch.controller.probes import Probes
-from lrsearch.controller.space import Space
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.records import OPTIMIZER, Objective
+from lrsearch.core.records import OPTIMIZER
 from lrsearch.core.schedule import Schedule
 from lrsearch.store.reader import StoredRun
 from lrsearch.tracking.display import make_console, messages_on
@@ -148,12 +146,9 @@ def bracket(source: StudySource, quiet: bool) -> FoundRate:
         result = start(source, Path(folder), quiet=quiet, probes_only=True, fold=fold)
     round, info = opened(result).stored.rounds[0], opened(result).stored.info
     last = result.history.groupby("branch").tail(1).sort_values("lr")
-    root, reason = info.start, round.reason
-    if OPTIMIZER in root:  # the optimizer is "auto", and a rate is for one of them
-        root, last = root | {OPTIMIZER: "adamw"}, last[last[OPTIMIZER] == "adamw"]
-        reason = "the rate is for AdamW, and serves Muon too"
+    found, reason = round.next_values, round.reason
+    if OPTIMIZER in info.start:  # the optimizer is "auto", and a rate is for one of them
+        found = next(each for each in (found, *round.rival_values) if each[OPTIMIZER] != "sgd")
+        last, reason = last[last[OPTIMIZER] != "sgd"], "the rate is for AdamW, and serves Muon too"
     probes = last[["lr", "score", "state"]].reset_index(drop=True)
-    has_loss = any("loss" in scores for each in round.readings for scores in each.valid.values())
-    objective = Objective() if has_loss else info.objective
-    [found] = Probes(Space(study.search), [root], probing, objective).starts(round)
     return FoundRate(found["lr"], reason, probes, result.summary["cost_epochs"])

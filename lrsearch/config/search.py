@@ -21,6 +21,7 @@ from lrsearch.config.base import (
     Positive,
     Seconds,
     Settings,
+    Spec,
     as_list,
     invalid,
     parse_duration,
@@ -28,7 +29,7 @@ from lrsearch.config.base import (
 )
 from lrsearch.config.envelope import EnvelopeSettings
 from lrsearch.config.space import MAX_BRANCHES, Dimension, Gammas
-from lrsearch.core.errors import Fault
+from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.records import Kind
 
 PRUNERS = (
@@ -131,7 +132,7 @@ class SearchSettings(Settings):
     selector: Code | None = None
     """`selector(standings, context)`: the standing that wins."""
     branches: Width | None = None
-    """How many candidates a sampler draws; the population of pbt."""
+    """How many rates a fork starts with, or how many a sampler draws; the population of pbt."""
     truncation: Annotated[Fraction, Field(le=0.5)] = 0.25
     """The share of a pbt population that is replaced in each round."""
 
@@ -209,6 +210,17 @@ class SearchSettings(Settings):
     def has_space_function(self) -> bool:
         return not (self.space is None or self.space == "auto" or isinstance(self.space, dict))
 
+    @property
+    def lists_rates(self) -> bool:
+        """Whether the study says which rates are tried."""
+        rate = self.dimensions.get("lr")
+        is_listed = self.gammas or self.planned_lrs or (rate and (rate.gammas or rate.choices))
+        return bool(is_listed or self.proposer or self.has_space_function)
+
+    @property
+    def names_a_pruner(self) -> bool:
+        return not (isinstance(self.pruner, Spec) and self.pruner.name == "auto")
+
     def for_a_run_of(self, epochs: int | None) -> Self:
         """These settings, with what follows from the study's `epochs`, or from their absence."""
         if epochs and self.budget_epochs:
@@ -253,6 +265,34 @@ class SearchSettings(Settings):
         if faults:
             raise invalid(*faults)
         return self
+
+    def refuse_idle_keys(self) -> None:
+        """Refuse the keys that are given, but that this search would never read."""
+        is_pbt, is_fixed = self.strategy == "pbt", self.strategy == "fixed"
+        draws = bool(self.sampler or self.has_space_function)
+        idle = {
+            "truncation": (not is_pbt, "needs strategy: pbt"),
+            "beam": (is_pbt or is_fixed, f"does not apply to strategy {self.strategy}"),
+            "candidates": (
+                is_pbt or is_fixed or draws or bool(self.proposer),
+                "has no say beside a sampler or a proposer, nor under pbt or fixed",
+            ),
+            "branches": (
+                is_fixed or (self.lists_rates and not (draws or is_pbt)),
+                "has no say beside listed rates or a proposer, nor under fixed",
+            ),
+            "skip_group": (not self.skip_after, "needs skip_after"),
+            "skip_doubling": (not self.skip_after, "needs skip_after"),
+            "skip_threshold": (not self.skip_doubling, "needs skip_doubling"),
+            "pruner": (
+                self.names_a_pruner and self.pruner != Spec(name="none") and not self.rungs,
+                "needs rungs to prune at, such as [0.5]",
+            ),
+        }
+        fields = type(self).model_fields
+        given = (key for key in idle if getattr(self, key) != fields[key].default)
+        if faults := [Fault(("search", key), idle[key][1]) for key in given if idle[key][0]]:
+            raise StudyError(*faults)
 
 
 def without_search(space: Any) -> dict[str, Any]:

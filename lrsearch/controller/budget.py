@@ -1,34 +1,29 @@
-"""What a search may still spend, and what a fork would cost at most."""
+"""What a search may still spend, and where its run ends."""
 
-import bisect
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from lrsearch.controller.eval_schedule import rung_steps
+from lrsearch.config.study import Study
 from lrsearch.controller.history import SearchHistory
-from lrsearch.core.envelope import Ramp
+from lrsearch.core.envelope import Clock, Ramp
+from lrsearch.core.records import Extension, Round, Timing, Values
 
-_RUNS_UNTIL_TIMED = 2.0
+_SEARCH_SHARE = 0.37
+"""Without `epochs`, each step of searching shortens the run. Beyond this share that loses more than
+the search gains."""
+COOL_DOWN = 0.1
+"""A run that has to end early decays over this share of its steps so far."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A ceiling in full `runs` of `total` steps, or in `seconds`, or none.
-
-    Under a ceiling each of the `rungs` lets at most half of the branches through, whatever the
-    pruner says, so that a round's cost is known before it starts.
-    """
+    """A ceiling in full `runs` of `total` steps, or in `seconds`, or none."""
 
     total: int
     runs: float | None
     seconds: float | None
-    rungs: Sequence[float]
-    beam: int
-
-    @property
-    def is_limited(self) -> bool:
-        return bool(self.runs or self.seconds)
 
     def end(self, history: SearchHistory) -> int:
         """The step at which the run ends."""
@@ -46,27 +41,105 @@ class Budget:
         """The steps left for searching, once one branch has been taken to the end."""
         if self.seconds and history.spent and history.seconds:
             allowed = self.seconds / history.seconds * history.spent
-        elif self.is_limited:
-            allowed = math.floor((self.runs or _RUNS_UNTIL_TIMED) * self.total)
+        elif self.runs or self.seconds:  # until a round is timed, a duration counts as two runs
+            allowed = math.floor((self.runs or 2) * self.total)
         else:
             return math.inf
         return max(0, allowed - history.spent - (self.total - history.step))
 
-    def keeps(self, branches: int) -> list[int]:
-        """How many branches may pass each rung."""
-        passing = []
-        for _ in self.rungs:
-            branches = max(min(branches, self.beam), math.ceil(branches / 2))
-            passing.append(branches)
-        return passing
 
-    def extra(self, branches: int, length: int) -> int:
-        """The most steps that a round takes beyond its winner's."""
-        marks = [0, *rung_steps(0, length, self.rungs), length]
-        alive = [branches, *self.keeps(branches)]
-        return sum((alive[i] - 1) * (marks[i + 1] - marks[i]) for i in range(len(marks) - 1))
+@dataclass(frozen=True, kw_only=True)
+class OpenBudget(Budget):
+    """A budget in place of `epochs`: the run is as long as what the search leaves of it.
 
-    def longest(self, branches: int, length: int, allowance: float) -> int:
-        """The longest round of up to `length` steps whose extra steps fit the allowance."""
-        lengths = range(1, length + 1)
-        return bisect.bisect_right(lengths, allowance, key=lambda n: self.extra(branches, n))
+    It has `steps` in all, or `seconds` that were at first thought to pay for so many. The run's end
+    is worked out anew before each round, so the warm-up and the decay of `clock` are ramps on each
+    branch. `step_cost` compares the steps of variants in the time that they take.
+    """
+
+    steps: int
+    clock: Clock
+    search_share: float
+    step_cost: Callable[[Values], float]
+
+    def end(self, history: SearchHistory) -> int:
+        left = self._steps_left(history) - self._still_to_search(history)
+        if self.seconds and history.trained:  # even when time has run out, the rate must decay
+            left = max(left, math.ceil(history.step * COOL_DOWN * self._level(history)))
+        return min(self.total, max(1, history.step + math.floor(left)))
+
+    def spare(self, history: SearchHistory) -> float:
+        return self._still_to_search(history)
+
+    def spare_for_repeats(self, history: SearchHistory) -> float:
+        """A repeat makes the run shorter. Half of what is left stays for the decay."""
+        return self._steps_left(history) / 2
+
+    def ramp(self, history: SearchHistory, length: int) -> Ramp:
+        start, end = history.step, self.end(history)
+        if not start:
+            warm_up = max(1, min(length, round(end * self.clock.envelope.warmup)))
+            return Ramp(0, warm_up - 1, 1 / warm_up, 1.0)
+        if (level := self._level(history)) < 1:
+            return Ramp(start, end, level, 0.0)
+        return Ramp(max(start, round(end * (1 - self.clock.envelope.decay))), end, 1.0, 0.0)
+
+    def _level(self, history: SearchHistory) -> float:
+        """The factor on the rate where the lineage now stands."""
+        ramp = history.survivors[0].ramp
+        return ramp.at(history.step) if ramp else 1.0
+
+    def _steps_left(self, history: SearchHistory) -> float:
+        if not self.seconds:
+            return max(0, self.steps - history.spent)
+        pace = self.seconds / self.steps
+        for last in history.rounds[-1:]:
+            # Probes validate after a few steps, so they seem slower than training will be.
+            measured = last.seconds / max(1, last.steps) * self._slowdown(last)
+            pace = measured if history.trained else min(max(pace, measured), 3 * pace)
+        return max(0, self.seconds - history.seconds) / max(pace, 1e-9)
+
+    def _slowdown(self, last: Round) -> float:
+        """How much longer the next steps will take than the last round's did, on average."""
+        if last.phase == "probe":
+            return 1.0
+        costs = {o.branch.id: self.step_cost(o.branch.values) for o in last.outcomes}
+        before = statistics.fmean(costs.values(), [o.steps for o in last.outcomes])
+        return statistics.fmean(costs[id] for id in last.survivors) / before
+
+    def _still_to_search(self, history: SearchHistory) -> float:
+        whole = history.spent + (left := self._steps_left(history))
+        if history.step >= whole / 4:  # what the search has not spent by now goes to the lineage
+            return 0
+        unspent = self.search_share * whole - (history.spent - history.step)
+        return max(0, min(left * max(0.5, self.search_share), unspent))
+
+
+def budget_for(
+    study: Study,
+    clock: Clock,
+    timing: Timing | None,
+    extension: Extension | None,
+    variants: int,
+    step_cost: Callable[[Values], float],
+) -> Budget:
+    settings = study.search
+    runs, seconds, epochs = settings.budget_runs, settings.budget_seconds, settings.budget_epochs
+    if runs and extension:  # a "run" is then the steps that it adds
+        runs = 1 + (runs - 1) * (1 - extension.step / clock.total)
+    if study.epochs:
+        return Budget(clock.total, runs, seconds)
+    if timing and seconds:
+        seconds = max(seconds - timing.setup_seconds, seconds / 2)
+        steps = seconds / max(timing.step_seconds.values())
+    else:
+        steps = (epochs or 0) * clock.steps_per_epoch
+    # Variants cannot share their steps, so a search among them gets more.
+    share = _SEARCH_SHARE if variants < 2 else 0.5 if variants == 2 else 0.6
+    return OpenBudget(
+        *(clock.total, None, seconds),
+        steps=max(1, math.floor(steps)),
+        clock=clock,
+        search_share=share,
+        step_cost=step_cost,
+    )

@@ -1,5 +1,6 @@
 """Plans each round from the records of the rounds before it."""
 
+import itertools
 import math
 import random
 from collections.abc import Sequence
@@ -7,23 +8,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lrsearch.config.space import check_width
+from lrsearch.config.space import MAX_BRANCHES, check_width
 from lrsearch.config.study import Study
-from lrsearch.controller.eval_schedule import EvalPoint, EvalSchedule, rung_steps
-from lrsearch.controller.forks import ForkScript
+from lrsearch.controller.budget import COOL_DOWN, budget_for
+from lrsearch.controller.eval_schedule import EvalPoint, EvalSchedule
 from lrsearch.controller.history import Patience, SearchHistory
-from lrsearch.controller.open_budget import OpenBudget, budget_for
-from lrsearch.controller.overfitting import overfits
+from lrsearch.controller.judging import Board, Standing
 from lrsearch.controller.parts import Parts
-from lrsearch.controller.planner import NARROWEST, ForkPoint, RoundPlanner
+from lrsearch.controller.planner import Planner
 from lrsearch.controller.probes import Probes
 from lrsearch.controller.proposers import Context
 from lrsearch.controller.pruning import RoundPruner
-from lrsearch.controller.retries import WithRetries
-from lrsearch.controller.round_state import Plan, RoundState, Script
-from lrsearch.controller.selection import Ranking
+from lrsearch.controller.recovery import training_gain
+from lrsearch.controller.round_state import Plan, RoundState
 from lrsearch.controller.space import Candidate, Parent, distinct
+from lrsearch.controller.stage import Stage
 from lrsearch.core.envelope import Clock, Ramp
+from lrsearch.core.errors import StudyError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import (
     AUTO_MOMENTUM,
@@ -31,14 +32,13 @@ from lrsearch.core.records import (
     Extension,
     Kind,
     Objective,
+    Round,
     Timing,
     Values,
     Variant,
 )
 from lrsearch.core.seeds import derive_seed
 
-_COOL_DOWN = 0.1
-"""When patience runs out under an envelope, the decay lasts this share of the steps so far."""
 _WARM_UP_AGAIN = 0.05
 """An extension of a run whose rate has decayed warms up over this share of its steps."""
 
@@ -55,7 +55,7 @@ class Controller:
         extension: For a run that goes on from a finished one.
         variants: With the batches in an epoch of each, where those may differ.
         may_screen: Whether branches may be compared on part of the validation data.
-        probes_overshoot: Whether the model is pretrained, and so needs a longer, gentler race.
+        forks_in_mid_run: Whether the executor can give a branch more than one child.
     """
 
     def __init__(
@@ -72,63 +72,52 @@ class Controller:
         extension: Extension | None = None,
         variants: Sequence[Variant] = (),
         may_screen: bool = False,
-        probes_overshoot: bool = False,
+        forks_in_mid_run: bool = True,
     ) -> None:
         self._study, self._settings, self._parts, self._clock = study, study.search, parts, clock
         self.strategy = parts.strategy
         self._roots, self._defaults = roots, defaults or {}
-        self._probes_overshoot = probes_overshoot
         self._recipe, self._timing, self._variants = recipe, timing, variants
-        halving = parts.strategy.halves_variants and parts.space.has_variants and len(roots) > 1
-        self._screens = may_screen and parts.strategy.screens and not recipe
-        bracket = study.search.bracket
-        accumulate = roots[0].get("accumulate", study.accumulate)
-        coarsest = round(1 / min(map(self._pace, roots)))
-        self._probes = bracket and Probes(
-            parts.space, roots, bracket, probe_objective, accumulate, halving, coarsest
-        )
-        # Under skip_after, candidates run in turn, so no rung can halve them.
-        rungs = study.search.rungs if parts.pruner and not study.search.skip_after else ()
-        self._budget = budget_for(study, clock, timing, rungs, parts.strategy.beam, extension)
-        if halving and isinstance(self._budget, OpenBudget):
-            self._budget = self._budget.among_variants(len(roots), self._step_cost)
+        self._probe_objective, self._forks_in_mid_run = probe_objective, forks_in_mid_run
+        self._screens = may_screen and parts.strategy.looks_ahead and not recipe
+        forks_in_each_round = study.search.horizon or not parts.strategy.looks_ahead
+        if parts.strategy.forks and forks_in_each_round and not forks_in_mid_run:
+            key = "horizon" if study.search.horizon else "strategy"
+            message = "forks in mid-run, which this training cannot do: leave it out"
+            raise StudyError.at(("search", key), message)
+        count = len(roots) if parts.space.has_variants else 1
+        self._budget = budget_for(study, clock, timing, extension, count, self._step_cost)
         wait = (study.search.patience or math.inf) * clock.steps_per_epoch
-        self.history = SearchHistory(
-            Patience(parts.ranking.objective, wait, study.search.min_delta), extension
-        )
+        patience = Patience(parts.objective, wait, study.search.min_delta)
+        self.history = SearchHistory(patience, study.search.score, extension)
 
     def next_round(self) -> RoundState | None:
         """The next round, ready to be played, or None when the run is over."""
-        plan = self._next_plan()
-        return RoundState(plan, self.history.branches) if plan else None
-
-    def preview(self) -> Sequence[Candidate]:
-        """The first root's candidates, so that what they set can be checked before training."""
-        if self._recipe:
-            return [Candidate(None, segment.values) for segment in self._recipe.segments]
-        parents = [Parent(None, values) for values in self._roots]
-        first = distinct(self._parts.proposer(self._parts.space, parents[:1], self._context()))
-        check_width(len(first) * max(len(parents), self._settings.beam), ("search",))
-        return first
-
-    def _next_plan(self) -> Plan | None:
         history = self.history
         if self._recipe:
             return self._follow(self._recipe)
-        if not history.rounds and (probing := self._probing()):
-            return probing
+        if not history.rounds and (probes := self._probes()):
+            return self._round(probes, self._schedule.probe_points(probes.length))
         if history.step >= self._total:
             return None
-        if not history.trained:
-            return self._fork()
         if history.starts_an_extension:
-            return self._warm_up_again() or self._fork()
+            return self._warm_up_again() or self._search()
+        if not history.trained:
+            return self._search()
         ramp, stop = history.survivors[0].ramp, history.rounds[-1].stop
         if ramp and not ramp.last and ramp.end <= history.step:  # the rate has decayed to zero
             return None
         if stop == "patience" and self._clock.envelope.shape != "constant":
             return self._cool_down()
-        return None if stop else self._fork()
+        return None if stop else self._search()
+
+    def preview(self) -> Sequence[Candidate]:
+        """The first root's candidates, so that what they set can be checked before training."""
+        if self._recipe:
+            return [Candidate(None, segment.values) for segment in self._recipe.segments]
+        first = self._candidates([Parent(None, self._roots[0])], self._settings.branches or 3)
+        check_width(len(first) * max(len(self._roots), self._settings.beam), ("search",))
+        return first
 
     @property
     def _total(self) -> int:
@@ -141,91 +130,136 @@ class Controller:
         per_epoch, score = self._clock.steps_per_epoch, study.search.score
         return EvalSchedule(per_epoch, self._total, kinds, score, study.validate_every)
 
-    def _probing(self) -> Plan | None:
-        if not self._probes or self._parts.space.dimensions["lr"].choices:
+    def _probes(self) -> Probes | None:
+        """The probes that the budget pays for, shortened if need be."""
+        settings, space, total = self._settings.bracket, self._parts.space, self._total
+        if not settings or space.dimensions["lr"].choices:
             return None
-        spare = self._budget.spare(self.history)
-        if not (probes := self._probes.within(spare, self._total, self._clock.steps_per_epoch)):
+        roots = [root for root in self._roots if self._probed_as(root) == space.variant_of(root)]
+        accumulate = roots[0].get("accumulate", self._study.accumulate)
+        # Eight updates of the largest batch show a slope, unless the run is too short for that.
+        per_epoch = self._clock.steps_per_epoch
+        coarsest = per_epoch / min((v.steps_per_epoch for v in self._variants), default=per_epoch)
+        shortest = max(accumulate, min(8 * accumulate * round(coarsest), total // 20))
+        parts = 40 if space.has_variants else 40 * len(roots)
+        length = max(min(total // parts, math.isqrt(total)), shortest)
+        if settings.length:
+            length = max(1, round(settings.length * per_epoch))
+        # Variants leave most of the budget for the rounds that compare them.
+        share = (1 if len(self._roots) == 1 else 0.35 if space.has_variants else 0.5) / len(roots)
+        allowance = min(self._budget.spare(self.history) * share, length * settings.max_probes)
+        fewest = 3 if settings.length else min(5, settings.max_probes)
+        if (length := min(length, total, int(allowance / fewest))) < accumulate:
             return None
-        points = self._schedule.probe_points(probes.length)
-        return self._plan(points, probes, phase="probe", ranking=Ranking(probes.objective), beam=1)
+        count = min(int(allowance // length), settings.max_probes)
+        return Probes(length=length, space=space, roots=roots, settings=settings, count=count)
+
+    def _probed_as(self, root: Values) -> Values:
+        """The variant whose probes serve for a root. Muon's updates are scaled to AdamW's."""
+        space = self._parts.space
+        variant = space.variant_of(root)
+        if not space.chooses_optimizer or variant[OPTIMIZER] == "sgd":
+            return variant
+        names = space.dimensions[OPTIMIZER].choices or ()
+        return variant | {OPTIMIZER: next(name for name in names if name != "sgd")}
 
     def _parents(self) -> list[Parent]:
-        """The last round's survivors, or the roots at the rates that their probes suggest."""
-        history = self.history
+        """The last round's survivors, or else the roots, with the values that it gave them."""
+        history, space = self.history, self._parts.space
+        decided = [history.tip.next_values, *history.tip.rival_values] if history.rounds else []
         if history.trained:
-            return [Parent(branch.id, branch.values) for branch in history.survivors]
-        if not (self._probes and history.rounds):
-            return [Parent(None, values) for values in self._roots]
-        starts, space = self._probes.starts(history.rounds[0]), self._parts.space
-        return [Parent(None, space.child(Parent(None, each), each).values) for each in starts]
+            pairs = itertools.zip_longest(history.survivors, decided[: len(history.survivors)])
+            return [Parent(b.id, b.values | (changes or {}), b.lr) for b, changes in pairs]
+        probed = [
+            space.child(Parent(None, root), {"lr": start["lr"]}).values
+            for start in decided
+            for root in self._roots
+            if self._probed_as(root) == self._probed_as(start)
+        ]
+        known = [space.variant_of(values) for values in probed]
+        others = [root for root in self._roots if space.variant_of(root) not in known]
+        return [Parent(None, values) for values in (*probed, *others)]
 
-    def _fork(self) -> Plan:
-        history, parts, start = self.history, self._parts, self.history.step
-        strategy, parents = parts.strategy, self._parents()
-        suggested = (history.tip.next_values, *history.tip.rival_values) if history.trained else ()
-        for place, (parent, changes) in enumerate(zip(parents, suggested, strict=False)):
-            parents[place] = Parent(parent.id, parent.values | changes, parent.values["lr"])
-        planner = RoundPlanner(self._study, self._clock, self._budget, history)
-        at = ForkPoint(
-            history,
-            parents,
-            parts.space,
-            partial(self._propose, parents),
-            self._momentum,
-            self._step_cost,
-            self._pace,
-            self._probes_overshoot,
+    def _search(self) -> RoundState:
+        """The stage that the strategy plans, with all that the study adds to any stage."""
+        history, parts, settings = self.history, self._parts, self._settings
+        start, parents, context = history.step, self._parents(), self._context()
+        planner = Planner(
+            study=self._study,
+            clock=self._clock,
+            space=parts.space,
+            history=history,
+            parents=parents,
+            total=self._total,
+            spare=self._budget.spare(history),
+            beam=self.strategy.beam,
+            rungs=settings.rungs if parts.pruner else (),
+            propose=partial(self._propose, parents),
+            draw=self._draw,
+            momentum=self._momentum,
+            step_cost=self._step_cost,
+            forks_in_mid_run=self._forks_in_mid_run,
         )
-        candidates, length, script, validates_halfway, compares_variants = strategy.lineup(
-            planner, at
-        )
-        script = script or self._side_by_side(
-            candidates or [parts.space.child(parents[0], {})], parents[0], length
-        )
-        if strategy.forks:
-            before = history.lineage_scores[-1] if strategy.goes_back and history.trained else None
-            script = WithRetries(script, parts.space, parents[0], before)
-        pruner = parts.pruner if len(candidates) >= strategy.fewest_to_prune else None
-        shares = (
-            self._settings.rungs if pruner else [0.5] * (validates_halfway or compares_variants)
-        )
-        rungs = rung_steps(start, start + length, shares)
-        name = f"{self._study.seed}-{len(history.rounds) + 1}"
-        points = self._schedule.points(start, start + length, rungs)
-        if compares_variants:  # a trend must be measured on the same data throughout
-            points = [EvalPoint(replace(point.request, partial=False)) for point in points]
-        return self._plan(
+        stage = replace(self.strategy.next_stage(planner), tie=settings.tie)
+        if parts.selector:
+            stage = replace(stage, select=partial(self._select, context))
+        rungs = [start + steps for steps in stage.rungs if stage.compares]
+        points = self._schedule.points(start, start + stage.length, rungs, stage.compares)
+        if stage.measures_trends:
+            points = [replace(p, request=replace(p.request, partial=False)) for p in points]
+        is_low = settings.skip_doubling and parents[0].values["lr"] < settings.skip_threshold
+        may_repeat = self.strategy.forks and (self._forks_in_mid_run or not start)
+        pruner, name = None, f"{self._study.seed}-{context.round}"
+        if parts.pruner and rungs and stage.prunes:
+            pruner = RoundPruner(parts.pruner, parts.objective, name)
+        goes_back = self.strategy.looks_ahead and start and history.trail
+        return self._round(
+            stage,
             points,
-            script,
-            pruner=RoundPruner(pruner, parts.ranking.objective, name) if pruner else None,
-            keeps=self._budget.keeps(len(candidates)) if pruner and self._budget.is_limited else (),
+            pruner=pruner,
+            skip_after=(settings.skip_after or 0) * (2 if is_low else 1),
+            skip_group=settings.skip_group,
+            spare=self._budget.spare_for_repeats(history) if may_repeat else None,
+            before=history.trail[-1] if goes_back else None,
+            ramp=self._budget.ramp(history, stage.length),
             patience=self._patience(),
-            spare=planner.spare_for_repeats,
-            ramp=self._budget.ramp(history, length),
-            compares_variants=compares_variants,
         )
 
-    def _side_by_side(self, candidates: Sequence[Candidate], parent: Parent, length: int) -> Script:
-        settings, history = self._settings, self.history
-        skip_after = settings.skip_after or 0
-        if settings.skip_doubling and parent.values["lr"] < settings.skip_threshold:
-            skip_after *= 2
-        is_warm_up = history.rounds and not history.step and length < self._total
-        if_alone = "warmed up from the probes' rate" if is_warm_up else "went on without a fork"
-        reason = if_alone if len(candidates) == 1 else None
-        return ForkScript(candidates, reason, skip_after, settings.skip_group)
+    def _candidates(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
+        return distinct(self._parts.proposer(self._parts.space, parents, self._context(width)))
+
+    def _propose(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
+        planned, space = self._settings.planned_lrs[self.history.trained :], self._parts.space
+        if planned:
+            return distinct([space.child(p, {"lr": rate}) for p in parents for rate in planned[0]])
+        return self._candidates(parents, self._settings.branches or width)
+
+    def _draw(self, parent: Parent, count: int, board: Board) -> list[Candidate]:
+        """The sampler's next candidates. It learns from the open round as from earlier ones."""
+        drawn = sum(bool(branch.draw) for branch in board.tried)
+        count = min(count, (self._settings.branches or MAX_BRANCHES) - drawn)
+        context = self._context(count, drawn)
+        so_far = Round(context.round, "train", 0, 0, tuple(board.outcomes.values()), ())
+        context = replace(context, rounds=[*context.rounds, so_far])
+        return self._parts.sampler(self._parts.space, [parent], context)
+
+    def _select(self, context: Context, standings: Sequence[Standing]) -> Standing:
+        assert self._parts.selector
+        chosen = self._parts.selector(list(standings), context)
+        if not any(chosen is standing for standing in standings):
+            message = f"must return one of the standings it is given, not {chosen!r:.60}"
+            raise StudyError.at(("search", "selector"), message)
+        return chosen
 
     def _patience(self) -> Patience:
         """A run without `epochs` also ends by itself, once it has learned and then overfits."""
         history, patience = self.history, self.history.patience
-        if self._study.epochs or self._settings.patience or len(history.lineage_scores) < 2:
+        if self._study.epochs or self._settings.patience or len(history.trail) < 2:
             return patience
-        starts = (patience.objective.value(result, "raw") for result in history.start_results)
-        has_learned = all(
-            s is None or patience.best < patience.objective.badness(s) for s in starts
-        )
-        if not (has_learned and overfits(*history.lineage_scores[-2:])):
+        before, last = min(history.trail, key=lambda each: each.loss), history.trail[-1]
+        starts = (patience.objective.badness(start.score) for start in history.starts)
+        has_learned = all(patience.best < start for start in starts)
+        if not (has_learned and training_gain(before, last) > 0 and last.loss > before.loss):
             return patience
         return replace(patience, wait=max(2 * self._clock.steps_per_epoch, self._total / 6))
 
@@ -238,29 +272,15 @@ class Controller:
         key = Timing.key(self._parts.space.variant_of(values))
         return self._timing.step_seconds.get(key, 1.0) if self._timing else 1.0
 
-    def _pace(self, values: Values) -> float:
-        variant, usual = self._parts.space.variant_of(values), self._clock.steps_per_epoch
-        return next((v.steps_per_epoch / usual for v in self._variants if v.values == variant), 1.0)
-
-    def _propose(self, parents: Sequence[Parent], width: int) -> list[Candidate]:
-        settings, space, number = self._settings, self._parts.space, self.history.trained
-        if number < len(settings.planned_lrs):
-            rates = settings.planned_lrs[number]
-            return distinct([space.child(p, {"lr": rate}) for p in parents for rate in rates])
-        are_probed_variants = not number and len(parents) > 1 and self.history.rounds
-        if are_probed_variants and width == NARROWEST:
-            return [space.child(parent, {}) for parent in parents]
-        return distinct(self._parts.proposer(space, parents, self._context(width)))
-
-    def _cool_down(self) -> Plan:
+    def _cool_down(self) -> RoundState:
         start, winner = self.history.step, self.history.survivors[0]
-        end = min(self._total, start + max(1, round(start * _COOL_DOWN)))
+        end = min(self._total, start + max(1, round(start * COOL_DOWN)))
         ramp = Ramp(start, end, self._clock.factor(start, winner.ramp), 0.0)
-        candidate = Candidate(winner.id, winner.values, ramp=ramp)
         reason = "the monitor has stopped improving, so the run ends with a short decay"
-        return self._plan(self._schedule.points(start, end), ForkScript([candidate], reason))
+        candidate = Candidate(winner.id, winner.values, ramp=ramp)
+        return self._alone(candidate, self._schedule.points(start, end), reason)
 
-    def _warm_up_again(self) -> Plan | None:
+    def _warm_up_again(self) -> RoundState | None:
         """Raise the rate from where the finished run left it to the longer run's envelope."""
         clock, start, winner = self._clock, self.history.step, self.history.survivors[0]
         end = start + max(1, round((self._total - start) * _WARM_UP_AGAIN))
@@ -269,9 +289,9 @@ class Controller:
         ramp = Ramp(start - 1, end - 1, clock.factor(start, winner.ramp), clock.factor(end))
         candidate = Candidate(winner.id, winner.values | self.history.tip.next_values, ramp=ramp)
         reason = "the run was made longer, so the rate warms up again"
-        return self._plan(self._schedule.points(start, end), ForkScript([candidate], reason))
+        return self._alone(candidate, self._schedule.points(start, end), reason)
 
-    def _follow(self, recipe: Recipe) -> Plan | None:
+    def _follow(self, recipe: Recipe) -> RoundState | None:
         is_stopped = self.history.rounds and self.history.tip.stop
         if is_stopped or self.history.trained == len(recipe.segments):
             return None
@@ -285,39 +305,40 @@ class Controller:
         parent = self.history.survivors[0] if self.history.trained else None
         gamma = segment.values["lr"] / parent.lr if parent else 1.0
         candidate = Candidate(parent.id if parent else None, segment.values, gamma, segment.ramp)
-        return self._plan(points, ForkScript([candidate], "followed the schedule"))
+        return self._alone(candidate, points, "followed the schedule")
 
-    def _plan(self, points: Sequence[EvalPoint], script: Script, **changes: Any) -> Plan:
-        history, ranking, strategy = self.history, self._parts.ranking, self._parts.strategy
-        before = history.lineage_scores[-1] if history.trained else {}
-        validates_the_start = strategy.start_competes and not history.rounds
-        kinds: tuple[Kind, ...] = ("raw", self._settings.score)
+    def _alone(self, candidate: Candidate, points: Sequence[EvalPoint], reason: str) -> RoundState:
+        length = points[-1].request.until - self.history.step
+        return self._round(Stage(length=length, candidates=[candidate], reason=reason), points)
+
+    def _round(self, stage: Stage, points: Sequence[EvalPoint], **settings: Any) -> RoundState:
+        history, score = self.history, self._settings.score
+        validates_the_start = self.strategy.forks and not history.rounds
+        kinds: tuple[Kind, ...] = ("raw", score)
         plan = Plan(
-            phase="train",
-            start=self.history.step,
-            total=self._total,
+            index=len(history.rounds) + 1,
+            stage=stage,
             points=points,
-            script=script,
-            context=self._context(),
-            ranking=replace(ranking, before=before.get(ranking.objective.monitor)),
-            score=self._settings.score,
-            beam=strategy.beam,
+            space=self._parts.space,
+            score=score,
             start_kinds=tuple(dict.fromkeys(kinds)) if validates_the_start else (),
-            start_results=history.start_results,
-            root_keys=self._parts.space.root_keys,
+            in_full_at=self._in_full_at(stage, points) if self._screens else None,
+            **settings,
         )
-        plan = replace(plan, **changes)
-        return replace(plan, in_full_at=self._in_full_at(plan)) if self._screens else plan
+        objective = self._probe_objective if stage.phase == "probe" else self._parts.objective
+        end = history.step + stage.length
+        board = Board(objective, history.step, end, self._total, list(history.starts))
+        return RoundState(plan, board, history.branches)
 
-    def _in_full_at(self, plan: Plan) -> frozenset[int]:
+    def _in_full_at(self, stage: Stage, points: Sequence[EvalPoint]) -> frozenset[int]:
         """Where a plain loop would validate too: at the ends of epochs, and of the run."""
-        steps = [point.request.until for point in plan.points if plan.phase == "train"]
+        steps = [point.request.until for point in points if stage.phase == "train"]
         every = self._clock.steps_per_epoch * self._study.validate_every
         is_cool_down = self.history.rounds and self.history.tip.stop
-        end = plan.points[-1].request.until if is_cool_down else plan.total
+        end = points[-1].request.until if is_cool_down else self._total
         return frozenset(step for step in steps if step % every == 0 or step >= end)
 
-    def _context(self, width: int = NARROWEST) -> Context:
+    def _context(self, width: int = 3, *wave: int) -> Context:
         rounds, progress = self.history.rounds, self.history.step / self._total
-        generator = random.Random(derive_seed(self._study.seed, "round", len(rounds)))
+        generator = random.Random(derive_seed(self._study.seed, "round", len(rounds), *wave))
         return Context(len(rounds) + 1, progress, width, rounds, generator, dict(self._defaults))

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from lrsearch.core.lineage import ancestry
-from lrsearch.core.records import Branch, EvalResult, Extension, Objective, Round, Scores
+from lrsearch.controller.judging import Standing
+from lrsearch.core.records import Branch, EvalResult, Extension, Kind, Objective, Round
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,13 @@ class Patience:
 
 @dataclass
 class SearchHistory:
-    """Running totals, so that planning a round does not get slower as the run gets longer."""
+    """Running totals, so that planning a round does not get slower as the run gets longer.
+
+    `score` is the kind of weights that branches are compared on.
+    """
 
     patience: Patience
+    score: Kind
     extension: Extension | None = None
     rounds: list[Round] = field(default_factory=list)
     step: int = 0
@@ -46,43 +50,58 @@ class SearchHistory:
     trained: int = 0
     forks: int = 0
     since_fork: int = 0
-    is_rate_open: bool = False
-    lineage_scores: list[Scores] = field(default_factory=list)
-    """Each training round's winner, at the round's end, on the weights that are scored."""
-    raw_scores: Scores = field(default_factory=dict)
-    """The last of those winners, on its raw weights."""
+    starts: list[Standing] = field(default_factory=list)
+    """The starting weights of each variant."""
+    _trails: list[list[Standing]] = field(default_factory=lambda: [[]])
+    """For each survivor, where it and its ancestors stood at the ends of their rounds."""
 
     def add(self, round: Round) -> None:
+        parents = self.tip.survivors if self.trained else ()
         self.rounds.append(round)
         self.spent += round.steps
         self.seconds += round.seconds
         self.branches += len(round.outcomes)
+        for id in dict.fromkeys(result.branch for result in round.readings if not result.step):
+            self.starts += self._standing(round, id, step=0)
+        earlier: dict[int | None, list[Standing]] = dict(zip(parents, self._trails, strict=False))
+        self._trails = [
+            earlier.get(round.outcome(id).branch.parent, []) + self._standing(round, id, round.end)
+            for id in round.survivors
+        ]
         if round.phase == "train":
             forked = len(round.outcomes) > 1
             self.step = round.end
             self.trained += 1
-            self.forks += forked and not round.compares_variants
+            self.forks += forked
             self.since_fork = 0 if forked else self.since_fork + 1
             self.patience = self.patience.after(round.readings)
-            self.is_rate_open = round.is_open if forked else self.is_rate_open
-            if round.compares_variants:  # the lead may have passed to another variant
-                self.lineage_scores = []
-                for earlier, branch in ancestry(self.rounds, round.survivors[0])[:-1]:
-                    self._note_scores(earlier, branch)
-            self._note_scores(round, round.survivors[0])
+        if round.is_outdated:
+            self.patience = replace(self.patience, best=float("inf"), step=self.step)
         if self.extension and self.starts_an_extension:
             # The search starts afresh from there, and the finished run is no part of its budget.
             self.step = self.spent = self.extension.step
-            self.forks, self.is_rate_open, self.lineage_scores = 0, False, []
+            self.forks, self._trails = (
+                0,
+                [self._standing(self.tip, self.tip.survivors[0], self.step)],
+            )
             self.patience = replace(self.patience, step=self.step)
-            self._note_scores(self.tip, self.tip.survivors[0])
 
-    def _note_scores(self, round: Round, branch: int) -> None:
-        own = [r for r in round.readings if r.branch == branch]
-        # If it was scored on part of the data and on all, later rounds compare with the part.
-        last = next(r for r in own if r.step == own[-1].step and (r.partial or r is own[-1]))
-        self.raw_scores = last.columns("raw")
-        self.lineage_scores.append(last.columns(next(reversed(last.valid), "raw")))
+    def _standing(self, round: Round, id: int, step: int) -> list[Standing]:
+        """Where a branch stood at a step, if that is known and can still be compared with.
+
+        If it was scored on part of the data and then on all, later rounds compare with the part.
+        """
+        own = [r for r in round.readings if r.branch == id and r.step == step and r.valid]
+        if round.is_outdated or not own:
+            return []
+        kind = self.score if self.score in own[0].valid else "raw"
+        found = Standing.of(round.outcome(id).branch, own[0], self.patience.objective, kind)
+        return [found] if found else []
+
+    @property
+    def trail(self) -> list[Standing]:
+        """Where the lineage stood after each of its rounds. After the probes, the best of those."""
+        return self._trails[0]
 
     @property
     def starts_an_extension(self) -> bool:
@@ -93,22 +112,8 @@ class SearchHistory:
         """The round that the next one goes on from."""
         if self.extension and self.starts_an_extension:
             place = self.rounds[self.extension.after - 1]
-            return replace(place, survivors=place.survivors[:1], stop=None)
+            return replace(place, survivors=place.survivors[:1], stop=None, is_open=False)
         return self.rounds[-1]
-
-    @property
-    def start_results(self) -> list[EvalResult]:
-        """The validations of the starting weights, one for each variant of the task."""
-        return [result for round in self.rounds[:1] for result in round.readings if not result.step]
-
-    @property
-    def probed_loss(self) -> float | None:
-        """The best probe's validation loss."""
-        results = (r for round in self.rounds[:1] if round.phase == "probe" for r in round.readings)
-        return min(
-            (s["loss"] for r in results if r.step for s in r.valid.values() if "loss" in s),
-            default=None,
-        )
 
     @property
     def survivors(self) -> list[Branch]:

@@ -1,6 +1,6 @@
 """The parts of a search: the strategy's own, or those that the study names in their place."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +9,9 @@ from optuna.pruners import BasePruner
 from lrsearch.config import imports
 from lrsearch.config.space import Dimension
 from lrsearch.controller import proposers
+from lrsearch.controller.judging import Standing
 from lrsearch.controller.pruning import build_pruner
 from lrsearch.controller.sampling import build_sampler, sampled
-from lrsearch.controller.selection import Ranking
 from lrsearch.controller.space import Space
 from lrsearch.controller.strategies import Strategy
 from lrsearch.core.records import Objective
@@ -22,7 +22,9 @@ class Parts:
     strategy: Strategy
     space: Space
     proposer: proposers.Proposer
-    ranking: Ranking
+    objective: Objective
+    sampler: proposers.Proposer
+    selector: Callable[[Sequence[Standing], proposers.Context], Standing] | None
     pruner: BasePruner | None
 
 
@@ -35,24 +37,20 @@ def build_parts(
 ) -> Parts:
     """`added` are dimensions that lrsearch found for itself, beside those of the study."""
     settings = strategy.settings
-    selector = imports.resolve(settings.selector, base, ("search", "selector"))
-    return Parts(
-        strategy=strategy,
-        space=Space(settings, added, root_keys),
-        proposer=_proposer(strategy, objective, base),
-        ranking=strategy.ranking(objective, selector),
-        pruner=build_pruner(settings.pruner, len(settings.rungs), base) if settings.rungs else None,
-    )
-
-
-def _proposer(strategy: Strategy, objective: Objective, base: Path) -> proposers.Proposer:
-    settings = strategy.settings
-    if settings.proposer:
-        return proposers.from_user(imports.resolve(settings.proposer, base, ("search", "proposer")))
     definition = None
     if settings.has_space_function:
         definition = imports.resolve(settings.space, base, ("search", "space"))
-    if definition or settings.sampler:
-        sampler = build_sampler(settings.sampler, base)
-        return sampled(sampler, definition, settings.branches, objective)
-    return strategy.proposer()
+    sampler = sampled(build_sampler(settings.sampler, base), definition, objective)
+    proposer = sampler if definition or settings.sampler else strategy.proposer()
+    if settings.proposer:
+        function = imports.resolve(settings.proposer, base, ("search", "proposer"))
+        proposer = proposers.from_user(function)
+    return Parts(
+        strategy=strategy,
+        space=Space(settings, added, root_keys),
+        proposer=proposer,
+        objective=objective,
+        sampler=sampler,
+        selector=imports.resolve(settings.selector, base, ("search", "selector")),
+        pruner=build_pruner(settings.pruner, len(settings.rungs), base) if settings.rungs else None,
+    )

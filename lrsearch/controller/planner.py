@@ -1,124 +1,123 @@
-"""How wide and how long a round can be within the budget."""
+"""Where the search stands before a round, and the stages that its budget pays for there."""
 
+import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from lrsearch.config.study import Study
-from lrsearch.controller.budget import Budget
+from lrsearch.controller.eval_schedule import rung_steps
 from lrsearch.controller.history import SearchHistory
-from lrsearch.controller.round_state import Script
+from lrsearch.controller.judging import Board
 from lrsearch.controller.space import Candidate, Parent, Space
+from lrsearch.controller.stage import Stage, steps_of
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Values
 
-NARROWEST = 3
-_WIDER = range(5, 18, 2)
+_WIDTHS = range(3, 18, 2)
+"""The numbers of rates that a fork may have. More would differ by less than the noise."""
+_SHORTEST_CONTEST = 0.25
+"""A fork is decided no earlier than this share of its round. Beyond that, there are fewer forks."""
 
-Propose = Callable[[int], Sequence[Candidate]]
-"""Gives a round's candidates, about so many for each parent."""
 
+@dataclass(frozen=True, kw_only=True)
+class Planner:
+    """What a strategy plans the next stage from, in a run that ends at step `total`.
 
-@dataclass(frozen=True)
-class ForkPoint:
-    """Where the next round starts, and what is known there.
-
-    `momentum` gives an optimizer's heavy-ball momentum, and `step_cost` what its step takes from
-    the budget, for a branch's values. `pace` gives the batches that it trains in a step of the run.
+    Attributes:
+        spare: The steps that are left for searching.
+        rungs: The shares of a round at which the pruner is asked; none if there is no pruner.
+        propose: The study's candidates for the parents, about so many for each.
+        draw: So many of the sampler's candidates around a parent, in the light of a board.
+        momentum: The heavy-ball momentum of the optimizer of a branch with these values.
+        step_cost: What its step takes from the budget, in any unit.
+        forks_in_mid_run: Whether a branch may have more than one child.
     """
 
+    study: Study
+    clock: Clock
+    space: Space
     history: SearchHistory
     parents: Sequence[Parent]
-    space: Space
-    propose: Propose
+    total: int
+    spare: float
+    beam: int
+    rungs: Sequence[float]
+    propose: Callable[[int], Sequence[Candidate]]
+    draw: Callable[[Parent, int, Board], Sequence[Candidate]]
     momentum: Callable[[Values], float]
     step_cost: Callable[[Values], float]
-    pace: Callable[[Values], float]
-    probes_overshoot: bool
+    forks_in_mid_run: bool
 
     @property
-    def has_rival_variants(self) -> bool:
-        first, *others = (self.space.variant_of(parent.values) for parent in self.parents)
-        return any(variant != first for variant in others)
+    def steps_left(self) -> int:
+        return self.total - self.history.step
 
-
-class Lineup(NamedTuple):
-    """A round's candidates and its length in steps.
-
-    With a `script`, that runs the round. With neither, the winner goes on alone.
-    """
-
-    candidates: Sequence[Candidate]
-    length: int
-    script: Script | None = None
-    validates_halfway: bool = False
-    compares_variants: bool = False
-
-
-class RoundPlanner:
-    """Sizes the round that follows `history`, in a run that ends at step `total`."""
-
-    def __init__(self, study: Study, clock: Clock, budget: Budget, history: SearchHistory) -> None:
-        self.budget, self._history, self._horizon = budget, history, study.search.horizon
-        self.steps_per_epoch, self.validate_every = clock.steps_per_epoch, study.validate_every
-        self.total, self.is_open_ended = budget.end(history), study.epochs is None
-        self.steps_left = self.total - history.step
-        self.warm_up = round(clock.envelope.warmup * self.total)
-        self.spare, self.spare_for_repeats = (
-            budget.spare(history),
-            budget.spare_for_repeats(history),
-        )
+    @property
+    def has_variants(self) -> bool:
+        """Whether the parents are of several variants of the task, beside their optimizers."""
+        variants = {repr(self.space.variant_of(parent.values)) for parent in self.parents}
+        return self.space.has_variants and len(variants) > 1
 
     def length(self, usual: int) -> int:
         """The study's horizon, or else the `usual` length; never more than is left of the run."""
-        wanted = max(1, round(self._horizon * self.steps_per_epoch)) if self._horizon else usual
+        horizon = self.study.search.horizon
+        wanted = max(1, round(horizon * self.clock.steps_per_epoch)) if horizon else usual
         return min(wanted, self.steps_left)
-
-    def even_length(self, usual: int) -> int:
-        """About the `usual` length, so that equal rounds fill what is left of the run."""
-        rounds = round(self.steps_left / usual)
-        return self.aligned(self.steps_left // rounds) if rounds > 1 else self.steps_left
 
     def aligned(self, length: int) -> int:
         """End with an epoch where that costs little, which saves a validation."""
-        over = (self._history.step + length) % self.steps_per_epoch
-        return length - over if over * 8 <= length else length
+        over = (self.history.step + length) % self.clock.steps_per_epoch
+        return length - over if over * 8 <= length < self.steps_left else length
 
-    def at_fixed_length(self, propose: Propose, length: int, forks: int) -> Lineup:
-        """If the budget cannot pay for every fork, spread those that it can over the run."""
-        if forks < 1:
-            return Lineup((), length)
-        spare, history = self.spare, self._history
-        candidates = self._widest(propose, length, spare / forks)
-        cost = self.budget.extra(len(candidates), length)
-        if cost <= spare / forks:
-            return Lineup(candidates, length)
-        is_due = not history.forks or (history.since_fork + 1) * (spare // cost) >= forks
-        return Lineup(candidates if is_due and cost <= spare else (), length)
+    def rungs_in(self, length: int) -> list[int]:
+        return rung_steps(0, length, self.rungs)
 
-    def at_affordable_length(self, propose: Propose, length: int, forks: int) -> Lineup:
-        """If the budget cannot pay for every fork, shorten this one.
+    def extra(self, branches: int, length: int, prunes: bool = True) -> int:
+        """The steps that so many branches take beyond those of one. In turn, none may be pruned."""
+        rungs = self.rungs_in(length) if prunes and not self.study.search.skip_after else []
+        return steps_of(branches, length, rungs, self.beam) - length
 
-        If that would leave less than a quarter of its usual length, do fewer forks instead.
+    def longest(self, length: int, fits: Callable[[int], bool]) -> int:
+        """The most steps, up to `length`, that fit."""
+        return bisect.bisect_left(range(1, length + 1), True, key=lambda steps: not fits(steps))
+
+    def alone(self, length: int) -> Stage:
+        candidate = self.space.child(self.parents[0], {})
+        return Stage(length=length, candidates=[candidate], reason="went on without a fork")
+
+    def fork(self, length: int, forks: int) -> Stage:
+        """The next of so many `forks`, which share what is left of the budget.
+
+        If its share cannot pay for the whole round, the fork is decided earlier, at a last rung. If
+        that is not enough either, the forks that can be paid for are spread over the run.
         """
-        alone = Lineup((), self.steps_left)
-        if forks < 1:
-            return alone
-        spare = self.spare
-        candidates = self._widest(propose, length, spare / forks)
-        if self.budget.extra(len(candidates), length) <= spare / forks:
-            return Lineup(candidates, self.aligned(length))
-        for share in range(forks, 0, -1):
-            affordable = self.budget.longest(len(candidates), length, spare / share)
-            if affordable * 4 >= length:
-                break
-        return Lineup(candidates, self.aligned(affordable)) if affordable else alone
+        allowance, history = self.spare / forks, self.history
+        candidates = self.widest(length, allowance)
+        count = len(candidates)
 
-    def _widest(self, propose: Propose, length: int, allowance: float) -> Sequence[Candidate]:
-        candidates = propose(NARROWEST)
-        for width in _WIDER if self.budget.is_limited else ():
-            wider = propose(width)
-            if len(wider) <= len(candidates) or self.budget.extra(len(wider), length) > allowance:
+        def cost(contest: int) -> int:
+            return self.extra(count, contest) + (min(count, self.beam) - 1) * (length - contest)
+
+        contest = length
+        if self.rungs and not (self.study.search.selector or self.study.search.skip_after):
+            contest = self.longest(length, lambda steps: cost(steps) <= allowance)
+            contest = max(contest, round(_SHORTEST_CONTEST * length), 1)
+        if (needed := cost(contest)) > allowance:
+            is_due = not history.forks or (history.since_fork + 1) * (self.spare // needed) >= forks
+            if not is_due or needed > self.spare:
+                return self.alone(length)
+        rungs = self.rungs_in(contest) + ([contest] if contest < length else [])
+        allowance = max(allowance, needed)
+        return Stage(
+            length=length, candidates=candidates, allowance=allowance, rungs=rungs, beam=self.beam
+        )
+
+    def widest(self, length: int, allowance: float) -> Sequence[Candidate]:
+        """Under a budget, as many candidates as it pays for."""
+        candidates = self.propose(_WIDTHS[0])
+        for width in _WIDTHS[1:] if self.study.search.budget else ():
+            wider = self.propose(width)
+            if len(wider) <= len(candidates) or self.extra(len(wider), length) > allowance:
                 break
             candidates = wider
         return candidates

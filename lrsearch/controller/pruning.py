@@ -17,8 +17,8 @@ from optuna.trial import create_trial
 
 from lrsearch.config import imports
 from lrsearch.config.base import Spec
+from lrsearch.controller.judging import Standing
 from lrsearch.controller.quiet import quiet_optuna
-from lrsearch.controller.selection import Standing
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import Objective
 

@@ -40,9 +40,7 @@ def build_sampler(setting: Any, base: Path) -> BaseSampler:
     return sampler
 
 
-def sampled(
-    sampler: BaseSampler, definition: Definition | None, count: int | None, objective: Objective
-) -> Proposer:
+def sampled(sampler: BaseSampler, definition: Definition | None, objective: Objective) -> Proposer:
     """Draw from the space, or through a user's `definition`, in the light of earlier rounds."""
 
     def draw(study: optuna.Study, space: Space, parent: Parent, context: Context) -> Candidate:
@@ -59,7 +57,7 @@ def sampled(
         return replace(space.child(parent, changes), draw=drawn)
 
     def propose(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
-        wanted = count or context.width
+        wanted = context.width
         candidates: list[Candidate] = []
         with quiet_optuna():
             study = optuna.create_study(sampler=_reseeded(sampler, context.random.getrandbits(32)))

@@ -11,7 +11,7 @@ from lrsearch.config.search import SearchSettings
 from lrsearch.config.space import Dimension, check_width, tidy
 from lrsearch.core.envelope import Ramp
 from lrsearch.core.errors import StudyError
-from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Values, is_root, variant_of
+from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Branch, Values, is_root, variant_of
 
 _TINY = 1e-12
 
@@ -38,11 +38,21 @@ class Parent:
     values: Values
     trained_at: float | None = None
 
+    @classmethod
+    def of_sibling(cls, branch: Branch) -> "Parent":
+        """A branch's parent, with the branch's values: its children are that one's siblings."""
+        return cls(branch.parent, branch.values, branch.lr / branch.gamma)
+
+
+def rounded(rate: float) -> float:
+    return float(f"{rate:.3g}")
+
 
 def spread(width: int) -> tuple[float, ...]:
     """Default gammas: (0.5, 1, 2) for three branches; more are both finer and farther out."""
     side = max(1, width // 2)
-    return tuple(float(f"{2 ** (k / math.sqrt(side)):.3g}") for k in range(-side, side + 1))
+    powers = range(-(width // 2), width - width // 2)
+    return tuple(rounded(2 ** (power / math.sqrt(side))) for power in powers)
 
 
 class Space:

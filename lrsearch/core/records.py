@@ -146,12 +146,12 @@ class Round:
     """One fork and its outcome. Rounds count from 1 and cover steps `start` to `end`.
 
     `survivors` are the branches that the next round may fork from, the winner first. `margin` is
-    the gap in validation loss between the winner and the runner-up, and `noise` its standard error
+    the gap in validation loss between the two best finishers, and `noise` its standard error
     over paired batches. `stop` says why the search ends early, if it does. The winner goes on with
     `next_values` in place of its own. `is_open` says that the round did not settle the rate.
 
-    After a round that `compares_variants`, each survivor is of another variant. `rival_values` are
-    the `next_values` of those after the winner.
+    `rival_values` are the `next_values` of the other survivors. After probes, `next_values` and
+    `rival_values` are the values that each probed variant starts from, the best first.
 
     A round `is_outdated` if the user's code has changed since. Its scores are then no longer to be
     compared with those of later rounds.
@@ -171,7 +171,6 @@ class Round:
     seconds: float = 0.0
     next_values: Values = field(default_factory=dict)
     is_open: bool = False
-    compares_variants: bool = False
     rival_values: tuple[Values, ...] = ()
     is_outdated: bool = False
 
@@ -282,8 +281,6 @@ class RunInfo:
     timing: Timing | None = None
     extension: Extension | None = None
     pretrained: bool = False
-    probes_overshoot: bool = False
-    """Whether the model is pretrained and has no BatchNorm, so that its race is a long one."""
     borrowed_from: Values = field(default_factory=dict)
     """For a replay of a variant that had another one's loaders: that other one."""
     is_open_ended: bool = False

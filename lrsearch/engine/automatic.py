@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lrsearch.config.space import Dimension
 from lrsearch.config.study import Study
@@ -35,15 +34,6 @@ def optimizer_names(task: Task) -> tuple[str, ...]:
     if not any(group["muon"] for group in muon_groups(task.model)):
         return "adamw", "sgd"
     return ("adamw", "muon", "sgd") if task.pretrained else ("muon", "adamw", "sgd")
-
-
-def is_pretrained_without_batchnorm(task: Task) -> bool:
-    """Whether short probes favour far too high a rate, as they do for a pretrained transformer.
-
-    With BatchNorm they did not, on the one such model that was tried: they fell short.
-    """
-    has_batch_norm = any(isinstance(module, _BatchNorm) for module in task.model.modules())
-    return task.pretrained and not has_batch_norm
 
 
 def with_optimizer(task: T, name: str | None) -> T:

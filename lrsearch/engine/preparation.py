@@ -32,7 +32,7 @@ from lrsearch.core.records import (
 )
 from lrsearch.core.schedule import Schedule, parse_recipe
 from lrsearch.core.words import listed
-from lrsearch.engine.automatic import added_dimensions, is_pretrained_without_batchnorm
+from lrsearch.engine.automatic import added_dimensions
 from lrsearch.engine.dimensions import refuse_ignored, with_limits
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.objectives import objectives_for
@@ -91,6 +91,8 @@ def prepare(
     with source.locating(), imports.scope():
         strategy = strategy_for(study.search)
         build_parts(strategy, Objective(), base)  # its faults are quick to find
+        if not earlier:
+            study.search.refuse_idle_keys()
         recipe, maker = _recipe(study, base), TaskMaker.of(study, base, fold, earlier)
         root_keys = find_root_keys(maker, _options(study, recipe))
         roots = _roots(study, Space(study.search, root_keys=root_keys), recipe)
@@ -126,8 +128,6 @@ def prepare(
                 starts.append(space.start(_own_values(job, own, space.movable, root)) | root)
                 job = job if own is task else replace(job, frozen=frozen_in_all(job, [own]))
             recipe = recipe and recipe.stretched(job.clock)
-            overshoot = is_pretrained_without_batchnorm(task)
-            overshoot = earlier.probes_overshoot if earlier else overshoot
             controller = Controller(
                 study,
                 parts,
@@ -137,7 +137,6 @@ def prepare(
                 recipe=recipe,
                 timing=timing,
                 extension=extension,
-                probes_overshoot=overshoot,
                 variants=found.variants,
                 may_screen=_may_screen(job, batch_source, objectives["best"]),
                 probe_objective=Objective()
@@ -168,7 +167,6 @@ def prepare(
                 pretrained=task.pretrained,
                 timing=timing,
                 extension=extension,
-                probes_overshoot=overshoot,
                 is_open_ended=not study.epochs,
                 brought=tuple(task.settings),
                 root_keys=root_keys,

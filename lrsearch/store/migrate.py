@@ -90,7 +90,17 @@ def _data_keys(data: Record, about: Record) -> Record:
 
 @_from_format_1
 def commit(record: Record) -> None:
-    """A line of rounds.jsonl."""
+    """A line of rounds.jsonl. Probes did not record the rate at which each variant starts."""
+    round = record["round"]
+    if round["phase"] != "probe":
+        return
+    scored = [each for each in round["outcomes"] if each["score"] is not None]
+    best = next(each["score"] for each in scored if each["state"] == "won")
+    starts: dict[str, Record] = {}
+    for outcome in sorted(scored, key=lambda each: abs(each["score"] - best)):
+        values = outcome["branch"]["values"]
+        starts.setdefault(repr(values | {"lr": 0}), values | {"lr": values["lr"] / 3})
+    round["next_values"], *round["rival_values"] = starts.values()
 
 
 @_from_format_1

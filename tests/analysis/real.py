@@ -15,6 +15,7 @@ SPACE = {
     "betas": [[0.9, 0.999], [0.8, 0.9]],
     "accumulate": [1, 2],
 }
+RANGES = {"model.dropout": {"low": 0, "high": 0.5}, "beta1": {"low": 0.5, "high": 0.95}}
 STUDIES = {
     "default": SMALL,
     "spaced": SMALL
@@ -22,8 +23,9 @@ STUDIES = {
         "optimizer": {"name": "adamw", "lr": 1e-3, "weight_decay": 0.01},
         "search": {"budget": 6, "space": SPACE},
     },
-    "factorial": SMALL | {"epochs": 8, "search": {"space": "auto", "budget": 3}},
-    "optimizers": SMALL | {"optimizer": "auto", "epochs": None, "search": {"budget": "8 epochs"}},
+    "ranges": SMALL | {"search": {"space": RANGES, "budget": 5}},
+    "optimizers": SMALL
+    | {"optimizer": "auto", "epochs": None, "search": {"budget": "8 epochs", "pruner": "none"}},
     "variants": SMALL
     | {
         "search": {

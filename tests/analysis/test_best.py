@@ -44,7 +44,7 @@ def five(task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["default", "spaced", "factorial", "optimizers", "variants"])
+@pytest.mark.parametrize("name", ["default", "spaced", "ranges", "optimizers", "variants"])
 def test_the_printed_study_trains_the_same_weights(runs, name):
     result = runs(name)
     assert result.best_study in command("show", result.folder).out

@@ -62,7 +62,7 @@ def test_a_healthy_default_run_gets_no_warning(seed, lr, monitor):
             {"overfit": 0.03, "monitor": "valid_accuracy"},
             {"overfit": 0},
         ),
-        ("improving", "epochs", {"epochs": 4, "speed": 0.05}, {"epochs": 4, "speed": 10}),
+        ("improving", "epochs", {"epochs": 8, "speed": 0.03}, {"epochs": 8, "speed": 10}),
     ],
 )
 def test_a_fault_is_named_with_its_setting_and_goes_once_mended(name, setting, faulty, mended):

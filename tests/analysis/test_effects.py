@@ -13,6 +13,7 @@ from sklearn.linear_model import LinearRegression
 
 import lrsearch
 from lrsearch.analysis.effects import Sample, fit
+from tests.analysis import real
 from tests.analysis.simulated import simulate
 from tests.tiny import greedy, make_task
 
@@ -86,16 +87,19 @@ def test_moves_that_interact_are_not_taken_for_noise():
     assert fitted(samples)["a", 1] == pytest.approx((3, 0))
 
 
-def test_a_real_factorial_round_agrees_with_scikit_learn(runs):
-    result, names = runs("factorial"), ["lr.head", "weight_decay"]
-    number = result.rounds["round"][result.rounds.reason.str.startswith("tried")].iloc[0]
-    branches = result.branches.query(f"round == {number}")
-    moved = branches[names] != branches[names].iloc[0]
-    assert moved.sum().tolist() == [2, 2]
-    effects = result.effects.query(f"round == {number}").set_index("dimension").loc[names]
-    expected = LinearRegression().fit(moved, branches.score).coef_
-    assert effects.effect.tolist() == pytest.approx(expected)
-    assert (effects.noise > 0).all()
+def test_a_samplers_effects_are_a_fit_of_all_its_draws_at_one_step(runs):
+    result, names = runs("ranges"), ["lr", *real.RANGES]
+    race, effects = result._stored.rounds[1], result.effects.query("round == 2")
+    [epoch] = set(effects.epoch)
+    step = round(epoch * result._stored.clock.steps_per_epoch)
+    scores = {r.branch: r.valid["mean"]["loss"] for r in race.readings if r.step == step}
+    assert len(scores) == len(race.outcomes) and "pruned" in {o.state for o in race.outcomes}
+    values = np.array([[race.outcome(id).branch.values[name] for name in names] for id in scores])
+    lines = np.array([np.log(each) if each.min() > 0 else each for each in values.T]).T
+    slopes = LinearRegression().fit(lines, list(scores.values())).coef_
+    found = effects.set_index("dimension").loc[names]
+    assert found.effect.tolist() == pytest.approx(slopes * np.ptp(lines, axis=0))
+    assert (found.noise > 0).all()
 
 
 def test_the_effect_and_noise_are_those_of_two_plain_runs():
@@ -113,11 +117,10 @@ def test_the_effect_and_noise_are_those_of_two_plain_runs():
     assert row.noise == pytest.approx(stats.sem([gap.mean() for gap in gaps]), rel=1e-3)
 
 
-def test_pruned_moves_are_measured_where_they_were_pruned(runs):
-    result = runs("spaced")
-    branches = result.branches.query("round == 3")
+def test_pruned_moves_are_measured_where_they_were_pruned():
+    result = greedy(epochs=1, gammas=[0.1, 0.3, 1, 3], pruner="median")
+    branches, effects = result.branches, result.effects
     assert "pruned" in set(branches.state)
-    effects = result.effects.query("round == 3")
     assert len(effects) == len(branches) - 1
     assert set(effects.epoch) <= set(branches.end_epoch)
 

@@ -114,7 +114,7 @@ def test_every_dimension_has_a_panel_that_suits_its_values(runs):
     assert set(words["optimizer.name"].ticktext) == {"muon", "adamw", "sgd"}
 
 
-@pytest.mark.parametrize("name", ["factorial", "release"])
+@pytest.mark.parametrize("name", ["ranges", "release"])
 def test_the_schedule_follows_the_lineage_and_marks_the_best_weights(runs, name):
     result = runs(name)
     traces = result.plot.schedule().data
@@ -163,7 +163,7 @@ def test_the_effects_figure_draws_the_table_with_twice_its_noise(runs):
 def test_sensitivity_has_the_bracket_and_each_fork(result):
     bracket, *forks = sensitivity.compute(result._stored)
     assert bracket.untrained == pytest.approx(valid_loss((task := make_task()).model, task))
-    assert [panel.round.index for panel in forks] == [3, 4, 5]
+    assert [panel.round.index for panel in forks] == [2, 3, 4]
     for panel in forks:
         rows = result.branches.query(f"round == {panel.round.index} and state in ['won', 'lost']")
         assert [(d.branch.lr, d.score) for d in panel.finished] == sorted(

@@ -89,14 +89,17 @@ class Quadratic(Scripted):
         return loss if math.isfinite(loss) else None
 
 
-def controller_for(lr=0.1, epochs=4, steps=20, own=None, objective=None, **search):
+def controller_for(
+    lr=0.1, epochs=4, steps=20, own=None, objective=None, forks_in_mid_run=True, **search
+):
     data = {"epochs": epochs, "task": lambda: None, "search": search}
     study = StudySource(data, Path()).validate()
     envelope = study.search.envelope
-    clock = Clock(epochs, steps, Envelope(envelope.name, envelope.warmup))
+    clock = Clock(epochs, steps, Envelope(envelope.name, envelope.warmup, decay=envelope.decay))
     parts = build_parts(strategy_for(study.search), objective or Objective(), Path())
     start = parts.space.start({"lr": lr} | (own or {}))
-    return Controller(study, parts, clock, [start | root for root in parts.space.roots()]), clock
+    roots = [start | root for root in parts.space.roots()]
+    return Controller(study, parts, clock, roots, forks_in_mid_run=forks_in_mid_run), clock
 
 
 def play_round(round, trainer):
@@ -127,10 +130,12 @@ def scripted(score, **settings):
 
 
 def on_quadratic(**settings):
-    """The rounds, the last winner's loss, and the cost in runs."""
+    """The rounds, the best loss that was validated, and the cost in runs."""
     controller, clock = controller_for(**settings)
     rounds = play(controller, trainer := Quadratic(clock))
-    return rounds, trainer.value(rounds[-1].winner.branch, 0, "raw"), trainer.steps / clock.total
+    whole = (result for round in rounds for result in round.readings if not result.partial)
+    best = min(scores["loss"] for result in whole for scores in result.valid.values())
+    return rounds, best, trainer.steps / clock.total
 
 
 def near(rate):

@@ -58,19 +58,19 @@ def test_it_learns_from_any_start_and_decides_alike_in_any_units(power, scale, o
     assert rates_and_loss(10**power, **units)[0] == pytest.approx(rates, rel=0.02)
 
 
-@pytest.mark.parametrize("budget", [2, 4, 8])
-def test_it_stops_searching_once_the_rate_is_settled(budget):
-    controller, clock = controller_for(budget=budget, **RUN)
-    rounds = play(controller, trainer := Scripted(bowl))
+def test_the_default_stops_searching_once_the_rate_is_settled():
+    controller, clock = controller_for(epochs=16, steps=250)
+    rounds = play(controller, trainer := Scripted(lambda b, step: bowl(b, step / 5)))
     assert controller.history.forks == 1
-    assert trainer.steps <= min(0.8 * budget, 2.4) * clock.total
-    assert 0.05 < rounds[-1].winner.branch.lr < 0.15
+    assert trainer.steps <= 1.4 * clock.total
+    assert 0.06 < rounds[-1].winner.branch.lr < 0.15
 
 
-def test_the_default_costs_about_one_and_a_half_runs():
-    controller, clock = controller_for(**RUN)
-    play(controller, trainer := Scripted(bowl))
-    assert 1.4 < trainer.steps / clock.total <= 1.6
+def test_a_larger_budget_takes_several_rates_to_the_end():
+    rounds, loss, cost = on_quadratic(budget=6, **RUN)
+    assert len(rounds[-1].outcomes) > 2
+    assert cost <= 6
+    assert loss < on_quadratic(**RUN)[1]
 
 
 def test_on_a_flat_start_training_begins_below_the_rates_that_do_harm():
@@ -104,8 +104,8 @@ def test_a_round_that_undoes_the_progress_is_repeated_at_a_lower_rate():
     controller, clock = controller_for(**RUN)
     rounds = play(controller, trainer := Collapsing(limit=0.05))
     [repeated] = [round for round in rounds if "rose steeply" in round.reason]
-    assert [outcome.state for outcome in repeated.outcomes] == ["lost", "won"]
-    assert rounds[-1].winner.score < 1.5
+    assert repeated.winner.branch.lr < 0.05 < repeated.outcomes[0].branch.lr
+    assert rounds[-1].winner.score < 2  # without the repeat it is 3
     assert trainer.steps <= 2 * clock.total
 
 
@@ -134,30 +134,7 @@ def test_a_gap_within_the_paired_noise_goes_to_the_higher_rate(spread, winner):
                 **vars(result) | {"batch_losses": dict.fromkeys(result.valid, losses)}
             )
 
-    controller, _ = controller_for(bracket=False, gammas=[0.5, 1], pruner="none", **RUN)
+    listed = {"gammas": [0.5, 1], "horizon": 4, "pruner": "none"}
+    controller, _ = controller_for(bracket=False, **listed, **RUN)
     rounds = play(controller, Noisy(lambda branch, step: 1 + 0.02 * (branch.gamma == 1)))
     assert rounds[0].winner.branch.gamma == winner
-
-
-def test_noise_that_outweighs_progress_lowers_the_rate_without_a_fork():
-    rounds, _, _ = on_quadratic(**RUN)
-    lowered = [round for round in rounds if "noise outweighed" in round.reason]
-    assert lowered
-    assert all(len(r.outcomes) == 1 and r.winner.branch.gamma < 1 for r in lowered)
-
-
-RANGES = {name: {"low": 0.0, "high": 1.0} for name in ("a", "b", "c")}
-
-
-def test_ranges_move_together_and_each_goes_its_own_way():
-    def score(branch, step):
-        values = branch.values
-        return bowl(branch, step) - values["a"] + values["b"] if step else 9.0
-
-    controller, _ = controller_for(space=RANGES, own=dict.fromkeys(RANGES, 0.5), budget=4, **RUN)
-    rounds = play(controller, Scripted(score))
-    assert len(rounds[2].outcomes) == 4
-    last = rounds[-1].winner.branch.values
-    assert last["a"] == 1
-    assert last["b"] <= 0.25
-    assert last["c"] == 0.5

@@ -21,8 +21,10 @@ RUN = {"epochs": 16, "steps": 50}
 
 @functools.cache
 def tuned():
-    decay = {"name": "linear", "warmup": 0.05}
-    runs = [on_quadratic(lr=2.0**k, strategy="fixed", envelope=decay, **RUN) for k in range(-7, 1)]
+    """The best of a sweep under the same envelope."""
+    decay = {"name": "wsd", "warmup": 0.1, "decay": 0.5}
+    fixed = {"strategy": "fixed", "envelope": decay, "score": "mean", "horizon": 16}
+    runs = [on_quadratic(lr=2.0**k, **fixed, **RUN) for k in range(-4, 1)]
     return min(loss for _, loss, _ in runs)
 
 
@@ -30,7 +32,7 @@ def tuned():
 def test_from_any_start_it_comes_near_the_tuned_schedule_within_its_budget(lr):
     rounds, loss, cost = on_quadratic(lr=lr, **RUN)
     assert cost <= 2
-    assert loss < 1.6 * tuned()  # both are near 0.01, from a start of 4.3
+    assert loss < 1.6 * tuned()  # both are under 0.01, from a start of 4.3
     assert rounds[0].phase == "probe"
     assert rounds[-1].end == 16 * 50
     assert all(round.reason for round in rounds)
@@ -53,13 +55,10 @@ def test_it_works_for_runs_of_any_length(epochs, steps):
     assert steps == 1 or rounds[-1].winner.branch.lr > 0.1
 
 
-@pytest.mark.parametrize("settings", [{"gammas": [0.5, 1, 2]}])
-def test_after_probes_the_first_listed_fork_waits_for_the_warm_up_to_end(settings):
-    rounds, _, _ = on_quadratic(**settings, **RUN)
-    assert [len(round.outcomes) for round in rounds[1:]] == [1, 3, 3, 3, 1]
-    assert (rounds[1].end, "warmed up" in rounds[1].reason) == (80, True)
-    unprobed, _, _ = on_quadratic(bracket=False, **settings, **RUN)
-    assert [len(round.outcomes) for round in unprobed] == [3, 3, 3, 1]
+def test_listed_gammas_fork_in_each_quarter_but_the_last_and_first_beyond_the_warm_up():
+    rounds, _, _ = on_quadratic(gammas=[0.5, 1, 2], **RUN)
+    assert [len(round.outcomes) for round in rounds[1:]] == [3, 3, 3, 1]
+    assert rounds[1].end > 0.1 * rounds[-1].end
 
 
 def test_probes_that_are_stopped_by_a_bound_start_the_run_at_it():
@@ -76,7 +75,7 @@ def test_a_budget_of_one_means_no_search():
 def test_given_gammas_are_all_tried_in_shorter_rounds():
     gammas = [0.25, 0.5, 0.7, 1, 1.4, 2, 4]
     rounds, _, cost = on_quadratic(gammas=gammas, **RUN)
-    assert [outcome.branch.gamma for outcome in rounds[2].outcomes] == gammas
+    assert [outcome.branch.gamma for outcome in rounds[1].outcomes] == gammas
     assert cost <= 2
 
 

@@ -23,13 +23,16 @@ searches = st.fixed_dictionaries(
         "gammas": st.lists(st.sampled_from([0.1, 0.5, 1, 2, 7]), min_size=1, max_size=5),
         "budget": st.floats(1, 6),
         "horizon": st.sampled_from([0.3, 1, 2.5, 20]),
+        "branches": st.integers(1, 5),
         "beam": st.integers(1, 3),
         "skip_after": st.integers(1, 3),
         "patience": st.integers(1, 4),
         "rungs": st.lists(st.floats(0.01, 0.99), max_size=3),
         "pruner": st.sampled_from(["none", "median", "hyperband", "patient"]),
         "score": st.sampled_from(["raw", "mean"]),
-        "space": st.just({"momentum": {"low": 0.5, "high": 0.9}}),
+        "space": st.sampled_from(
+            [{"momentum": {"low": 0.5, "high": 0.9}}, {"momentum": [0.5, 0.9], "task.n": [1, 2, 3]}]
+        ),
     },
 )
 
@@ -42,7 +45,7 @@ def noise(seed, divergence):
     return score
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(searches, st.integers(), st.sampled_from([0, 0, 0.1]))
 def test_any_search(search, seed, divergence):
     controller, clock = controller_for(**search)

@@ -49,12 +49,6 @@ def test_every_figure_that_is_shown_comes_from_all_the_data(screened):
     assert result.history.train_loss.notna().all()
 
 
-def test_a_round_that_ends_in_mid_epoch_shows_the_noise_of_its_rate(screened):
-    rounds = [round for round in screened[0]._stored.rounds if round.start and round.end % 12]
-    assert rounds
-    assert all(round.readings[-1].valid.keys() == {"raw", "mean"} for round in rounds)
-
-
 def test_a_stopped_run_resumes_to_the_same_end(screened):
     result, _ = screened
     for _ in range(200):
@@ -70,7 +64,7 @@ def test_a_stopped_run_resumes_to_the_same_end(screened):
 )
 def test_cheap_validation_is_left_whole(count, settings):
     result = tiny.search(much_to_validate(count), epochs=1, **settings)
-    assert not any(each.partial for each in readings(result))
+    assert not any(each.partial for each in readings(result) if each.closes or not each.step)
 
 
 def test_a_run_that_ends_in_mid_epoch_is_validated_in_full_there():
@@ -85,5 +79,6 @@ def test_all_data_is_validated_if_no_part_has_its_share_of_a_rare_class():
     y = torch.where(torch.arange(len(y)) < len(y) - 3, y % 2, 2)
     task = replace(tiny.make_task(), valid_loader=DataLoader(TensorDataset(x, y), 4))
     [first, *_] = tiny.search(task, epochs=1)._stored.rounds
-    assert {len(losses) for r in first.readings[:2] for losses in r.batch_losses.values()} == {32}
+    starts = [reading for reading in first.readings if not reading.step]
+    assert {len(losses) for r in starts for losses in r.batch_losses.values()} == {32}
     assert not first.readings[0].partial

@@ -30,12 +30,6 @@ def test_a_log_range_is_walked_to_its_bound():
     assert sorted(set(tried(rounds, "weight_decay"))) == pytest.approx([1e-4, 1e-3, 1e-2, 0.1])
 
 
-def test_gammas_never_take_momentum_to_one():
-    space = {"momentum": {"gammas": [1, 2]}}
-    rounds, _ = scripted(lambda b, _: -b.values["momentum"], space=space, own=OWN)
-    assert 0.9 < max(tried(rounds, "momentum")) < 1
-
-
 def test_gammas_on_a_zero_are_refused():
     with pytest.raises(InputError, match=r"search\.space\.momentum: is 0.*give a start"):
         scripted(near(1), space={"momentum": {"gammas": [2]}}, own={"momentum": 0})

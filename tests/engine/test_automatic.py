@@ -108,8 +108,8 @@ def test_it_stops_early_when_more_would_only_overfit():
 
 def test_an_automatic_space_moves_group_rates_and_decay_but_leaves_the_caller_alone():
     model = mlp()
-    optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    result = search(model, optimizer, epochs=8, space="auto")
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    result = search(model, optimizer, epochs=8, space="auto", bracket=False)
     assert result.branches["lr.head"].nunique() > 1
     assert result.branches["weight_decay"].max() > 0
     assert result.summary["cost_runs"] <= 2

@@ -112,7 +112,7 @@ def test_the_result_is_the_winning_variant(table):
     values, best = result.schedule[0], result.summary["best_value"]
     assert (values["model.hidden"], values["data.batch_size"]) == ([16, 16], 32)
     assert result.schedule.steps == 6 * 6  # of 169 rows
-    assert type(result.optimizer).__name__.lower() == values["optimizer.name"]
+    assert type(result.optimizer).__name__.lower() == result.best_params["optimizer.name"]
     assert {*result.optimizer.state} == {*result.model.parameters()}
     loaded = lrsearch.load(result.folder)
     assert tiny.same_weights(loaded.model.state_dict(), torch.load(result.folder / "best.pt"))

@@ -1,20 +1,20 @@
 """Fork after every validation, and go on from whichever branch is best right then."""
 
-from lrsearch.config.base import Spec
+from dataclasses import replace
+
+from lrsearch.controller.planner import Planner
+from lrsearch.controller.stage import Stage
 from lrsearch.controller.strategies.base import Strategy
 
 
 class Greedy(Strategy):
     is_short_sighted = True
 
-    @property
-    def fewest_to_prune(self) -> int:
-        """Pruning among a few branches saves little, so it waits to be asked for."""
-        pruner = self.settings.pruner
-        is_asked_for = self.settings.budget or not (
-            isinstance(pruner, Spec) and pruner.name == "auto"
-        )
-        return 2 if is_asked_for else 5
+    def next_stage(self, planner: Planner) -> Stage:
+        """Pruning among fewer than five branches saves little, so it waits to be asked for."""
+        stage, settings = super().next_stage(planner), self.settings
+        is_asked_for = settings.budget or settings.names_a_pruner
+        return stage if is_asked_for or len(stage.candidates) >= 5 else replace(stage, rungs=())
 
 
 STRATEGY = Greedy

@@ -1,201 +1,192 @@
-"""A few long rounds, scored on mean weights, each of which settles one question.
+"""One long race from the initial weights, halving among its survivors, and then the winner alone.
 
-Left to itself, it chooses the variant or the optimizer (if asked to), the rate, and then the other
-dimensions, and stops forking once these are settled. A study that says what its candidates are gets
-three forks.
+A study with a `horizon` forks in every round. One that lists its candidates forks again after the
+race, in each quarter of the run but the last.
 """
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
-from lrsearch.config.base import Spec
-from lrsearch.config.search import STRATEGIES
-from lrsearch.controller.factorial import Factorial, untried_moves
-from lrsearch.controller.fine_tuning import fine_tuning_race
-from lrsearch.controller.forks import ForkScript
-from lrsearch.controller.halving import halving_round
-from lrsearch.controller.last_fork import last_fork
-from lrsearch.controller.optimizer_race import OptimizerRace
-from lrsearch.controller.overfitting import overfits
-from lrsearch.controller.planner import NARROWEST, ForkPoint, Lineup, RoundPlanner
-from lrsearch.controller.rate_race import LONGEST_RACE, SHORTEST_RACE, USUAL_RACE, RateRace, rounded
-from lrsearch.controller.selection import NoiseAwareRanking, Ranking, Selector
-from lrsearch.controller.space import Space
+from lrsearch.controller.eval_schedule import rung_steps
+from lrsearch.controller.planner import Planner
+from lrsearch.controller.race import RATIO, UNBIASED, Race, correction
+from lrsearch.controller.space import Candidate, Parent, distinct, rounded
+from lrsearch.controller.stage import LateFork, Stage
 from lrsearch.controller.strategies.base import Strategy
-from lrsearch.core.records import OPTIMIZER, Objective
+from lrsearch.core.records import OPTIMIZER, Values
 
 _ROUNDS = 4
-_WIDEST_RACE = 5
-_NOISE_OVER_GAIN = 2
-_OWN_CANDIDATES = (
-    "gammas",
-    "planned_lrs",
-    "proposer",
-    "sampler",
-    "selector",
-    "horizon",
-    "skip_after",
-)
-
-# These are shares of the run's length.
-_RESERVE = 0.47
-"""Searching the rate alone leaves this much of the budget, or this share of it, for going back."""
-_SHORTEST_FORK = 0.05
-_LAST_FORK = 0.7
-"""After this, the rate has decayed too far for a choice to matter."""
+"""Outside a race, a round is about a quarter of the run: the most that going back can lose."""
+_SHORTEST_RACE = 0.15
+"""As a share of the run. After less, even long runs choose their rate badly."""
 
 
 class Lookahead(Strategy):
-    @property
-    def goes_back(self) -> bool:
-        return True
+    looks_ahead = True
 
-    @property
-    def screens(self) -> bool:
-        return True
+    def usual_length(self, planner: Planner) -> int:
+        """About equal rounds fill what is left of the run. They end with an epoch if they can."""
+        rounds = max(1, round(planner.steps_left / planner.total * _ROUNDS))
+        length, per_epoch = max(1, planner.steps_left // rounds), planner.clock.steps_per_epoch
+        if rounds == 1 or length < per_epoch:
+            return length
+        return round((planner.history.step + length) / per_epoch) * per_epoch - planner.history.step
 
-    @property
-    def halves_variants(self) -> bool:
-        """Planned rates, a selector and a horizon each lay out the first rounds themselves."""
-        settings = self.settings
-        is_laid_out = settings.planned_lrs or settings.selector or settings.horizon
-        return not is_laid_out
-
-    def ranking(self, objective: Objective, selector: Selector | None) -> Ranking:
-        return NoiseAwareRanking(objective, self.settings.tie, selector)
-
-    def usual_length(self, planner: RoundPlanner) -> int:
-        return math.ceil(planner.total / _ROUNDS)
-
-    def lineup(self, planner: RoundPlanner, at: ForkPoint) -> Lineup:
-        space, is_listed = at.space, self._has_own_candidates(at.space)
-        if space.has_variants and self.halves_variants and at.has_rival_variants:
-            leaves_room = is_listed or len(space.movable) > 1
-            may_race = not (self.settings.gammas or space.dimensions["lr"].choices)
-            return halving_round(planner, at, may_race=may_race, leaves_room=leaves_room)
-        if not at.history.trained and space.chooses_optimizer and not space.has_variants:
-            return self._optimizer_race(planner, at)
-        if is_listed:
-            return self._listed_candidates(planner, at)
-        history, lineup = at.history, None
-        follows_the_probes = history.rounds and not history.trained
-        if at.probes_overshoot and follows_the_probes and (lineup := fine_tuning_race(planner, at)):
-            return lineup
-        if history.step < _LAST_FORK * planner.total:
-            is_open = not history.trained or history.is_rate_open
-            lineup = (is_open and self._rate_race(planner, at)) or self._factorial(planner, at)
-        if history.extension:
-            lineup = lineup or last_fork(planner, at)
-        return lineup or self._alone(planner, at)
-
-    def _alone(self, planner: RoundPlanner, at: ForkPoint) -> Lineup:
-        """The winner goes on. Averaging its weights shows how much of its loss is the noise that
-        the rate stirs up; if that is far more than it has just gained, the rate is lowered."""
-        length, history = planner.even_length(self.usual_length(planner)), at.history
-        scores = [*history.lineage_scores[-2:], history.raw_scores]
-        if len(losses := [each["valid_loss"] for each in scores if "valid_loss" in each]) == 3:
-            before, mean, raw = losses
-            noise, gain = raw - mean, abs(before - mean)
-            if self.settings.budget_runs != 1 and noise > _NOISE_OVER_GAIN * gain:
-                divisor = 2 if noise < 2 * _NOISE_OVER_GAIN * gain else 3
-                lower = at.space.child(
-                    at.parents[0], {"lr": rounded(at.parents[0].values["lr"] / divisor)}
-                )
-                reason = "noise outweighed progress, so the rate was lowered"
-                return Lineup((), length, ForkScript([lower], reason))
-        return Lineup((), length)
-
-    def _has_own_candidates(self, space: Space) -> bool:
-        settings = self.settings
-        dimensions = (d for name, d in settings.dimensions.items() if name in space.movable)
-        is_usual_pruner = isinstance(settings.pruner, Spec) and settings.pruner.name == "auto"
-        return (
-            any(getattr(settings, key) for key in _OWN_CANDIDATES)
-            or any(dimension.gammas or dimension.choices for dimension in dimensions)
-            or settings.has_space_function
-            or (settings.beam, settings.candidates) != (1, "one_at_a_time")
-            or not is_usual_pruner
-            or list(settings.rungs) != STRATEGIES["lookahead"]["rungs"]
-        )
-
-    def _optimizer_race(self, planner: RoundPlanner, at: ForkPoint) -> Lineup:
-        """The favourite is the first of the choices. Parents come in the order of their probes."""
-        first = (at.space.dimensions[OPTIMIZER].choices or ())[0]
-        favourite, *others = sorted(
-            at.parents, key=lambda parent: parent.values[OPTIMIZER] != first
-        )
-        # Without `epochs`, each challenger makes the run shorter, so only the likelier one runs.
-        challengers = [
-            at.space.child(p, {}) for p in others[: 1 if planner.is_open_ended else None]
-        ]
-        length = min(
-            planner.spare / (NARROWEST - 1 + len(challengers)), LONGEST_RACE * planner.total
-        )
-        if length < 1:
-            return Lineup([at.space.child(favourite, {})], planner.steps_left)
-        script = OptimizerRace(
-            RateRace(at.space, favourite, NARROWEST, at.history.probed_loss, len(challengers)),
-            challengers,
-            at.step_cost,
-        )
-        is_timed = len({at.step_cost(parent.values) for parent in at.parents}) > 1
-        return Lineup((), planner.aligned(int(length)), script, validates_halfway=is_timed)
-
-    def _rate_race(self, planner: RoundPlanner, at: ForkPoint) -> Lineup | None:
-        total, spare = planner.total, planner.spare
-        searched = at.history.spent - at.history.step
-        routine = (
-            spare if planner.is_open_ended else spare - _RESERVE * min(total, spare + searched)
-        )
-        if len(at.space.movable) > 1 or planner.is_open_ended:  # the rest is better spent there
-            routine = min(routine, max(2 * USUAL_RACE * total, routine / 2.5))
-        shortest = min(SHORTEST_RACE * total, spare / 2)
-        length = int(min(max(routine / 2, shortest), LONGEST_RACE * total, planner.steps_left))
-        if length < max(1, _SHORTEST_FORK * total):
-            return None
-        # During a warm-up the highest rate leads even if it will prove too high.
-        if at.history.step + length <= planner.warm_up:
-            return Lineup((), planner.warm_up - at.history.step)
-        width = max(NARROWEST, 1 + int(min(routine / length, _WIDEST_RACE - 1)))
-        return Lineup(
-            (),
-            planner.aligned(length),
-            RateRace(at.space, at.parents[0], width, at.history.probed_loss),
-        )
-
-    def _factorial(self, planner: RoundPlanner, at: ForkPoint) -> Lineup | None:
-        parent, history, total = at.parents[0], at.history, planner.total
-        steps = total * at.pace(parent.values)
-        decay = (1 - at.momentum(parent.values)) / (parent.values["lr"] * steps)
-        if not history.trained or not (moves := untried_moves(at.space, parent, history, decay)):
-            return None
-        script = Factorial(at.space, parent, moves)
-        spare = planner.spare
-        if len(history.lineage_scores) > 1 and overfits(*history.lineage_scores[-2:]):
-            spare = max(spare, planner.spare_for_repeats / 2)  # a longer run would be no use
-        length = int(min(spare / (script.width - 1), 0.15 * total, planner.steps_left))
-        if length < max(1, _SHORTEST_FORK * total):
-            return None
-        return Lineup((), planner.aligned(length), script)
-
-    def _listed_candidates(self, planner: RoundPlanner, at: ForkPoint) -> Lineup:
-        history, length = at.history, planner.length(self.usual_length(planner))
-        forks = _ROUNDS - history.forks
+    def next_stage(self, planner: Planner) -> Stage:
+        history, length = planner.history, planner.length(self.usual_length(planner))
+        forks = math.ceil(planner.steps_left / length)
         if self.settings.horizon:
-            forks = math.ceil(planner.steps_left / length)
-        if history.step or forks > 1:
-            forks -= 1  # in the last round the rate has decayed too far for a choice to matter
-        if self.settings.horizon:
-            return planner.at_fixed_length(at.propose, length, forks)
-        if planner.warm_up and self._waits_for_the_warm_up(at):
-            return Lineup((), min(planner.warm_up, length))
-        return planner.at_affordable_length(at.propose, length, forks)
+            return _late(planner, planner.fork(length, forks))
+        if race := self._race_if_due(planner):
+            return race
+        is_planned = history.trained < len(self.settings.planned_lrs)
+        if self._forks_again(planner) and history.trained and (forks > 1 or is_planned):
+            return _late(planner, planner.fork(length, max(1, forks - 1)))
+        return planner.alone(length)
 
-    def _waits_for_the_warm_up(self, at: ForkPoint) -> bool:
-        """After probes, the first fork comes once the warm-up is over, since a fork in it would
-        only favour the highest rate. Planned rates and variants of the task cannot wait."""
-        if at.history.trained or not at.history.rounds or self.settings.planned_lrs:
-            return False
-        return not any(at.space.variant_of(each.values) for each in at.propose(NARROWEST))
+    def _race_if_due(self, planner: Planner) -> Race | None:
+        history, total, spare = planner.history, planner.total, planner.spare
+        is_first, forks_again = not history.trained, self._forks_again(planner)
+        is_early = planner.forks_in_mid_run and history.step <= UNBIASED * total
+        explores = is_first or (is_early and history.tip.is_open)
+        # Few steps tell little, and in a warm-up the highest rate leads even if it is too high.
+        share = min(max(6 / math.sqrt(total), _SHORTEST_RACE), UNBIASED)
+        length = math.ceil(total * max(share, 1.5 * planner.clock.envelope.warmup))
+
+        if planner.has_variants or (len(planner.parents) > 1 and not (is_first or forks_again)):
+            # Each halving gets an equal part, so the fewer are left, the longer they train.
+            # The last two need a stage of their own, in which no rate is tried.
+            parts = math.ceil(math.log2(len(planner.parents)))
+            if (len(planner.parents) - 1) * planner.steps_left <= spare:
+                parts = 1  # all of them can go to the end
+            explores = is_first or (explores and parts > 1)
+            parts = max(parts, 1 + explores) + forks_again
+            length = length if explores else total // (1 + forks_again) - history.step
+            return self._race(planner, length, spare / parts, explores=explores, halves=True)
+        if history.extension and not (history.forks or forks_again) and planner.forks_in_mid_run:
+            return self._race(planner, planner.steps_left, spare, explores=True, halves=False)
+        if is_first or (explores and not forks_again):
+            # Of what a budget has beyond the default, half takes the runners-up further.
+            kept_back = 0 if spare <= total or forks_again else (spare - total) / 2
+            return self._race(planner, length, spare - kept_back, explores=True, halves=False)
+        return None
+
+    def _race(
+        self, planner: Planner, longest: int, allowance: float, *, explores: bool, halves: bool
+    ) -> Race | None:
+        """A race of up to `longest` steps, shortened until the allowance pays for it."""
+        history, space, settings = planner.history, planner.space, self.settings
+        walks = explores and not settings.lists_rates
+        draws = walks and self._samples(planner)
+        forks_again, longest = self._forks_again(planner), min(max(1, longest), planner.steps_left)
+        # Before the end of the decay, an extension's rungs would always favour its lowest rate.
+        is_extension = bool(history.extension) and not halves
+        prunes = bool(planner.rungs) and not is_extension
+        wave = self._first_wave(planner, longest, halves, is_extension)
+        entered = [space.variant_of(candidate.values) for candidate in wave]
+        challengers = [p for p in planner.parents if space.variant_of(p.values) not in entered]
+        if not planner.study.epochs:  # each would shorten the run, so only the likeliest runs
+            challengers = challengers[:1]
+        is_pruned_early = prunes and not halves and len(wave) > 2
+        moves = explores and not (forks_again or settings.sampler)
+        # Without `epochs` each move would shorten the run, so they get only what is left over.
+        has_moves = len(space.movable) > 1 and bool(planner.study.epochs)
+        # Room for one more rate, and for two of the other candidates or all that were asked for.
+        others = (draws and settings.branches) or 2 * (draws or (moves and has_moves))
+        later = 0 if halves or is_extension else walks + others + len(challengers)
+
+        def fits(length: int) -> bool:
+            return planner.extra(len(wave), length, is_pruned_early) + later * length <= allowance
+
+        length = planner.longest(longest, fits)
+        shortest = min(longest, planner.total // 20) if halves else longest
+        if not length or (history.trained and length < shortest):
+            return None
+        length = planner.aligned(length)
+        rungs = planner.rungs_in(length) if prunes else []
+        before = history.trail[-1:] or history.starts
+        return Race(
+            length=length,
+            candidates=wave,
+            allowance=allowance,
+            rungs=rungs or rung_steps(0, length, [0.5] if halves or draws else []),
+            prunes=prunes,
+            beam=max(1 + explores, math.ceil(len(planner.parents) / 2)) if halves else planner.beam,
+            space=space,
+            halves=halves,
+            spare=0 if forks_again else planner.spare,
+            walks=walks,
+            spares_slow_rates=not settings.names_a_pruner,
+            challengers=[space.child(parent, {}) for parent in challengers],
+            moves=partial(self._moves, planner) if moves else None,
+            draw=planner.draw if draws else None,
+            before=min(before, key=lambda standing: standing.loss, default=None),
+            step_cost=(lambda values: 1.0) if space.has_variants else planner.step_cost,
+        )
+
+    def _first_wave(
+        self, planner: Planner, length: int, halves: bool, is_extension: bool
+    ) -> Sequence[Candidate]:
+        """The contenders as they are, the study's candidates, or rates around the parent's."""
+        space, settings, first = planner.space, self.settings, _favourite(planner)
+        if halves and not settings.planned_lrs[planner.history.trained :]:
+            return [space.child(parent, {}) for parent in planner.parents]
+        if self._lists_candidates(planner):
+            return planner.propose(3)
+        if is_extension:  # a longer run tends to want a lower rate
+            factors = [1 / RATIO, 1.0]
+        else:
+            count = 2 + int(min(max(planner.spare / planner.total - 1, 0), 4))
+            count = 2 if self._samples(planner) else settings.branches or count
+            step = RATIO ** (1 / math.sqrt(max(1, count // 2)))
+            centre = 1 / correction((planner.history.step + length) / planner.total)
+            factors = [centre * step ** (place - (count - 1) / 2) for place in range(count)]
+        rate = first.values["lr"]
+        return distinct([space.child(first, {"lr": rounded(rate * each)}) for each in factors])
+
+    def _moves(self, planner: Planner, values: Values) -> list[list[Values]]:
+        """For each dimension with gammas or choices, the values next to these, the likeliest first.
+
+        Weight decay does nothing until its timescale is about the run's length, so it goes there.
+        """
+        space, found = planner.space, []
+        felt = (1 - planner.momentum(values)) / (values["lr"] * planner.total)
+        for name in space.movable[1:]:
+            if name == "weight_decay" and self.settings.space == "auto" and values[name] < felt / 3:
+                found.append([{name: float(f"{felt:.2g}")}])
+            elif space.dimensions[name].gammas or space.dimensions[name].choices:
+                found.append([{name: option} for option in space.moves(name, values[name])])
+        return found
+
+    def _samples(self, planner: Planner) -> bool:
+        others = (planner.space.dimensions[name] for name in planner.space.movable[1:])
+        return bool(self.settings.sampler) or any(not (d.gammas or d.choices) for d in others)
+
+    def _lists_candidates(self, planner: Planner) -> bool:
+        settings = self.settings
+        own = (d for name, d in settings.dimensions.items() if name in planner.space.movable)
+        lists_moves = not settings.sampler and any(d.gammas or d.choices for d in own)
+        return settings.lists_rates or lists_moves or settings.candidates == "grid"
+
+    def _forks_again(self, planner: Planner) -> bool:
+        return planner.forks_in_mid_run and self._lists_candidates(planner)
+
+
+def _favourite(planner: Planner) -> Parent:
+    """The first parent; or among optimizers, the first of the choices."""
+    if planner.history.trained or not planner.space.chooses_optimizer:
+        return planner.parents[0]
+    name = (planner.space.dimensions[OPTIMIZER].choices or ())[0]
+    return next(parent for parent in planner.parents if parent.values[OPTIMIZER] == name)
+
+
+def _late(planner: Planner, stage: Stage) -> Stage:
+    history = planner.history
+    halfway, trail = (history.step + stage.length) / 2, [*history.starts[:1], *history.trail]
+    earlier = min(trail, key=lambda standing: abs(standing.step - halfway), default=None)
+    warm_up = round(planner.clock.envelope.warmup * planner.total)
+    return LateFork(**vars(stage), earlier=earlier, warm_up=warm_up)
 
 
 STRATEGY = Lookahead

@@ -5,7 +5,7 @@ import math
 import random
 from collections.abc import Sequence
 
-from lrsearch.controller.planner import RoundPlanner
+from lrsearch.controller.planner import Planner
 from lrsearch.controller.proposers import Context, Proposer
 from lrsearch.controller.space import Candidate, Parent, Space
 from lrsearch.controller.strategies.base import Strategy
@@ -34,7 +34,7 @@ class PopulationBased(Strategy):
     def beam(self) -> int:
         return self.size - self.replaced
 
-    def usual_length(self, planner: RoundPlanner) -> int:
+    def usual_length(self, planner: Planner) -> int:
         return math.ceil(planner.total / _ROUNDS)
 
     def proposer(self) -> Proposer:
