@@ -18,8 +18,8 @@ from lrsearch.core.records import Round, Values
 from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
-NEVER_IMPROVED = "never improved"
-"""The diagnosis that is shown before anything else."""
+LEARNED_NOTHING = ("never improved", "stalled")
+"""The diagnoses that are shown before anything else."""
 EXTEND = "lrsearch extend DIR"
 """A summary is the same wherever its folder is, so only the terminal puts in the real one."""
 
@@ -51,10 +51,9 @@ def diagnose(run: StoredRun) -> list[Diagnosis]:
     overfitting, improving = list(_overfitting(run, curve)), list(_still_improving(run, curve))
     if not strategy_named(run.info.strategy).forks:  # it made no choice that could have been wrong
         return [*overfitting, *improving]
-    if untrained := list(_never_improved(run)):  # any other advice would be beside the point
-        return untrained
-    if flat := list(_flat_monitor(run, curve)) or list(_stalled(run, curve)):
-        return flat
+    # After any of these, other advice would be beside the point.
+    if found := [*_never_improved(run), *_flat_monitor(run, curve), *_stalled(run, curve)]:
+        return found[:1]
     collapse = list(_collapse(run))
     # Either of these makes the lowest rate win, and wider gammas would cure neither.
     edges = _edges(run, is_fall_explained=bool(collapse or overfitting))
@@ -73,7 +72,7 @@ def _never_improved(run: StoredRun) -> Iterator[Diagnosis]:
             "Check that the training and validation data belong together and that the loss reaches "
             "the weights. If the model needs long to get going, raise epochs or search.budget."
         )
-        yield Diagnosis(NEVER_IMPROVED, finding, advice, "epochs")
+        yield Diagnosis("never improved", finding, advice, "epochs")
 
 
 def _flat_monitor(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
@@ -91,20 +90,31 @@ def _flat_monitor(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagn
 
 
 def _stalled(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
-    probes, losses = winners.bracket(run), [point.scores.get("valid_loss") for point in curve]
-    if not (probes and losses and run.progress.status == "finished") or None in losses:
+    """A model at chance may beat its start by a hair, or by as much as its first steps gain."""
+    losses = [point.scores["valid_loss"] for point in curve if "valid_loss" in point.scores]
+    if not losses or run.progress.status != "finished":
         return
-    probed, best = probes.winner.score or 0.0, min(loss or 0.0 for loss in losses)
-    if abs(probed - best) < _NEGLIGIBLE * abs(best) and all(
-        abs(point.scores.get("train_loss", best) - best) < 10 * _NEGLIGIBLE * abs(best)
-        for point in curve[1:]
-    ):
+    best, first, start = min(losses), run.rounds[0], winners.untrained(run, "valid_loss")
+    if start is None or first.is_outdated:
+        return
+    hair = 5 * _NEGLIGIBLE * abs(best)
+    fits = [point.scores["train_loss"] for point in curve[1:] if "train_loss" in point.scores]
+    is_level = len(fits) > 1 and max(fits) - min(fits) < 10 * _NEGLIGIBLE * abs(min(fits))
+    probed = first.winner.score if first.phase == "probe" else None
+    if abs(start - best) < hair:
         finding = (
-            f"The whole run got no further than a probe of {probes.end} steps. "
-            "Unless the task is that easy, the model is stuck on a plateau."
+            f"The search learned next to nothing: the validation loss went from {start:.4g} to "
+            f"{best:.4g}."
         )
-        advice = "Raise epochs, try the optimizer auto, or check the model's initialization."
-        yield Diagnosis("stalled", finding, advice, "epochs")
+    elif probed is not None and is_level and abs(probed - best) < hair:
+        finding = (
+            f"The whole run got no further than a probe of {first.end} steps. "
+            "Unless the task is that easy, the model is stuck on a plateau and has learned nothing."
+        )
+    else:
+        return
+    advice = "Raise epochs, try the optimizer auto, or check the model's initialization."
+    yield Diagnosis("stalled", finding, advice, "epochs")
 
 
 def _collapse(run: StoredRun) -> Iterator[Diagnosis]:

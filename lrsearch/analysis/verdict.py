@@ -21,6 +21,19 @@ def verdict(run: StoredRun) -> dict[str, str]:
     return {question: text for question, text in texts.items() if text}
 
 
+def unspent_budget(run: StoredRun) -> str:
+    """Why a finished search left more than a run of its budget, if it did."""
+    budget = run.study["search"].get("budget")
+    if run.progress.status != "finished" or not isinstance(budget, float) or run.info.extension:
+        return ""
+    if (left := budget - sum(round.steps for round in run.rounds) / run.clock.total) <= 1:
+        return ""
+    why = "every candidate was settled; a range in search.space would give it more to try"
+    if any(round.stop for round in run.rounds):
+        why = "the run was stopped early"
+    return f"{left:.1f} of {budget:g} runs were not spent, since {why}"
+
+
 def _tried(run: StoredRun) -> Iterator[str]:
     if probes := winners.bracket(run):
         rates = [outcome.branch.lr for outcome in probes.outcomes]
@@ -37,6 +50,8 @@ def _tried(run: StoredRun) -> Iterator[str]:
         )
     elif winners.lineage(run):
         yield "Training never forked."
+    if unspent := unspent_budget(run):
+        yield f"Of the budget, {unspent}."
 
 
 def _won(run: StoredRun) -> Iterator[str]:

@@ -18,8 +18,8 @@ from rich.text import Text
 
 from lrsearch.analysis import rows, winners
 from lrsearch.analysis.best import SHAPED, is_rate_shaped, origin, path_text
-from lrsearch.analysis.diagnoses import EXTEND, NEVER_IMPROVED
-from lrsearch.analysis.verdict import ALL_DATA, SCREENED
+from lrsearch.analysis.diagnoses import EXTEND, LEARNED_NOTHING
+from lrsearch.analysis.verdict import ALL_DATA, SCREENED, unspent_budget
 from lrsearch.api.result import Result, stored_runs, verification_of
 from lrsearch.config.resolved import needs_python
 from lrsearch.controller.strategies import strategy_named
@@ -65,6 +65,8 @@ def closing_text(result: Result) -> str:
     )
     by_time = summary["cost_runs_by_time"]
     facts["cost"] = f"{cost}, the time of {by_time:.1f} runs" if by_time else cost
+    if unspent := unspent_budget(run):
+        facts["budget"] = unspent
     if summary["time_split"]:
         facts["time"] = shares(summary["time_split"])
     if summary["best_value"] is not None:
@@ -74,8 +76,8 @@ def closing_text(result: Result) -> str:
     heading = f"{summary['name']}: {summary['status']}"
     block = _block(f"{heading}, {summary['reason']}" if summary["reason"] else heading, facts)
     warnings = [(d["name"], _warning(d, result.folder)) for d in summary["diagnoses"]]
-    first = [text for name, text in warnings if name == NEVER_IMPROVED]
-    others = [text for name, text in warnings if name != NEVER_IMPROVED]
+    first = [text for name, text in warnings if name in LEARNED_NOTHING]
+    others = [text for name, text in warnings if name not in LEARNED_NOTHING]
     parts = [*first, block, str(verified) if verified else None, *others, study]
     return "\n\n".join(filter(None, parts))
 
