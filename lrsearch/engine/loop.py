@@ -112,6 +112,7 @@ class Engine:
         stored = StoredRun.read(self._folder) if is_run(self._folder) else None
         if stored:
             check_same_run(run, stored)
+            stored = newest_intact(stored)
             take_over_start(run, stored, initial)
         elif initial:
             start_from(run.job.task, initial)
@@ -119,8 +120,10 @@ class Engine:
         if stored and (found := code_differences(run, stored, step)):
             if stored.progress.status == "finished":
                 raise other_code(stored, found)
-            writer.revise(revised(run, newest_intact(stored), found))
-        stored = writer.begin(manifest_for(run, self._folder, stored, step), initial_state(task))
+            stored = revised(run, stored, found)
+            writer.revise(stored)
+        manifest = manifest_for(run, self._folder, stored, step)
+        stored = writer.begin(manifest, initial_state(task), stored)
         for commit in stored.commits:
             run.controller.history.add(commit.round)
         self._began -= summarize(stored)["seconds"]

@@ -228,11 +228,11 @@ def _lasting(
     """The differences that a second measurement confirms. Code that draws random numbers which
     lrsearch cannot seed never repeats itself, and has not changed for all that."""
 
-    def differs(old: Numbers, new: Numbers, key: str) -> bool:
-        return key in new and any(differences(old[key], new[key], "", tolerance))
+    def differs(old: Numbers, new: Numbers, key: str, share: float) -> bool:
+        return key in new and any(differences(old[key], new[key], "", share))
 
     known = (key for key, value in recorded.items() if value is not None)
-    if not (keys := [key for key in known if differs(recorded, now, key)]):
+    if not (keys := [key for key in known if differs(recorded, now, key, tolerance)]):
         return []
     fresh = BatchSource(job.task, job.study.seed, job.runtime.device, job.study.valid_steps)
     with closing(fresh):
@@ -242,7 +242,7 @@ def _lasting(
         if isinstance(now[key], dict)
         else f"{key}: was {brief(recorded[key], 5)}, is now {brief(now[key], 5)}"
         for key in keys
-        if not differs(now, again, key)
+        if not differs(now, again, key, tolerance / 100)  # noise seldom agrees so well by chance
     ]
 
 

@@ -26,7 +26,6 @@ from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import lock
 from lrsearch.store.pace import LARGE_BYTES, Pace, size_of
 from lrsearch.store.reader import StoredRun, is_run
-from lrsearch.store.recovery import newest_intact
 
 KeptWeights = Mapping[str, CheckpointRef]
 Exports = Mapping[CheckpointRef, Export]
@@ -85,12 +84,12 @@ class RunWriter:
         self._exported: CheckpointRef | None = None
         self._checksums: dict[str, int] = {}
 
-    def begin(self, manifest: Manifest, initial: Export) -> StoredRun:
-        """Start a run, or resume the one in the folder from its newest intact state."""
+    def begin(self, manifest: Manifest, initial: Export, run: StoredRun | None) -> StoredRun:
+        """Start a run, or resume from `run`, which is the folder's newest intact state."""
         with writing(self.folder, InputError):
-            if not is_run(self.folder):
+            if run is None:
                 self._write(layout.MANIFEST, manifest)
-            run = newest_intact(StoredRun.read(self.folder))
+                run = StoredRun.read(self.folder)
             keep_edits(run)
             files.inside(self.folder, layout.CHECKPOINTS).mkdir(exist_ok=True)
             checksum = run.manifest.initial
@@ -119,7 +118,7 @@ class RunWriter:
     def revise(self, run: StoredRun) -> None:
         """Before `begin`, replace the folder's records by those of `run`."""
         with writing(self.folder, InputError):
-            keep_edits(run)
+            keep_edits(StoredRun.read(self.folder))
             self._forget_open_round(run)
             self._write(layout.STATUS, run.progress)
             lines = b"".join(map(files.sealed_line, run.commits))

@@ -82,7 +82,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_the_same(name):
             assert "running" in set(interrupt.result.history.state)
     assert stops > 3
     assert_same_run(result, whole)
-    timeless = {"seconds": 0, "time_split": None}
+    timeless = {"seconds": 0, "cost_runs_by_time": None, "time_split": None}
     assert result.summary | timeless == whole.summary | timeless
 
 
