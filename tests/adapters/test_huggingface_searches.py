@@ -138,7 +138,7 @@ def test_each_seed_of_verify_has_another_order():
     given.lr_scheduler = hf.get_linear_schedule_with_warmup(given.optimizer, 2, 7)
     verification = lrsearch.verify(search(given, space="auto"), seeds=2, quiet=True)
     first, second = verification.pairs
-    assert first.original["valid_loss"] != second.original["valid_loss"]
+    assert first.original["train_loss"] != second.original["train_loss"]
 
 
 @pytest.mark.slow
