@@ -181,7 +181,8 @@ def a_step_has_one_check_and_accumulating_sends_no_gradients():
 
 @scenario
 def a_snapshot_holds_the_gradients_that_all_ranks_have_accumulated():
-    assert_as_alone(make_task(), accumulate=5, max_live=1, strategy="lookahead", epochs=4)
+    settings = {"max_live": 1, "strategy": "lookahead", "epochs": 4}
+    assert_as_alone(make_task(), accumulate=5, max_lr=1, **settings)  # more would amplify rounding
 
 
 class Counted(Dataset):
@@ -203,7 +204,9 @@ def each_rank_loads_its_share():
     loaders = DataLoader(train, 16, shuffle=True), DataLoader(valid, 16)
     task = replace(make_task(), train_loader=loaders[0], valid_loader=loaders[1])
     result = together(task)
-    assert train.loaded < 0.6 * 3 * len(train) and valid.loaded < 0.65 * len(valid)
+    # Before training, each set is read whole once, for the sums that a resume compares.
+    assert train.loaded - len(train) < 0.6 * 3 * len(train)
+    assert valid.loaded - len(valid) < 0.65 * len(valid)
     assert_agree(result, alone(task))
 
 
