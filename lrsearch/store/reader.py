@@ -190,7 +190,7 @@ class StoredRun:
         else:
             known = [name for name in (*self.marks, "latest", "initial") if "@" not in name]
             raise InputError(f"The run kept no weights named {label!r}{did_you_mean(label, known)}")
-        others = {key: found[key] for key in ("groups", "loss", "state") if key in found}
+        others: Export = {key: found[key] for key in ("groups", "loss", "state") if key in found}
         model = self.frozen() | found["model"]
         return {"model": model, "optimizer": found.get("optimizer"), **others}
 

@@ -114,7 +114,7 @@ class Preprocessing:
         base: Path,
         examples: Iterable[ImageBatch],
     ) -> Self:
-        """`native` is the size that the images share, if any. Transforms are tried on `examples`."""
+        """`native` is the images' common size, if any. Transforms are tried on `examples`."""
         size = (
             settings.size
             or size_named_in(settings.transforms)
