@@ -274,7 +274,7 @@ def test_an_extended_run_is_verified_and_replayed_over_its_whole_length():
     assert verification.original == pytest.approx(plain_test_loss(steady_task(), 4))
     found = plain_test_loss(task, 4, longer.schedule.scheduler(task.optimizer).step)
     assert verification.found == pytest.approx(found)
-    assert lrsearch.replay(longer, all_data=True, quiet=True).schedule.steps == 4 * 7
+    assert lrsearch.replay(longer, all_data=True, to="latest", quiet=True).schedule.steps == 4 * 7
 
 
 @pytest.mark.slow
