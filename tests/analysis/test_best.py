@@ -32,7 +32,7 @@ def paste_call(result, **names):
 
 def assert_trains_the_same(again, result):
     assert same_weights(again.state_dict(), result.state_dict())
-    assert again.best_params == result.best_params
+    assert again.best_params == result.best_params | result.summary["never_varied"]
     assert set(again.rounds.branches) == {1}
 
 
