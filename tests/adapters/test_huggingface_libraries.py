@@ -12,7 +12,6 @@ from sentence_transformers.sentence_transformer import losses
 from tests.adapters import trainers
 from tests.adapters.trainers import FORKS, assert_follows, model, rows, tokenizer
 
-quick_collections = trainers.quick_collections
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ARGUMENTS = trainers.ARGUMENTS | {"bf16": False, "gradient_accumulation_steps": 2}
 

@@ -11,8 +11,6 @@ from lrsearch.core.errors import InputError
 from tests.adapters import trainers
 from tests.adapters.trainers import ONE_BRANCH, model, search, trainer
 
-quick_collections = trainers.quick_collections
-
 
 def refused(given):
     with pytest.raises(InputError, match="cannot search this Trainer") as caught:

@@ -16,8 +16,6 @@ from tests.adapters import trainers
 from tests.adapters.trainers import ONE_BRANCH, assert_follows, model, search, trainer
 from tests.devices.pretend import pretend_gpu
 
-quick_collections = trainers.quick_collections
-
 
 def accuracy(prediction):
     return {"accuracy": (prediction.predictions.argmax(-1) == prediction.label_ids).mean()}

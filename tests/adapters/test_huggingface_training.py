@@ -15,7 +15,6 @@ from lrsearch.execution.packing import pack, unpack
 from tests.adapters import trainers
 from tests.adapters.trainers import FORKS, assert_follows, model, rows, search, trainer
 
-quick_collections = trainers.quick_collections
 KINDS = ["classes", "tokens", "causal", "seq2seq"]
 
 

@@ -1,7 +1,6 @@
 """Tiny Hugging Face models with random weights, their data, and Trainers for them."""
 
 import functools
-import gc
 
 import numpy as np
 import pytest
@@ -138,11 +137,3 @@ def assert_same_scores(ours, theirs, tolerance=1e-4):
     }
     assert wanted
     assert {name: ours[name] for name in wanted} == pytest.approx(wanted, rel=tolerance)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def quick_collections():
-    """Each `train()` collects garbage. Going through all imports takes longer than training."""
-    gc.freeze()
-    yield
-    gc.unfreeze()

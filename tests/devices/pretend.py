@@ -381,8 +381,9 @@ def pretend_gpu(capacity=16 * 2**30, kind="cuda", count=1, capability=(8, 0)):
     ]
     with ExitStack() as stack:
         # Freeing a device's memory runs the garbage collector, which need not scan all of torch.
-        gc.freeze()
-        stack.callback(gc.unfreeze)
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         for context in (*patches, _Kernels(gpu), _Functions(gpu)):
             stack.enter_context(context)
         yield gpu
