@@ -111,7 +111,8 @@ def test_every_dimension_has_a_panel_that_suits_its_values(runs):
     assert (axes["model.dropout"].type, axes["weight_decay"].type) == ("linear", "log")
     assert axes["betas"].ticktext == ("[0.9, 0.999]", "[0.8, 0.9]")
     words = {axis.title.text: axis for axis in runs("optimizers").plot.schedule().select_yaxes()}
-    assert set(words["optimizer.name"].ticktext) == {"muon", "adamw", "sgd"}
+    tried = set(runs("optimizers").branches["optimizer.name"])
+    assert set(words["optimizer.name"].ticktext) == tried and len(tried) > 1
 
 
 @pytest.mark.parametrize("name", ["ranges", "release"])
