@@ -29,6 +29,7 @@ from lrsearch.training.framework import FrameworkTask
 from lrsearch.training.frozen import frozen_parameters
 from lrsearch.training.hyperparameters import own_rates
 from lrsearch.training.job import Job
+from lrsearch.training.loaders import length_of
 from lrsearch.training.meter import for_metrics
 from lrsearch.training.metrics import Sample, build_metrics
 from lrsearch.training.nested import cloned, copied_to
@@ -99,7 +100,11 @@ def open_job(
             "validation": cloned(batch_source.first_validation()),
         }
         steps = study.steps_per_epoch or (tried and tried.task.pass_length)
-        steps = steps or batch_source.count_training(study.epochs or 2)
+        if not steps:
+            steps = batch_source.count_training(study.epochs or 2)
+            # A stored run whose epochs have the length that its loader claims keeps that length.
+            if earlier and length_of(task.train_loader) == earlier.steps_per_epoch_of(arguments):
+                steps = earlier.steps_per_epoch_of(arguments)
         rate = next(rate for rate in own_rates(task.optimizer) if rate)
         epochs = study.epochs or math.ceil(study.search.budget_epochs or 1)
         own = build_envelope(study.search.envelope, epochs, steps, rate, base)

@@ -72,6 +72,14 @@ def test_an_extension_of_rules_2_resumes(later):
     assert result.summary["best_value"] <= before.summary["best_value"]
 
 
+def test_a_run_that_went_by_a_wrong_len_keeps_the_length_of_its_epochs():
+    kept = Path(shutil.copytree(FORMAT_1.with_name("format-1-wrong-len"), "kept"))
+    before = lrsearch.load(kept / "run").history.query("round == 1")
+    result = lrsearch.run(kept / "study.yaml", output=kept / "run", quiet=True)
+    assert (result.summary["status"], result.schedule.steps) == ("finished", 2 * 2001)
+    assert list(result.history.query("round == 1").valid_loss) == list(before.valid_loss)
+
+
 RELEASE = FORMAT_1.with_name("format-1-release")
 SUMMARIES = json.loads((RELEASE / "summaries.json").read_text())
 
