@@ -7,7 +7,7 @@ import timm.optim
 import torch
 from torch import nn
 
-from lrsearch.training.muon import Muon
+from lrsearch.training.optimizers.muon import Muon
 
 SHAPES = {
     "MLP, width 48": [(48, 196), *[(48, 48)] * 7],

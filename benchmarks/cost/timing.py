@@ -19,7 +19,7 @@ from lrsearch.core.records import Branch, TrainRequest
 from lrsearch.engine.preparation import PreparedRun, prepare
 from lrsearch.execution.local import LocalExecutor
 from lrsearch.store import files
-from lrsearch.training.copying import copy_task
+from lrsearch.training.state.copying import copy_task
 
 
 def cpu_seconds(action: Callable[[], Any]) -> float:

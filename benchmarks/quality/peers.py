@@ -39,7 +39,7 @@ def _own(problem: Problem, model: nn.Module, rate: float, **values: float) -> Op
 
 
 def _muon(problem: Problem, model: nn.Module, rate: float) -> Optimizer:
-    from lrsearch.training.muon import Muon, muon_groups
+    from lrsearch.training.optimizers.muon import Muon, muon_groups
 
     settings = {} if problem.uses_sgd else problem.settings
     return Muon(muon_groups(model), lr=rate, fused=True, **settings)

@@ -12,7 +12,7 @@ from lrsearch.config.search import following, without_search
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import TrainingSettings
 from lrsearch.config.tracking import TrackingSettings
-from lrsearch.config.variants import varied
+from lrsearch.config.variant_keys import varied
 from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import StudyError
 from lrsearch.core.lineage import Recipe, Segment

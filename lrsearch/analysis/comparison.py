@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.analysis import winners
 from lrsearch.analysis.rows import Row, score_row
 from lrsearch.analysis.summary import summarize
-from lrsearch.config.base import is_import_path
 from lrsearch.config.resolved import differences
+from lrsearch.config.settings import is_import_path
 from lrsearch.core import outputs
 from lrsearch.core.errors import InputError
 from lrsearch.core.words import printable

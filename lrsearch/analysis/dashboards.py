@@ -58,7 +58,7 @@ def optuna_dashboard(folder: Path, runs: Sequence[StoredRun]) -> WSGIApplication
     """One study per run or fold. They live in memory, so edits in the page never reach the run."""
     from optuna.storages import InMemoryStorage
 
-    from lrsearch.store.trials import as_study
+    from lrsearch.store.optuna_trials import as_study
 
     require_a_round(runs[0])
     dashboard, storage = import_extra("optuna_dashboard", "dashboard"), InMemoryStorage()

@@ -30,8 +30,8 @@ def on_all_data(source: StudySource, stored: StoredRun, fold: int | None) -> Stu
         return source.with_keywords(keywords)
     from lrsearch.engine.framework_jobs import loops_growth
     from lrsearch.engine.tasks import TaskMaker
-    from lrsearch.training.framework import FrameworkTask
-    from lrsearch.training.joining import growth
+    from lrsearch.training.data import growth
+    from lrsearch.training.framework_task import FrameworkTask
     from lrsearch.training.randomness import preserved_randomness
 
     with source.locating(), imports.scope(), preserved_randomness():

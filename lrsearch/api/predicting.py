@@ -12,10 +12,10 @@ import torch
 from lrsearch.api.result import Result, as_result, opened
 from lrsearch.config import imports
 from lrsearch.config.study import Study
-from lrsearch.config.variants import varied
+from lrsearch.config.variant_keys import varied
 from lrsearch.core import outputs
 from lrsearch.core.errors import InputError
-from lrsearch.training.runtime import choose_device
+from lrsearch.training.device import choose_device
 from lrsearch.zoo import predict as predictions
 from lrsearch.zoo.build import rebuild_model
 from lrsearch.zoo.predict import as_csv

@@ -12,11 +12,11 @@ from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike
 from lrsearch.api.testing import job_of
 from lrsearch.core.errors import InputError
-from lrsearch.training.forward import Forward
-from lrsearch.training.memory import is_out_of_memory, wait_for
+from lrsearch.training.branches import on_device
+from lrsearch.training.device import is_out_of_memory, wait_for
 from lrsearch.training.nested import resized, to_device
-from lrsearch.training.pool import on_device
 from lrsearch.training.state import ExtraState
+from lrsearch.training.step import Forward
 
 _WARM_UPS = 2
 _SECONDS_EACH = 1.0

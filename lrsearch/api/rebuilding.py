@@ -7,18 +7,23 @@ from torch import nn
 
 from lrsearch.api.opened import OpenedRun
 from lrsearch.config import imports
-from lrsearch.config.variants import varied
+from lrsearch.config.variant_keys import varied
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import OPTIMIZER
 from lrsearch.engine.automatic import with_optimizer
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.task import BranchState, PreparedTask, Task
-from lrsearch.training.copying import copy_task
-from lrsearch.training.hyperparameters import HyperparameterSetter
-from lrsearch.training.optimizer_state import load_optimizer, regroup
+from lrsearch.training.optimizers import HyperparameterSetter
 from lrsearch.training.randomness import preserved_randomness
-from lrsearch.training.state import ExtraState, named_parameters, set_mode
+from lrsearch.training.state import (
+    ExtraState,
+    copy_task,
+    load_optimizer,
+    named_parameters,
+    regroup,
+    set_mode,
+)
 
 
 @imports.scope()

@@ -154,7 +154,7 @@ class Result:
 
     def to_optuna(self) -> optuna.Study:
         """The decided branches as the trials of a study in memory, for `optuna.visualization`."""
-        from lrsearch.store.trials import as_study
+        from lrsearch.store.optuna_trials import as_study
 
         return as_study(self._stored)
 

@@ -55,7 +55,7 @@ def profile(
 ) -> None:
     """Measure the model's latency and throughput by batch size."""
     from lrsearch.api import profiling
-    from lrsearch.cli.text import frame_text
+    from lrsearch.cli.printing import frame_text
 
     sizes: dict[str, Any] = {"batch_sizes": batch_size} if batch_size else {}
     table = profiling.profile(folder, device=device, **sizes)

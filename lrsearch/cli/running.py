@@ -118,7 +118,7 @@ def find_lr(
 ) -> None:
     """Find a good starting rate with a few short probes."""
     from lrsearch.api.replaying import bracket
-    from lrsearch.cli.text import frame_text
+    from lrsearch.cli.printing import frame_text
     from lrsearch.config.source import StudySource
     from lrsearch.engine.ranks import follow_silently, is_follower
 
@@ -136,7 +136,7 @@ def find_lr(
 
 
 def _train_and_print(train: Callable[[], "Result"]) -> None:
-    from lrsearch.cli.text import closing_text
+    from lrsearch.cli.printing import closing_text
     from lrsearch.engine.ranks import follow_silently, is_follower
     from lrsearch.engine.stopping import Interrupted
 

@@ -13,7 +13,7 @@ from lrsearch.core.errors import InputError
 
 def init(path: Annotated[Path, typer.Argument(metavar="[STUDY]")] = Path("study.yaml")) -> None:
     """Write a commented starter study."""
-    from lrsearch.cli.text import command
+    from lrsearch.cli.printing import command
 
     path = path / "study.yaml" if path.is_dir() else path
     try:
@@ -27,7 +27,7 @@ def init(path: Annotated[Path, typer.Argument(metavar="[STUDY]")] = Path("study.
 
 def check(study: StudyFile, assignments: Assignments = None) -> None:
     """Try a study on a few batches; estimate its time and memory."""
-    from lrsearch.cli.text import estimate_text
+    from lrsearch.cli.printing import estimate_text
     from lrsearch.config.source import StudySource
 
     source = StudySource.read(study).with_assignments(assignments or ())

@@ -23,7 +23,7 @@ def show(
 ) -> None:
     """Print a run's rounds, its best values and its warnings."""
     from lrsearch.api.result import load
-    from lrsearch.cli.text import closing_text, rounds_text
+    from lrsearch.cli.printing import closing_text, rounds_text
 
     if as_json + as_study + bool(table) > 1:
         raise InputError("Give only one of --json, --csv and --study.")
@@ -59,7 +59,7 @@ def compare(
 ) -> None:
     """Put several runs, or a run's folds, side by side."""
     from lrsearch.api import comparing
-    from lrsearch.cli.text import comparison_text
+    from lrsearch.cli.printing import comparison_text
 
     comparison = comparing.compare(folders)
     if output:

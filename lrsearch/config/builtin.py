@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from lrsearch.config.base import Count, Settings
 from lrsearch.config.data import Data, ImageMasks, ImportedData, Table
 from lrsearch.config.model import CheckpointSettings, ImportedModel, Mlp, Model
 from lrsearch.config.objective import LossSettings, OptimizerSettings
+from lrsearch.config.settings import Count, Settings
 from lrsearch.core.errors import Fault
 
 

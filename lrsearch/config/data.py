@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
-from lrsearch.config.base import (
+from lrsearch.config.named import Text, by_name, names_of
+from lrsearch.config.settings import (
     Count,
     Fraction,
     Number,
@@ -19,7 +20,6 @@ from lrsearch.config.base import (
     is_import_path,
     unknown_name,
 )
-from lrsearch.config.named import Text, by_name, names_of
 from lrsearch.core.errors import Fault
 
 TRANSFORMS = """AugMix AutoAugment CenterCrop ColorJitter ElasticTransform GaussianBlur

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from lrsearch.config.base import Spec
+from lrsearch.config.settings import Spec
 from lrsearch.core.errors import Fault, Key, StudyError, did_you_mean
 
 _UNDO: ContextVar[ExitStack] = ContextVar("undo")

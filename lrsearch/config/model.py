@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from lrsearch.config.base import Count, NonNegative, Positive, Settings, Spec, as_list, invalid
 from lrsearch.config.named import Text, by_name, names_of
+from lrsearch.config.settings import Count, NonNegative, Positive, Settings, Spec, as_list, invalid
 from lrsearch.core.errors import Fault, did_you_mean
 
 _FAMILIES = {

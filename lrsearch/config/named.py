@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
-from lrsearch.config.base import Settings, Spec, invalid, is_import_path, unknown_name
+from lrsearch.config.settings import Settings, Spec, invalid, is_import_path, unknown_name
 from lrsearch.core.errors import Fault
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
-from lrsearch.config.base import (
+from lrsearch.config.settings import (
     NonNegative,
     Positive,
     Share,

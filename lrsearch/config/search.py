@@ -13,7 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from lrsearch.config.base import (
+from lrsearch.config.dimensions import MAX_BRANCHES, Dimension, Gammas
+from lrsearch.config.envelope_settings import EnvelopeSettings
+from lrsearch.config.settings import (
     Code,
     Count,
     Fraction,
@@ -27,8 +29,6 @@ from lrsearch.config.base import (
     parse_duration,
     spec_or_object,
 )
-from lrsearch.config.envelope import EnvelopeSettings
-from lrsearch.config.space import MAX_BRANCHES, Dimension, Gammas
 from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.records import Kind
 

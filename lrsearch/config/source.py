@@ -9,10 +9,10 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from lrsearch.config import yaml
-from lrsearch.config.base import faults_of
 from lrsearch.config.data import DataSettings
+from lrsearch.config.dimensions import Dimension
 from lrsearch.config.secrets import hidden, scrub
-from lrsearch.config.space import Dimension
+from lrsearch.config.settings import faults_of
 from lrsearch.config.study import AWAITS_TASK, Study, with_keywords
 from lrsearch.core.errors import Fault, InputError, Key, StudyError
 

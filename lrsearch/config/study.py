@@ -13,7 +13,9 @@ from pydantic import (
     model_validator,
 )
 
-from lrsearch.config.base import (
+from lrsearch.config.builtin import BuiltinSettings
+from lrsearch.config.search import SearchSettings
+from lrsearch.config.settings import (
     Count,
     Fraction,
     Positive,
@@ -25,8 +27,6 @@ from lrsearch.config.base import (
     invalid,
     spec_or_object,
 )
-from lrsearch.config.builtin import BuiltinSettings
-from lrsearch.config.search import SearchSettings
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import Fault, did_you_mean
 

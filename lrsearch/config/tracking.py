@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field
 
-from lrsearch.config.base import Settings, as_list
 from lrsearch.config.named import Text
 from lrsearch.config.secrets import VARIABLE
+from lrsearch.config.settings import Settings, as_list
 
 Event = Literal["round", "skip", "early_stop", "end", "failure"]
 

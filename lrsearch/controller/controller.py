@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lrsearch.config.space import MAX_BRANCHES, check_width
+from lrsearch.config.dimensions import MAX_BRANCHES, check_width
 from lrsearch.config.study import Study
 from lrsearch.controller.budget import COOL_DOWN, budget_for
 from lrsearch.controller.eval_schedule import EvalPoint, EvalSchedule

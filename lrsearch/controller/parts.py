@@ -7,7 +7,7 @@ from pathlib import Path
 from optuna.pruners import BasePruner
 
 from lrsearch.config import imports
-from lrsearch.config.space import Dimension
+from lrsearch.config.dimensions import Dimension
 from lrsearch.controller import proposers
 from lrsearch.controller.judging import Standing
 from lrsearch.controller.pruning import build_pruner

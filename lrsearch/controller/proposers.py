@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lrsearch.config.space import MAX_BRANCHES, check_width
+from lrsearch.config.dimensions import MAX_BRANCHES, check_width
 from lrsearch.controller.space import Candidate, Parent, Space
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import Round, Values

@@ -16,7 +16,7 @@ from optuna import pruners
 from optuna.trial import create_trial
 
 from lrsearch.config import imports
-from lrsearch.config.base import Spec
+from lrsearch.config.settings import Spec
 from lrsearch.controller.judging import Standing
 from lrsearch.controller.quiet import quiet_optuna
 from lrsearch.core.errors import StudyError

@@ -11,8 +11,8 @@ from optuna.distributions import distribution_to_json, json_to_distribution
 from optuna.samplers import BaseSampler
 
 from lrsearch.config import imports
-from lrsearch.config.base import Spec
-from lrsearch.config.space import tidy
+from lrsearch.config.dimensions import tidy
+from lrsearch.config.settings import Spec
 from lrsearch.controller.proposers import Context, Proposer, checked
 from lrsearch.controller.quiet import quiet_optuna
 from lrsearch.controller.space import Candidate, Parent, Space, distinct

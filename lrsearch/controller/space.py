@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lrsearch.config.dimensions import Dimension, check_width, tidy
 from lrsearch.config.resolved import plain
 from lrsearch.config.search import SearchSettings
-from lrsearch.config.space import Dimension, check_width, tidy
 from lrsearch.core.envelope import Ramp
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Branch, Values, is_root, variant_of

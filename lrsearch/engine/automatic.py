@@ -6,14 +6,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lrsearch.config.space import Dimension
+from lrsearch.config.dimensions import Dimension
 from lrsearch.config.study import Study
 from lrsearch.controller.strategies import Strategy
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER
 from lrsearch.task import PreparedTask, Task
-from lrsearch.training.muon import Muon, muon_groups
-from lrsearch.training.natural_groups import decays_by_itself, embedding_factor
+from lrsearch.training.optimizers import Muon, decays_by_itself, embedding_factor, muon_groups
 
 T = TypeVar("T", bound=Task)
 

@@ -8,18 +8,18 @@ from lrsearch.config.source import StudySource
 from lrsearch.core.records import RunInfo
 from lrsearch.engine.preparation import PreparedRun, prepare
 from lrsearch.engine.timing import time_steps
-from lrsearch.execution.frameworks.trials import try_steps
-from lrsearch.tracking.trackers import build_trackers
-from lrsearch.training.footprint import (
+from lrsearch.execution.frameworks.first_steps import try_steps
+from lrsearch.tracking.from_study import build_trackers
+from lrsearch.training.branches import dry_run
+from lrsearch.training.checks import (
     Footprint,
     explaining_a_lack_of_memory,
     free_on_host,
     measure,
     plan_memory,
 )
-from lrsearch.training.framework import FrameworkTask
-from lrsearch.training.memory import MemoryPlan, free_bytes
-from lrsearch.training.trials import dry_run
+from lrsearch.training.device import MemoryPlan, free_bytes
+from lrsearch.training.framework_task import FrameworkTask
 
 
 @dataclass(frozen=True)

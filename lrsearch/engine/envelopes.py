@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lrsearch.config import imports
-from lrsearch.config.envelope import EnvelopeSettings
+from lrsearch.config.envelope_settings import EnvelopeSettings
 from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import StudyError
 

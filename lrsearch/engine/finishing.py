@@ -13,9 +13,9 @@ from lrsearch.core.records import Scores
 from lrsearch.engine.preparation import PreparedRun
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
 from lrsearch.store.reader import StoredRun
-from lrsearch.training.averages import average_type, is_running_statistic
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.runner import Runner
+from lrsearch.training.state import average_type, is_running_statistic
 
 log = logging.getLogger(__name__)
 

@@ -12,16 +12,14 @@ from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import Choice
 from lrsearch.engine.objectives import Columns, direction_of_a_loss
-from lrsearch.execution.frameworks.loop import Evaluation, FrameworkLoop, LoopSettings
+from lrsearch.execution.frameworks.paused_loop import Evaluation, FrameworkLoop, LoopSettings
 from lrsearch.execution.frameworks.scoring import scores_of
-from lrsearch.training import runtime
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.data import length_of, representative_batches
+from lrsearch.training.device import RuntimeOptions, threads_for
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
-from lrsearch.training.loaders import length_of
-from lrsearch.training.meter import for_metrics
-from lrsearch.training.metrics import Sample, build_metrics
+from lrsearch.training.metrics import Sample, build_metrics, for_metrics
 from lrsearch.training.nested import copied_to, size_in_bytes
-from lrsearch.training.subset import representative_batches
 
 _SAMPLE_BATCHES, _SAMPLE_BYTES = 200, 8 * 2**20
 """So much of the start of the data is kept, by which a resume notices other data."""
@@ -85,7 +83,7 @@ def try_loop(study: Study, task: FrameworkTask, found: Choice, wanted: str) -> T
     if wanted == "auto" and framework.has_device:
         found = Choice(str(framework.settings.device), "the Trainer's")
     choices = _choices(study, found)
-    settings = LoopSettings.of(study, runtime.RuntimeOptions.of(choices))
+    settings = LoopSettings.of(study, RuntimeOptions.of(choices))
     with framework.started(settings) as loop:
         task = replace(task, pass_length=loop.pass_length())
         if not (study.steps_per_epoch or task.pass_length):
@@ -111,7 +109,7 @@ def _choices(study: Study, device: Choice) -> dict[str, Choice]:
         "precision": Choice("fp32" if is_auto else study.precision, "as the Trainer has it"),
         **dict.fromkeys(("channels_last", "fused", "stack"), own),
         "tf32": Choice(uses_tf32 if study.tf32 == "auto" else study.tf32, "as set"),
-        "threads": runtime.threads_for(study),
+        "threads": threads_for(study),
     }
 
 

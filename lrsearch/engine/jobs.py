@@ -20,22 +20,30 @@ from lrsearch.engine.framework_jobs import try_loop, with_scores
 from lrsearch.engine.objectives import Columns, find_columns
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.task import PreparedTask, Task
-from lrsearch.training import inspection, runtime, tuning
-from lrsearch.training.bad_data import check_batch
-from lrsearch.training.batches import BatchSource
-from lrsearch.training.evaluation import evaluate, evaluation_mode
-from lrsearch.training.footprint import explaining_a_lack_of_memory
-from lrsearch.training.framework import FrameworkTask
-from lrsearch.training.frozen import frozen_parameters
-from lrsearch.training.hyperparameters import own_rates
+from lrsearch.training.branches import check_batch, evaluate, evaluation_mode, scratch_replica
+from lrsearch.training.checks import (
+    all_targets,
+    check_target_is_not_an_input,
+    explaining_a_lack_of_memory,
+    first_output,
+    first_training_output,
+    frozen_parameters,
+    gives_logits,
+    materialize,
+    needs_closure,
+    self_check,
+    tune,
+    undoing_trials,
+    working_device,
+)
+from lrsearch.training.data import BatchSource, length_of
+from lrsearch.training.device import RuntimeOptions, choose_device, configured, device_for
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
-from lrsearch.training.loaders import length_of
-from lrsearch.training.meter import for_metrics
-from lrsearch.training.metrics import Sample, build_metrics
+from lrsearch.training.metrics import Sample, build_metrics, for_metrics
 from lrsearch.training.nested import cloned, copied_to
+from lrsearch.training.optimizers import own_rates
 from lrsearch.training.randomness import preserved_device_randomness, preserved_randomness
-from lrsearch.training.self_check import self_check, undoing_trials
-from lrsearch.training.trials import scratch_replica
 
 
 @dataclass(frozen=True)
@@ -75,11 +83,11 @@ def open_job(
     study, base = source.validate(), source.base
     with imports.scope(), preserved_randomness(), ExitStack() as stack:
         wanted = study.devices[0] if study.devices else study.device
-        choice = runtime.choose_device(wanted)
+        choice = choose_device(wanted)
         maker = maker or TaskMaker.of(study, base, fold, earlier)
         maker, original = _made(maker, source, arguments)
         study = maker.study
-        choice = runtime.device_for(original.model, choice, wanted)
+        choice = device_for(original.model, choice, wanted)
         stack.enter_context(preserved_device_randomness(torch.device(choice.value)))
         task = maker.copy_of(original)
         task.model.cpu()  # it is only copied from, so it takes no room on the device
@@ -89,7 +97,7 @@ def open_job(
             task, choice = tried.task, tried.choices["device"]
         elif wanted == "auto" and choice.value != "cpu":
             with undoing_trials(original):
-                choice = tuning.working_device(study, task, choice)
+                choice = working_device(study, task, choice)
         device = torch.device("cpu" if tried else choice.value)  # a loop's samples stay on the host
 
         batch_source = stack.enter_context(
@@ -115,29 +123,27 @@ def open_job(
             study,
             task,
             clock,
-            runtime.RuntimeOptions(device),
+            RuntimeOptions(device),
             variant,
             arguments,
             applies=_applies(study, base),
         )
         if tried:
-            job = replace(
-                job, runtime=runtime.RuntimeOptions.of(tried.choices), frozen=tried.frozen
-            )
-            stack.enter_context(runtime.configured(job.runtime, study.deterministic))
+            job = replace(job, runtime=RuntimeOptions.of(tried.choices), frozen=tried.frozen)
+            stack.enter_context(configured(job.runtime, study.deterministic))
             job, columns = with_scores(job, tried.evaluation, base)
             yield OpenJob(job, batch_source, tried.choices, columns, batches, maker)
             return
-        inspection.materialize(job, batches["validation"])
+        materialize(job, batches["validation"])
         with explaining_a_lack_of_memory(job, batch_source), undoing_trials(original) as rollback:
             if trains:
-                job.findings.needs_closure = inspection.needs_closure(job, batches["training"])
+                job.findings.needs_closure = needs_closure(job, batches["training"])
                 check_batch(job, batches["training"], "train", 0)
             kept = earlier.choices if earlier else {}
-            job, choices = tuning.tune(job, batch_source, choice, width, kept)
-            stack.enter_context(runtime.configured(job.runtime, study.deterministic))
+            job, choices = tune(job, batch_source, choice, width, kept)
+            stack.enter_context(configured(job.runtime, study.deterministic))
             if trains:
-                inspection.check_target_is_not_an_input(job, batches["training"])
+                check_target_is_not_an_input(job, batches["training"])
                 self_check(original, job, batches["training"], rollback)
             job, columns = _with_metrics(job, batch_source, batches, base)
             if trains:
@@ -169,10 +175,10 @@ def _with_metrics(
     job: Job, batch_source: BatchSource, batches: Mapping[str, Any], base: Path
 ) -> tuple[Job, Columns]:
     study, task = job.study, job.task
-    output, call = inspection.first_output(job, batches["validation"])
+    output, call = first_output(job, batches["validation"])
     outputs = {"train": output, "valid": output}
     if task.eval_step:
-        outputs["train"] = inspection.first_training_output(job, batches["training"])
+        outputs["train"] = first_training_output(job, batches["training"])
     sample = None
     if pair := for_metrics(output, task.postprocess):
         ignored = task.ignore_index
@@ -180,9 +186,9 @@ def _with_metrics(
         if ignored is None and (task.data_digest is None or getattr(pair[1], "ndim", 0) > 1):
             ignored = getattr(task.loss, "ignore_index", call.ignore_index if call else None)
         loss = call.function if call and not task.postprocess else None
-        are_logits = cache(partial(inspection.gives_logits, job, batches["validation"]))
-        all_targets = partial(inspection.all_targets, job, batch_source)
-        sample = Sample(*pair, ignored, loss, are_logits, all_targets)
+        are_logits = cache(partial(gives_logits, job, batches["validation"]))
+        targets = partial(all_targets, job, batch_source)
+        sample = Sample(*pair, ignored, loss, are_logits, targets)
     valid = task.metrics if study.metrics is None else study.metrics
     train = next(m for m in (study.train_metrics, task.train_metrics, valid) if m is not None)
     job = replace(

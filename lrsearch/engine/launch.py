@@ -18,7 +18,7 @@ from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor, Observer
 from lrsearch.core.records import RunInfo
-from lrsearch.engine.extensions import check_extends, extended_info, start_extension
+from lrsearch.engine.extending_runs import check_extends, extended_info, start_extension
 from lrsearch.engine.loop import Engine, OpenExecutor
 from lrsearch.engine.preparation import PreparedRun, prepare
 from lrsearch.engine.resume_check import check_same_run
@@ -26,14 +26,14 @@ from lrsearch.engine.staleness import check_same_result
 from lrsearch.engine.stopping import Interrupted, Stopper
 from lrsearch.execution import choice
 from lrsearch.store import files, layout
-from lrsearch.store.mirror.lock import locked
+from lrsearch.store.mirror.lease import locked
 from lrsearch.store.mirror.remote import OccupiedError
 from lrsearch.store.mirror.restore import restore
 from lrsearch.store.reader import StoredRun, fold_count, is_run
 from lrsearch.store.writer import check_is_free, writing
 from lrsearch.task import Task
 from lrsearch.tracking.display import Display, make_console, messages_on
-from lrsearch.tracking.trackers import build_trackers, complete_copies, mirror_of
+from lrsearch.tracking.from_study import build_trackers, complete_copies, mirror_of
 
 log = logging.getLogger(__name__)
 

@@ -31,11 +31,11 @@ from lrsearch.execution.pool import PoolExecutor
 from lrsearch.execution.quarantine import quarantining, unstacked_if_listed
 from lrsearch.store.layout import Progress
 from lrsearch.store.reader import StoredRun, is_run
-from lrsearch.store.recovery import newest_intact
+from lrsearch.store.resumable import newest_intact
 from lrsearch.store.writer import RunWriter
 from lrsearch.tracking import wording
-from lrsearch.tracking.group import Observers
 from lrsearch.tracking.log import RunLog
+from lrsearch.tracking.observers import Observers
 from lrsearch.training.state import initial_state
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, Key, StudyError, did_you_mean
 from lrsearch.core.records import Objective
-from lrsearch.training.forward import components
 from lrsearch.training.job import Job
-from lrsearch.training.meter import Meter
+from lrsearch.training.metrics import Meter
+from lrsearch.training.step import components
 
 log = logging.getLogger(__name__)
 

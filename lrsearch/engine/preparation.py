@@ -15,7 +15,7 @@ from lrsearch.config import imports
 from lrsearch.config.resolved import plain
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
-from lrsearch.config.variants import why_not_in_mid_run
+from lrsearch.config.variant_keys import why_not_in_mid_run
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
 from lrsearch.controller.screening import is_worth_screening
@@ -33,24 +33,22 @@ from lrsearch.core.records import (
 from lrsearch.core.schedule import Schedule, parse_recipe
 from lrsearch.core.words import listed
 from lrsearch.engine.automatic import added_dimensions
-from lrsearch.engine.dimensions import refuse_ignored, with_limits
+from lrsearch.engine.dimension_checks import refuse_ignored, with_limits
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.objectives import objectives_for
-from lrsearch.engine.root_keys import find_root_keys
 from lrsearch.engine.tasks import TaskMaker
 from lrsearch.engine.timing import clock_for, time_steps
-from lrsearch.engine.variants import Survey, distinct_variants, survey
-from lrsearch.execution.ranks.batches import is_sharded
+from lrsearch.engine.variants import Survey, distinct_variants, find_root_keys, survey
+from lrsearch.execution.ranks.sharding import is_sharded
 from lrsearch.task import Task
-from lrsearch.training.batches import BatchSource
-from lrsearch.training.fingerprint import data_fingerprint, settings_fingerprint
-from lrsearch.training.framework import FrameworkTask
-from lrsearch.training.frozen import frozen_in_all
-from lrsearch.training.hyperparameters import optimizer_settings
+from lrsearch.training.branches import setter_for
+from lrsearch.training.checks import data_fingerprint, frozen_in_all, settings_fingerprint
+from lrsearch.training.data import BatchSource
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.metrics import is_stateful
 from lrsearch.training.nested import to_host
-from lrsearch.training.pool import setter_for
+from lrsearch.training.optimizers import optimizer_settings
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from lrsearch.store import layout
 from lrsearch.store.layout import Manifest
 from lrsearch.store.pace import LARGE_BYTES, size_of
 from lrsearch.store.reader import StoredRun
-from lrsearch.training.fingerprint import callback_settings
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.checks import callback_settings
+from lrsearch.training.framework_task import FrameworkTask
 
 _RATE_TOLERANCE = 1e-5
 

@@ -23,14 +23,14 @@ from lrsearch.core.records import Scores
 from lrsearch.core.words import brief
 from lrsearch.engine.jobs import open_job
 from lrsearch.engine.preparation import PreparedRun
-from lrsearch.execution.frameworks.trials import loops_first_step
+from lrsearch.execution.frameworks.first_steps import loops_first_step
 from lrsearch.execution.local import evaluate_once
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.revision import with_new_scores
 from lrsearch.task import PreparedTask
-from lrsearch.training.batches import BatchSource
-from lrsearch.training.fingerprint import callback_settings, data_fingerprint, runners_first_step
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.checks import callback_settings, data_fingerprint, runners_first_step
+from lrsearch.training.data import BatchSource
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.nested import is_equal
 from lrsearch.training.state import load_initial

@@ -9,22 +9,19 @@ from typing import Any
 from torch import nn
 
 from lrsearch.config import imports
-from lrsearch.config.base import Spec
+from lrsearch.config.settings import Spec
 from lrsearch.config.study import Study
-from lrsearch.config.variants import BATCH_SIZE, naming_the_space, varied
+from lrsearch.config.variant_keys import BATCH_SIZE, naming_the_space, varied
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, RunInfo, Values
 from lrsearch.engine.automatic import T, wants_a_choice, with_optimizer
 from lrsearch.task import PreparedTask, Task
-from lrsearch.training.copying import copy_task
-from lrsearch.training.framework import FrameworkTask, copies_on_the_host, for_study
-from lrsearch.training.hyperparameters import own_rates
-from lrsearch.training.inspection import check_task, not_a_task
-from lrsearch.training.joining import with_all_data
-from lrsearch.training.loaders import with_batch_size
-from lrsearch.training.natural_groups import split_groups
+from lrsearch.training.checks import check_task, not_a_task
+from lrsearch.training.data import with_all_data, with_batch_size
+from lrsearch.training.framework_task import FrameworkTask, copies_on_the_host, for_study
+from lrsearch.training.optimizers import own_rates, split_groups
 from lrsearch.training.randomness import seeded_for_construction
-from lrsearch.training.state import LOSS_PREFIX, modules_in_eval
+from lrsearch.training.state import LOSS_PREFIX, copy_task, modules_in_eval
 
 _LOADERS = ("train_loader", "valid_loader", "test_loader")
 

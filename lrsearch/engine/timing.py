@@ -9,14 +9,13 @@ from dataclasses import replace
 
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Timing, Values
-from lrsearch.execution.frameworks.trials import try_steps
-from lrsearch.training.batches import BatchSource
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.execution.frameworks.first_steps import try_steps
+from lrsearch.training.branches import dry_run
+from lrsearch.training.data import BatchSource, VariantBatches
+from lrsearch.training.device import wait_for
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
-from lrsearch.training.memory import wait_for
 from lrsearch.training.nested import cloned
-from lrsearch.training.trials import dry_run
-from lrsearch.training.variants import VariantBatches
 
 _TIMED_STEPS = 5
 _VALIDATION_SHARE = 0.4

@@ -12,10 +12,9 @@ from lrsearch.execution.cluster import DaskBackend
 from lrsearch.execution.local import local_executor
 from lrsearch.execution.pool import PoolExecutor
 from lrsearch.execution.workers import ProcessBackend
-from lrsearch.training.batches import BatchSource
+from lrsearch.training.data import BatchSource
+from lrsearch.training.device import choose_device, release_memory
 from lrsearch.training.job import Job
-from lrsearch.training.memory import release_memory
-from lrsearch.training.runtime import choose_device
 
 log = logging.getLogger(__name__)
 

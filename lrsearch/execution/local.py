@@ -10,14 +10,13 @@ from typing import Any, TypeVar
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
-from lrsearch.training.assertions import is_device_lost
-from lrsearch.training.batches import BatchSource
-from lrsearch.training.footprint import does_not_fit, plan_for
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.checks import does_not_fit, plan_for
+from lrsearch.training.data import BatchSource
+from lrsearch.training.device import is_device_lost, is_out_of_memory, release_memory
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
-from lrsearch.training.memory import is_out_of_memory, release_memory
 from lrsearch.training.runner import Runner
-from lrsearch.training.sharing import SharedWeightsChangedError
+from lrsearch.training.state import SharedWeightsChangedError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -14,17 +14,21 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lrsearch.config.base import Settings
 from lrsearch.config.builtin import BuiltinSettings
+from lrsearch.config.settings import Settings
 from lrsearch.config.study import Study
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import InputError
 from lrsearch.core.version import __version__
-from lrsearch.training.batches import BatchSource
+from lrsearch.training.data import BatchSource
 from lrsearch.training.job import Job
-from lrsearch.training.optimizer_state import own_attributes
-from lrsearch.training.state import initial_state, load_initial
-from lrsearch.training.user_code import gradient_hooks, register_gradient_hooks
+from lrsearch.training.state import (
+    gradient_hooks,
+    initial_state,
+    load_initial,
+    own_attributes,
+    register_gradient_hooks,
+)
 
 _TASK_KEYS = ("task", "step", "eval_step", "callbacks", *BuiltinSettings.model_fields)
 _SECRET_KEYS = ("cluster", *TrackingSettings.model_fields)

@@ -15,7 +15,7 @@ from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest
 from lrsearch.execution.local import ReplayLog, evaluate_once
 from lrsearch.execution.packing import SerializedJob, pack, unpack
 from lrsearch.execution.workers import Traffic, WorkerBackend, WorkerClient
-from lrsearch.training.batches import BatchSource
+from lrsearch.training.data import BatchSource
 from lrsearch.training.job import Job
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,8 @@ from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Executor, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, TrainRequest
 from lrsearch.store import files, layout
-from lrsearch.training.assertions import is_device_lost, last_branch_on
+from lrsearch.training.device import RuntimeOptions, is_device_lost, last_branch_on
 from lrsearch.training.job import Job
-from lrsearch.training.runtime import RuntimeOptions
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,7 @@ from lrsearch.core.records import Scores
 from lrsearch.core.trackers import Alive
 from lrsearch.execution.local import evaluate_once, local_executor
 from lrsearch.execution.packing import Failure, SerializedJob, batches_for, pack, unpack
-from lrsearch.training import runtime
-from lrsearch.training.assertions import is_device_lost
+from lrsearch.training.device import choose_device, configured, is_device_lost
 
 _REQUEST_LOCK = threading.Lock()
 """Training seeds the global generators, so servers that share a process must take turns."""
@@ -68,7 +67,7 @@ class WorkerServer:
         if self._executor is None:
             raise WorkerLostError("was restarted")
         # Some of torch's settings hold for the whole process, which may be the user's own.
-        with runtime.configured(self._job.runtime, self._job.study.deterministic):
+        with configured(self._job.runtime, self._job.study.deterministic):
             if method == "place":
                 return self._executor.place(arguments[0], arguments[1] and unpack(arguments[1]))
             if method == "evaluate":
@@ -79,7 +78,7 @@ class WorkerServer:
     def _open(self, serialized: SerializedJob) -> None:
         doing = "load the task"
         try:
-            self._device = runtime.choose_device(self._device).value
+            self._device = choose_device(self._device).value
             job, batches = serialized.load(self._device)
             self._cleanup.callback(batches.close)
             if job.runtime.threads and not job.study.threads:
@@ -88,7 +87,7 @@ class WorkerServer:
             self._job, self._executor = job, local_executor(job, batches)
             self._cleanup.callback(self._executor.close)
             doing = "read the data"
-            with runtime.configured(job.runtime, job.study.deterministic):
+            with configured(job.runtime, job.study.deterministic):
                 getattr(job.task.train_loader, "check_readable", lambda: batches.opening(1))()
                 getattr(job.task.valid_loader, "check_readable", batches.first_validation)()
         except Exception as error:

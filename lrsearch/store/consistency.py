@@ -9,7 +9,7 @@ from lrsearch.core.records import Round
 from lrsearch.store import layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun
-from lrsearch.store.recovery import check_no_records_lost
+from lrsearch.store.resumable import check_no_records_lost
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import CheckpointRef, Round
 from lrsearch.store import environment, files, layout
 from lrsearch.store.edits import keep_edits
-from lrsearch.store.extensions import last_before_the_decay, winners_snapshot
+from lrsearch.store.extended_folder import last_before_the_decay, winners_snapshot
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import lock
 from lrsearch.store.pace import LARGE_BYTES, Pace, size_of

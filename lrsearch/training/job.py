@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lrsearch.config.study import Study
-from lrsearch.config.variants import CLIPPING
+from lrsearch.config.variant_keys import CLIPPING
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Values, variant_of
 from lrsearch.core.stopwatch import Stopwatch
 from lrsearch.task import PreparedTask
-from lrsearch.training.hyperparameters import Apply
+from lrsearch.training.device.runtime import RuntimeOptions
 from lrsearch.training.nested import size_in_bytes
-from lrsearch.training.runtime import RuntimeOptions
+from lrsearch.training.optimizers.hyperparameters import Apply
 
 log = logging.getLogger(__name__)
 

@@ -11,19 +11,19 @@ from torch.optim import Optimizer
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import Branch, Kind
 from lrsearch.task import BranchState, Callback, Task
-from lrsearch.training import state as states
-from lrsearch.training.averages import MovingAverage, WindowMean
-from lrsearch.training.compiling import compiled
-from lrsearch.training.forward import Forward
-from lrsearch.training.hyperparameters import HyperparameterSetter
 from lrsearch.training.job import Job
-from lrsearch.training.meter import Meter
+from lrsearch.training.metrics.meter import Meter
 from lrsearch.training.nested import cloned, copied, map_tensors, to_host
-from lrsearch.training.optimizer_state import group_members, optimizers_in
-from lrsearch.training.rates import GroupRates
-from lrsearch.training.sharing import SharedParameters, SharedWeights
-from lrsearch.training.structure import Structure
-from lrsearch.training.updater import Updater
+from lrsearch.training.optimizers.hyperparameters import HyperparameterSetter
+from lrsearch.training.state import attributes as states
+from lrsearch.training.state.averages import MovingAverage, WindowMean
+from lrsearch.training.state.optimizer_state import group_members, optimizers_in
+from lrsearch.training.state.sharing import SharedParameters, SharedWeights
+from lrsearch.training.state.structure import Structure
+from lrsearch.training.step.compiling import compiled
+from lrsearch.training.step.forward import Forward
+from lrsearch.training.step.rates import GroupRates
+from lrsearch.training.step.updater import Updater
 
 _HUGE = 1e12
 """Weights beyond this make activations overflow."""

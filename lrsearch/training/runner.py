@@ -17,17 +17,17 @@ from lrsearch.core.records import (
     Values,
 )
 from lrsearch.core.seeds import derive_seed
-from lrsearch.training.bad_data import check_batch
-from lrsearch.training.batches import BatchSource
-from lrsearch.training.evaluation import evaluate, evaluation_mode, run_on_each
+from lrsearch.training.branches.bad_data import check_batch
+from lrsearch.training.branches.evaluation import evaluate, evaluation_mode, run_on_each
+from lrsearch.training.branches.replica_pool import MakeReplica
+from lrsearch.training.branches.residency import Residency
+from lrsearch.training.branches.stacking import Stack, can_stack
+from lrsearch.training.data.batch_source import BatchSource
+from lrsearch.training.data.variant_batches import Batches, Pace, VariantBatches
+from lrsearch.training.device.memory import keep_freed_memory
 from lrsearch.training.job import Job
-from lrsearch.training.memory import keep_freed_memory
-from lrsearch.training.pool import MakeReplica
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
-from lrsearch.training.residency import Residency
-from lrsearch.training.stacking import Stack, can_stack
-from lrsearch.training.variants import Batches, Pace, VariantBatches
 
 _EARLY_CHECKS = (4, 16, 64)
 _CHECK_EVERY = 256

@@ -26,7 +26,7 @@ from lrsearch.zoo.losses import build_loss, compares_probabilities
 from lrsearch.zoo.models import libraries
 from lrsearch.zoo.models.assemble import assemble, is_pretrained
 from lrsearch.zoo.models.heads import WithHead
-from lrsearch.zoo.models.outputs import is_softmax, log_softmax_hook, main_and_auxiliary
+from lrsearch.zoo.models.main_output import is_softmax, log_softmax_hook, main_and_auxiliary
 from lrsearch.zoo.optimizers import build_optimizer
 from lrsearch.zoo.tables.prepare import prepare_table
 

@@ -12,7 +12,7 @@ from lrsearch.config import imports
 from lrsearch.config.objective import LOSSES, LossSettings
 from lrsearch.core.errors import StudyError
 from lrsearch.zoo.data.targets import IGNORE, Targets
-from lrsearch.zoo.models.outputs import main_and_auxiliary
+from lrsearch.zoo.models.main_output import main_and_auxiliary
 
 _DIRECT = (nn.BCELoss, nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 """These compare outputs with targets as they are."""

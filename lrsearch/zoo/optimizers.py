@@ -12,7 +12,7 @@ from lrsearch.config import imports
 from lrsearch.config.model import LibraryModel, ModelSettings
 from lrsearch.config.objective import OPTIMIZERS, OptimizerSettings
 from lrsearch.core.errors import InputError, StudyError
-from lrsearch.training.muon import Muon, muon_groups
+from lrsearch.training.optimizers import Muon, muon_groups
 from lrsearch.zoo.models.heads import within
 
 

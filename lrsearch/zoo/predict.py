@@ -17,7 +17,7 @@ from lrsearch.core.spreadsheet import inert
 from lrsearch.zoo.data.targets import Targets
 from lrsearch.zoo.images.decode import size_of
 from lrsearch.zoo.images.masks import write_mask
-from lrsearch.zoo.models.outputs import main_and_auxiliary
+from lrsearch.zoo.models.main_output import main_and_auxiliary
 from lrsearch.zoo.unlabelled import Unlabelled
 
 

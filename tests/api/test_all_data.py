@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, r
 
 import lrsearch
 from lrsearch import InputError
-from lrsearch.training.joining import with_all_data
+from lrsearch.training.data.joined_loader import with_all_data
 from tests import tiny
 from tests.zoo.samples import build, everything, houses, same, write_photos
 

@@ -11,9 +11,9 @@ import lrsearch
 from lrsearch.analysis.figures.plots import Plots
 from lrsearch.cli import app
 from lrsearch.config.data import DataSettings
+from lrsearch.config.dimensions import Dimension, GammaRange
 from lrsearch.config.model import ModelSettings
 from lrsearch.config.search import Bracket
-from lrsearch.config.space import Dimension, GammaRange
 from lrsearch.config.study import Study
 from lrsearch.store.verification import Verification
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lrsearch.config.dimensions import Dimension
 from lrsearch.config.source import StudySource
-from lrsearch.config.space import Dimension
 from lrsearch.controller.controller import Controller
 from lrsearch.controller.parts import build_parts
 from lrsearch.controller.strategies import strategy_for

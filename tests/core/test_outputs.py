@@ -12,7 +12,7 @@ import lrsearch
 from lrsearch import InputError
 from lrsearch.core import outputs
 from lrsearch.core.records import Extension
-from lrsearch.store.extensions import inherit
+from lrsearch.store.extended_folder import inherit
 from lrsearch.store.reader import StoredRun
 from tests import tiny
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 import lrsearch
 from lrsearch.core.errors import RunError
 from lrsearch.execution.server import WorkerServer
-from lrsearch.training import assertions
+from lrsearch.training.device import assertions
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
 from tests.devices.small import binary_task, fixed, sampling_task

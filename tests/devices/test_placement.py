@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 import lrsearch
 from lrsearch.core.errors import InputError
-from lrsearch.training.loaders import passes_over
-from lrsearch.training.memory import is_out_of_memory
+from lrsearch.training.data.loaders import passes_over
+from lrsearch.training.device.memory import is_out_of_memory
 from lrsearch.training.nested import tensors_in, to_device
 from lrsearch.training.replica import Replica
 from tests import tiny

@@ -10,8 +10,8 @@ from torch.nn import functional
 from lrsearch.api.searching import source_from_objects
 from lrsearch.core.errors import InputError
 from lrsearch.engine.jobs import open_job
-from lrsearch.training.averages import MovingAverage
-from lrsearch.training.runtime import RuntimeOptions, configured
+from lrsearch.training.device.runtime import RuntimeOptions, configured
+from lrsearch.training.state.averages import MovingAverage
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
 from tests.devices.small import binary_task, choice, fixed, lstm_error_in_bf16
@@ -115,7 +115,7 @@ def test_weights_in_fp16_are_never_given_to_the_scaler():
 
 def test_a_resumed_run_keeps_its_precision_without_a_new_trial(gpu, monkeypatch):
     fixed(task_of(), output="run", envelope="constant")
-    monkeypatch.setattr("lrsearch.training.precision._GRADIENT_ERROR", 0)
+    monkeypatch.setattr("lrsearch.training.checks.precision._GRADIENT_ERROR", 0)
     resumed = fixed(task_of(), output="run", envelope="constant", epochs=2)
     assert (resumed.summary["precision"], trial(task_of())[0]) == ("bf16", "fp32")
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import lrsearch
-from lrsearch.training.muon import Muon, muon_groups
+from lrsearch.training.optimizers.muon import Muon, muon_groups
 from lrsearch.training.runner import Runner
 from tests import tiny
 from tests.devices.small import binary_task, fixed, segmentation_task, sequence_task

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import lrsearch
-from lrsearch.training.muon import Muon
-from lrsearch.training.natural_groups import natural_parts
+from lrsearch.training.optimizers.muon import Muon
+from lrsearch.training.optimizers.natural_groups import natural_parts
 from tests import tiny
 
 LOSS = nn.CrossEntropyLoss()

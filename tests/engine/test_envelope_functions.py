@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lrsearch import InputError
-from lrsearch.config.envelope import EnvelopeSettings
+from lrsearch.config.envelope_settings import EnvelopeSettings
 from lrsearch.engine.envelopes import build_envelope
 
 

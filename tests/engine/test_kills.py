@@ -26,7 +26,7 @@ def kill_after(name, folder, delay):
     """Whether the search was still going when the kill came."""
     context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
     context.set_forkserver_preload(
-        ["lrsearch.engine.torchrun", "lrsearch.tracking.trackers", "torch._dynamo"]
+        ["lrsearch.engine.torchrun", "lrsearch.tracking.from_study", "torch._dynamo"]
     )
     began = context.Event()
     victim = context.Process(target=victims.search_in_own_group, args=(name, folder, began))

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import lrsearch
 from lrsearch import InputError
-from lrsearch.training.fingerprint import pass_fingerprint
+from lrsearch.training.checks.fingerprint import pass_fingerprint
 from tests import tiny
 
 ONE_BRANCH = {"strategy": "greedy", "gammas": [1], "epochs": 2}

@@ -29,7 +29,7 @@ from lrsearch.config.source import StudySource
 from lrsearch.engine.launch import Launch, launch
 from lrsearch.execution.ranks.executor import RankExecutor, RankRunner
 from lrsearch.execution.ranks.group import ProcessGroup
-from lrsearch.execution.ranks.replica import RankReplica
+from lrsearch.execution.ranks.shared_replica import RankReplica
 from tests.devices.pretend import pretend_gpu
 from tests.devices.small import sampling_task
 from tests.execution.contract import CLAUSES, Subject
@@ -172,7 +172,7 @@ def a_step_has_one_check_and_accumulating_sends_no_gradients():
 
     own_check = ProcessGroup.check
     with (
-        patch("lrsearch.execution.ranks.replica.DistributedDataParallel", parallel),
+        patch("lrsearch.execution.ranks.shared_replica.DistributedDataParallel", parallel),
         patch.object(RankReplica, "train_step", counted_step),
     ):
         together(make_task(), strategy="fixed", epochs=1, accumulate=4, metrics=["accuracy"])
@@ -272,7 +272,7 @@ def a_callback_may_change_shared_frozen_weights():
 def all_ranks_keep_the_plan_of_the_one_with_the_least_memory():
     made, new_replica = [], RankRunner._new_replica
     with (
-        patch("lrsearch.training.footprint.free_on_host", lambda: 2**40 * (1 - RANK)),
+        patch("lrsearch.training.checks.footprint.free_on_host", lambda: 2**40 * (1 - RANK)),
         patch.object(RankRunner, "_new_replica", lambda *a: made.append(1) or new_replica(*a)),
     ):
         result = together(make_task())

@@ -7,7 +7,7 @@ import torchmetrics
 
 import lrsearch
 from lrsearch.execution.ranks.executor import RankExecutor
-from lrsearch.execution.ranks.meter import _reduced
+from lrsearch.execution.ranks.shared_meter import _reduced
 from lrsearch.execution.ranks.shares import Shard
 from tests.execution.loopback import torchrun
 from tests.execution.on_ranks import SCENARIOS, assert_agree

@@ -13,7 +13,7 @@ from lrsearch.store import files
 from lrsearch.store.mirror.remote import Mirror, OccupiedError
 from lrsearch.store.mirror.upload import OutboxWriter, Uploader, take
 from lrsearch.store.reader import StoredRun
-from lrsearch.store.recovery import newest_intact
+from lrsearch.store.resumable import newest_intact
 from tests.tiny import assert_same_run, make_task, search
 from tests.tracking.conftest import local_trackers  # noqa: F401 (an autouse fixture)
 from tests.tracking.helpers import SECRET, crash, files_with, final_state, nothing, run

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from lrsearch.core.errors import InputError
-from lrsearch.store.mirror import lock
+from lrsearch.store.mirror import lease as lock
 from lrsearch.store.mirror.remote import Mirror, OccupiedError
 from lrsearch.store.mirror.upload import Uploader
 from lrsearch.store.reader import StoredRun

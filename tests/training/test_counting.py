@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lrsearch.training.feeding import MetricFeed
-from lrsearch.training.metrics import Sample, build_metrics, update
+from lrsearch.training.metrics.building import Sample, build_metrics, update
+from lrsearch.training.metrics.updates import MetricFeed
 from tests.devices.pretend import pretend_gpu
 
 NAMES = ["accuracy", "f1", "precision", "recall", "iou", {"name": "recall", "average": "weighted"}]

@@ -5,7 +5,7 @@ import torchmetrics
 
 from lrsearch.task import BranchState
 from lrsearch.training.nested import copied
-from lrsearch.training.state import ExtraState
+from lrsearch.training.state.attributes import ExtraState
 
 
 def test_metrics_that_have_come_to_share_their_states_part_again():

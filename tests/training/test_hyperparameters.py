@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import lrsearch
 from lrsearch import InputError
-from lrsearch.training.hyperparameters import attribute_holders, own_rates
+from lrsearch.training.optimizers.hyperparameters import attribute_holders, own_rates
 from tests import tiny
 from tests.tiny import greedy, make_task
 from tests.training.plain import network, task_of, unforked

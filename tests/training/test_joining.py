@@ -6,7 +6,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from lrsearch import InputError
-from lrsearch.training.joining import joined
+from lrsearch.training.data.joined_loader import joined
 
 
 class Numbers(data.Dataset):

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from lrsearch import InputError
-from lrsearch.training import batches
-from lrsearch.training.batches import BatchSource
+from lrsearch.training.data import batch_source as batches
+from lrsearch.training.data.batch_source import BatchSource
 from tests import tiny
 from tests.training import plain
 

@@ -12,8 +12,8 @@ from lrsearch.config.source import StudySource
 from lrsearch.core.errors import RunError
 from lrsearch.engine.preparation import prepare
 from lrsearch.execution import local
-from lrsearch.training import memory
-from lrsearch.training.pool import on_device
+from lrsearch.training.branches.replica_pool import on_device
+from lrsearch.training.device import memory
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lrsearch
-from lrsearch.training.muon import Muon, muon_groups
+from lrsearch.training.optimizers.muon import Muon, muon_groups
 
 # Small, square, wide and tall ones, so that both iterations run, alone and in batches.
 SHAPES = [(8, 8), (8, 24), (40, 8), (72, 72), (72, 72), (72, 80), (80, 72), (72, 200), (1, 5)]

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import lrsearch
 from lrsearch import InputError
-from lrsearch.training import collected
+from lrsearch.training.metrics import functions as collected
 from tests import tiny
 from tests.training import plain
 from tests.training.plain import last, network, sgd, task_of, unforked

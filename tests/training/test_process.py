@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lrsearch.training.averages import learning_norms
-from lrsearch.training.loaders import close_passes, passes_over
-from lrsearch.training.runtime import deterministic_algorithms
+from lrsearch.training.data.loaders import close_passes, passes_over
+from lrsearch.training.device.runtime import deterministic_algorithms
+from lrsearch.training.state.averages import learning_norms
 from tests import tiny
 from tests.training.test_loaders import Stream
 

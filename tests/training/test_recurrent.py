@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
-from lrsearch.training.recurrent import ready_for_cudnn
+from lrsearch.training.device.recurrent import ready_for_cudnn
 
 
 class Subclass(nn.GRU):

@@ -12,7 +12,7 @@ from torch import nn
 
 import lrsearch
 from lrsearch.engine import jobs
-from lrsearch.training.sharing import SharedWeights, SharedWeightsChangedError
+from lrsearch.training.state.sharing import SharedWeights, SharedWeightsChangedError
 from tests import tiny
 from tests.training import plain
 

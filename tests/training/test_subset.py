@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lrsearch.training.subset import representative_batches
+from lrsearch.training.data.subset import representative_batches
 
 ROWS, SIZE = 1280, 32
 FORMS = {

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import SeekableLoader
 from lrsearch.zoo.data.loader import Loader
-from lrsearch.zoo.data.memory import TensorSource
+from lrsearch.zoo.data.tensors import TensorSource
 from tests.zoo.samples import build, everything, same, write_photos
 
 TRANSFORMS = [

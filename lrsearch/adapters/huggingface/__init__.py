@@ -21,6 +21,6 @@ def from_trainer(trainer: Any, *, pretrained: bool | None = None) -> Task:
         raise InputError(
             f"from_trainer takes a transformers.Trainer, not {type(trainer).__name__}."
         )
-    from lrsearch.adapters.huggingface.task import build_task
+    from lrsearch.adapters.huggingface.conversion import build_task
 
     return build_task(trainer, pretrained)

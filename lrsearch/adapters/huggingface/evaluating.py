@@ -11,7 +11,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from lrsearch.adapters.refusals import refuse
 from lrsearch.core.errors import InputError
-from lrsearch.execution.frameworks.loop import Evaluation
+from lrsearch.execution.frameworks.paused_loop import Evaluation
 
 _NOT_SCORES = ("runtime", "per_second", "preparation_time", "num_tokens", "_delta")
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset
 
 from lrsearch.core.errors import InputError
-from lrsearch.training.loaders import length_of
+from lrsearch.training.data import length_of
 
 
 def with_evaluation_rows(trainer: Any) -> Any:

@@ -15,7 +15,7 @@ from accelerate.utils import extract_model_from_parallel
 from lrsearch.adapters.huggingface.joining import with_evaluation_rows
 from lrsearch.execution.frameworks.backup import Backup
 from lrsearch.execution.frameworks.framework import Framework
-from lrsearch.execution.frameworks.loop import (
+from lrsearch.execution.frameworks.paused_loop import (
     LoopSettings,
 )
 

@@ -27,7 +27,7 @@ def from_lightning(
             monitor apply unless the search is given its own.
         pretrained: Whether the module starts from trained weights.
     """
-    from lrsearch.adapters.lightning.task import build_task
+    from lrsearch.adapters.lightning.conversion import build_task
 
     given = {"train": train_loader, "valid": valid_loader, "test": test_loader}
     return build_task(module, datamodule, given, trainer, pretrained)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lrsearch.core.seeds import derive_seed
-from lrsearch.training.loaders import close_passes, passes_over
+from lrsearch.training.data import close_passes, passes_over
 
 
 class ResumableLoader:

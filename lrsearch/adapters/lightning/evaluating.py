@@ -7,7 +7,7 @@ from lrsearch.adapters.lightning.library import METHODS, copy_of
 from lrsearch.adapters.lightning.logs import EvaluationLog
 from lrsearch.adapters.lightning.objects import LightningObjects
 from lrsearch.core.errors import InputError
-from lrsearch.training.optimizer_state import refill
+from lrsearch.training.state import refill
 
 
 def evaluate(objects: LightningObjects, log: EvaluationLog) -> None:

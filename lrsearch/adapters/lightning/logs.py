@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lrsearch.adapters.lightning.columns import score_name
+from lrsearch.adapters.lightning.logged_names import score_name
 from lrsearch.core.records import Scores
-from lrsearch.execution.frameworks.loop import Evaluation
+from lrsearch.execution.frameworks.paused_loop import Evaluation
 
 _SUMS = ("value", "cumulated_batch_size")
 

@@ -19,12 +19,12 @@ from lrsearch.adapters.lightning.library import (
 from lrsearch.core.errors import InputError
 from lrsearch.execution.frameworks.backup import Backup
 from lrsearch.execution.frameworks.framework import Framework
-from lrsearch.execution.frameworks.loop import (
+from lrsearch.execution.frameworks.paused_loop import (
     LoopSettings,
     quiet_loggers,
     random_state,
 )
-from lrsearch.training.joining import joined
+from lrsearch.training.data import joined
 
 LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric", "pytorch_lightning")
 HOST = torch.device("cpu")

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lrsearch.config import imports
-from lrsearch.config.base import Code, Positive, Settings, faults_of
-from lrsearch.config.envelope import EnvelopeSettings
+from lrsearch.config.envelope_settings import EnvelopeSettings
+from lrsearch.config.settings import Code, Positive, Settings, faults_of
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import Fault, StudyError
 from lrsearch.task import Scheduler

@@ -8,8 +8,8 @@ from lrsearch.core.words import counted, listed
 from lrsearch.engine.verification.rivals import Rival, shaped_parameters
 from lrsearch.store.reader import StoredRun
 from lrsearch.task import Task
-from lrsearch.training.hyperparameters import optimizer_settings
 from lrsearch.training.nested import is_equal
+from lrsearch.training.optimizers import optimizer_settings
 
 
 def describe_recipe(original: Rival, stored: StoredRun) -> str:

@@ -17,7 +17,7 @@ from lrsearch.engine.preparation import PreparedRun
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
 from lrsearch.execution.local import evaluate_once
 from lrsearch.store.reader import StoredRun
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.nested import leaves_by_path, map_tensors
 
 PARTS = 8

@@ -9,9 +9,9 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from lrsearch.config.base import Spec
 from lrsearch.config.resolved import differences, plain
 from lrsearch.config.search import SearchSettings
+from lrsearch.config.settings import Spec
 from lrsearch.config.source import StudySource
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.errors import InputError
@@ -30,12 +30,10 @@ from lrsearch.engine.verification.baselines import (
 )
 from lrsearch.store.reader import StoredRun
 from lrsearch.task import PreparedTask, Scheduler, Task
-from lrsearch.training.copying import copy_task
-from lrsearch.training.fingerprint import pass_fingerprint, settings_fingerprint
-from lrsearch.training.framework import FrameworkTask, copies_on_the_host
-from lrsearch.training.hyperparameters import own_rates
-from lrsearch.training.schedulers import SchedulerCallback
-from lrsearch.training.state import named_parameters
+from lrsearch.training.checks import pass_fingerprint, settings_fingerprint
+from lrsearch.training.framework_task import FrameworkTask, copies_on_the_host
+from lrsearch.training.optimizers import SchedulerCallback, own_rates
+from lrsearch.training.state import copy_task, named_parameters
 
 _USUAL_OPTIMIZER, _USUAL_RATE = "adamw", 1e-3
 """The original recipe under `optimizer: auto`: what a study gets if it names no optimizer."""

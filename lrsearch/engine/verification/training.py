@@ -9,7 +9,7 @@ from lrsearch.analysis.summary import summarize
 from lrsearch.config.builtin import BuiltinSettings
 from lrsearch.config.search import following
 from lrsearch.config.source import StudySource
-from lrsearch.config.variants import CLIPPING
+from lrsearch.config.variant_keys import CLIPPING
 from lrsearch.core.errors import DivergedError, InputError
 from lrsearch.core.protocols import Observer
 from lrsearch.core.records import Objective, Scores

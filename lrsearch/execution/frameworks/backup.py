@@ -17,9 +17,8 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset
 
 from lrsearch.core.errors import InputError
-from lrsearch.training.framework import LARGE, host_copy
-from lrsearch.training.optimizer_state import refill
-from lrsearch.training.user_code import has_attributes
+from lrsearch.training.framework_task import LARGE, host_copy
+from lrsearch.training.state import has_attributes, refill
 
 _LOCKS = {type(Lock()), type(RLock())}
 _LONGEST = 10_000

@@ -18,14 +18,14 @@ from lrsearch.core.records import (
 from lrsearch.core.stopwatch import BOOKKEEPING
 from lrsearch.execution.frameworks.backup import Backup
 from lrsearch.execution.frameworks.live import LiveBranch
-from lrsearch.execution.frameworks.loop import Evaluation
+from lrsearch.execution.frameworks.loop_state import merged
+from lrsearch.execution.frameworks.paused_loop import Evaluation
 from lrsearch.execution.frameworks.row import Row
 from lrsearch.execution.frameworks.scoring import batch_losses, evaluation_for, scores_of
-from lrsearch.execution.frameworks.state import merged
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.training.data import Pace
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.nested import copied, to_host
-from lrsearch.training.variants import Pace
 
 
 @dataclass

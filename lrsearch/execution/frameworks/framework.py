@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lrsearch.execution.frameworks.backup import Backup
-from lrsearch.execution.frameworks.loop import FrameworkLoop, LoopSettings
-from lrsearch.execution.frameworks.state import other_modules
+from lrsearch.execution.frameworks.loop_state import other_modules
+from lrsearch.execution.frameworks.paused_loop import FrameworkLoop, LoopSettings
 from lrsearch.execution.packing import pack, unpack
-from lrsearch.training.copying import copy_task
-from lrsearch.training.framework import FrameworkTask, copies_on_the_host
+from lrsearch.training.framework_task import FrameworkTask, copies_on_the_host
 from lrsearch.training.randomness import preserved_device_randomness, preserved_randomness
+from lrsearch.training.state import copy_task
 
 _ADDED_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 

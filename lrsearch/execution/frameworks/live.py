@@ -13,20 +13,28 @@ from torch.optim.lr_scheduler import LambdaLR
 from lrsearch.core.protocols import Snapshot
 from lrsearch.core.records import Branch, Kind, Scores
 from lrsearch.execution.frameworks.backup import Backup, load_where_it_fits
-from lrsearch.execution.frameworks.loop import Evaluation, FrameworkLoop, Listener, LoopSettings
+from lrsearch.execution.frameworks.loop_state import LoopParts, LoopState
+from lrsearch.execution.frameworks.paused_loop import (
+    Evaluation,
+    FrameworkLoop,
+    Listener,
+    LoopSettings,
+)
 from lrsearch.execution.frameworks.row import Row
-from lrsearch.execution.frameworks.state import LoopParts, LoopState
 from lrsearch.execution.step_hook import StepHook, WeightAverage
 from lrsearch.task import BranchState
-from lrsearch.training import state as states
-from lrsearch.training.averages import running_statistics
-from lrsearch.training.framework import FrameworkTask
-from lrsearch.training.hyperparameters import own_rates
+from lrsearch.training.branches import setter_for
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.nested import copied, is_equal, to_host
-from lrsearch.training.optimizer_state import group_members, optimizers_in
-from lrsearch.training.pool import setter_for
+from lrsearch.training.optimizers import own_rates
 from lrsearch.training.randomness import seed_globals
+from lrsearch.training.state import (
+    group_members,
+    named_parameters,
+    optimizers_in,
+    running_statistics,
+)
 
 _SAMPLES_PER_WINDOW = 32
 _CHECK_EVERY = 8
@@ -66,7 +74,7 @@ class LiveBranch(Listener):
         step, place = (snapshot["step"], saved.get("place", {})) if snapshot else (0, None)
         loop.start(step, place, initial)
         parts = LoopParts(loop, copy.deepcopy(task.callbacks, {id(task.model): loop.model}))
-        load_where_it_fits(states.named_parameters(parts), states.named_parameters(task))
+        load_where_it_fits(named_parameters(parts), named_parameters(task))
         self._fit_optimizer(parts)
         self.state = LoopState(parts, {n: initial[n] for n in self.job.frozen}, self._backup)
         self._seen = BranchState(loop.model, loop.optimizer, task.loss and parts.loss)
@@ -94,7 +102,7 @@ class LiveBranch(Listener):
     def _fit_optimizer(self, parts: LoopParts) -> None:
         task, loop = self._task, self.loop
         if task.chooses_optimizer:
-            own, theirs = states.named_parameters(parts), states.named_parameters(task)
+            own, theirs = named_parameters(parts), named_parameters(task)
             members = zip(
                 task.optimizer.param_groups, group_members(task.optimizer, theirs), strict=True
             )
@@ -119,7 +127,7 @@ class LiveBranch(Listener):
         state = task.optimizer.state_dict()
         if task.keeps_scheduler:  # it has set the first step's rates and momenta
             state["param_groups"] = self.loop.optimizer.state_dict()["param_groups"]
-        groups = group_members(task.optimizer, states.named_parameters(task))
+        groups = group_members(task.optimizer, named_parameters(task))
         self.state.load_optimizer({"optimizer": state, "groups": groups})
 
     def _has_ended(self, snapshot: Snapshot) -> bool:

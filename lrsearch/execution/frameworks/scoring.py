@@ -3,11 +3,11 @@
 import math
 
 from lrsearch.core.records import Scores
-from lrsearch.execution.frameworks.loop import Evaluation
-from lrsearch.training.forward import ROWS
-from lrsearch.training.framework import FrameworkTask
+from lrsearch.execution.frameworks.paused_loop import Evaluation
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
-from lrsearch.training.meter import Meter
+from lrsearch.training.metrics import Meter
+from lrsearch.training.step import ROWS
 
 
 def evaluation_for(job: Job, split: str, is_partial: bool = False) -> Evaluation:

@@ -13,19 +13,18 @@ from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import EvalResult, Kind, Scores, TrainRequest, Values
 from lrsearch.execution.local import LocalExecutor, evaluate_once
-from lrsearch.execution.ranks.batches import RankBatchSource, is_sharded
 from lrsearch.execution.ranks.group import ProcessGroup
-from lrsearch.execution.ranks.replica import RankReplica
+from lrsearch.execution.ranks.sharding import RankBatchSource, is_sharded
+from lrsearch.execution.ranks.shared_replica import RankReplica
 from lrsearch.task import Task
-from lrsearch.training.batches import BatchSource
-from lrsearch.training.fingerprint import batch_fingerprint, settings_fingerprint
-from lrsearch.training.footprint import plan_for
-from lrsearch.training.framework import FrameworkTask
-from lrsearch.training.hyperparameters import HyperparameterSetter
+from lrsearch.training.checks import batch_fingerprint, plan_for, settings_fingerprint
+from lrsearch.training.data import BatchSource
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
-from lrsearch.training.optimizer_state import load_optimizer
+from lrsearch.training.optimizers import HyperparameterSetter
 from lrsearch.training.replica import Replica
 from lrsearch.training.runner import Runner
+from lrsearch.training.state import load_optimizer
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from lrsearch.store.lock import lock
 from lrsearch.store.mirror.remote import RECORDS, Mirror, OccupiedError, checkpoints_of, progress_of
 from lrsearch.store.mirror.upload import EXTRAS, discard, outbox_of
 from lrsearch.store.reader import StoredRun, is_run
-from lrsearch.store.recovery import newest_intact
+from lrsearch.store.resumable import newest_intact
 from lrsearch.store.writer import check_is_free, writing
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from typing import Any
 from lrsearch.core.protocols import Observer, RunStart
 from lrsearch.core.trackers import Alive, RunState
 from lrsearch.store import files, layout
-from lrsearch.store.mirror.lock import check_lock
+from lrsearch.store.mirror.lease import check_lock
 from lrsearch.store.mirror.remote import (
     RECORDS,
     Mirror,

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, default_collate
 from lrsearch.config import imports
 from lrsearch.config.data import ImportedData
 from lrsearch.core.errors import StudyError
-from lrsearch.training.joining import transformed_like
+from lrsearch.training.data import transformed_like
 from lrsearch.zoo.data.loader import DataSource, Rows, seeded
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import SPLITS, Splitter

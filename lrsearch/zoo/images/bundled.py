@@ -16,10 +16,10 @@ from torch import Tensor
 from lrsearch.config.data import Bundled
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.zoo.data.loader import DataSource, Rows
-from lrsearch.zoo.data.memory import TensorSource, send
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.data.targets import Targets
+from lrsearch.zoo.data.tensors import TensorSource, send
 from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
 from lrsearch.zoo.images.steps import ImageBatch, TorchvisionTransform
 

@@ -14,7 +14,6 @@ from torch import Tensor
 from lrsearch.config.data import ImageFiles, ImageList, ImageMasks, ImageTree
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.data.loader import DataSource, Rows, prefetch
-from lrsearch.zoo.data.memory import send
 from lrsearch.zoo.data.prepared import (
     PreparedData,
     digest_of,
@@ -26,13 +25,14 @@ from lrsearch.zoo.data.prepared import (
 )
 from lrsearch.zoo.data.splits import Splits, Splitter, check_classes
 from lrsearch.zoo.data.targets import IGNORE, Targets, index_labels
+from lrsearch.zoo.data.tensors import send
 from lrsearch.zoo.images import listing
 from lrsearch.zoo.images.decode import read_image, read_mask, size_of
 from lrsearch.zoo.images.masks import MaskClasses, Pixels, count_pixels
 from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
 from lrsearch.zoo.images.steps import Draws, ImageBatch, Size
 from lrsearch.zoo.tables.joined import Sheets
-from lrsearch.zoo.tables.targets import read_targets
+from lrsearch.zoo.tables.target_columns import read_targets
 
 _SAMPLE = 64
 """How many training images are used to find the usual size and the channels' statistics."""

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lrsearch.config.data import ImageMasks
 from lrsearch.core.errors import InputError
-from lrsearch.zoo.data.memory import constant
 from lrsearch.zoo.data.prepared import listed
 from lrsearch.zoo.data.targets import IGNORE
+from lrsearch.zoo.data.tensors import constant
 from lrsearch.zoo.images.decode import COLOURS
 
 _MOST_CLASSES = 200

@@ -14,7 +14,7 @@ from torch import Tensor
 from lrsearch.config.data import ImageData, Transform
 from lrsearch.config.resolved import plain
 from lrsearch.core.errors import StudyError
-from lrsearch.zoo.data.memory import constant
+from lrsearch.zoo.data.tensors import constant
 from lrsearch.zoo.images.steps import DRAWS, Draws, Fit, ImageBatch, Resize, Size, Step
 from lrsearch.zoo.images.transforms import build_steps, size_named_in
 from lrsearch.zoo.images.validation import without_randomness

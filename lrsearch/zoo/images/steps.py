@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from lrsearch.zoo.data.loader import seeded
-from lrsearch.zoo.data.memory import send
 from lrsearch.zoo.data.targets import IGNORE
+from lrsearch.zoo.data.tensors import send
 
 Size = tuple[int, int]
 Draws = NDArray[np.float64]

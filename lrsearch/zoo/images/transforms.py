@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from lrsearch.config import imports
-from lrsearch.config.base import is_import_path
 from lrsearch.config.data import Transform
+from lrsearch.config.settings import is_import_path
 from lrsearch.core.errors import InputError, Key, StudyError
 from lrsearch.zoo.data.targets import IGNORE
 from lrsearch.zoo.images import steps

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lrsearch.config.base import is_import_path
 from lrsearch.config.data import Transform
+from lrsearch.config.settings import is_import_path
 from lrsearch.core.errors import StudyError
 from lrsearch.zoo.data.loader import seeded
 from lrsearch.zoo.images.steps import DRAWS, ImageBatch, RandomTransform, Step

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lrsearch.zoo.data.loader import DataSource, Rows
-from lrsearch.zoo.data.memory import TensorSource, constant
 from lrsearch.zoo.data.prepared import listed
+from lrsearch.zoo.data.tensors import TensorSource, constant
 from lrsearch.zoo.tables.columns import NO_CATEGORY, ColumnType
 from lrsearch.zoo.tables.joined import Sheets
 from lrsearch.zoo.tables.numbers import Numbers
 from lrsearch.zoo.tables.sheet import canonical
-from lrsearch.zoo.tables.targets import mean_and_std
+from lrsearch.zoo.tables.target_columns import mean_and_std
 
 MAX_CATEGORIES = 100
 _SYNONYMS = {"yes": "true", "no": "false"}

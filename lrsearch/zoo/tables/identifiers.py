@@ -9,7 +9,7 @@ import numpy as np
 from lrsearch.core.errors import StudyError
 from lrsearch.zoo.tables.columns import ColumnType, read_values
 from lrsearch.zoo.tables.numbers import Numbers, matches
-from lrsearch.zoo.tables.targets import SplitTargets
+from lrsearch.zoo.tables.target_columns import SplitTargets
 
 _FEWEST_ROWS = 20
 _YEARS = (1500, 2100)

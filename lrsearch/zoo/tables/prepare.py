@@ -9,9 +9,9 @@ import torch
 
 from lrsearch.config.data import Table
 from lrsearch.core.errors import StudyError
-from lrsearch.zoo.data.memory import TensorSource
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
+from lrsearch.zoo.data.tensors import TensorSource
 from lrsearch.zoo.tables.columns import (
     ANY_NUMBER,
     CATEGORY,
@@ -30,7 +30,7 @@ from lrsearch.zoo.tables.features import (
 from lrsearch.zoo.tables.identifiers import numbers_the_rows
 from lrsearch.zoo.tables.joined import Sheets
 from lrsearch.zoo.tables.sheet import Sheet
-from lrsearch.zoo.tables.targets import read_targets
+from lrsearch.zoo.tables.target_columns import read_targets
 
 _NUMBERS_THE_ROWS = "numbers the rows; data.numeric brings it back"
 _NAMED_ID = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid|identifier)$|^id[\W_])|[a-z]I[dD]$")

@@ -1,0 +1,149 @@
+"""Trying every variant of a task before training."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lrsearch.config.resolved import plain
+from lrsearch.config.study import Study
+from lrsearch.config.variant_keys import CLIPPING, varied
+from lrsearch.core.errors import InputError, RunError, StudyError
+from lrsearch.core.records import Choice, Values, Variant, is_root
+from lrsearch.core.words import listed
+from lrsearch.engine.jobs import OpenJob
+from lrsearch.engine.variants.comparability import (
+    NotComparableError,
+    check_same_measure,
+    is_split_anew,
+    shared_loaders,
+)
+from lrsearch.training.branches import dry_run, simplified
+from lrsearch.training.checks import parameter_shapes
+from lrsearch.training.device import RuntimeOptions
+from lrsearch.training.framework_task import FrameworkTask
+from lrsearch.training.job import TriedVariant
+from lrsearch.training.nested import size_in_bytes
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The job with all its variants, their records, what to tell the user of them, and what a
+    resume must find unchanged."""
+
+    opened: OpenJob
+    variants: tuple[Variant, ...] = ()
+    notes: tuple[str, ...] = ()
+    fingerprint: dict[str, Any] = field(default_factory=dict)
+
+
+def distinct_variants(study: Study, roots: Sequence[Values]) -> list[Values]:
+    """Without those that make the same study, as an MLP does for any `model.channels`."""
+    first: dict[str, Values] = {}
+    for root in roots:
+        own = varied(study, root)
+        sections = [plain(own.data), plain(own.model), plain(own.optimizer), plain(own.loss)]
+        others = {n: v for n, v in root.items() if study.task or is_root(n) or n in CLIPPING}
+        first.setdefault(repr([sections, others]), root)
+    kept = list(first.values())
+    for name in roots[0]:
+        if len({repr(root[name]) for root in kept}) == 1 < len({repr(r[name]) for r in roots}):
+            raise StudyError.at(("search", "space", name), "makes no difference to any variant")
+    return kept
+
+
+def survey(
+    first: OpenJob,
+    roots: Sequence[Values],
+    open_variant: Callable[[Values], AbstractContextManager[OpenJob]],
+) -> Survey:
+    """Open each of the `roots` as a run of its own would. The `first` is open already."""
+    job, choices, notes, shapes = first.job, dict(first.choices), [], {}
+    tried, records = [_tried(first, roots[0], True, True)], [_record(first, first, roots[0])]
+    _try_a_step(first)
+    for root in roots[1:]:
+        changes = {name: value for name, value in root.items() if value != roots[0][name]}
+        with _naming(changes), open_variant(root) as other:
+            check_same_measure(first, other)
+            _try_a_step(other)
+            has_borrowed = first.maker.earlier and first.maker.earlier.borrows_loaders(root)
+            if borrows := has_borrowed or is_split_anew(first, other):
+                tried.append(replace(tried[0], values=root, **_own_part(other)))
+                notes.append(
+                    f"Warning: the task splits its data differently for {listed(changes)}, so that "
+                    "variant gets the first one's loaders. Give the split a generator of its own."
+                )
+            else:
+                tried.append(_tried(other, root, *shared_loaders(first, other)))
+            records.append(replace(_record(first, other, root), borrows_loaders=borrows))
+            choices |= _lowered(choices, other.choices, changes)
+            job = replace(job, frozen=job.frozen & other.job.frozen)
+            shapes[listed(root)] = parameter_shapes(other.job.task)
+    clock = replace(job.clock, steps_per_epoch=max(each.steps_per_epoch for each in tried))
+    job = replace(job, clock=clock, runtime=RuntimeOptions.of(choices), variants=tuple(tried))
+    notes.insert(0, f"{len(roots)} variants of {', '.join(roots[0])} start, and one is chosen.")
+    opened = replace(first, job=job, choices=choices)
+    return Survey(opened, tuple(records), tuple(notes), {"variants": shapes})
+
+
+@contextmanager
+def _naming(changes: Values) -> Iterator[None]:
+    """Say which variant an error is about: by the values in which it differs from the first."""
+    key, which = ("search", "space", next(iter(changes))), listed(changes)
+    try:
+        yield
+    except StudyError as error:
+        faults = (replace(f, message=f"{f.message} (with {which})") for f in error.faults)
+        raise StudyError(*faults) from error
+    except NotComparableError as error:
+        raise StudyError.at(key, f"cannot be searched: with {which}, {error}") from None
+    except (InputError, RunError) as error:
+        raise StudyError.at(key, f"with {which}: {error}") from error
+    except Exception as error:  # the user's own code, whose traceback they need
+        error.add_note(f"This happened in the variant with {which}.")
+        raise
+
+
+def _try_a_step(opened: OpenJob) -> None:
+    """A step may need its callbacks, which a dry run does not call."""
+    if not (opened.job.task.callbacks or isinstance(opened.job.task, FrameworkTask)):
+        dry_run(simplified(opened.job), opened.batch_source.opening(1)[0], steps=1)
+
+
+def _tried(
+    opened: OpenJob, root: Values, shares_training: bool, shares_validation: bool
+) -> TriedVariant:
+    source = opened.batch_source
+    return TriedVariant(
+        values=root,
+        steps_per_epoch=opened.job.clock.steps_per_epoch,
+        passes=(source.train_length, source.passes_are_even),
+        shares_training=shares_training,
+        shares_validation=shares_validation,
+        **_own_part(opened),
+    )
+
+
+def _own_part(opened: OpenJob) -> dict[str, Any]:
+    job = opened.job
+    return {"findings": job.findings, "model_bytes": size_in_bytes(job.task.model.state_dict())}
+
+
+def _record(first: OpenJob, own: OpenJob, root: Values) -> Variant:
+    usual, about = plain(first.job.task.about), plain(own.job.task.about)
+    differing = {key: value for key, value in about.items() if value != usual.get(key)}
+    return Variant(root, own.job.clock.steps_per_epoch, differing)
+
+
+def _lowered(
+    ours: Mapping[str, Choice], theirs: Mapping[str, Choice], changes: Values
+) -> dict[str, Choice]:
+    """All variants run with the same options, so one that suits only some is given up."""
+    plainest = {"channels_last": False, "fused": False, "stack": False, "precision": "fp32"}
+    if theirs["precision"].value == "fp32":
+        plainest["tf32"] = theirs["tf32"].value
+    return {
+        name: Choice(value, f"with {listed(changes)}, {theirs[name].reason}")
+        for name, value in plainest.items()
+        if theirs[name].value == value != ours[name].value
+    }

@@ -1,0 +1,31 @@
+"""Batches that are addressed by step, from any loader."""
+
+from lrsearch.training.data.batch_source import BatchSource
+from lrsearch.training.data.joined_loader import growth, joined, transformed_like, with_all_data
+from lrsearch.training.data.loaders import (
+    close_passes,
+    is_indexed,
+    length_of,
+    passes_over,
+    rows_of,
+    with_batch_size,
+)
+from lrsearch.training.data.subset import representative_batches
+from lrsearch.training.data.variant_batches import Pace, VariantBatches
+
+__all__ = [
+    "BatchSource",
+    "Pace",
+    "VariantBatches",
+    "close_passes",
+    "growth",
+    "is_indexed",
+    "joined",
+    "length_of",
+    "passes_over",
+    "representative_batches",
+    "rows_of",
+    "transformed_like",
+    "with_all_data",
+    "with_batch_size",
+]
