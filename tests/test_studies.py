@@ -95,3 +95,10 @@ def test_every_epoch(tmp_path):
     result = run("every_epoch", tmp_path, epochs=3, data="digits")
     assert list(result.branches.query("phase == 'train'").groupby("round").size()) == [3] * 3
     assert result.summary["cost_runs"] <= 2 and result.history["valid_accuracy"].max() > 0.9
+
+
+@pytest.mark.slow
+def test_custom_space_moves_each_of_its_dimensions(tmp_path):
+    history = run("custom_space", tmp_path, epochs=2).history
+    names = ["lr", "weight_decay", "model.dropout", "loss.label_smoothing", "accumulate"]
+    assert (history[names].nunique() > 1).all()
