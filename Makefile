@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Python compiles what it imports, which is a small part of all that is installed.
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS)
+
+# Tests start many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-slow gpu-check lint
 
