@@ -164,20 +164,9 @@ class ImageFiles(FileData, ImageData):
     """The memory for decoded images, such as 8GB; false for none."""
 
 
-class TableOptions(Settings):
-    """How to read a table file, where its content leaves a doubt."""
+class LabelledTable(FileData):
+    """The keys of a file whose rows have targets."""
 
-    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
-    """Between cells: one sign, tab, or space for any run of spaces and tabs."""
-    decimal: Literal[".", ","] | None = None
-    day_first: bool | None = None
-    """Whether 01/02/2024 is the first of February."""
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    sheet: Text | None = None
-    """The name of a workbook's sheet; by default the one with the target."""
-
-
-class Tabular(TableOptions, FileData):
     target: Annotated[Columns, Field(min_length=1)]
     """The column to predict, or several."""
     kind: Literal["classification", "regression"] | None = None
@@ -190,6 +179,14 @@ class Tabular(TableOptions, FileData):
     """A column: rows with the same value stay in the same split."""
     time: Text | None = None
     """A column: validation rows are later than training rows, and test rows later still."""
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    """Between cells: one sign, tab, or space for any run of spaces and tabs."""
+    decimal: Literal[".", ","] | None = None
+    day_first: bool | None = None
+    """Whether 01/02/2024 is the first of February."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    sheet: Text | None = None
+    """The name of a workbook's sheet; by default the one with the target."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -229,7 +226,7 @@ class ImageMasks(ImageTree):
     """The mask value of unlabelled pixels; by default 255 beside values like 0, 1, 2."""
 
 
-class ImageList(Tabular, ImageFiles):
+class ImageList(LabelledTable, ImageFiles):
     """A table with an image file and its targets in each row."""
 
     name: Literal["image_list"]
@@ -239,7 +236,7 @@ class ImageList(Tabular, ImageFiles):
     """The folder that the file names start from; by default the table's own."""
 
 
-class Table(Tabular):
+class Table(LabelledTable):
     """A table: CSV and its relatives, Excel, Parquet or JSON, perhaps compressed."""
 
     name: Literal["table"]

@@ -19,10 +19,11 @@ from lrsearch.task import PreparedTask
 from lrsearch.training.randomness import global_state, set_global_state
 from lrsearch.zoo.data import imported
 from lrsearch.zoo.data.loader import Loader, seeded
-from lrsearch.zoo.data.prepared import PreparedData, listed, loader_for
+from lrsearch.zoo.data.prepared import PreparedData, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.images import bundled, files
 from lrsearch.zoo.losses import build_loss, compares_probabilities
+from lrsearch.zoo.messages import listed
 from lrsearch.zoo.models import libraries
 from lrsearch.zoo.models.assemble import assemble, is_pretrained
 from lrsearch.zoo.models.heads import WithHead
@@ -147,7 +148,7 @@ def _prepare(study: Study, base: Path, fold: int | None) -> PreparedData:
             found = files.index_images(data, base, splitter, kind)
             return files.prepare(data, base, found, expected)
         case sections.Table() as data:
-            return prepare_table(data, base, splitter, kind)
+            return prepare_table(data, base, splitter, kind, embedded=False)
     assert isinstance(study.data, sections.ImportedData)
     return imported.prepare(study.data, base, splitter)
 

@@ -122,7 +122,7 @@ def test_statistics_come_from_the_training_rows_alone(table, tmp_path):
     (tmp_path / "v.csv").write_text("town,area,age,price\nParis,1e6,,5\nBonn,50,3,7\n")
     task = table(valid="v.csv")
     area, age, town = task.about["table"]["features"]
-    assert area["mean"] == pytest.approx(pd.read_csv(io.StringIO(CLEAN))["area"].mean())
+    assert area["center"] == pytest.approx(pd.read_csv(io.StringIO(CLEAN))["area"].mean())
     assert age["gaps"]
     assert town["levels"] == ["bonn", "köln", "ulm"]
     inputs = everything(task.valid_loader)[0]
@@ -290,7 +290,7 @@ def test_the_study_can_state_classes_and_numbers(table):
     assert everything(task.valid_loader)[1].tolist() == [
         keys["classes"].index(each) for each in rows.town[task.valid_loader.rows]
     ]
-    assert task.about["table"]["features"][-1]["mean"] == pytest.approx(2 / 3)
+    assert task.about["table"]["features"][-1]["center"] == pytest.approx(2 / 3)
 
 
 @pytest.mark.parametrize(

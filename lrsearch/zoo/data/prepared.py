@@ -11,9 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from lrsearch.config.data import DataSettings
-from lrsearch.core.errors import InputError, Key, StudyError, did_you_mean
+from lrsearch.core.errors import Key, StudyError, did_you_mean
 from lrsearch.zoo.data.loader import DataSource, Loader, Rows
 from lrsearch.zoo.data.targets import Targets
+from lrsearch.zoo.messages import listed, raise_all  # noqa: F401
 
 _VALID_BATCHES = 8
 """A rung validates on only some of the batches, so even a small split is cut into this many."""
@@ -67,19 +68,6 @@ def given_paths(settings: DataSettings, base: Path) -> dict[str, Path]:
         for key, value in written.items()
         if isinstance(value, str)
     }
-
-
-def listed(items: Sequence[object], most: int = 5) -> str:
-    """The first few items, for a message."""
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + more
-
-
-def raise_all(problems: Sequence[str], most: int = 20) -> None:
-    """Raise the problems together, if there are any, so that the user can fix them at once."""
-    if problems:
-        more = [f"... and {len(problems) - most:,} more"] if len(problems) > most else []
-        raise InputError("\n".join([*problems[:most], *more]))
 
 
 def loading_threads() -> int:

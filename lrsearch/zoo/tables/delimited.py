@@ -18,7 +18,7 @@ import pyarrow.csv
 
 from lrsearch.config.text import open_text
 from lrsearch.core.errors import InputError
-from lrsearch.zoo.data.prepared import listed
+from lrsearch.zoo.messages import listed
 from lrsearch.zoo.tables.aligned import AlignedColumns
 from lrsearch.zoo.tables.sheet import Sheet, canonical, heading
 

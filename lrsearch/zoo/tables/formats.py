@@ -19,10 +19,9 @@ import pyarrow as pa
 import pyarrow.parquet
 from python_calamine import CalamineError, CalamineWorkbook
 
-from lrsearch.config.data import TableOptions
 from lrsearch.config.text import open_text
 from lrsearch.core.errors import InputError, StudyError, did_you_mean
-from lrsearch.zoo.data.prepared import listed
+from lrsearch.zoo.messages import listed
 from lrsearch.zoo.tables.delimited import (
     HEADER_ROWS,
     Record,
@@ -30,7 +29,7 @@ from lrsearch.zoo.tables.delimited import (
     find_header,
     read_delimited,
 )
-from lrsearch.zoo.tables.sheet import Sheet
+from lrsearch.zoo.tables.sheet import ReadOptions, Sheet
 
 SUFFIXES = (
     *(".csv", ".tsv", ".tab", ".txt", ".dat", ".parquet", ".pq", ".json", ".jsonl"),
@@ -46,18 +45,18 @@ _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, CalamineError)
 
 
-def read_sheet(path: Path, expected: Collection[str], settings: TableOptions) -> Sheet:
+def read_sheet(path: Path, expected: Collection[str], options: ReadOptions) -> Sheet:
     """Read a table. The `expected` column names tell its header from any title above it."""
     try:
         with ExitStack() as opened:
             file = _unpacked(opened.enter_context(path.open("rb")), path, opened)
-            sheet = _read(file, path, expected, settings)
+            sheet = _read(file, path, expected, options)
     except _DAMAGE as error:
         reason = getattr(error, "strerror", None) or f"it is damaged or incomplete ({error})"
         raise InputError(f"{path}: cannot be read as a table: {reason}") from error
     if not len(sheet.lines):
         raise InputError(f"{path}: has no rows")
-    return replace(sheet, decimal=settings.decimal, day_first=settings.day_first)
+    return replace(sheet, decimal=options.decimal, day_first=options.day_first)
 
 
 def _peek(file: IO[bytes]) -> bytes:
@@ -89,7 +88,7 @@ def _unpacked(file: IO[bytes], path: Path, opened: ExitStack) -> IO[bytes]:
         raise InputError(f"{path}: {error}; unpack the table first") from error
 
 
-def _read(file: IO[bytes], path: Path, expected: Collection[str], settings: TableOptions) -> Sheet:
+def _read(file: IO[bytes], path: Path, expected: Collection[str], options: ReadOptions) -> Sheet:
     start = _peek(file)
     if start.startswith(b"PAR1"):
         try:
@@ -97,14 +96,14 @@ def _read(file: IO[bytes], path: Path, expected: Collection[str], settings: Tabl
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{path}: is a damaged Parquet file: {error}") from error
     if start.startswith((_ZIP, _OLD_EXCEL)):
-        return _read_workbook(file, path, expected, settings)
+        return _read_workbook(file, path, expected, options)
     if start[257:262] == b"ustar":
         raise InputError(f"{path}: is a tar archive; unpack the table first")
     if {".json", ".jsonl"} & {*path.suffixes} or re.match(
         rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', start
     ):
-        return _read_json(open_text(file, settings.encoding), path)
-    return read_delimited(file, path, expected, settings.delimiter, settings.encoding)
+        return _read_json(open_text(file, options.encoding), path)
+    return read_delimited(file, path, expected, options.delimiter, options.encoding)
 
 
 def _read_json(file: IO[str], path: Path) -> Sheet:
@@ -121,11 +120,11 @@ def _read_json(file: IO[str], path: Path) -> Sheet:
 
 
 def _read_workbook(
-    file: IO[bytes], path: Path, expected: Collection[str], settings: TableOptions
+    file: IO[bytes], path: Path, expected: Collection[str], options: ReadOptions
 ) -> Sheet:
     def text(value: Any) -> str:
         if isinstance(value, float):  # as a CSV export would have it
-            return str(value).removesuffix(".0").replace(".", settings.decimal or ".")
+            return str(value).removesuffix(".0").replace(".", options.decimal or ".")
         return str(value).strip()
 
     def records(name: str, most: int | None = None) -> list[Record]:
@@ -135,11 +134,11 @@ def _read_workbook(
 
     book = CalamineWorkbook.from_filelike(file)
     names = book.sheet_names
-    if settings.sheet and settings.sheet not in names and len(names) > 1:
-        message = f"{path} has no sheet {settings.sheet!r}{did_you_mean(settings.sheet, names)}"
+    if options.sheet and options.sheet not in names and len(names) > 1:
+        message = f"{path} has no sheet {options.sheet!r}{did_you_mean(options.sheet, names)}"
         raise StudyError.at(("data", "sheet"), message)
     heads = {name: records(name, HEADER_ROWS) for name in names}
-    chosen = {settings.sheet: heads[settings.sheet]} if settings.sheet in heads else heads
+    chosen = {options.sheet: heads[options.sheet]} if options.sheet in heads else heads
     name, (line, header) = find_header(chosen, path, expected)
     alike = [other for other, rows in chosen.items() if any(row == header for _, row in rows)]
     if len(alike) > 1:

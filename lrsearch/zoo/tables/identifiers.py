@@ -8,14 +8,14 @@ import numpy as np
 
 from lrsearch.core.errors import StudyError
 from lrsearch.zoo.tables.columns import ColumnType, read_values
+from lrsearch.zoo.tables.labelled import LabelledRows
 from lrsearch.zoo.tables.numbers import Numbers, matches
-from lrsearch.zoo.tables.target_columns import SplitTargets
 
 _FEWEST_ROWS = 20
 _YEARS = (1500, 2100)
 
 
-def numbers_the_rows(rows: SplitTargets, name: str, held: ColumnType) -> bool:
+def numbers_the_rows(rows: LabelledRows, name: str, held: ColumnType) -> bool:
     """Whether to leave a column out. One that could be either, and would matter, is refused."""
     sheet = rows.sheets.main
     head = sheet.cells(name)[:1000].cast("string")

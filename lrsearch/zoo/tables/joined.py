@@ -3,22 +3,16 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lrsearch.config.data import Tabular
-from lrsearch.core.errors import Fault, StudyError
-from lrsearch.zoo.data.prepared import given_paths, raise_all
+from lrsearch.zoo.messages import raise_all
 from lrsearch.zoo.tables.columns import ColumnType, are_gaps, read_values
-from lrsearch.zoo.tables.formats import read_sheet
 from lrsearch.zoo.tables.numbers import Mask, Numbers
 from lrsearch.zoo.tables.sheet import Sheet
-
-_COLUMN_KEYS = "target group time id image features ignore categorical numeric"
 
 
 @dataclass(frozen=True)
@@ -26,21 +20,6 @@ class Sheets:
     """`parts` has each file under the name of its split. Rows are counted through all of them."""
 
     parts: Mapping[str, Sheet]
-
-    @classmethod
-    def read(cls, settings: Tabular, base: Path) -> Self:
-        named = [
-            (key, name)
-            for key in _COLUMN_KEYS.split()
-            if (value := getattr(settings, key, None))
-            for name in ([value] if isinstance(value, str) else value)
-        ]
-        names, paths = [name for _, name in named], given_paths(settings, base)
-        parts = {split: read_sheet(path, names, settings) for split, path in paths.items()}
-        main = parts["train"]
-        if faults := [Fault(("data", k), main.lacks(n)) for k, n in named if not main.find(n)]:
-            raise StudyError(*faults)
-        return cls(parts)
 
     @property
     def main(self) -> Sheet:

@@ -5,13 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import torch
+from torch import Tensor
 
 from lrsearch.config.data import Table
 from lrsearch.core.errors import StudyError
+from lrsearch.zoo.data.loader import Rows
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
-from lrsearch.zoo.data.tensors import TensorSource
+from lrsearch.zoo.data.tensors import TensorSource, constant
 from lrsearch.zoo.tables.columns import (
     ANY_NUMBER,
     CATEGORY,
@@ -20,66 +24,88 @@ from lrsearch.zoo.tables.columns import (
     numeric_example,
 )
 from lrsearch.zoo.tables.features import (
-    MAX_CATEGORIES,
+    Encoded,
     Feature,
-    OneHot,
-    TableSource,
     as_tensor,
-    fit_feature,
+    level_of,
+    one_hot,
+    one_hot_layout,
 )
 from lrsearch.zoo.tables.identifiers import numbers_the_rows
-from lrsearch.zoo.tables.joined import Sheets
+from lrsearch.zoo.tables.labelled import LabelledRows, mean_and_std, read_labelled
 from lrsearch.zoo.tables.sheet import Sheet
-from lrsearch.zoo.tables.target_columns import read_targets
 
-_NUMBERS_THE_ROWS = "numbers the rows; data.numeric brings it back"
+_MOST_ONE_HOT, _MOST_EMBEDDED = 100, 10_000
+"""The most levels of one category that a model tells apart."""
 _NAMED_ID = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid|identifier)$|^id[\W_])|[a-z]I[dD]$")
 
 
+class OneHotSource(TensorSource):
+    """Expands categories batch by batch, so that in memory each takes only 4 bytes a row."""
+
+    def __init__(self, inputs: Tensor, targets: Tensor, features: Sequence[Feature]) -> None:
+        super().__init__(inputs, targets)
+        self.layout = one_hot_layout(features)
+
+    def finish(self, fetched: Rows, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        encoded, targets = super().finish(fetched, seed, device)
+        layout = (constant(each, encoded.device, torch.int64) for each in self.layout)
+        return one_hot(encoded, *layout), targets
+
+
 def prepare_table(
-    settings: Table, base: Path, splitter: Splitter, kind: str | None
+    settings: Table, base: Path, splitter: Splitter, kind: str | None, embedded: bool
 ) -> PreparedData:
-    rows = read_targets(Sheets.read(settings, base), settings, splitter, kind)
+    """`embedded` asks for the inputs of the model `tabular`, which takes categories as indices."""
+    rows = read_labelled(settings, base, splitter, kind)
     sheet, splits = rows.sheets.main, rows.splits
-    roles = _roles(sheet, settings)
     stated = {sheet.find(name): ANY_NUMBER for name in settings.numeric or ()}
     stated |= {sheet.find(name): CATEGORY for name in settings.categorical}
-    types, inputs = {}, _inputs(sheet, settings, roles)
-    for name in inputs:
-        held = stated.get(name) or infer_type(sheet, name)
-        if len(inputs) > 1 and not settings.features and numbers_the_rows(rows, name, held):
-            roles[name] = _NUMBERS_THE_ROWS
+    names, left_out = _inputs(sheet, settings)
+    most_levels = _MOST_EMBEDDED if embedded else _MOST_ONE_HOT
+    features, columns, warnings = [], [], []
+    for name in names:
+        held, fitted = stated.get(name) or infer_type(sheet, name), None
+        if len(names) > 1 and not settings.features and numbers_the_rows(rows, name, held):
+            left_out[name] = "numbers the rows; data.numeric brings it back"
+            continue
+        if held.type == "category":
+            fitted = _fit_category(rows, name, most_levels, keep_constant=name in stated)
         else:
-            types[name] = held
-    fitted = [
-        fit_feature(rows.sheets, name, held, splits["train"], name in stated)
-        for name, held in types.items()
-    ]
-    features = [each[0] for each in fitted if each]
-    column_notes = _notes(sheet, features, types, roles)
+            fitted = _fit_number(rows, name, held, robust=embedded)
+        if fitted:
+            features.append(fitted[0])
+            columns.append(fitted[1])
+        if name not in stated:
+            warnings += _warnings(sheet, name, held, fitted and fitted[0])
+    notes = _notes(sheet, features, left_out, most_levels)
     if not features:
-        message = " ".join([f"{sheet.path} has no column to learn from.", *column_notes])
+        message = " ".join([f"{sheet.path} has no column to learn from.", *notes])
         raise StudyError.at(("data", "path"), message)
-    inferred = {name: held for name, held in types.items() if name not in stated}
-    notes = [*rows.notes, *_warnings(sheet, inferred, features), *column_notes]
 
-    encoded, one_hot = as_tensor([each[1] for each in fitted if each]), OneHot.of(features)
-    source = TableSource(TensorSource(encoded, rows.values), one_hot)
-    digest = digest_of(encoded, rows.values, *map(torch.from_numpy, splits.values()))
-    table = {"features": [*map(asdict, features)], "id": sheet.find(settings.id or "id")}
+    encoded = as_tensor(columns)
+    source, width = TensorSource(encoded, rows.values), encoded.shape[1]
+    if not embedded and any(feature.levels for feature in features):
+        source = OneHotSource(encoded, rows.values, features)
+        width = len(source.layout[0])
+    table = {
+        "features": [asdict(feature) for feature in features],
+        "id": sheet.find(settings.id or "id"),
+        "one_hot": not embedded,
+    }
     return PreparedData(
         {split: loader_for(split, source, own, settings) for split, own in splits.items()},
         rows.targets,
-        [len(one_hot.columns)],
+        [width],
         rows.targets.count(rows.values, splits),
-        digest,
-        notes,
+        digest_of(encoded, rows.values, *map(torch.from_numpy, splits.values())),
+        [*rows.notes, *warnings, *notes],
         {"table": table, "labels": rows.labels},
     )
 
 
-def _roles(sheet: Sheet, settings: Table) -> dict[str | None, str]:
-    """The columns that are not learnt from by default, each with the reason."""
+def _inputs(sheet: Sheet, settings: Table) -> tuple[list[str], dict[str, str]]:
+    """The columns to learn from, and why each of the others is left out."""
     named = {
         "names the rows": [settings.id or "id"],
         "data.ignore": settings.ignore,
@@ -87,47 +113,70 @@ def _roles(sheet: Sheet, settings: Table) -> dict[str | None, str]:
         "data.time": [settings.time],
         "the target": settings.target,
     }
-    return {sheet.find(name): role for role, names in named.items() for name in names if name}
-
-
-def _inputs(sheet: Sheet, settings: Table, roles: Mapping[str | None, str]) -> list[str]:
+    roles = {sheet.find(name): role for role, names in named.items() for name in names if name}
     names = [sheet.find(name) or name for name in settings.features or ()]
     if leaks := [name for name in names if roles.get(name) == "the target"]:
         raise StudyError.at(("data", "features"), f"{leaks[0]!r} is a target")
     names = names or [name for name in sheet.columns if name not in roles]
-    return [name for name in names if not name.startswith("Unnamed: ")]  # a saved row index
+    others = [name for name in sheet.columns if name not in names]
+    names = [name for name in names if not name.startswith("Unnamed: ")]  # a saved row index
+    return names, {name: roles.get(name, "not among the features") for name in others}
 
 
-def _warnings(
-    sheet: Sheet, types: Mapping[str, ColumnType], features: Sequence[Feature]
-) -> list[str]:
-    warnings, used = [], {feature.name: feature for feature in features}
-    for name, held in types.items():
-        # The values of a customer's number, say, are like those of any other number or category.
-        if name in used and _NAMED_ID.search(name) and not 0 < len(used[name].levels) < 20:
-            warnings.append(
-                f"Warning: {name} looks like an identifier. If new rows will have other values, "
-                "make it data.group, or list it under data.ignore."
-            )
-        elif held.type == "category" and (example := numeric_example(sheet, name)):
-            fate = "taken as categories" if name in used else "not used"
-            warnings.append(
-                f"Warning: {name} looks like numbers or dates, but is {fate}, because of cells "
-                f"like {example!r:.40}. Rewrite them, or list it under data.categorical."
-            )
-    return warnings
+def _fit_category(
+    rows: LabelledRows, name: str, most_levels: int, keep_constant: bool
+) -> tuple[Feature, Encoded] | None:
+    """The most common levels of the training rows. None if they can teach nothing."""
+    texts, indices = rows.sheets.distinct(name, level_of)
+    codes, seen = pd.factorize(indices[np.sort(rows.splits["train"])])  # the first wins a tie
+    counts = np.bincount(codes)
+    common = np.argsort(-counts, kind="stable")[:most_levels]
+    levels = sorted(texts[seen[each]] for each in common if counts[each] > 1)
+    if not any(levels) or (len(seen) == 1 and not keep_constant):
+        return None
+    feature = Feature(**vars(CATEGORY), name=name, levels=levels)
+    return feature, feature.encode_levels(texts, indices)
+
+
+def _fit_number(
+    rows: LabelledRows, name: str, held: ColumnType, robust: bool
+) -> tuple[Feature, Encoded] | None:
+    """Mean and deviation of the training rows; or `robust` ones, which outliers do not move."""
+    values = rows.sheets.values(name, held)
+    trained = values[rows.splits["train"]]
+    known = trained[~np.isnan(trained)]
+    if not len(known):
+        return None
+    center, scale = mean_and_std(known)
+    if robust:
+        low, center, high = np.quantile(known, [0.1, 0.5, 0.9])
+        scale = (high - low) / 2.56 or scale  # the deviation, if the values are normal
+    gaps = len(known) < len(trained)
+    feature = Feature(**vars(held), name=name, center=float(center), scale=float(scale), gaps=gaps)
+    return feature, feature.encode_values(values)
+
+
+def _warnings(sheet: Sheet, name: str, held: ColumnType, feature: Feature | None) -> list[str]:
+    # The values of a customer's number, say, are like those of any other number or category.
+    if feature and _NAMED_ID.search(name) and not 0 < len(feature.levels) < 20:
+        return [
+            f"Warning: {name} looks like an identifier. If new rows will have other values, "
+            "make it data.group, or list it under data.ignore."
+        ]
+    if held.type == "category" and (example := numeric_example(sheet, name)):
+        fate = "taken as categories" if feature else "not used"
+        return [
+            f"Warning: {name} looks like numbers or dates, but is {fate}, because of cells "
+            f"like {example!r:.40}. Rewrite them, or list it under data.categorical."
+        ]
+    return []
 
 
 def _notes(
-    sheet: Sheet,
-    features: Sequence[Feature],
-    types: Mapping[str, ColumnType],
-    roles: Mapping[str | None, str],
+    sheet: Sheet, features: Sequence[Feature], left_out: Mapping[str, str], most_levels: int
 ) -> list[str]:
     """Every column but the target is in one of these lists."""
-    used = {feature.name for feature in features}
-    left = [name for name in sheet.columns if name not in used and roles.get(name) != "the target"]
-    useless = [name for name in left if name in types or name.startswith("Unnamed: ")]
+    explained = {*left_out, *(feature.name for feature in features)}
     orders = {True: " (day first)", False: " (month first)", None: ""}
     lists = {
         "Numbers": [
@@ -137,17 +186,13 @@ def _notes(
         ],
         "Dates": [each.name + orders[each.day_first] for each in features if each.type == "date"],
         "Categories": [f"{each.name} ({len(each.levels)})" for each in features if each.levels],
-        "Cells with no value get the training mean, and a flag, in": [
-            each.name for each in features if each.gaps
+        "Empty cells are flagged as such in": [each.name for each in features if each.gaps],
+        f"Only the {most_levels:,} most common values are told apart in": [
+            each.name for each in features if len(each.levels) == most_levels
         ],
-        f"Only the {MAX_CATEGORIES} most common values are told apart in": [
-            each.name for each in features if len(each.levels) == MAX_CATEGORIES
+        "Not learnt from": [f"{k} ({why})" for k, why in left_out.items() if why != "the target"],
+        "Not used, being empty, constant, unnamed or different in every row": [
+            name for name in sheet.columns if name not in explained
         ],
-        "Not learnt from": [
-            f"{name} ({roles.get(name, 'not among the features')})"
-            for name in left
-            if name not in useless
-        ],
-        "Not used, being empty, constant, unnamed or different in every row": useless,
     }
     return [f"{title}: {', '.join(names)}." for title, names in lists.items() if names]

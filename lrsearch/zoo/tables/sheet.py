@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,22 @@ from numpy.typing import NDArray
 
 from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.zoo.tables.numbers import Mask, WrittenNumbers
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The study's keys that say how to read a file, where its content leaves a doubt."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    day_first: bool | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+
+    @classmethod
+    def of(cls, keys: Mapping[str, Any]) -> Self:
+        """Pick the options from the keys of a study's `data`."""
+        return cls(**{each.name: keys.get(each.name) for each in fields(cls)})
 
 
 @dataclass(frozen=True)
