@@ -14,7 +14,8 @@ from lrsearch.core.errors import StudyError, import_extra
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import verify_weights
 from lrsearch.task import PreparedTask
-from lrsearch.zoo.data.prepared import existing_path, listed
+from lrsearch.zoo.data.prepared import existing_path
+from lrsearch.zoo.messages import listed
 from lrsearch.zoo.models import heads
 
 _WEIGHTS = ("state_dict", "model", "model_state_dict", "model_state", "net", "weights", "module")

@@ -3,26 +3,25 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from lrsearch.config.data import TableOptions
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.data.loader import prefetch
-from lrsearch.zoo.data.prepared import loading_threads, raise_all
+from lrsearch.zoo.data.prepared import loading_threads
 from lrsearch.zoo.images import listing
 from lrsearch.zoo.images.decode import read_image
 from lrsearch.zoo.images.pipeline import for_prediction
 from lrsearch.zoo.images.steps import ImageBatch
-from lrsearch.zoo.tables.features import Feature, OneHot, as_tensor
-from lrsearch.zoo.tables.formats import SUFFIXES, read_sheet
+from lrsearch.zoo.tables import new_rows
+from lrsearch.zoo.tables.formats import SUFFIXES
 from lrsearch.zoo.tables.joined import Sheets
-from lrsearch.zoo.tables.sheet import Sheet
+from lrsearch.zoo.tables.sheet import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -59,14 +58,8 @@ class Unlabelled:
     def _rows(cls, given: Sequence[Any], study: Study, table: Mapping[str, Any]) -> Self:
         names = [feature["name"] for feature in table["features"]]
         sheets = _read_tables(given, study, names)
-        ids: list[Any] = []
-        for sheet in sheets.parts.values():
-            raise_all([sheet.lacks(name) for name in names if not sheet.find(name)])
-            column = sheet.find(table["id"] or "id")
-            positions = range(len(ids), len(ids) + len(sheet.lines))
-            ids += Sheets({"": sheet}).texts(column) if column else positions
-        unseen = [Feature(**feature).unseen(sheets) for feature in table["features"]]
-        return cls(ids, sheets=sheets, notes=[*sheets.notes, *filter(None, unseen)], given=given)
+        ids, notes = new_rows.ids_and_notes(sheets, table)
+        return cls(ids, sheets=sheets, notes=notes, given=given)
 
     @classmethod
     def _images(cls, given: Sequence[Any], study: Study, column: str | None) -> Self:
@@ -91,9 +84,7 @@ class Unlabelled:
     def batches(self, about: Mapping[str, Any], size: int, base: Path | None) -> Iterator[Tensor]:
         """The model's inputs, as validation would have made them."""
         if self.sheets:
-            features = [Feature(**feature) for feature in about["table"]["features"]]
-            encoded = as_tensor([feature.encode(self.sheets) for feature in features])
-            yield from map(OneHot.of(features), encoded.split(size))
+            yield from new_rows.batches(self.sheets, about["table"], size)
             return
         pipeline = for_prediction(about, base)
         at_least = None if about["kind"] == "segmentation" else pipeline.at_least
@@ -108,15 +99,7 @@ class Unlabelled:
 
 
 def _read_tables(given: Sequence[Any], study: Study, expected: Sequence[str]) -> Sheets:
-    options = study.data if isinstance(study.data, TableOptions) else TableOptions()
-
-    def read(each: Any) -> Sheet:
-        if not hasattr(each, "columns"):
-            return read_sheet(Path(each).expanduser(), expected, options)
-        sheet = Sheet.from_frame(each, Path("DataFrame"))
-        return replace(sheet, decimal=".", day_first=options.day_first)
-
-    return Sheets({str(index): read(each) for index, each in enumerate(given)})
+    return new_rows.read_tables(given, expected, ReadOptions.of(dict(study.data or {})))
 
 
 def _root(sheets: Sheets, column: str, study: Study) -> Path | None:

@@ -21,7 +21,6 @@ from lrsearch.zoo.data.prepared import (
     given_paths,
     loader_for,
     loading_threads,
-    raise_all,
 )
 from lrsearch.zoo.data.splits import Splits, Splitter, check_classes
 from lrsearch.zoo.data.targets import IGNORE, Targets, index_labels
@@ -31,8 +30,8 @@ from lrsearch.zoo.images.decode import read_image, read_mask, size_of
 from lrsearch.zoo.images.masks import MaskClasses, Pixels, count_pixels
 from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
 from lrsearch.zoo.images.steps import Draws, ImageBatch, Size
-from lrsearch.zoo.tables.joined import Sheets
-from lrsearch.zoo.tables.target_columns import read_targets
+from lrsearch.zoo.messages import raise_all
+from lrsearch.zoo.tables.labelled import read_labelled
 
 _SAMPLE = 64
 """How many training images are used to find the usual size and the channels' statistics."""
@@ -132,10 +131,9 @@ def index_images(
     settings: ImageFiles, base: Path, splitter: Splitter, kind: str | None
 ) -> ImageIndex:
     if isinstance(settings, ImageList):
-        sheets = Sheets.read(settings, base)
-        column = settings.image or listing.image_column(sheets.main)
+        rows = read_labelled(settings, base, splitter, kind)
+        column = settings.image or listing.image_column(rows.sheets.main)
         root = existing_path(base, settings.root, ("data", "root")) if settings.root else None
-        rows = read_targets(sheets, settings, splitter, kind)
         images = listing.listed_images(rows.sheets, column, root)
         index = ImageIndex(images, rows.splits, rows.notes, rows.targets, rows.values)
         return replace(index, column=column, labels=rows.labels)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lrsearch.core.errors import InputError, did_you_mean
-from lrsearch.zoo.data.prepared import listed, raise_all
 from lrsearch.zoo.images.decode import SUFFIXES
+from lrsearch.zoo.messages import listed, raise_all
 from lrsearch.zoo.tables.joined import Sheets
 from lrsearch.zoo.tables.sheet import Sheet
 

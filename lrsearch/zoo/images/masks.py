@@ -13,10 +13,10 @@ from torch import Tensor
 
 from lrsearch.config.data import ImageMasks
 from lrsearch.core.errors import InputError
-from lrsearch.zoo.data.prepared import listed
 from lrsearch.zoo.data.targets import IGNORE
 from lrsearch.zoo.data.tensors import constant
 from lrsearch.zoo.images.decode import COLOURS
+from lrsearch.zoo.messages import listed
 
 _MOST_CLASSES = 200
 """More values than this suggest blurred or resampled masks, which hold nearly every grey level."""
