@@ -59,9 +59,18 @@ def manifest(record: Record) -> None:
         for variant in info.get("variants", ()):
             own = variant.setdefault("about", {})
             own["read_with"] = _data_keys(data, about | own)
+            _table(own)
         about["read_with"] = _data_keys(data, about)
+        _table(about)
         if not about.pop("table_reader", None) and "table" in about:
             info["fingerprint"]["data"]["checksum"] = None  # it was of the one-hot inputs
+
+
+def _table(about: Record) -> None:
+    if table := about.get("table"):
+        table["one_hot"] = True
+        for feature in table["features"]:
+            feature["center"], feature["scale"] = feature.pop("mean"), feature.pop("std")
 
 
 def _data_keys(data: Record, about: Record) -> Record:
