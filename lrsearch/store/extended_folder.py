@@ -39,7 +39,7 @@ def places_to_go_on_from(run: StoredRun) -> list[Round]:
 def inherit(run: StoredRun, manifest: Manifest, extension: Extension, folder: Path) -> None:
     """Fill an empty or missing `folder`, so that it resumes as the extension."""
     rounds = run.rounds[extension.after - 1], run.rounds[-1]
-    names = [*map(winners_snapshot, rounds), *map(layout.weights_name, run.marks.values())]
+    names = [*map(winners_snapshot, rounds), *run.commits[-1].checksums]
     known = _checksums(run)
     checksums = {name: known[name] for name in names}
     *earlier, last = (
