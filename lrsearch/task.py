@@ -32,7 +32,6 @@ class Task:
         directions: "min" or "max" for scores by name, such as `{"dice": "max"}`. Losses and
             torchmetrics' metrics need no entry.
         class_to_index: Found on the training data set if it has a `class_to_idx`.
-        about: JSON facts to keep with the run, such as class counts and preprocessing.
     """
 
     model: nn.Module
@@ -51,7 +50,6 @@ class Task:
     pretrained: bool = False
     directions: Mapping[str, Literal["min", "max"]] = field(default_factory=dict)
     class_to_index: Mapping[str, int] | None = None
-    about: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,6 +76,7 @@ class PreparedTask(Task):
         notes: Sentences about the task that the user is shown before training.
         settings: Values of the study's `TASK_KEYS`, which apply unless the study has its own.
         ignore_index: The target that metrics leave out, where the loss does not name it.
+        about: JSON facts of built-in data, such as its classes and how it was read and scaled.
         data_digest: A checksum of built-in data, so that a resume notices other data.
         head: The names of a built-in model's last layers.
         chooses_optimizer: Whether the optimizer was given as "auto".
@@ -87,6 +86,7 @@ class PreparedTask(Task):
     notes: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     ignore_index: int | None = None
+    about: Mapping[str, Any] = field(default_factory=dict)
     data_digest: str | None = None
     head: tuple[str, ...] = ()
     chooses_optimizer: bool = False

@@ -28,16 +28,11 @@ def on_all_data(source: StudySource, stored: StoredRun, fold: int | None) -> Stu
     keywords = {"all_data": True, "keep_best_of": (), "average_best": None}
     if not (steps := (study := source.validate()).steps_per_epoch):
         return source.with_keywords(keywords)
-    from lrsearch.engine.framework_jobs import loops_growth
-    from lrsearch.engine.tasks import TaskMaker
-    from lrsearch.training.data import growth
-    from lrsearch.training.framework_task import FrameworkTask
-    from lrsearch.training.randomness import preserved_randomness
+    from lrsearch.engine.jobs import TaskMaker, pass_growth
 
-    with source.locating(), imports.scope(), preserved_randomness():
+    with source.locating(), imports.scope():
         maker = TaskMaker.of(study, source.base, fold, stored.info)
-        task = maker.original(stored.info.variant_of(stored.values_of("latest")))
-        factor = loops_growth(task) if isinstance(task, FrameworkTask) else growth(task)
+        factor = pass_growth(maker, stored.info.variant_of(stored.values_of("latest")))
     return source.with_keywords(keywords | {"steps_per_epoch": round(steps * factor)})
 
 

@@ -7,6 +7,7 @@ from lrsearch.api.launching import check_finished, named_after, start
 from lrsearch.api.result import Result, as_result, opened, stored_runs
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError
+from lrsearch.engine.origin import Extend
 from lrsearch.store.reader import StoredRun
 
 
@@ -46,7 +47,10 @@ def extend(
         _check(each, source.validate().epochs or 0)
     folder = Path(output) if output else named_after(result.folder, f"{epochs}-epochs")
     fold = None if result.folds else finished[0].info.fold
-    return start(source, folder, quiet=quiet, extends=tuple(finished), fold=fold)
+    from lrsearch.engine.resuming import extension_of  # only now is torch imported
+
+    beginnings = tuple(Extend(each, extension_of(each, epochs)) for each in finished)
+    return start(source, folder, quiet=quiet, beginnings=beginnings, fold=fold)
 
 
 def _check(run: StoredRun, epochs: int) -> None:

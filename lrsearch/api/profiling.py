@@ -10,8 +10,8 @@ import torch
 
 from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike
-from lrsearch.api.testing import job_of
 from lrsearch.core.errors import InputError
+from lrsearch.engine.jobs import open_stored
 from lrsearch.training.branches import on_device
 from lrsearch.training.device import is_out_of_memory, wait_for
 from lrsearch.training.nested import resized, to_device
@@ -34,15 +34,16 @@ def profile(
     throughput. A size that does not fit in memory says so in `status`, and the rest go on."""
     if not batch_sizes or min(*batch_sizes, repeats) < 1:
         raise InputError("Batch sizes and repeats must be 1 or more.")
-    result, rows = as_result(run), []
-    with job_of(result, "best", task, settings) as ready, torch.no_grad():
+    own_run, rows = opened(as_result(run)), []
+    source = own_run.source_to_rerun(task).with_keywords({"checkpoint": None} | settings)
+    with open_stored(own_run.stored, source, "best") as ready, torch.no_grad():
         runtime = ready.job.runtime
         own = on_device(ready.job.task, runtime)
         own.model.eval()
-        ExtraState(own, runtime.device).load_export(opened(result).stored.export("best"))
-        forward, sample = Forward(own, ready.job.findings), ready.batch_source.first_validation()
+        ExtraState(own, runtime.device).load_export(own_run.stored.export("best"))
+        forward, sample = Forward(own, ready.job), ready.batch_source.first_validation()
         run_batch = own.eval_step or own.step or forward.predict
-        needs_gradients = ready.job.findings.validation_needs_gradients
+        needs_gradients = ready.job.needs.gradients_in_validation
 
         def once(batch: Any) -> None:
             with runtime.autocast(), torch.set_grad_enabled(needs_gradients):

@@ -17,6 +17,7 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import OPTIMIZER
 from lrsearch.core.schedule import Schedule
+from lrsearch.engine.origin import Replay
 from lrsearch.store.reader import StoredRun
 from lrsearch.tracking.display import make_console, messages_on
 
@@ -59,10 +60,6 @@ def replay(
         if study is None
         else _unsearched(source_from_study(study), stored)
     )
-    if study is None:
-        from lrsearch.engine.staleness import check_same_data  # only now is torch imported
-
-        check_same_data(stored, source.with_keywords(settings))
     # The same runtime options give the same bits. A replay has no siblings to stack.
     runtime = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
     given = following(Schedule(recipe).to_dict()) | settings
@@ -82,9 +79,10 @@ def replay(
     like = None
     if study is None and checked.seed == stored.study["seed"]:
         like = next((each for each in stored_runs(result) if fold in (None, each.info.fold)), None)
+    beginnings = (Replay(stored, like),) if study is None else ()
     beside = named_after(result.folder, "all-data" if all_data else "replay")
     folder = Path(output) if output else interrupted_or_unused(beside, source)
-    return start(source, folder, quiet=quiet, like=like, fold=fold)
+    return start(source, folder, quiet=quiet, beginnings=beginnings, fold=fold)
 
 
 def _recipe(stored: StoredRun, to: str) -> Recipe:

@@ -1,16 +1,12 @@
 """Evaluating a run's weights on a split of its data."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
 from lrsearch.analysis.summary import mean_scores
 from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError, did_you_mean
-from lrsearch.engine.jobs import OpenJob, open_job
-from lrsearch.engine.staleness import check_same_data
-from lrsearch.execution.local import evaluate_once
+from lrsearch.engine.jobs import check_same_data, open_stored
 
 _SPLITS = ("train", "valid", "test")
 
@@ -37,25 +33,13 @@ def test(
         )
     found = []
     for each in result.folds or [result]:
-        state = opened(each).stored.export(weights)
-        check_same_data(
-            opened(each).stored, opened(each).source_to_rerun(task).with_keywords(settings)
-        )
-        with job_of(each, weights, task, settings) as ready:
-            values = opened(each).stored.values_of(weights)
-            found.append(evaluate_once(ready.job, ready.batch_source, values, state, split))
+        own = opened(each)
+        own.stored.export(weights)  # so that a wrong name is refused before the task is made
+        source = own.source_to_rerun(task).with_keywords({"checkpoint": None} | settings)
+        with open_stored(own.stored, source, weights) as job:
+            check_same_data(own.stored, source, job)
+            found.append(job.score(own.stored, weights, split))
     return {f"{split}_{name}": value for name, value in mean_scores(found).items()}
 
 
 test.__test__ = False  # type: ignore[attr-defined]  # or pytest collects it wherever it is imported
-
-
-@contextmanager
-def job_of(result: Result, weights: str, task: Any, settings: dict[str, Any]) -> Iterator[OpenJob]:
-    """A stored run's job, in the variant of the task that those weights belong to."""
-    run = opened(result)
-    source = run.source_to_rerun(task).with_keywords({"checkpoint": None} | settings)
-    info = run.stored.info
-    arguments = info.variant_of(run.stored.values_of(weights))
-    with open_job(source, arguments, fold=info.fold, earlier=info, trains=False) as job:
-        yield job

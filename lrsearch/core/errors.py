@@ -8,6 +8,8 @@ from types import ModuleType
 
 Key = tuple[str | int, ...]
 
+_MOST_SHOWN = 12
+
 
 class InputError(ValueError):
     """Something that the user gave is wrong. The command exits with 2 and no traceback."""
@@ -47,6 +49,12 @@ class StudyError(InputError):
     @classmethod
     def at(cls, key: Key, message: str) -> "StudyError":
         return cls(Fault(key, message))
+
+
+def refusal(heading: str, found: list[str], advice: str) -> InputError:
+    """An error that lists what was `found` between a heading and the way out."""
+    more = [f"and {len(found) - _MOST_SHOWN} more"] if len(found) > _MOST_SHOWN else []
+    return InputError("\n  ".join([heading, *found[:_MOST_SHOWN], *more]) + f"\n{advice}")
 
 
 def did_you_mean(word: object, known: Iterable[str]) -> str:

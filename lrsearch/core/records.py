@@ -1,6 +1,6 @@
 """What a search decides and measures. These records are the run folder's format."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +14,10 @@ Scores = dict[str, float]
 
 Kind = Literal["raw", "mean", "ema"]
 """Which of a branch's weights: those it trains, their mean over a window, their moving average."""
+
+Direction = Literal["min", "max"]
+Columns = Mapping[str, Direction | None]
+"""The history's score columns, each with the way in which it improves, if that is known."""
 
 Phase = Literal["probe", "train"]
 State = Literal["won", "lost", "pruned", "skipped", "diverged", "failed", "running"]
@@ -45,12 +49,20 @@ def variant_of(values: Values, root_keys: Collection[str]) -> Values:
     return {name: values[name] for name in sorted(values) if is_root(name, root_keys)}
 
 
+def direction_of(name: str = "", metric: Any = None) -> Direction | None:
+    """A score is declared a loss by the name `loss` or `..._loss`; a metric knows its own way."""
+    if name == "loss" or name.endswith("_loss"):
+        return "min"
+    rises = getattr(metric, "higher_is_better", None)
+    return None if rises is None else "max" if rises else "min"
+
+
 @dataclass(frozen=True)
 class Objective:
     """The history column that is monitored (such as "valid_loss"), and which way is better."""
 
     monitor: str = "valid_loss"
-    direction: Literal["min", "max"] = "min"
+    direction: Direction = "min"
 
     def value(self, result: "EvalResult", kind: Kind) -> float | None:
         return result.columns(kind).get(self.monitor)
@@ -258,8 +270,9 @@ class Extension:
 class RunInfo:
     """What is known of a run before its first step.
 
-    `start` holds the values that the search began from, and `bounds` their limits. `about` is
-    `Task.about`. `fingerprint` identifies the task, so that a resume can refuse another one.
+    `start` holds the values that the search began from, and `bounds` their limits. `about`
+    describes built-in data, and the user is shown the `notes` before training. `fingerprint`
+    identifies the task, so that a resume can refuse another one.
     `study_dirs` are where the study's relative paths may start: seen from the run folder, then
     absolute.
     """
@@ -273,6 +286,7 @@ class RunInfo:
     choices: dict[str, Choice] = field(default_factory=dict)
     class_to_index: dict[str, int] | None = None
     about: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
     fingerprint: dict[str, Any] = field(default_factory=dict)
     study_dirs: tuple[str, ...] = ()
     fold: int | None = None
@@ -299,7 +313,7 @@ class RunInfo:
         return self._variant(values).steps_per_epoch
 
     def about_of(self, values: Values) -> dict[str, Any]:
-        """`Task.about` for a branch with these values."""
+        """The description of built-in data for a branch with these values."""
         return self.about | self._variant(values).about
 
     def borrows_loaders(self, values: Values) -> bool:

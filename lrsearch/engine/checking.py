@@ -1,25 +1,19 @@
 """Trying a study without running it."""
 
-import math
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from lrsearch.config.source import StudySource
+from lrsearch.core.errors import InputError
 from lrsearch.core.records import RunInfo
-from lrsearch.engine.preparation import PreparedRun, prepare
-from lrsearch.engine.timing import time_steps
-from lrsearch.execution.frameworks.first_steps import try_steps
+from lrsearch.engine.plan import RunPlan, plan_run
+from lrsearch.engine.setup import TaskSetup, time_steps
 from lrsearch.tracking.from_study import build_trackers
-from lrsearch.training.branches import dry_run
 from lrsearch.training.checks import (
     Footprint,
-    explaining_a_lack_of_memory,
     free_on_host,
-    measure,
     plan_memory,
 )
 from lrsearch.training.device import MemoryPlan, free_bytes
-from lrsearch.training.framework_task import FrameworkTask
 
 
 @dataclass(frozen=True)
@@ -45,26 +39,23 @@ def check(source: StudySource) -> Estimate:
     study = source.validate()
     with source.locating():
         build_trackers(study, source.base)
-    with prepare(source, fold=0 if study.folds else None) as run:
-        job, batch_source, folds = run.job, run.batch_source, study.folds or 1
-        is_own = isinstance(job.task, FrameworkTask)
-        with nullcontext() if is_own else explaining_a_lack_of_memory(job, batch_source):
-            if is_own:
-                first_loss: float | None = try_steps(job).loss
-            else:
-                first_loss = dry_run(job, batch_source.training(0), steps=1).meter.mean("loss")
-            roots = [variant.values for variant in job.variants] or [job.arguments]
-            slowest = max(time_steps(job, batch_source, roots, 0).step_seconds.values())
+    with plan_run(source, fold=0 if study.folds else None) as plan:
+        if not isinstance(plan.setup, TaskSetup):
+            raise InputError("Only a study with a model or a task can be tried without running it.")
+        opened, job, folds = plan.setup.opened, plan.setup.job, study.folds or 1
+        first_loss, _ = opened.try_steps(1)
+        roots = [variant.values for variant in job.variants] or [job.arguments]
+        slowest = max(time_steps(opened, roots, 0).step_seconds.values())
         seconds_per_run = slowest * job.clock.total
-        branches = len(run.controller.preview()) if run.controller.strategy.forks else 1
+        branches = len(plan.controller.preview()) if plan.controller.strategy.forks else 1
         branches = max(branches, len(job.variants))
-        seconds = _seconds(run, seconds_per_run, branches) * folds
-        footprint = None if is_own else measure(job, batch_source)
+        seconds = _seconds(plan, seconds_per_run, branches) * folds
+        footprint = opened.footprint()
         free = free_bytes(job.runtime.device)
         return Estimate(
-            info=run.info,
+            info=plan.info,
             parameters=sum(parameter.numel() for parameter in job.task.model.parameters()),
-            first_loss=math.nan if first_loss is None else first_loss,
+            first_loss=first_loss,
             branches=branches,
             runs=seconds / seconds_per_run if study.epochs else None,
             seconds=seconds,
@@ -74,11 +65,11 @@ def check(source: StudySource) -> Estimate:
         )
 
 
-def _seconds(run: PreparedRun, seconds_per_run: float, branches: int) -> float:
+def _seconds(plan: RunPlan, seconds_per_run: float, branches: int) -> float:
     """The time of one fold."""
-    search, epochs = run.study.search, run.study.epochs
+    search, epochs = plan.study.search, plan.study.epochs
     if search.budget_seconds:
         return max(search.budget_seconds, seconds_per_run if epochs else 0)
     if search.budget_epochs:
-        return seconds_per_run * search.budget_epochs / run.job.clock.epochs
+        return seconds_per_run * search.budget_epochs / plan.info.clock.epochs
     return seconds_per_run * (search.budget_runs or branches)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,17 +15,14 @@ from lrsearch.config.secrets import scrub
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.caller import start_anew
-from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor, Observer
-from lrsearch.core.records import RunInfo
-from lrsearch.engine.extending_runs import check_extends, extended_info, start_extension
-from lrsearch.engine.loop import Engine, OpenExecutor
-from lrsearch.engine.preparation import PreparedRun, prepare
-from lrsearch.engine.resume_check import check_same_run
-from lrsearch.engine.staleness import check_same_result
+from lrsearch.engine import resuming
+from lrsearch.engine.loop import Engine
+from lrsearch.engine.origin import Beginning, Extend, New, Resume, origin_in
+from lrsearch.engine.plan import plan_run
+from lrsearch.engine.setup import TaskSetup
 from lrsearch.engine.stopping import Interrupted, Stopper
-from lrsearch.execution import choice
 from lrsearch.store import files, layout
 from lrsearch.store.mirror.lease import locked
 from lrsearch.store.mirror.remote import OccupiedError
@@ -40,10 +38,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Launch:
-    """A study and where to run it. The run takes the initial state and runtime options of `like`.
+    """A study and where to run it. With a `fold`, only that one runs, in `folder` itself.
 
-    With a `fold`, only that one runs, in `folder` itself. `extends` holds the finished run that it
-    goes on from, or one for each fold.
+    Runs that are not new have their `beginnings` here, one for each fold.
     """
 
     source: StudySource
@@ -51,9 +48,8 @@ class Launch:
     resume: bool = True
     quiet: bool = False
     probes_only: bool = False
-    like: StoredRun | None = None
     fold: int | None = None
-    extends: tuple[StoredRun, ...] = ()
+    beginnings: tuple[Beginning, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,12 +62,8 @@ class Launched:
     is_interrupted: bool = False
 
 
-def executor_for(run: PreparedRun) -> Executor:
-    """In this process, in workers or on a cluster, as the study says."""
-    return choice.open_executor(run.job, run.batch_source)
-
-
-def launch(order: Launch, open_executor: OpenExecutor = executor_for) -> Launched:
+def launch(order: Launch, open_executor: Callable[..., Executor] | None = None) -> Launched:
+    """Run, resume or find finished each fold. See `SetupRequest` for `open_executor`."""
     study, folder = order.source.validate(), order.folder
     if folder.is_file():
         raise InputError(f"The output {folder} is a file, not a folder.")
@@ -105,63 +97,33 @@ def _run(
     order: Launch,
     study: Study,
     is_one_of_many: bool,
-    open_executor: OpenExecutor,
+    open_executor: Callable[..., Executor] | None,
     stopper: Stopper,
     console: Console,
     locks: ExitStack,
-) -> Task:
+) -> Task | None:
     folder, base, fold = order.folder, order.source.base, order.fold if is_one_of_many else None
     observers: list[Observer] = [] if order.quiet else [Display(console)]
     with order.source.locating():
         study, lock = _take_mirror(order, study, fold, locks)
         observers += build_trackers(study, base, fold, lambda: stopper.signal, lock)
-    stored = StoredRun.read(folder) if is_run(folder) else None
-    finished = order.extends[fold or 0] if order.extends else None
-    if finished and stored:
-        check_extends(stored, finished)
-    earlier = stored.info if stored else _inherited_run_info(order, study, fold, finished)
-    with prepare(order.source, fold=order.fold, earlier=earlier) as run:
-        if stored:
-            check_same_run(run, stored)
-        elif finished:
-            start_extension(run, finished, folder)
-        # A folder holds its first variant's initial weights; the seed makes the others again.
-        like = order.like
-        has_start = like and not like.differs_from_the_first(run.info.start)
-        initial = like.export("initial") if like and has_start else None
-        if stored and _is_complete(stored, run.info.clock):
-            check_same_result(run, stored, initial)
-            log.info(
-                "%s is already finished; this is its result. To train again, %s.",
-                folder,
-                start_anew(),
-            )
-            complete_copies(study, base, fold, stored, summarize(stored), lock)
+    if order.beginnings:
+        beginning = order.beginnings[fold or 0]
+    else:
+        beginning = New(StoredRun.read(folder.parent / layout.fold_name(0)).info if fold else None)
+    origin = origin_in(folder, beginning)
+    with plan_run(order.source, origin, order.fold, open_executor) as plan:
+        if isinstance(origin, Resume) and resuming.has_finished(plan, origin.run):
+            message = "%s is already finished; this is its result. To train again, %s."
+            log.info(message, folder, start_anew())
+            complete_copies(study, base, fold, origin.run, summarize(origin.run), lock)
         else:
+            if isinstance(origin, Extend):
+                resuming.start_extension(plan, origin.run, folder)
             if is_one_of_many:
                 _mark_as_folded(folder.parent, study)
-            Engine(run, folder, open_executor, observers, stopper).run(initial, order.probes_only)
-        return run.job.task
-
-
-def _inherited_run_info(
-    order: Launch, study: Study, fold: int | None, finished: StoredRun | None
-) -> RunInfo | None:
-    """The run whose runtime options and reading of the data a new one takes."""
-    if finished:
-        return extended_info(finished, study.epochs or 0)
-    if order.like:
-        return replace(order.like.info, extension=None)
-    if fold:  # all folds follow the first, but choose their own options
-        first = StoredRun.read(order.folder.parent / layout.fold_name(0))
-        return replace(first.info, choices={}, extension=None)
-    return None
-
-
-def _is_complete(stored: StoredRun, clock: Clock) -> bool:
-    """A finished run with a damaged best.pt is not: resuming it writes that file again."""
-    is_finished = stored.progress.status == "finished" and stored.info.clock == clock
-    return is_finished and not stored.damaged_weights()
+            Engine(plan, folder, observers, stopper).run(order.probes_only)
+        return plan.setup.job.task if isinstance(plan.setup, TaskSetup) else None
 
 
 def _mark_as_folded(folder: Path, study: Study) -> None:

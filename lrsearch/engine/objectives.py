@@ -1,53 +1,12 @@
-"""Which columns a task gives, and which way each of them improves."""
+"""The scores by which a run picks its winners and keeps its weights."""
 
 import logging
-import warnings
-from collections.abc import Mapping
-from typing import Any, Literal
 
 from lrsearch.config.study import Study
-from lrsearch.core.errors import InputError, Key, StudyError, did_you_mean
-from lrsearch.core.records import Objective
-from lrsearch.training.job import Job
-from lrsearch.training.metrics import Meter
-from lrsearch.training.step import components
+from lrsearch.core.errors import Key, StudyError, did_you_mean
+from lrsearch.core.records import Columns, Direction, Objective
 
 log = logging.getLogger(__name__)
-
-Direction = Literal["min", "max"]
-Columns = Mapping[str, Direction | None]
-
-
-def find_columns(job: Job, outputs: Mapping[str, Mapping[str, Any]]) -> Columns:
-    """The history's score columns, going by the output for one "train" and one "valid" batch.
-
-    A column has a direction if it is a loss, or if its metric or the task declares one.
-    """
-    task, columns = job.task, dict[str, Any](train_loss="min")
-    for prefix, metrics in (("train", job.train_metrics), ("valid", job.valid_metrics)):
-        output = outputs[prefix]
-        step = task.step if prefix == "train" else task.eval_step or task.step
-        for name in components(output):
-            columns[f"{prefix}_{name}"] = direction_of_a_loss(name) if step else "min"
-        for name, metric in metrics.items():
-            meter = Meter({name: metric}, task.postprocess, job, is_training=False)
-            meter.is_lenient = True
-            with warnings.catch_warnings(action="ignore"):  # one batch may lack some classes
-                meter.add_predictions(output)
-                found = meter.read() or [name]
-            rises = getattr(metric, "higher_is_better", None)
-            known = None if rises is None else "max" if rises else "min"
-            columns |= {f"{prefix}_{part}": known for part in found}
-    for name, way in task.directions.items():
-        if way not in ("min", "max"):
-            raise InputError(f"The task's directions[{name!r}] should be 'min' or 'max': {way!r}.")
-        columns |= dict.fromkeys(columns.keys() & {name, f"train_{name}", f"valid_{name}"}, way)
-    return columns
-
-
-def direction_of_a_loss(name: str) -> Direction | None:
-    """A step declares a number to be a loss by calling it `loss` or `..._loss`."""
-    return "min" if name == "loss" or name.endswith("_loss") else None
 
 
 def objectives_for(

@@ -13,19 +13,23 @@ from dataclasses import replace
 import psutil
 import torch
 
+from lrsearch.config import imports
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.protocols import Executor
 from lrsearch.core.records import RunInfo
 from lrsearch.engine.launch import Launch, Launched, launch
-from lrsearch.engine.preparation import PreparedRun, prepare
+from lrsearch.engine.origin import Inherited
 from lrsearch.engine.ranks import RELAYED
+from lrsearch.engine.setup import SetupRequest, open_task
 from lrsearch.engine.stopping import Stopper
 from lrsearch.execution.packing import Failure
 from lrsearch.execution.ranks.executor import RankExecutor
 from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.task import Task
+from lrsearch.training.data import BatchSource
+from lrsearch.training.job import Job
 
 
 def launch_on_ranks(order: Launch) -> Launched:
@@ -35,10 +39,10 @@ def launch_on_ranks(order: Launch) -> Launched:
 
 
 def _lead(group: ProcessGroup, order: Launch) -> Launched:
-    def open_executor(run: PreparedRun) -> Executor:
-        group.broadcast(run.info)
+    def open_executor(job: Job, batch_source: BatchSource, info: RunInfo) -> Executor:
+        group.broadcast(info)
         group.check(is_patient=True)  # the others prepare now, after any download by rank 0
-        return RankExecutor(run.job, run.batch_source, group)
+        return RankExecutor(job, batch_source, group)
 
     ending: Launched | Failure = Launched(is_interrupted=True)
     try:
@@ -93,11 +97,13 @@ def _follow(group: ProcessGroup, source: StudySource) -> Launched:
 
 
 def _serve(group: ProcessGroup, source: StudySource, info: RunInfo) -> Task:
-    with ExitStack() as stack:
+    """Set up the task as rank 0 has, and train for it. Only rank 0 plans and checks the run."""
+    with source.locating(), imports.scope(), ExitStack() as stack:
         with group.together(is_patient=True):
-            run = stack.enter_context(prepare(source, fold=info.fold, earlier=info))
-        RankExecutor(run.job, run.batch_source, group).serve()
-        return run.job.task
+            request = SetupRequest.of(source, Inherited.going_on(info), info.fold)
+            setup = stack.enter_context(open_task(request))
+        RankExecutor(setup.job, setup.batch_source, group).serve()
+        return setup.job.task
 
 
 def _timeout(source: StudySource) -> float:

@@ -6,6 +6,7 @@ import logging
 import joblib
 import torch
 
+from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError
 from lrsearch.core.protocols import Executor
 from lrsearch.execution.cluster import DaskBackend
@@ -19,11 +20,13 @@ from lrsearch.training.job import Job
 log = logging.getLogger(__name__)
 
 
+def uses_workers(study: Study) -> bool:
+    return bool(study.cluster is not None or study.workers or study.devices)
+
+
 def open_executor(job: Job, batch_source: BatchSource) -> Executor:
     study, runtime = job.study, job.runtime
-    if runtime.device.type != "cpu" and (
-        study.cluster is not None or study.workers or study.devices
-    ):
+    if runtime.device.type != "cpu" and uses_workers(study):
         # This process has only tried the task there. A worker needs the memory now.
         batch_source.leave_device()
         release_memory(runtime.device)

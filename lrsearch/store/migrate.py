@@ -41,7 +41,12 @@ def manifest(record: Record) -> None:
     info["pretrained"] = bool(
         info.get("probes_overshoot") or "lr.lower" in start or start.get(OPTIMIZER) == "adamw"
     )
+    info["notes"] = info["about"].pop("notes", [])
     data = info["fingerprint"]["data"]
+    if (data.get("steps per epoch") or 0) > 2000 and not (
+        record["study"]["steps_per_epoch"] or info.get("variants") or info.get("brought")
+    ):  # a longer loader's batches were not counted, so its `len` may have been wrong
+        data["length of the training loader"] = data.pop("steps per epoch")
     for key in ("first training batch", "first validation batch"):
         data[key] = data.get(key) or None  # the tensors in a dataclass were not found
     if {"monitor", "accumulate"} <= set(info.get("brought", ())):
@@ -58,6 +63,7 @@ def manifest(record: Record) -> None:
         about = info["about"]
         for variant in info.get("variants", ()):
             own = variant.setdefault("about", {})
+            own.pop("notes", None)
             own["read_with"] = _data_keys(data, about | own)
             _table(own)
         about["read_with"] = _data_keys(data, about)

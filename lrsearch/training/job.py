@@ -18,26 +18,16 @@ from lrsearch.training.optimizers.hyperparameters import Apply
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Findings:
-    """What trying the task has shown. All replicas share it, so that they all act alike.
+@dataclass(frozen=True)
+class Needs:
+    """What a task cannot run without, as its trials have shown.
 
-    Attributes:
-        needs_closure: The optimizer's `step` takes a function that computes the loss again.
-        calls: How the model takes each shape of batch.
+    With a `closure`, the optimizer's `step` takes a function that computes the loss again.
     """
 
-    needs_closure: bool = False
-    validation_needs_gradients: bool = False
-    validation_needs_autocast: bool = False
-    calls: dict[Any, Any] = field(default_factory=dict)
-    warnings: set[str] = field(default_factory=set)
-
-    def warn(self, message: str) -> None:
-        """Say something once."""
-        if message not in self.warnings:
-            self.warnings.add(message)
-            log.warning("%s", message)
+    closure: bool = False
+    gradients_in_validation: bool = False
+    autocast_in_validation: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,19 +42,24 @@ class TriedVariant:
     passes: tuple[int | None, bool]
     shares_training: bool
     shares_validation: bool
-    findings: Findings
+    needs: Needs
+    model_calls: dict[Any, Any]
     model_bytes: int
 
 
 @dataclass(frozen=True)
 class Job:
-    """Attributes:
-    task: In its initial state, and never changed.
-    variant: Makes the task for other values at the root.
-    arguments: Those that `task` was made for.
-    variants: Those that were tried. Any other gets the loaders of `task`.
-    frozen: The parameters that never change, which branches share and snapshots leave out.
-    applies: Users' functions for their own dimensions, by name.
+    """A task with all that training it takes.
+
+    Attributes:
+        task: In its initial state, and never changed.
+        variant: Makes the task for other values at the root.
+        arguments: Those that `task` was made for.
+        variants: Those that were tried. Any other gets the loaders of `task`.
+        frozen: The parameters that never change, which branches share and snapshots leave out.
+        applies: Users' functions for their own dimensions, by name.
+        model_calls: How the model takes each shape of batch. Replicas share it, so that none has to
+            try out a wrong call in the middle of training.
     """
 
     study: Study
@@ -78,8 +73,23 @@ class Job:
     applies: Mapping[str, Apply] = field(default_factory=dict)
     train_metrics: Mapping[str, Any] = field(default_factory=dict)
     valid_metrics: Mapping[str, Any] = field(default_factory=dict)
-    findings: Findings = field(default_factory=Findings)
+    needs: Needs = Needs()
+    model_calls: dict[Any, Any] = field(default_factory=dict)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    _warnings: set[str] = field(default_factory=set)
+
+    def warn(self, message: str) -> None:
+        """Say something once, however many replicas notice it."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning("%s", message)
+
+    # TRANSITION
+    findings = property(lambda self: self)
+    calls = property(lambda self: self.model_calls)
+    needs_closure = property(lambda self: self.needs.closure)
+    validation_needs_gradients = property(lambda self: self.needs.gradients_in_validation)
+    validation_needs_autocast = property(lambda self: self.needs.autocast_in_validation)
 
     @property
     def root_keys(self) -> tuple[str, ...]:
@@ -109,4 +119,7 @@ class Job:
         if not (tried := self.tried(values)):
             return job
         clock = replace(self.clock, steps_per_epoch=tried.steps_per_epoch)
-        return replace(job, clock=clock, findings=tried.findings)
+        return replace(job, clock=clock, needs=tried.needs, model_calls=tried.model_calls)
+
+
+Findings = Job  # TRANSITION

@@ -7,7 +7,7 @@ import pytest
 
 from lrsearch import InputError
 from lrsearch.config.envelope_settings import EnvelopeSettings
-from lrsearch.engine.envelopes import build_envelope
+from lrsearch.engine.jobs import build_envelope
 
 
 def table_of(function):

@@ -96,7 +96,7 @@ def test_an_epoch_longer_than_max_time_still_gets_done():
 
 
 def test_a_signal_does_not_wait_for_a_long_validation(monkeypatch):
-    monkeypatch.setattr("lrsearch.engine.rounds._LONG_SECONDS", 0)
+    monkeypatch.setattr("lrsearch.engine.loop.rounds._LONG_SECONDS", 0)
     task, validated, trained = make_task(norm=True), [], []
 
     def step(model, batch):

@@ -16,7 +16,7 @@ from lrsearch import InputError
 from lrsearch.config.source import StudySource
 from lrsearch.core.records import Branch
 from lrsearch.engine.checking import check
-from lrsearch.engine.preparation import prepare
+from lrsearch.engine.plan import plan_run
 from lrsearch.training.runner import Runner
 from tests import tiny
 from tests.execution.loopback import torchrun
@@ -41,8 +41,8 @@ def batched(size=16, width=6, shift=0.0, rows=96, held_out=40, smoothing=0.0):
 
 def prepared(space, **study):
     source = StudySource(DIGITS | study | {"search": {"space": space}}, Path.cwd())
-    with prepare(source) as run:
-        return run.info, [run.job.for_variant(each.values).task for each in run.info.variants]
+    with plan_run(source) as run:
+        return run.info, [run.setup.job.for_variant(each.values).task for each in run.info.variants]
 
 
 @pytest.fixture(scope="module")
@@ -171,8 +171,8 @@ def test_memory_is_planned_for_the_largest_variant_and_freed_of_those_that_are_d
         return StudySource(study, Path())
 
     assert check(source([2, 64, 8])).footprint == check(source([64])).footprint
-    with prepare(source([2, 64, 8])) as run:
-        runner = Runner(run.job, run.batch_source)
+    with plan_run(source([2, 64, 8])) as run:
+        runner = Runner(run.setup.job, run.batch_source)
         runner.place([Branch(w, None, {"lr": 0.1, "task.width": w}) for w in (8, 64)], None)
         models = [weakref.ref(runner.branches.job_of(id).task.model) for id in (8, 64)]
         runner.drop([64])
@@ -248,8 +248,8 @@ def test_a_moving_split_is_noticed_without_targets_too():
         return plain.task_of(model, loss=None, train=train, valid=valid, step=step)
 
     search = {"space": {"task.width": [1, 4]}}
-    with prepare(StudySource({"task": make_task, "epochs": 1, "search": search}, Path())) as run:
-        assert "gets the first one's loaders" in run.info.about["notes"][-1]
+    with plan_run(StudySource({"task": make_task, "epochs": 1, "search": search}, Path())) as run:
+        assert "gets the first one's loaders" in run.info.notes[-1]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from lrsearch.core.errors import InputError
 from lrsearch.engine.jobs import OpenJob
 from lrsearch.engine.ranks import rank_and_size
 from lrsearch.training.data import BatchSource, length_of, rows_of
-from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.nested import is_equal, sample_count, tensors_in
 from lrsearch.training.step import TARGETS
 
@@ -83,7 +82,7 @@ def is_split_anew(first: OpenJob, other: OpenJob) -> bool:
 
 def _has_a_random_split(first: OpenJob) -> bool:
     job = first.job
-    if isinstance(job.task, FrameworkTask):  # its loop could not take another variant's loaders
+    if not first.takes_other_loaders:
         return False
     task = first.maker.original(job.arguments, seed=job.study.seed + 1)
     with closing(BatchSource(task, job.study.seed, job.runtime.device, None)) as source:

@@ -1,17 +1,22 @@
 """Which of the searched values cannot change in mid-run, and so make variants of the task."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
 from lrsearch.config import imports
 from lrsearch.config.model import ImportedModel
-from lrsearch.config.variant_keys import is_root_key, varied, why_not_at_the_root
+from lrsearch.config.resolved import plain
+from lrsearch.config.study import Study
+from lrsearch.config.variant_keys import CLIPPING, varied
+from lrsearch.controller.space import Space
 from lrsearch.core.errors import Fault, StudyError
+from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import Values, is_root
-from lrsearch.engine.tasks import TaskMaker
+from lrsearch.engine.jobs import TaskMaker
+from lrsearch.engine.variants.keys import is_root_key, why_not_at_the_root
 from lrsearch.task import BranchState, Task
 from lrsearch.training.nested import is_equal
 from lrsearch.training.optimizers import HyperparameterSetter
@@ -20,9 +25,10 @@ from lrsearch.training.randomness import preserved_randomness
 _PLAIN = (int, float, str, list, tuple, type(None))
 
 
-def find_root_keys(maker: TaskMaker, options: Mapping[str, Sequence[Any]]) -> tuple[str, ...]:
-    """`options` holds a few values for each name. Keys that cannot be searched are refused."""
+def find_root_keys(maker: TaskMaker, recipe: Recipe | None) -> tuple[str, ...]:
+    """Those of the study's space, or of the `recipe`. Keys that cannot be searched are refused."""
     study, dimensions = maker.study, maker.study.search.dimensions
+    options = _options(study, recipe)
     if earlier := maker.earlier:
         return tuple(name for name in options if is_root(name, earlier.root_keys))
     names = [name for name in options if not (name in dimensions and dimensions[name].apply)]
@@ -42,6 +48,36 @@ def find_root_keys(maker: TaskMaker, options: Mapping[str, Sequence[Any]]) -> tu
             ]
         _refuse_what_cannot_be_compared(maker, found)
     return tuple(found)
+
+
+def variants_of(study: Study, space: Space, recipe: Recipe | None) -> list[Values]:
+    """Each combination of the values at the root, or the one that a `recipe` has.
+
+    Those that make the same study count once, as an MLP does for any `model.channels`.
+    """
+    if recipe:
+        return [space.variant_of(recipe.segments[0].values)]
+    roots = space.roots()
+    first: dict[str, Values] = {}
+    for root in roots:
+        own = varied(study, root)
+        sections = [plain(own.data), plain(own.model), plain(own.optimizer), plain(own.loss)]
+        others = {n: v for n, v in root.items() if study.task or is_root(n) or n in CLIPPING}
+        first.setdefault(repr([sections, others]), root)
+    kept = list(first.values())
+    for name in roots[0]:
+        if len({repr(root[name]) for root in kept}) == 1 < len({repr(r[name]) for r in roots}):
+            raise StudyError.at(("search", "space", name), "makes no difference to any variant")
+    return kept
+
+
+def _options(study: Study, recipe: Recipe | None) -> dict[str, list[Any]]:
+    """A few values for each name that might be one of the root."""
+    if recipe:
+        first, *later = (segment.values for segment in recipe.segments)
+        return {n: [v] for n, v in first.items() if all(each.get(n) == v for each in later)}
+    space = Space(study.search, root_keys=study.search.dimensions)
+    return {name: space.outline(name) for name in study.search.dimensions}
 
 
 def _refuse_what_cannot_be_compared(maker: TaskMaker, names: Sequence[str]) -> None:

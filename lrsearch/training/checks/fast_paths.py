@@ -13,11 +13,11 @@ import torch
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Choice
-from lrsearch.task import PreparedTask
+from lrsearch.task import PreparedTask, Task
 from lrsearch.training.branches.scratch import dry_run, scratch_replica, simplified
 from lrsearch.training.branches.stacking import Stack, obstacle
 from lrsearch.training.checks.precision import harm_of_half_precision
-from lrsearch.training.checks.rehearsal import has_own_code
+from lrsearch.training.checks.rehearsal import has_own_code, undoing_trials
 from lrsearch.training.data.batch_source import BatchSource
 from lrsearch.training.device.assertions import is_device_lost
 from lrsearch.training.device.memory import is_out_of_memory
@@ -35,14 +35,12 @@ from lrsearch.training.randomness import seed_globals
 log = logging.getLogger(__name__)
 
 
-def tune(
-    job: Job, batch_source: BatchSource, device: Choice, width: int, earlier: Mapping[str, Choice]
-) -> tuple[Job, dict[str, Choice]]:
-    """The job with its runtime options, and why each was chosen. A resume keeps the `earlier`."""
-    study, [batch] = job.study, batch_source.opening(1)
-    choices = choose(
-        study, job.task, device, job.clock.steps_per_epoch, batch, width, job.findings.needs_closure
-    )
+def choose_options(
+    job: Job, batch: Any, device: Choice, width: int, earlier: Mapping[str, Choice]
+) -> dict[str, Choice]:
+    """The job's runtime options, and why each was chosen. A resume keeps the `earlier`."""
+    study, steps = job.study, job.clock.steps_per_epoch
+    choices = choose(study, job.task, device, steps, batch, width, job.needs.closure)
     is_kept = earlier and torch.device(earlier["device"].value).type == job.runtime.device.type
     if is_kept:
         choices |= {
@@ -69,23 +67,24 @@ def tune(
             choices[name] = Choice(False, reason)
             if getattr(study, name) is True:
                 log.warning("%s is off, because %s", name, reason)
-    return replace(job, runtime=RuntimeOptions.of(choices)), choices
+    return choices
 
 
-def working_device(study: Study, task: PreparedTask, found: Choice) -> Choice:
+def working_device(study: Study, original: Task, task: PreparedTask, found: Choice) -> Choice:
     """The GPU that `device: auto` has found, or the CPU for a task that runs only there.
 
     A script that knows only CUDA keeps its tensors on the CPU of a Mac, and MPS lacks some kernels.
     """
     gpu, cpu = torch.device(found.value), torch.device("cpu")
-    if is_distributed():
+    if gpu == cpu or is_distributed():
         return found
-    for split, error in _errors_on(gpu, study, task).items():
-        is_tasks_fault = not (is_out_of_memory(error) or is_device_lost(error))
-        if is_tasks_fault and split not in _errors_on(cpu, study, task):
-            reason = f"{split} fails on {gpu}: {textwrap.shorten(str(error), 120)}"
-            log.warning("Training on the CPU, because %s", reason)
-            return Choice("cpu", reason)
+    with undoing_trials(original):
+        for split, error in _errors_on(gpu, study, task).items():
+            is_tasks_fault = not (is_out_of_memory(error) or is_device_lost(error))
+            if is_tasks_fault and split not in _errors_on(cpu, study, task):
+                reason = f"{split} fails on {gpu}: {textwrap.shorten(str(error), 120)}"
+                log.warning("Training on the CPU, because %s", reason)
+                return Choice("cpu", reason)
     return found
 
 

@@ -1,7 +1,5 @@
 """Which parameters look frozen before training, so that branches can start by sharing them."""
 
-from collections.abc import Iterable
-
 from torch import nn
 
 from lrsearch.task import Task
@@ -32,14 +30,12 @@ def frozen_parameters(job: Job, batch_source: BatchSource) -> frozenset[str]:
     return frozenset(name for name, p in fixed.items() if is_equal(now.get(name), p))
 
 
-def frozen_in_all(job: Job, variants: Iterable[Task]) -> frozenset[str]:
-    """The job's frozen parameters that are frozen in each variant too, with the same values."""
-    names, own, device = job.frozen, _without_gradients(job.task.model), job.runtime.device
-    for variant in variants if names else ():
-        other = _without_gradients(variant.model)
-        names = frozenset(name for name in names if is_equal(other.get(name), own.get(name)))
-        if job.runtime.channels_last and overruns_onednn(variant.model, device):
-            names = frozenset(name for name in names if own[name].dim() != 4)  # another layout
+def frozen_in_all(job: Job, variant: Task) -> frozenset[str]:
+    """The job's frozen parameters that are frozen in the variant too, with the same values."""
+    own, other = _without_gradients(job.task.model), _without_gradients(variant.model)
+    names = frozenset(name for name in job.frozen if is_equal(other.get(name), own.get(name)))
+    if names and job.runtime.channels_last and overruns_onednn(variant.model, job.runtime.device):
+        return frozenset(name for name in names if own[name].dim() != 4)  # another layout
     return names
 
 

@@ -18,7 +18,7 @@ from lrsearch.training.branches.scratch import dry_run, scratch_replica, simplif
 from lrsearch.training.data.batch_source import BatchSource
 from lrsearch.training.device.memory import is_out_of_memory, release_memory
 from lrsearch.training.framework_task import FrameworkTask
-from lrsearch.training.job import Job
+from lrsearch.training.job import Job, Needs
 from lrsearch.training.metrics.meter import for_metrics
 from lrsearch.training.nested import cloned, map_tensors, tensors_in
 from lrsearch.training.optimizers.hyperparameters import own_rates
@@ -44,7 +44,7 @@ _ADAPTERS = {("transformers", "Trainer"): "from_trainer(trainer)"} | {
 def check_task(task: Any) -> Task:
     """Refuse a task whose parts are of the wrong type, or do not belong together."""
     if not isinstance(task, Task):
-        raise InputError(not_a_task(task))
+        raise InputError(_not_a_task(task))
     if not isinstance(task.model, nn.Module):
         raise InputError(f"The model should be a torch.nn.Module, not {_kind(task.model)}.")
     if not isinstance(task.optimizer, Optimizer):
@@ -71,7 +71,7 @@ def check_task(task: Any) -> Task:
     return task
 
 
-def not_a_task(value: Any) -> str:
+def _not_a_task(value: Any) -> str:
     """What to tell somebody who gave this in place of a task."""
     message = f"The task should be a lrsearch.Task, not {_kind(value)}."
     for part in value if isinstance(value, tuple) else [value]:
@@ -95,7 +95,7 @@ def materialize(job: Job, batch: Any) -> None:
             for module in (part for part in (task.model, task.loss) if isinstance(part, nn.Module)):
                 module.to(device)
         set_mode(task, training=False)
-        Forward(task, job.findings).evaluate(task.model, cloned(batch))
+        Forward(task, job).evaluate(task.model, cloned(batch))
         task.model.cpu()
         start_training(task, in_eval)
 
@@ -108,7 +108,7 @@ def needs_closure(job: Job, batch: Any) -> bool:
         return closure is not None and closure.default is closure.empty
     errors, recomputed = {}, 0
     for is_given in (True, False):
-        trial = replace(simplified(job), findings=replace(job.findings, needs_closure=is_given))
+        trial = replace(simplified(job), needs=Needs(closure=is_given))
         try:
             recomputed += dry_run(trial, batch, steps=1).updater.recomputed
         except Exception as error:
@@ -146,29 +146,31 @@ def check_target_is_not_an_input(job: Job, batch: Any) -> None:
         )
 
 
-def first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None]:
-    """The output for one validation batch, and the first loss function of torch that it called."""
+def first_output(job: Job, batch: Any) -> tuple[Job, dict[str, Any], Reduction | None]:
+    """Validate one batch. Returns the job with what that needs, the output, and the first loss
+    function of torch that was called."""
     try:
         return _first_output(job, batch)
     except RuntimeError as error:
         if job.runtime.precision == "fp32":
             raise
         lacks_memory = is_out_of_memory(error)
-    # Weights in half precision, say, need autocast to take inputs in full precision.
-    job.findings.validation_needs_autocast, job.findings.validation_needs_gradients = True, False
-    if not lacks_memory:
-        return _first_output(job, batch)
     release_memory(job.runtime.device)
-    output = _first_output(job, batch)
-    job.findings.warn(
-        f"A validation batch fits in memory only in {job.runtime.precision}, so scores differ a "
-        "little from those of the returned model in fp32. Smaller validation batches avoid that."
+    # Weights in half precision, say, need autocast to take inputs in full precision.
+    found = _first_output(
+        replace(job, needs=replace(job.needs, autocast_in_validation=True)), batch
     )
-    return output
+    if lacks_memory:
+        job.warn(
+            f"A validation batch fits in memory only in {job.runtime.precision}, so scores differ "
+            "a little from those of the returned model in fp32. Smaller validation batches avoid "
+            "that."
+        )
+    return found
 
 
-def _first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | None]:
-    replica, findings = scratch_replica(job), job.findings
+def _first_output(job: Job, batch: Any) -> tuple[Job, dict[str, Any], Reduction | None]:
+    replica = scratch_replica(job)
 
     def output(seed: int) -> dict[str, Any]:
         seed_globals(seed, job.runtime.device)
@@ -179,8 +181,9 @@ def _first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | Non
         first = output(0)
     except Exception as error:
         # A loss on the model's derivative fails without gradients, in many different ways.
-        findings.validation_needs_gradients = True
+        job = replace(job, needs=replace(job.needs, gradients_in_validation=True))
         try:
+            replica = scratch_replica(job)
             first = output(0)
         except Exception:
             check_batch(job, batch, "valid", 0)
@@ -188,11 +191,11 @@ def _first_output(job: Job, batch: Any) -> tuple[dict[str, Any], Reduction | Non
     if job.task.step and not job.task.eval_step and "loss" in first:
         losses = [torch.as_tensor(each["loss"]).float() for each in (first, output(1), output(2))]
         if not all(torch.allclose(losses[0], x, rtol=1e-3, equal_nan=True) for x in losses[1:]):
-            findings.warn(
+            job.warn(
                 "The step also validates, and its loss is random even in eval mode. If it mixes or "
                 "augments its batch, give a plain one for validation: eval_step=fn(model, batch)."
             )
-    return first, replica.forward.loss_call
+    return job, first, replica.forward.loss_call
 
 
 def gives_logits(job: Job, batch: Any) -> bool:

@@ -136,7 +136,7 @@ def _gradients(task: Task, job: Job, batch: Any, device: torch.device) -> Outcom
     state.start_training(task, state.modules_in_eval(task))
     seed_globals(job.study.seed, device)
     with job.runtime.autocast() if device == job.runtime.device else nullcontext():
-        output = Forward(task, job.findings).train(task.model, cloned(batch))
+        output = Forward(task, job).train(task.model, cloned(batch))
     output["loss"].backward()
     predictions = enumerate(tensors_in(output.get("predictions")))
     found: dict[str, Tensor | None] = {f"output {i}": tensor for i, tensor in predictions}
@@ -224,7 +224,7 @@ def _check_rate(job: Job, batch: Any) -> None:
         if gap(start, high := weights(steps, _RATES[1]))[0]:
             break
     else:
-        job.findings.warn(f"{name} moved no weight in {steps} steps on the first batch.")
+        job.warn(f"{name} moved no weight in {steps} steps on the first batch.")
         return
     is_finite = all(each is not None and each.isfinite().all() for each in high.values())
     if is_finite and not gap(weights(steps, _RATES[0]), high)[0]:

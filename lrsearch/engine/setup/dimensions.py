@@ -1,7 +1,7 @@
 """What trying the task tells of a study's dimensions: their limits, and which do nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lrsearch.config.resolved import plain
@@ -9,16 +9,17 @@ from lrsearch.config.search import SearchSettings
 from lrsearch.controller.space import Space
 from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.records import Values, is_root
+from lrsearch.core.words import listed
 from lrsearch.engine.jobs import OpenJob
-from lrsearch.execution.frameworks.first_steps import LoopValueTrials
-from lrsearch.training.branches import setter_for, simplified
-from lrsearch.training.checks import STEPS, ValueTrials, undoing_trials
-from lrsearch.training.framework_task import FrameworkTask
+from lrsearch.engine.variants import why_not_in_mid_run
+from lrsearch.task import Task
+from lrsearch.training.branches import setter_for
+from lrsearch.training.checks import STEPS
+from lrsearch.training.job import Job
 from lrsearch.training.optimizers import is_decay_rate
 from lrsearch.training.state import is_stock
 
 _UNDER_ONE = 0.9999
-_BATCHES = 4
 _ATTRIBUTES = ("model.", "loss.")
 
 
@@ -30,7 +31,7 @@ def with_limits(opened: OpenJob) -> SearchSettings:
         if not dimension.gammas or dimension.high is not None or is_root(name, job.root_keys):
             continue
         if dimension.apply or name.startswith(_ATTRIBUTES):
-            with _trials(opened) as trials:
+            with opened.value_trials() as trials:
                 has_limit = not dimension.integer and trials.fails_above_one(name)
         else:
             has_limit = is_decay_rate(job.task.optimizer, name)
@@ -57,7 +58,7 @@ def refuse_ignored(opened: OpenJob, space: Space, candidates: Sequence[Values]) 
         "layers use, such as model.dropout. If it acts only later, set it with `apply`"
     )
     faults = []
-    with _trials(opened) as trials:
+    with opened.value_trials() as trials:
         for name, values in options.items():
             # An optimizer of the user's own counts its steps, so it may read a setting at any time.
             is_tried = is_stock(job.task.optimizer) or name.startswith((*_ATTRIBUTES, "lr."))
@@ -87,11 +88,16 @@ def _options(
     return options
 
 
-@contextmanager
-def _trials(opened: OpenJob) -> Iterator[ValueTrials]:
-    if isinstance(opened.job.task, FrameworkTask):
-        yield LoopValueTrials(opened.job, (), None)
-        return
-    job, source = simplified(opened.job), opened.batch_source
-    with undoing_trials(job.task):
-        yield ValueTrials(job, source.opening(_BATCHES), source.first_validation())
+def own_values(job: Job, task: Task, names: Iterable[str], variant: Values) -> Values:
+    """A task's value for each name. All names that it does not have are refused at once."""
+    setter, values, faults = setter_for(task, job), {}, list[Fault]()
+    for name in (name for name in names if not is_root(name, job.root_keys)):
+        try:
+            values[name] = setter.own_value(name)
+        except StudyError as error:
+            which = f" (with {listed(variant)})" if variant else ""
+            why = why_not_in_mid_run(job.study, name)
+            faults += (replace(f, message=why or f.message + which) for f in error.faults)
+    if faults:
+        raise StudyError(*faults)
+    return values

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from lrsearch.core.lineage import ancestry
 from lrsearch.core.protocols import Executor, Export
 from lrsearch.core.records import CheckpointRef, EvalResult, Kind, Objective, Round
-from lrsearch.engine.preparation import PreparedRun
+from lrsearch.engine.plan import RunPlan
 
 
 @dataclass
@@ -16,14 +16,14 @@ class CheckpointSelector:
     A listed epoch is kept for every live branch, as "epoch-5@12", until its lineage is known.
     """
 
-    run: PreparedRun
+    plan: RunPlan
     marks: dict[str, CheckpointRef]
     unsaved: dict[CheckpointRef, Export] = field(default_factory=dict)
 
     def consider(self, round: Round, results: Sequence[EvalResult], executor: Executor) -> None:
         """Take the weights that these results make worth keeping."""
         before = set(self.marks.values())
-        for label, objective in self.run.objectives.items():
+        for label, objective in self.plan.objectives.items():
             self._keep_top([label], objective, self._candidates(round, results, objective, label))
         if round.phase == "train":
             self._keep_for_averaging(round, results)
@@ -55,13 +55,13 @@ class CheckpointSelector:
         self, round: Round, results: Sequence[EvalResult], objective: Objective, label: str = ""
     ) -> list[CheckpointRef]:
         """The best weights of each branch, sorted by loss, which breaks ties of the objective."""
-        if label == "best" and (recipe := self.run.recipe):  # a replay keeps its last weights
+        if label == "best" and (recipe := self.plan.recipe):  # a replay keeps its last weights
             end = recipe.segments[-1].end
             final = (r for r in results if (r.step == end or r.wants_stop) and not r.fault)
             kinds = ((r, recipe.kind if recipe.kind in r.valid else "raw") for r in final)
             return [_ref(round, r, kind, objective.value(r, kind)) for r, kind in kinds]
         found = [(r, best) for r in results if (best := objective.best_of(r))]
-        is_search = self.run.controller.strategy.forks
+        is_search = self.plan.controller.strategy.forks
         if is_search and label:
             starts = (
                 (r, objective.value(r, "raw")) for r in results if not r.step and not r.partial
@@ -81,16 +81,16 @@ class CheckpointSelector:
         self.marks |= dict(zip(labels, rivals, strict=False))
 
     def _keep_for_averaging(self, round: Round, results: Sequence[EvalResult]) -> None:
-        if count := self.run.study.average_best:
-            objective = self.run.info.objective
+        if count := self.plan.study.average_best:
+            objective = self.plan.info.objective
             labels = [f"top-{place + 1}" for place in range(count)]
             self._keep_top(labels, objective, self._candidates(round, results, objective))
 
     def _keep_epochs(self, round: Round, results: Sequence[EvalResult]) -> None:
         for result in results:
-            epoch, rest = divmod(result.step, self.run.info.clock.steps_per_epoch)
-            if not rest and not result.fault and epoch in self.run.study.keep_epochs:
-                value = self.run.info.objective.value(result, "raw")
+            epoch, rest = divmod(result.step, self.plan.info.clock.steps_per_epoch)
+            if not rest and not result.fault and epoch in self.plan.study.keep_epochs:
+                value = self.plan.info.objective.value(result, "raw")
                 self.marks[f"epoch-{epoch}@{result.branch}"] = _ref(round, result, "raw", value)
 
     def _forget_unwanted(self) -> None:

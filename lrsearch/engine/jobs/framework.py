@@ -1,17 +1,20 @@
 """The job of a task that a framework trains. Its own loop is tried, in place of the runner's."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError
-from lrsearch.core.records import Choice
-from lrsearch.engine.objectives import Columns, direction_of_a_loss
+from lrsearch.core.records import Choice, Columns, direction_of
+from lrsearch.engine.jobs.base import OpenJob
+from lrsearch.execution.frameworks.executor import FrameworkExecutor
+from lrsearch.execution.frameworks.first_steps import LoopValueTrials, loops_first_step, try_steps
 from lrsearch.execution.frameworks.paused_loop import Evaluation, FrameworkLoop, LoopSettings
 from lrsearch.execution.frameworks.scoring import scores_of
 from lrsearch.training.data import length_of, representative_batches
@@ -73,6 +76,39 @@ class TriedLoop:
         stems = tuple(f"{name}." for name in fixed)
         return frozenset(key for key in model.state_dict() if key in fixed or key.startswith(stems))
 
+    def completed(self, trial: Job, base: Path) -> tuple[Job, dict[str, Choice], Columns]:
+        """The complete job, the reasons for its runtime options, and its scores."""
+        first, named = self.evaluation, trial.study.metrics or ()
+        pair = for_metrics(first.outputs[0], None) if first.outputs else None
+        metrics = build_metrics(named, pair and Sample(*pair), base, ("metrics",))
+        runtime = RuntimeOptions.of(self.choices)
+        job = replace(trial, runtime=runtime, frozen=self.frozen, valid_metrics=metrics)
+        columns = dict[str, Any](train_loss="min")
+        for name in [*scores_of(first, job), *first.scores, *metrics]:
+            way = direction_of(name, metrics.get(name)) or first.directions.get(name)
+            columns[f"valid_{name}"] = way
+        return job, self.choices, columns
+
+
+class FrameworkJob(OpenJob):
+    takes_other_loaders = stores_a_large_base = False
+
+    def runner(self) -> FrameworkExecutor:
+        return FrameworkExecutor(self.job)
+
+    def try_steps(self, count: int) -> tuple[float, list[float]]:
+        trial = try_steps(self.job, count)
+        return trial.loss, trial.seconds
+
+    def first_step(self) -> dict[str, float]:
+        return loops_first_step(self.job)
+
+    def value_trials(self) -> AbstractContextManager[LoopValueTrials]:
+        return nullcontext(LoopValueTrials(self.job, (), None))
+
+    def can_score_a_part(self) -> bool:
+        return cast(FrameworkTask, self.job.task).valid_subset is not None
+
 
 def try_loop(study: Study, task: FrameworkTask, found: Choice, wanted: str) -> TriedLoop:
     """`found` is the device for the one that is `wanted`, which the Trainer's own may overrule."""
@@ -130,20 +166,6 @@ def _subset(loader: Iterable[Any], count: int, study: Study) -> frozenset[int] |
     count = min(count, study.valid_steps or count)
     found = representative_batches(islice(loader, count), count, study.search.rung_data)
     return frozenset(found) if found else None
-
-
-def with_scores(job: Job, evaluation: Evaluation, base: Path) -> tuple[Job, Columns]:
-    """The job with the study's named metrics, and all its columns."""
-    pair = for_metrics(evaluation.outputs[0], None) if evaluation.outputs else None
-    metrics = build_metrics(job.study.metrics or (), pair and Sample(*pair), base, ("metrics",))
-    job, columns = replace(job, valid_metrics=metrics), dict[str, Any](train_loss="min")
-    ways = dict(evaluation.directions)
-    for name, metric in metrics.items():
-        if (rises := getattr(metric, "higher_is_better", None)) is not None:
-            ways[name] = "max" if rises else "min"
-    for name in dict.fromkeys([*scores_of(evaluation, job), *evaluation.scores, *metrics]):
-        columns[f"valid_{name}"] = direction_of_a_loss(name) or ways.get(name)
-    return job, columns
 
 
 def loops_growth(task: FrameworkTask) -> float:

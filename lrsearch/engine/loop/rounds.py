@@ -8,10 +8,10 @@ from dataclasses import replace
 from lrsearch.controller.round_state import RoundState
 from lrsearch.core.protocols import Drop, Executor, Fork, Observer, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Round, Scores, TrainRequest
-from lrsearch.engine.checkpoints import CheckpointSelector
-from lrsearch.engine.preparation import PreparedRun
+from lrsearch.engine.loop.checkpoints import CheckpointSelector
+from lrsearch.engine.loop.saved_rounds import Exchange, OutdatedError, SavedRound, saved_parents
+from lrsearch.engine.plan import RunPlan
 from lrsearch.engine.ranks import rank_and_size
-from lrsearch.engine.saved_rounds import Exchange, OutdatedError, SavedRound, saved_parents
 from lrsearch.engine.stopping import Stopper, StopRequested
 from lrsearch.store.layout import OpenRound
 from lrsearch.store.pace import size_of
@@ -25,8 +25,6 @@ _MID_EPOCH_SECONDS = 60.0
 """An epoch that takes longer than this gets checkpoints in its middle too."""
 _MOST_SNAPSHOTS = 2
 """A checkpoint holds no more than these in host memory, however many branches there are."""
-_STATE_SIZE = 4
-"""A snapshot is about this many times its weights, with Adam's state and the mean weights."""
 
 
 class RoundPlayer:
@@ -36,23 +34,21 @@ class RoundPlayer:
 
     def __init__(
         self,
-        run: PreparedRun,
+        plan: RunPlan,
         stored: StoredRun,
         executor: Executor,
         writer: RunWriter,
         observer: Observer,
         stopper: Stopper,
     ) -> None:
-        self._run, self._executor, self._writer = run, executor, writer
+        self._plan, self._executor, self._writer = plan, executor, writer
         self._observer, self._stopper = observer, stopper
-        self._selector = CheckpointSelector(run, dict(stored.marks))
+        self._selector = CheckpointSelector(plan, dict(stored.marks))
         self._committed_marks = stored.commits[-1].marks if stored.commits else {}
         self._parents, self._saved = saved_parents(stored), SavedRound.of(stored)
         self._exchanges: list[Exchange] = []
         self._live: set[int] = set()
-        self._stopwatch, job = run.job.stopwatch, run.job
-        frozen = [t for name, t in job.task.model.state_dict().items() if name in job.frozen]
-        self._snapshot_bytes = _STATE_SIZE * (job.model_bytes - size_of(frozen))
+        self._stopwatch = plan.setup.stopwatch
         self._slice_steps, self._epochs_rested = 1, 0
         self._has_scored, self._scoring_seconds = False, 0.0
         self._began = self._saved_at = self._shown_at = time.monotonic()
@@ -79,7 +75,7 @@ class RoundPlayer:
         self._writer.commit(
             *(rounds[-1], self._parents, dict(selector.marks), selector.take_unsaved()),
             time_split=self._stopwatch.read(),
-            may_wait=bool(self._run.study.checkpoint_every),
+            may_wait=bool(self._plan.study.checkpoint_every),
         )
 
     def _answer_requests(self) -> Round:
@@ -131,7 +127,7 @@ class RoundPlayer:
         return results
 
     def _checkpoint_and_rest_if_due(self, request: TrainRequest) -> None:
-        study, per_epoch = self._run.study, self._run.info.clock.steps_per_epoch
+        study, per_epoch = self._plan.study, self._plan.info.clock.steps_per_epoch
         follows_an_epoch = self._exchanges and self._exchanges[-1][0].closes
         if follows_an_epoch and self._is_checkpoint_due(study.checkpoint_every):
             self._checkpoint(request, {})
@@ -143,8 +139,8 @@ class RoundPlayer:
         """Once so many seconds have passed and, unless `checkpoint_every` is 0, enough to pay."""
         if time.monotonic() - self._saved_at < after:
             return False
-        size = len(self._live) * self._snapshot_bytes + size_of(self._selector.unsaved)
-        return not self._run.study.checkpoint_every or self._writer.can_afford(size)
+        size = len(self._live) * self._plan.setup.snapshot_bytes + size_of(self._selector.unsaved)
+        return not self._plan.study.checkpoint_every or self._writer.can_afford(size)
 
     def _train(self, request: TrainRequest) -> Mapping[int, Position]:
         while True:
@@ -165,7 +161,7 @@ class RoundPlayer:
                 raise StopRequested
             if is_done:
                 return positions
-            if self._is_checkpoint_due(max(_MID_EPOCH_SECONDS, self._run.study.checkpoint_every)):
+            if self._is_checkpoint_due(max(_MID_EPOCH_SECONDS, self._plan.study.checkpoint_every)):
                 self._checkpoint(request, positions)
 
     def _score(
@@ -190,7 +186,7 @@ class RoundPlayer:
 
     def _results(self, request: TrainRequest) -> tuple[EvalResult, ...]:
         """Data that is trained on is never validated, so no record can hold a score of it."""
-        if not self._run.study.search.all_data:
+        if not self._plan.study.search.all_data:
             return tuple(self._executor.score(request))
         results = self._executor.score(replace(request, kinds=()))
         unscored = {kind: Scores() for kind in request.kinds}

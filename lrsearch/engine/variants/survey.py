@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lrsearch.config.resolved import plain
-from lrsearch.config.study import Study
-from lrsearch.config.variant_keys import CLIPPING, varied
 from lrsearch.core.errors import InputError, RunError, StudyError
-from lrsearch.core.records import Choice, Values, Variant, is_root
+from lrsearch.core.records import Choice, Values, Variant
 from lrsearch.core.words import listed
 from lrsearch.engine.jobs import OpenJob
 from lrsearch.engine.variants.comparability import (
@@ -18,12 +16,9 @@ from lrsearch.engine.variants.comparability import (
     is_split_anew,
     shared_loaders,
 )
-from lrsearch.training.branches import dry_run, simplified
 from lrsearch.training.checks import parameter_shapes
 from lrsearch.training.device import RuntimeOptions
-from lrsearch.training.framework_task import FrameworkTask
-from lrsearch.training.job import TriedVariant
-from lrsearch.training.nested import size_in_bytes
+from lrsearch.training.job import Job, TriedVariant
 
 
 @dataclass(frozen=True)
@@ -31,41 +26,31 @@ class Survey:
     """The job with all its variants, their records, what to tell the user of them, and what a
     resume must find unchanged."""
 
-    opened: OpenJob
+    job: Job
+    choices: dict[str, Choice]
+    counted_steps: int
     variants: tuple[Variant, ...] = ()
     notes: tuple[str, ...] = ()
     fingerprint: dict[str, Any] = field(default_factory=dict)
 
 
-def distinct_variants(study: Study, roots: Sequence[Values]) -> list[Values]:
-    """Without those that make the same study, as an MLP does for any `model.channels`."""
-    first: dict[str, Values] = {}
-    for root in roots:
-        own = varied(study, root)
-        sections = [plain(own.data), plain(own.model), plain(own.optimizer), plain(own.loss)]
-        others = {n: v for n, v in root.items() if study.task or is_root(n) or n in CLIPPING}
-        first.setdefault(repr([sections, others]), root)
-    kept = list(first.values())
-    for name in roots[0]:
-        if len({repr(root[name]) for root in kept}) == 1 < len({repr(r[name]) for r in roots}):
-            raise StudyError.at(("search", "space", name), "makes no difference to any variant")
-    return kept
-
-
-def survey(
+def survey_variants(
     first: OpenJob,
     roots: Sequence[Values],
     open_variant: Callable[[Values], AbstractContextManager[OpenJob]],
 ) -> Survey:
     """Open each of the `roots` as a run of its own would. The `first` is open already."""
+    if len(roots) == 1:
+        return Survey(first.job, first.choices, first.counted_steps)
     job, choices, notes, shapes = first.job, dict(first.choices), [], {}
     tried, records = [_tried(first, roots[0], True, True)], [_record(first, first, roots[0])]
-    _try_a_step(first)
+    first.check_a_step()
+    counts = [first.counted_steps]
     for root in roots[1:]:
         changes = {name: value for name, value in root.items() if value != roots[0][name]}
         with _naming(changes), open_variant(root) as other:
             check_same_measure(first, other)
-            _try_a_step(other)
+            other.check_a_step()
             has_borrowed = first.maker.earlier and first.maker.earlier.borrows_loaders(root)
             if borrows := has_borrowed or is_split_anew(first, other):
                 tried.append(replace(tried[0], values=root, **_own_part(other)))
@@ -74,6 +59,7 @@ def survey(
                     "variant gets the first one's loaders. Give the split a generator of its own."
                 )
             else:
+                counts.append(other.counted_steps)
                 tried.append(_tried(other, root, *shared_loaders(first, other)))
             records.append(replace(_record(first, other, root), borrows_loaders=borrows))
             choices |= _lowered(choices, other.choices, changes)
@@ -82,8 +68,7 @@ def survey(
     clock = replace(job.clock, steps_per_epoch=max(each.steps_per_epoch for each in tried))
     job = replace(job, clock=clock, runtime=RuntimeOptions.of(choices), variants=tuple(tried))
     notes.insert(0, f"{len(roots)} variants of {', '.join(roots[0])} start, and one is chosen.")
-    opened = replace(first, job=job, choices=choices)
-    return Survey(opened, tuple(records), tuple(notes), {"variants": shapes})
+    return Survey(job, choices, max(counts), tuple(records), tuple(notes), {"variants": shapes})
 
 
 @contextmanager
@@ -104,12 +89,6 @@ def _naming(changes: Values) -> Iterator[None]:
         raise
 
 
-def _try_a_step(opened: OpenJob) -> None:
-    """A step may need its callbacks, which a dry run does not call."""
-    if not (opened.job.task.callbacks or isinstance(opened.job.task, FrameworkTask)):
-        dry_run(simplified(opened.job), opened.batch_source.opening(1)[0], steps=1)
-
-
 def _tried(
     opened: OpenJob, root: Values, shares_training: bool, shares_validation: bool
 ) -> TriedVariant:
@@ -126,7 +105,7 @@ def _tried(
 
 def _own_part(opened: OpenJob) -> dict[str, Any]:
     job = opened.job
-    return {"findings": job.findings, "model_bytes": size_in_bytes(job.task.model.state_dict())}
+    return {"needs": job.needs, "model_calls": job.model_calls, "model_bytes": job.model_bytes}
 
 
 def _record(first: OpenJob, own: OpenJob, root: Values) -> Variant:

@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from lrsearch.config.resolved import resolved
-from lrsearch.core.errors import InputError
-from lrsearch.core.records import Extension, Round, RunInfo
-from lrsearch.engine.preparation import PreparedRun
-from lrsearch.engine.resume_check import run_differences
-from lrsearch.engine.staleness import code_differences, first_step, refusal, start_from
+from lrsearch.core.errors import InputError, refusal
+from lrsearch.core.records import Extension, Round
+from lrsearch.engine.plan import RunPlan
+from lrsearch.engine.resuming.same_run import info_in, run_differences
 from lrsearch.store.extended_folder import inherit, last_before_the_decay, places_to_go_on_from
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import writing
@@ -17,11 +16,10 @@ from lrsearch.store.writer import writing
 log = logging.getLogger(__name__)
 
 
-def extended_info(finished: StoredRun, epochs: int) -> RunInfo:
-    """What the longer run takes over from the finished one."""
+def extension_of(finished: StoredRun, epochs: int) -> Extension:
+    """Where a run of so many `epochs` goes on from the finished one."""
     place = _best_place(finished, epochs * finished.info.clock.steps_per_epoch)
-    extension = Extension(finished.info.uid, len(finished.rounds), place.index, place.end)
-    return replace(finished.info, extension=extension)
+    return Extension(finished.info.uid, len(finished.rounds), place.index, place.end)
 
 
 def _best_place(run: StoredRun, total: int) -> Round:
@@ -37,31 +35,21 @@ def _best_place(run: StoredRun, total: int) -> Round:
     return earlier if total < 2 * last.end or before < after else last
 
 
-def check_extends(stored: StoredRun, finished: StoredRun) -> None:
-    """Refuse to resume a folder that is not an extension of this run."""
-    extension = stored.info.extension
-    if not extension or extension.origin != finished.info.uid:
-        raise InputError(
-            f"{stored.folder} holds a run that does not go on from {finished.folder}. "
-            "Choose another output folder."
-        )
-
-
-def start_extension(run: PreparedRun, finished: StoredRun, folder: Path) -> None:
+def start_extension(plan: RunPlan, finished: StoredRun, folder: Path) -> None:
     """Refuse another task or study than the finished run's, and then fill the new folder."""
-    info, extension = run.info_for(folder), run.info.extension
+    info, extension = info_in(plan, folder), plan.info.extension
     assert extension
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty. Choose another output folder.")
-    new = resolved(run.study)
+    new = resolved(plan.study)
     search = finished.study["search"] | {"budget": new["search"]["budget"]}
     study = finished.study | {"epochs": new["epochs"], "search": search}
     info = replace(info, fingerprint=finished.info.fingerprint, choices=finished.info.choices)
     manifest = replace(finished.manifest, info=info, study=study)
-    found = run_differences(run, replace(finished, manifest=manifest))
+    found = run_differences(plan, replace(finished, manifest=manifest))
     if not found:
-        start_from(run.job.task, finished.export("initial"))
-        found = code_differences(run, finished, first_step(run.job, run.batch_source))
+        plan.setup.load_start(finished.export("initial"), None)
+        found = plan.setup.code_differences(finished, plan.setup.code_fingerprint(), is_final=False)
     if found:
         raise refusal(
             f"This is not the task and study that made {finished.folder}:",

@@ -1,0 +1,19 @@
+"""One variant of a task: made from the study, tried in the loop that trains it, and ready."""
+
+from lrsearch.engine.jobs import staleness
+from lrsearch.engine.jobs.base import OpenJob
+from lrsearch.engine.jobs.envelopes import build_envelope
+from lrsearch.engine.jobs.maker import TaskMaker
+from lrsearch.engine.jobs.opening import open_job, pass_growth
+from lrsearch.engine.jobs.staleness import check_same_data, open_stored
+
+__all__ = [
+    "OpenJob",
+    "TaskMaker",
+    "build_envelope",
+    "check_same_data",
+    "open_job",
+    "open_stored",
+    "pass_growth",
+    "staleness",
+]

@@ -1,0 +1,96 @@
+"""From a study and its origin to the plan of a run. Whatever can be refused is refused here."""
+
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+from lrsearch.config import imports
+from lrsearch.config.source import StudySource
+from lrsearch.config.study import Study
+from lrsearch.controller.controller import Controller
+from lrsearch.controller.parts import build_parts
+from lrsearch.controller.strategies import strategy_for
+from lrsearch.core.lineage import Recipe
+from lrsearch.core.protocols import Executor
+from lrsearch.core.records import Objective, RunInfo
+from lrsearch.engine.objectives import objectives_for
+from lrsearch.engine.origin import New, Origin, inherited_from
+from lrsearch.engine.setup import Setup, SetupRequest, open_setup
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """A run that is ready to start. For each of its `objectives`, the best weights are kept.
+
+    A run that follows a `recipe` keeps that one's last weights as its best. `base` is where the
+    study's relative paths start.
+    """
+
+    origin: Origin
+    setup: Setup
+    controller: Controller
+    info: RunInfo
+    objectives: Mapping[str, Objective]
+    recipe: Recipe | None
+    base: Path
+
+    @property
+    def study(self) -> Study:
+        return self.setup.study
+
+
+@contextmanager
+def plan_run(
+    source: StudySource,
+    origin: Origin = New(),  # noqa: B008 (it is frozen)
+    fold: int | None = None,
+    open_executor: Callable[..., Executor] | None = None,
+) -> Iterator[RunPlan]:
+    """Set up the training, and build the search for it. See `SetupRequest` for `open_executor`."""
+    with source.locating(), imports.scope():
+        request = SetupRequest.of(source, inherited_from(origin), fold, open_executor)
+        inherited = request.inherited
+        if not inherited.task:
+            request.study.search.refuse_idle_keys()
+        with open_setup(request) as setup:
+            study, known = setup.study, inherited.task.objective if inherited.task else None
+            objectives = objectives_for(study, setup.columns, known)
+            objective = objectives["best"]
+            recipe = request.recipe.stretched(setup.clock) if request.recipe else None
+            info = RunInfo(
+                name=study.name,
+                strategy=study.search.strategy,
+                clock=setup.clock,
+                objective=objective,
+                start=setup.starts[0],
+                bounds=setup.space.bounds,
+                fold=fold,
+                timing=setup.timing,
+                extension=inherited.extension,
+                is_open_ended=not study.epochs,
+                root_keys=setup.space.root_keys,
+                variants=setup.variants,
+                uid=uuid.uuid4().hex[:8],
+                created=datetime.now().astimezone().isoformat(timespec="seconds"),
+                **setup.facts(),
+            )
+            parts = build_parts(strategy_for(study.search), objective, source.base)
+            controller = Controller(
+                study,
+                replace(parts, space=setup.space),
+                setup.clock,
+                setup.starts,
+                defaults=setup.optimizer_settings,
+                recipe=recipe,
+                timing=setup.timing,
+                extension=inherited.extension,
+                variants=setup.variants,
+                may_screen=setup.may_screen(objective),
+                probe_objective=Objective() if "valid_loss" in setup.columns else objective,
+                forks_in_mid_run=setup.forks_in_mid_run,
+            )
+            setup.check_candidates([candidate.values for candidate in controller.preview()])
+            yield RunPlan(origin, setup, controller, info, objectives, recipe, source.base)
