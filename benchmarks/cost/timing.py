@@ -16,7 +16,7 @@ import lrsearch
 from benchmarks.cost.workloads import make_task, plain_loop, searched
 from lrsearch.config.source import StudySource
 from lrsearch.core.records import Branch, TrainRequest
-from lrsearch.engine.preparation import PreparedRun, prepare
+from lrsearch.engine.setup import SetupRequest, TaskSetup, open_task
 from lrsearch.execution.local import LocalExecutor
 from lrsearch.store import files
 from lrsearch.training.state.copying import copy_task
@@ -124,13 +124,16 @@ def one_step() -> dict[str, float]:
     figures = {}
     for label, settings in (("", {"train_metrics": []}), (", with training accuracy", {})):
         source = StudySource(study | settings | {"device": "cpu"}, Path.cwd())
-        with prepare(source) as run, closing(LocalExecutor(run.job, run.batch_source)) as executor:
+        with (
+            open_task(SetupRequest.of(source)) as run,
+            closing(LocalExecutor(run.job, run.batch_source)) as executor,
+        ):
             executor.place([Branch(0, None, {"lr": 1e-3})], None)
             figures[f"one step over a plain loop's{label}"] = _step_ratio(run, executor)
     return figures
 
 
-def _step_ratio(run: PreparedRun, executor: LocalExecutor) -> float:
+def _step_ratio(run: TaskSetup, executor: LocalExecutor) -> float:
     task, steps = copy_task(run.job.task), run.job.clock.steps_per_epoch
 
     def plain() -> None:

@@ -10,7 +10,7 @@ import lrsearch
 from benchmarks.cost.workloads import make_task, parameter_bytes
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import RunError
-from lrsearch.engine.preparation import prepare
+from lrsearch.engine.setup import SetupRequest, open_task
 from lrsearch.execution import local
 from lrsearch.training.branches.replica_pool import on_device
 from lrsearch.training.device import memory
@@ -56,7 +56,7 @@ def test_a_plan_that_proves_too_hopeful_is_tightened(roomy, monkeypatch, caplog)
 
 def test_each_optimizer_to_choose_from_is_fused_if_it_can_be():
     source = StudySource({"task": replace(task(), optimizer="auto"), "epochs": 1}, Path.cwd())
-    with pretend_gpu(), prepare(source) as run:
+    with pretend_gpu(), open_task(SetupRequest.of(source)) as run:
         variants = (run.job.variant({"optimizer.name": name}) for name in ("adamw", "muon"))
         adamw, muon = (on_device(each, run.job.runtime).optimizer for each in variants)
     assert adamw.param_groups[0]["fused"]

@@ -36,7 +36,7 @@ def with_all_data(task: PreparedTask) -> PreparedTask:
         f"pass in place of {length_of(task.train_loader):,}. So nothing is validated."
     )
     notes = (*task.notes, note)
-    return replace(task, train_loader=loader, notes=notes, about={**task.about, "notes": notes})
+    return replace(task, train_loader=loader, notes=notes)
 
 
 def growth(task: Task) -> float:
