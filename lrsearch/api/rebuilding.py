@@ -12,7 +12,7 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import OPTIMIZER
 from lrsearch.engine.automatic import with_optimizer
-from lrsearch.engine.tasks import TaskMaker
+from lrsearch.engine.jobs import TaskMaker
 from lrsearch.task import BranchState, PreparedTask, Task
 from lrsearch.training.optimizers import HyperparameterSetter
 from lrsearch.training.randomness import preserved_randomness

@@ -168,7 +168,7 @@ def estimate_text(study: Path, estimate: Estimate) -> str:
         **_memory_facts(estimate),
         "next": command("run", study),
     }
-    return "\n".join([*info.about.get("notes", ()), _block(f"{study} is valid.", facts)])
+    return "\n".join([*info.notes, _block(f"{study} is valid.", facts)])
 
 
 def frame_text(frame: pd.DataFrame, float_format: str = ".4g") -> str:

@@ -11,7 +11,7 @@ import torch
 import lrsearch
 from benchmarks.cost.memory import counting_host_copies
 from benchmarks.cost.workloads import parameter_bytes
-from lrsearch.engine import rounds
+from lrsearch.engine.loop import rounds
 from lrsearch.store import files, pace, writer
 from tests import tiny
 

@@ -32,7 +32,7 @@ def test_classes_are_inferred_counted_and_learnt(tmp_path, photos):
 def test_folders_of_splits_are_kept(tmp_path):
     for name, count in (("Train", 4), ("val", 2), ("test", 1)):
         write_photos(tmp_path / "photos" / name, count)
-    assert build(tmp_path, data=FOLDER).about["notes"][0] == "Samples: 12 train, 6 valid, 3 test."
+    assert build(tmp_path, data=FOLDER).notes[0] == "Samples: 12 train, 6 valid, 3 test."
     with pytest.raises(InputError, match="comes with its own valid split"):
         build(tmp_path, data=FOLDER | {"valid": 0.5})
 
@@ -56,7 +56,7 @@ def test_clutter_changes_nothing_and_is_reported(tmp_path, photos):
     cluttered = build(tmp_path, data=FOLDER)
     assert same(everything(cluttered.train_loader), everything(clean.train_loader))
     for name in (".DS_Store", "._0.png", "Thumbs.db", "notes.txt"):
-        assert name in " ".join(cluttered.about["notes"])
+        assert name in " ".join(cluttered.notes)
 
 
 def test_the_digest_follows_the_content_and_not_the_place(tmp_path, photos):

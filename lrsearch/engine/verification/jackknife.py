@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lrsearch.core.errors import InputError
-from lrsearch.engine.preparation import PreparedRun
+from lrsearch.engine.setup import TaskSetup
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
 from lrsearch.execution.local import evaluate_once
 from lrsearch.store.reader import StoredRun
@@ -24,7 +24,7 @@ PARTS = 8
 Batches = Iterable[tuple[int, Any]]
 
 
-def leave_out_scores(run: PreparedRun, stored: StoredRun, column: str) -> list[float]:
+def leave_out_scores(run: TaskSetup, stored: StoredRun, column: str) -> list[float]:
     """The best weights' `column` without each part. Empty if the data cannot be divided."""
     split, _, name = column.partition("_")
     values, weights = stored.values_of("best"), stored.export("best")

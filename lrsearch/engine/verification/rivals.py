@@ -14,14 +14,11 @@ from lrsearch.config.search import SearchSettings
 from lrsearch.config.settings import Spec
 from lrsearch.config.source import StudySource
 from lrsearch.core.envelope import Clock, Envelope
-from lrsearch.core.errors import InputError
+from lrsearch.core.errors import InputError, refusal
 from lrsearch.core.lineage import Recipe, Segment
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Values, is_root
-from lrsearch.engine.envelopes import build_envelope
-from lrsearch.engine.jobs import open_job
-from lrsearch.engine.staleness import check_same_data, refusal
-from lrsearch.engine.tasks import TaskMaker
+from lrsearch.engine.jobs import TaskMaker, build_envelope, check_same_data, open_stored
 from lrsearch.engine.verification.baselines import (
     Baseline,
     as_in_its_loop,
@@ -186,10 +183,9 @@ def _checked_task(stored: StoredRun, source: StudySource) -> str:
         raise InputError(
             f"{stored.folder} searched {searched[0]}, so pass the function that makes the task."
         )
-    check_same_data(stored, source)
     info = stored.info
-    variant = info.variant_of(info.start)
-    with open_job(source, variant, fold=info.fold, earlier=info, trains=False) as opened:
+    with open_stored(stored, source, "initial") as opened:
+        check_same_data(stored, source, opened)
         now = settings_fingerprint(task := opened.job.task)
         batches = () if task.test_loader is None else opened.batch_source.split("test")
         sums = pass_fingerprint(batch for _, batch in batches)

@@ -14,13 +14,14 @@ from lrsearch.core.errors import DivergedError, InputError
 from lrsearch.core.protocols import Observer
 from lrsearch.core.records import Objective, Scores
 from lrsearch.core.schedule import Schedule
-from lrsearch.engine.launch import executor_for
 from lrsearch.engine.loop import Engine
-from lrsearch.engine.preparation import PreparedRun, prepare
+from lrsearch.engine.origin import New, Resume, origin_in
+from lrsearch.engine.plan import plan_run
+from lrsearch.engine.setup import TaskSetup
 from lrsearch.engine.stopping import Interrupted, Stopper
 from lrsearch.engine.verification.jackknife import leave_out_scores
 from lrsearch.engine.verification.rivals import Rival
-from lrsearch.store.reader import StoredRun, is_run
+from lrsearch.store.reader import StoredRun
 from lrsearch.task import BranchState, Callback, PreparedTask
 
 _IN_THE_TASK = (*BuiltinSettings.model_fields, "callbacks", "step", "eval_step")
@@ -52,12 +53,14 @@ def train(
     stopper: Stopper,
 ) -> Scored | None:
     """None if training diverged."""
-    stored = StoredRun.read(folder) if is_run(folder) else None
-    with prepare(source, earlier=stored.info if stored else None) as prepared:
-        run = _as_given(prepared, rival)
-        if not stored or stored.progress.status != "finished":
+    origin = origin_in(folder, New(weights=rival.initial))
+    with plan_run(source, origin) as plan:
+        assert isinstance(plan.setup, TaskSetup)
+        setup = _as_given(plan.setup, plan.info.objective, rival)
+        if not isinstance(origin, Resume) or origin.run.progress.status != "finished":
             try:
-                Engine(run, folder, executor_for, observers, stopper).run(rival.initial)
+                # The controller still follows the recipe, but the best weights are kept.
+                Engine(replace(plan, setup=setup, recipe=None), folder, observers, stopper).run()
             except DivergedError:
                 return None
         summary = summarize(stored := StoredRun.read(folder))
@@ -67,18 +70,17 @@ def train(
             return None
         if column not in (scores := summary["best_scores"] | (summary["test"] or {})):
             raise InputError(f"A recipe has no {column} to be compared by.")
-        return Scored(scores, leave_out_scores(run, stored, column))
+        return Scored(scores, leave_out_scores(setup, stored, column))
 
 
-def _as_given(run: PreparedRun, rival: Rival) -> PreparedRun:
-    job, added = run.job, list[Callback]()
+def _as_given(setup: TaskSetup, objective: Objective, rival: Rival) -> TaskSetup:
+    job, added = setup.job, list[Callback]()
     if rival.schedulers:
         added.append(rival.scheduling(job.clock))
     if rival.patience:
-        added.append(_EarlyStopping(run.info.objective, rival.patience, rival.min_delta))
+        added.append(_EarlyStopping(objective, rival.patience, rival.min_delta))
     job = replace(job, task=replace(job.task, callbacks=(*job.task.callbacks, *added)))
-    # The controller still follows the recipe, but the best weights are kept, and not the last.
-    return replace(run, job=job, recipe=None)
+    return replace(setup, opened=replace(setup.opened, job=job))
 
 
 class _EarlyStopping(Callback):
