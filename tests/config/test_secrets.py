@@ -99,7 +99,7 @@ class Upload(lrsearch.Callback):
 
 def make(token):
     pathlib.Path("given").write_text(token)
-    return tiny.make_task(about={"source": "https://host/a?sig=" + token})
+    return tiny.make_task()
 """
 
 

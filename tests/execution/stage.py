@@ -12,7 +12,7 @@ import psutil
 
 from lrsearch.config.source import StudySource
 from lrsearch.core.records import Branch
-from lrsearch.engine.preparation import prepare
+from lrsearch.engine.setup import SetupRequest, open_task
 from lrsearch.execution.local import LocalExecutor
 from lrsearch.execution.workers import ProcessBackend
 from tests.tiny import ROOT, make_task
@@ -36,7 +36,7 @@ def source_for(task=None, **settings):
 
 
 def prepared(task=None, **settings):
-    return prepare(source_for(task, **settings))
+    return open_task(SetupRequest.of(source_for(task, **settings)))
 
 
 @contextmanager

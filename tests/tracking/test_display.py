@@ -90,7 +90,7 @@ def test_prints_that_are_piped_stay_on_standard_output(state, capsys):
 def test_a_pipe_gets_plain_lines_and_word_of_a_long_round(monkeypatch, capsys):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.setattr(display, "_PLAIN_EVERY", 0.0)
-    monkeypatch.setattr("lrsearch.engine.rounds._SLICE_SECONDS", 1e-9)
+    monkeypatch.setattr("lrsearch.engine.loop.rounds._SLICE_SECONDS", 1e-9)
     run("run", quiet=False, name="[bold]mine :smile:")
     out, err = capsys.readouterr()
     assert out == "" and "\x1b" not in err and "\r" not in err

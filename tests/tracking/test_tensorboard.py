@@ -64,7 +64,7 @@ def test_a_resume_leaves_each_step_once_and_other_files_alone():
 
 
 def test_the_winners_curve_grows_inside_a_long_round(monkeypatch):
-    monkeypatch.setattr("lrsearch.engine.rounds._SLICE_SECONDS", 1e-9)
+    monkeypatch.setattr("lrsearch.engine.loop.rounds._SLICE_SECONDS", 1e-9)
     seen = []
 
     def look(count):

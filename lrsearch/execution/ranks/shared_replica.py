@@ -108,7 +108,7 @@ class RankReplica(Replica):
     def _reduces(self) -> bool:
         """Whether this batch's backward pass sends gradients. While they accumulate, none need."""
         job = self._job
-        if job.findings.needs_closure or job.study.find_unused_parameters:
+        if job.needs.closure or job.study.find_unused_parameters:
             return True
         ends_epoch = (self.state.step + 1) % job.clock.steps_per_epoch == 0
         return ends_epoch or self.updater.held + 1 >= self.accumulate
