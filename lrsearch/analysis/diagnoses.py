@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from lrsearch.analysis import winners
 from lrsearch.analysis.winners import CurvePoint
 from lrsearch.config.resolved import needs_python
-from lrsearch.controller.strategies import strategy_named
 from lrsearch.core.records import Round, Values
 from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
@@ -49,7 +48,7 @@ def diagnose(run: StoredRun) -> list[Diagnosis]:
         return []
     curve = list(winners.learning_curve(run))
     overfitting, improving = list(_overfitting(run, curve)), list(_still_improving(run, curve))
-    if not strategy_named(run.info.strategy).forks:  # it made no choice that could have been wrong
+    if run.info.strategy == "fixed":  # it made no choice that could have been wrong
         return [*overfitting, *improving]
     # After any of these, other advice would be beside the point.
     if found := [*_never_improved(run), *_flat_monitor(run, curve), *_stalled(run, curve)]:
@@ -129,7 +128,7 @@ def _collapse(run: StoredRun) -> Iterator[Diagnosis]:
         f"1/{_COLLAPSE} of its peak since epoch {clock.epoch_of(since + 1)}. In a short round a "
         "lower rate wins by removing noise, though a higher one would pay later."
     )
-    if strategy_named(run.info.strategy).is_short_sighted:
+    if run.info.strategy == "greedy":
         advice, setting = "Set search.strategy to lookahead.", "search.strategy"
     else:
         advice, setting = "Lengthen search.horizon, or raise search.min_lr.", "search.horizon"
@@ -174,7 +173,7 @@ def _unsettled(run: StoredRun) -> Iterator[Diagnosis]:
 
 
 def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
-    if not strategy_named(run.info.strategy).compares_siblings:
+    if run.info.strategy == "pbt":
         return
     forks = winners.forks(run)
     needed = min(_LONG_STREAK, max(_FEWEST_FORKS, len(forks) // 3))
