@@ -22,7 +22,6 @@ from lrsearch.analysis.diagnoses import EXTEND, LEARNED_NOTHING
 from lrsearch.analysis.verdict import ALL_DATA, SCREENED, unspent_budget
 from lrsearch.api.result import Result, stored_runs, verification_of
 from lrsearch.config.resolved import needs_python
-from lrsearch.controller.strategies import strategy_named
 from lrsearch.core.words import brief, counted, in_bytes, listed, printable, shares
 from lrsearch.store import layout
 from lrsearch.tracking import wording
@@ -85,7 +84,7 @@ def closing_text(result: Result) -> str:
 def _short_study(result: Result) -> str | None:
     """The study of a finished search's best weights, unless it would fill the screen."""
     summary = result.summary
-    if summary["status"] != "finished" or not strategy_named(summary["strategy"]).forks:
+    if summary["status"] != "finished" or summary["strategy"] == "fixed":
         return None
     study = result.best_study
     return study.strip() if study and study.count("\n") <= _MAX_STUDY_LINES else None
@@ -93,7 +92,7 @@ def _short_study(result: Result) -> str | None:
 
 def _next_steps(result: Result, has_study: bool) -> dict[str, str]:
     summary, steps = result.summary, {}
-    if strategy_named(summary["strategy"]).forks and "lr" in result.best_params:
+    if summary["strategy"] != "fixed" and "lr" in result.best_params:
         if not has_study:
             steps["study"] = command("show", result.folder, "--study")
         is_unverified = summary["status"] == "finished" and not summary["verification"]
