@@ -66,7 +66,6 @@ def build_task(
         "input_shape": data.input_shape,
         "class_counts": data.class_counts,
         "data_digest": data.digest,
-        "notes": notes,
         **data.about,
         **({"read_with": read_with} if read_with else {}),
     }

@@ -59,7 +59,7 @@ def test_cache_and_workers_change_nothing(photos, keys):
 def test_the_cache_keeps_to_its_limit_and_spares_the_disk(photos, tmp_path):
     small, large = photos(cache="3KB"), photos()
     assert 0 < small.train_loader.source.cache.used <= 3 * 1024
-    assert "decoded images fit in data.cache" in small.about["notes"][-1]
+    assert "decoded images fit in data.cache" in small.notes[-1]
     (tmp_path / "photos").rename(tmp_path / "gone")
     assert len(everything(large.train_loader)[0]) == 14
     with pytest.raises(InputError, match=r"\.jpg: cannot be read"):

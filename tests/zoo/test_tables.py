@@ -139,7 +139,7 @@ def test_columns_take_the_roles_they_are_given(table):
 
 
 def test_a_column_that_is_left_out_is_reported(table):
-    assert "different in every row: name." in table(CLEAN.replace("id", "name")).about["notes"][-1]
+    assert "different in every row: name." in table(CLEAN.replace("id", "name")).notes[-1]
 
 
 def test_whole_numbers_are_classes_unless_said_otherwise(table):
@@ -203,7 +203,7 @@ def test_what_is_broken_is_named_with_its_line(table, content, keys, message):
 
 
 def test_a_class_with_one_sample_is_pointed_out(table):
-    notes = table(CLEAN.replace("Bonn", "Bon", 1), target="town").about["notes"]
+    notes = table(CLEAN.replace("Bonn", "Bon", 1), target="town").notes
     assert "At most one training sample, so perhaps misspelt: 'Bon'." in notes
 
 
