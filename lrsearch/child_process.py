@@ -104,24 +104,37 @@ class IsolatedFunction(Generic[Argument, Result]):
     def __init__(self, function: Callable[[Argument, Alive], Result], timeout: float) -> None:
         self._function, self.timeout = function, timeout
         self._child: ChildProcess | None = None
+        self._is_closed = False
 
-    def __call__(self, argument: Argument, alive: Alive = lambda: None) -> Result:
+    def __call__(self, argument: Argument, alive: Alive, busy_for: float = 0.0) -> Result:
+        """For the first `busy_for` seconds, the function counts as advancing even if silent."""
+        if self._is_closed:
+            raise RuntimeError("the run has ended")
         if self._child is None or self._child.is_closed:
             self._child = ChildProcess(partial(_call, self._function), is_silent=True)
         self._child.send(pickle.dumps(argument))
+        busy_until = time.monotonic() + busy_for
         try:
-            while not (reply := self._child.receive(self.timeout)):
+            while not (reply := self._receive(self._child, busy_until)):
                 alive()
         except (TimeoutError, WorkerLostError) as error:
-            self.close()
+            self._child.close()
             raise type(error)(f"its process ended: {error}") from None
         if isinstance(result := pickle.loads(reply), Exception):
             raise result
         return result
 
     def close(self) -> None:
+        self._is_closed = True
         if self._child:
             self._child.close()
+
+    def _receive(self, child: ChildProcess, busy_until: float) -> bytes:
+        if time.monotonic() >= busy_until:
+            return child.receive(self.timeout)
+        with suppress(TimeoutError):
+            return child.receive(0.5)
+        return b""
 
 
 @contextmanager
@@ -138,7 +151,7 @@ def children_allowed() -> Iterator[None]:
 def _call(function: Callable[[Any, Alive], Any], request: bytes, alive: Alive) -> bytes:
     try:
         return pickle.dumps(function(pickle.loads(request), alive))
-    except InputError as error:
+    except (InputError, FileNotFoundError) as error:
         return pickle.dumps(error)
     except Exception as error:  # sent as text, since a library's own errors may not unpickle
         kind = "" if type(error) is RuntimeError else f"{type(error).__name__}: "

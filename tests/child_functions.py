@@ -7,5 +7,7 @@ import time
 
 def perform(action, alive):
     print("a library may print", flush=True)
-    {"draw": random.random, "hang": lambda: time.sleep(60), "die": lambda: os._exit(1)}[action]()
+    actions = {"draw": random.random, "die": lambda: os._exit(1)}
+    actions |= {"pause": lambda: time.sleep(0.7), "hang": lambda: time.sleep(60)}
+    actions[action]()
     return os.getpid()

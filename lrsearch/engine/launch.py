@@ -11,7 +11,6 @@ from rich.console import Console
 
 from lrsearch.analysis.summary import summarize
 from lrsearch.config import imports
-from lrsearch.config.secrets import scrub
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.core.caller import start_anew
@@ -24,14 +23,11 @@ from lrsearch.engine.plan import plan_run
 from lrsearch.engine.setup import TaskSetup
 from lrsearch.engine.stopping import Interrupted, Stopper
 from lrsearch.store import files, layout
-from lrsearch.store.mirror.lease import locked
-from lrsearch.store.mirror.remote import OccupiedError
-from lrsearch.store.mirror.restore import restore
+from lrsearch.store.mirror import open_mirror
 from lrsearch.store.reader import StoredRun, fold_count, is_run
 from lrsearch.store.writer import check_is_free, writing
 from lrsearch.task import Task
-from lrsearch.tracking.display import Display, make_console, messages_on
-from lrsearch.tracking.from_study import build_trackers, complete_copies, mirror_of
+from lrsearch.tracking import Display, build_trackers, complete_copies, make_console, messages_on
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +101,10 @@ def _run(
     folder, base, fold = order.folder, order.source.base, order.fold if is_one_of_many else None
     observers: list[Observer] = [] if order.quiet else [Display(console)]
     with order.source.locating():
-        study, lock = _take_mirror(order, study, fold, locks)
-        observers += build_trackers(study, base, fold, lambda: stopper.signal, lock)
+        mirror = locks.enter_context(open_mirror(study, base, fold, folder, order.resume))
+        observers += build_trackers(study, base, mirror, lambda: stopper.signal)
+    if is_one_of_many and is_run(folder):  # it may just have come from the mirror
+        _mark_as_folded(folder.parent, study)
     if order.beginnings:
         beginning = order.beginnings[fold or 0]
     else:
@@ -116,7 +114,7 @@ def _run(
         if isinstance(origin, Resume) and resuming.has_finished(plan, origin.run):
             message = "%s is already finished; this is its result. To train again, %s."
             log.info(message, folder, start_anew())
-            complete_copies(study, base, fold, origin.run, summarize(origin.run), lock)
+            complete_copies(study, base, mirror, origin.run, summarize(origin.run))
         else:
             if isinstance(origin, Extend):
                 resuming.start_extension(plan, origin.run, folder)
@@ -133,27 +131,3 @@ def _mark_as_folded(folder: Path, study: Study) -> None:
             folder.mkdir(parents=True, exist_ok=True)
             record = {"format": layout.FORMAT, "folds": study.folds}
             files.write_text(folder / layout.FOLDS, files.to_json(record))
-
-
-def _take_mirror(
-    order: Launch, study: Study, fold: int | None, locks: ExitStack
-) -> tuple[Study, str]:
-    """Lock the mirror, and bring the folder up to it.
-
-    Returns the study, less a mirror that is not its own, and the name of the lock.
-    """
-    if not study.mirror:
-        return study, ""
-    try:
-        remote = mirror_of(study.mirror, order.source.base, fold)
-        remote = locks.enter_context(locked(remote, scrub(study.mirror)))
-        if restore(remote, study, order.folder, order.resume) and fold is not None:
-            _mark_as_folded(order.folder.parent, study)
-    except OccupiedError:
-        locks.close()
-        if study.search.schedule is None:
-            raise
-        # A replay inherits the study of its run, and that run's mirror with it.
-        log.warning("The mirror belongs to another run, so this one is not mirrored.")
-        return study.model_copy(update={"mirror": None}), ""
-    return study, remote.lock

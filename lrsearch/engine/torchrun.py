@@ -25,8 +25,7 @@ from lrsearch.engine.ranks import RELAYED
 from lrsearch.engine.setup import SetupRequest, open_task
 from lrsearch.engine.stopping import Stopper
 from lrsearch.execution.packing import Failure
-from lrsearch.execution.ranks.executor import RankExecutor
-from lrsearch.execution.ranks.group import ProcessGroup
+from lrsearch.execution.ranks import ProcessGroup, RankExecutor
 from lrsearch.task import Task
 from lrsearch.training.data import BatchSource
 from lrsearch.training.job import Job

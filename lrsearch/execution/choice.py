@@ -9,10 +9,8 @@ import torch
 from lrsearch.config.study import Study
 from lrsearch.core.errors import StudyError
 from lrsearch.core.protocols import Executor
-from lrsearch.execution.cluster import DaskBackend
 from lrsearch.execution.local import local_executor
-from lrsearch.execution.pool import PoolExecutor
-from lrsearch.execution.workers import ProcessBackend
+from lrsearch.execution.workers import DaskBackend, PoolExecutor, ProcessBackend
 from lrsearch.training.data import BatchSource
 from lrsearch.training.device import choose_device, release_memory
 from lrsearch.training.job import Job

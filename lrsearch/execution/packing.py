@@ -1,11 +1,11 @@
-"""Jobs, errors and other objects as bytes for another process, which may not have their code."""
+"""Objects and errors as bytes for another process, which may not have their code."""
 
 import copyreg
 import io
 import pickle
 import traceback
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -18,14 +18,8 @@ from lrsearch.config.builtin import BuiltinSettings
 from lrsearch.config.settings import Settings
 from lrsearch.config.study import Study
 from lrsearch.config.tracking import TrackingSettings
-from lrsearch.core.errors import InputError
-from lrsearch.core.version import __version__
-from lrsearch.training.data import BatchSource
-from lrsearch.training.job import Job
 from lrsearch.training.state import (
     gradient_hooks,
-    initial_state,
-    load_initial,
     own_attributes,
     register_gradient_hooks,
 )
@@ -53,7 +47,7 @@ def unpack(packed: bytes, device: str = "cpu") -> Any:
     return torch.load(io.BytesIO(packed), map_location=restored, weights_only=False)
 
 
-def _slimmed(study: Study, keep: Collection[str] = ()) -> Study:
+def slimmed(study: Study, keep: Collection[str] = ()) -> Study:
     """The study without the objects that only the controller needs, such as a pruner."""
     values = {name: v for name, v in _scalars(study).items() if name not in _SECRET_KEYS}
     values["search"] = type(study.search).model_construct(**_scalars(study.search))
@@ -76,7 +70,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, DataLoader) and getattr(value, "_iterator", None) is not None:
             return *blank, vars(value) | {"_iterator": None}
         if isinstance(value, Study):
-            return *blank, _slimmed(value, _TASK_KEYS).__getstate__()
+            return *blank, slimmed(value, _TASK_KEYS).__getstate__()
         return super().reducer_override(value)
 
 
@@ -107,67 +101,3 @@ class Failure:
         error = unpack(self.error)
         error.__cause__ = RemoteTracebackError(f"on {where}:\n{self.trace.rstrip()}")
         return error
-
-
-@dataclass(frozen=True)
-class SerializedJob:
-    """A job on its way to workers. Its `fields` are packed once, and sent to each worker once.
-
-    A task that cannot be pickled is left out of them. The worker then calls the task's factory, and
-    loads `state` into the new model and optimizer.
-    """
-
-    fields: bytes
-    state: bytes | None
-    passes: tuple[int | None, bool]
-    version: str = __version__
-
-    @classmethod
-    def of(cls, job: Job, batch_source: BatchSource) -> Self:
-        passes = batch_source.train_length, batch_source.passes_are_even
-        # The metrics have been built into the job by now.
-        task = replace(job.task, test_loader=None, metrics=(), train_metrics=None)
-        fields = vars(job) | {"study": _slimmed(job.study), "task": task}
-        packed = _try_to_pack(fields if job.has_variants else fields | {"variant": None})
-        if isinstance(packed, bytes):
-            return cls(packed, None, passes)
-        if job.variant and not job.has_variants:
-            del fields["task"]
-            if isinstance(packed := _try_to_pack(fields), bytes):
-                return cls(packed, pack(initial_state(task)), passes)
-        part = _unpicklable_part(replace(job, task=task))
-        raise InputError(
-            f"The task's {part} cannot be sent to workers: {packed}. Open files, locks and "
-            "connections when they are first used, or make them inside a function that returns "
-            "the task, and give that function as `task`."
-        )
-
-    def load(self, device: str) -> tuple[Job, BatchSource]:
-        if self.version != __version__:
-            raise InputError(f"it has lrsearch {__version__}, but the run has {self.version}")
-        fields = unpack(self.fields, device)
-        fields["runtime"] = replace(fields["runtime"], device=torch.device(device))
-        if self.state:
-            fields["task"] = task = fields["variant"]({})
-            load_initial(task, unpack(self.state))
-        batch_source = batches_for(job := Job(**fields))
-        batch_source.train_length, batch_source.passes_are_even = self.passes
-        return job, batch_source
-
-
-def batches_for(job: Job) -> BatchSource:
-    return BatchSource(job.task, job.study.seed, job.runtime.device, job.study.valid_steps)
-
-
-def _try_to_pack(value: Any) -> bytes | Exception:
-    try:
-        return pack(value)
-    except Exception as error:  # an object's own __getstate__ may raise anything
-        return error
-
-
-def _unpicklable_part(job: Job) -> str:
-    metrics = job.train_metrics, job.valid_metrics
-    parts = vars(job.task) | {"metrics": metrics, "apply function": job.applies}
-    refused = (name for name, part in parts.items() if not isinstance(_try_to_pack(part), bytes))
-    return next(refused, "factory")

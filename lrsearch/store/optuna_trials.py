@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import datetime, timedelta
 from itertools import accumulate, islice
 from pathlib import Path
@@ -21,6 +22,7 @@ from lrsearch.core.errors import InputError, import_extra
 from lrsearch.core.protocols import RunStart
 from lrsearch.core.records import Outcome, Round, RunInfo
 from lrsearch.core.trackers import Alive, RunState
+from lrsearch.core.words import is_number
 from lrsearch.store import files, layout
 from lrsearch.store.reader import StoredRun
 
@@ -87,15 +89,11 @@ def _trials(
 
 def _trial(round: Round, outcome: Outcome, info: RunInfo, study: Mapping[str, Any]) -> FrozenTrial:
     branch, state = outcome.branch, _STATES.get(outcome.state, TrialState.FAIL)
-    own = (result for result in round.readings if result.branch == branch.id)
+    # A score on part of the validation data counts too, unless one on all of it follows.
+    own = (replace(r, partial=False) for r in round.readings if r.branch == branch.id)
     curve = {result.step: best[1] for result in own if (best := info.objective.best_of(result))}
-    was_screened = any(r.partial and r.step == round.end for r in round.readings)
-    if was_screened and state == TrialState.COMPLETE and outcome.score is not None:
-        curve.setdefault(round.end, outcome.score)
     if state == TrialState.COMPLETE and not curve:
         state = TrialState.FAIL
-    if state == TrialState.PRUNED and outcome.score is not None and round.phase == "train":
-        curve.setdefault(round.start + outcome.steps, outcome.score)
     params, distributions, others = _parameters(outcome, study)
     facts = {"round": round.index, "phase": round.phase, "state": outcome.state}
     origin = {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
@@ -122,7 +120,7 @@ def _parameters(
         choices = [_scalar(choice) for choice in dimension.get("choices") or ()]
         if name != "lr" and _scalar(value) in choices:
             params[name], distributions[name] = _scalar(value), CategoricalDistribution(choices)
-        elif isinstance(value, int | float) and not isinstance(value, bool):
+        elif is_number(value):
             is_log = name == "lr" or bool(dimension.get("log") or dimension.get("gammas"))
             low, high = (1e-30, 1e30) if is_log else (-1e30, 1e30)
             if low <= value <= high:

@@ -1,1 +1,16 @@
-"""Progress displays and trackers."""
+"""What watches a run: the live display, the log, and the trackers that a study asks for."""
+
+from lrsearch.tracking.display import Display, make_console, messages_on
+from lrsearch.tracking.from_study import build_trackers, complete_copies
+from lrsearch.tracking.observers import Observers
+from lrsearch.tracking.run_log import RunLog
+
+__all__ = [
+    "Display",
+    "Observers",
+    "RunLog",
+    "build_trackers",
+    "complete_copies",
+    "make_console",
+    "messages_on",
+]

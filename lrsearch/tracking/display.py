@@ -18,7 +18,7 @@ from lrsearch.config.secrets import scrub_record
 from lrsearch.core.protocols import Observer, Position, RunStart
 from lrsearch.core.records import Round
 from lrsearch.core.stopwatch import plain_run_seconds
-from lrsearch.core.words import listed
+from lrsearch.core.words import duration, listed
 from lrsearch.tracking import wording
 
 _STYLES = {"running": "cyan", "pruned": "dim", "skipped": "dim", "diverged": "red", "failed": "red"}
@@ -125,7 +125,7 @@ class Display(Observer):
         # What is taller than the terminal cannot be erased again.
         room = max(1, min(_MOST_ROWS, self._console.height - 4))
         shown = sorted(round.outcomes, key=lambda outcome: outcome.state != "running")[:room]
-        score = "score" if round.phase == "probe" else self._info.objective.monitor
+        score = "loss" if round.phase == "probe" else self._info.objective.monitor
         table = Table(box=None, pad_edge=False)
         for heading in ("branch", "values", "train_loss", score, "state", "progress"):
             table.add_column(Text(heading), no_wrap=heading != "values")
@@ -144,25 +144,26 @@ class Display(Observer):
             )
         view, hidden = Table.grid(), len(round.outcomes) - len(shown)
         view.add_row(table)
-        view.add_row(Text(f"{status}; {hidden} more not shown" if hidden else status))
+        view.add_row(Text(f"{status} ({hidden} more not shown)" if hidden else status))
         return view
 
     def _status(self, round: Round, positions: Mapping[int, Position]) -> str:
+        """Where the run is, what it has cost, and how long it has to go."""
         clock, now = self._info.clock, time.monotonic()
         steps = {outcome.branch.id: outcome.steps for outcome in round.outcomes}
         steps |= {id: at.step - round.start for id, at in positions.items()}
         spent = self._spent + sum(steps.values())
         reached = round.start + max(steps.values()) if round.phase == "train" else 0
-        began, spent_then = self._since = self._since or (now, spent)
-        where = "probing" if round.phase == "probe" else wording.epoch(reached, self._info)
+        where = wording.place(round, reached, self._info)
         if self._info.is_open_ended:  # the clock holds only a limit to the run's length
-            return f"round {round.index}, {where}, {spent / clock.steps_per_epoch:.1f} epochs spent"
-        status = f"round {round.index}, {where}, cost {spent / clock.total:.2f} runs"
-        whole = self._budget_steps or (spent * clock.total / reached if reached else None)
+            return f"{where}: {spent / clock.steps_per_epoch:.1f} epochs spent so far"
+        status = f"{where}: the cost so far is {spent / clock.total:.2f} runs"
         seconds = self._stopwatch.read() if self._stopwatch else {}
         if plain := plain_run_seconds(seconds, spent / clock.total):
             status += f" ({sum(seconds.values()) / plain:.2f} by time)"
+        began, spent_then = self._since = self._since or (now, spent)
+        whole = self._budget_steps or (spent * clock.total / reached if reached else None)
         if whole is None or spent <= spent_then:
             return status
         left = max(0, whole - spent) * (now - began) / (spent - spent_then)
-        return f"{status}, about {wording.duration(left)} left"
+        return f"{status}; about {duration(left)} left"

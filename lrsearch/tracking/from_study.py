@@ -3,7 +3,6 @@
 import importlib.util
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,7 @@ from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError, import_extra
 from lrsearch.core.protocols import Observer, RunStart
 from lrsearch.core.trackers import Tracker
-from lrsearch.store.mirror.remote import Mirror
-from lrsearch.store.mirror.upload import OutboxCleaner, OutboxWriter, Uploader
-from lrsearch.store.optuna_trials import OptunaTracker, database_url, is_journal_whole
+from lrsearch.store.mirror import Uploader, remote_of
 from lrsearch.store.reader import StoredRun
 from lrsearch.tracking.notify import Notifier, service_at
 from lrsearch.tracking.observers import Observers
@@ -26,13 +23,12 @@ _HUNG_AFTER = 300.0
 
 
 def build_trackers(
-    study: Study, base: Path, fold: int | None = None, signal: Signal = lambda: None, lock: str = ""
+    study: Study, base: Path, mirror: Uploader | None = None, signal: Signal = lambda: None
 ) -> list[Observer]:
-    """Check the trackers' settings. Nothing is written, started or sent until the run starts.
-
-    `lock` names the run's lock in its mirror.
-    """
-    threads = [_journal()]
+    """Check the trackers' settings. Nothing is written, started or sent until the run starts."""
+    threads = _copying(study, base, mirror, with_journal=True)
+    if study.mirror:
+        remote_of(study.mirror, base)
     if study.tensorboard:
         with _blaming_key("tensorboard"):
             import_extra("tensorboard", "tensorboard")
@@ -49,51 +45,36 @@ def build_trackers(
             for url in study.notify.urls:
                 service_at(url)
         threads.append(_isolated("Notification", Notifier(study.notify), study.notify.urls))
-    return _with_copies(threads, study, base, fold, signal, lock)
+    return [*filter(None, [mirror]), TrackerThreads(threads, signal)]
 
 
 def complete_copies(
-    study: Study,
-    base: Path,
-    fold: int | None,
-    run: StoredRun,
-    summary: Mapping[str, Any],
-    lock: str,
+    study: Study, base: Path, mirror: Uploader | None, run: StoredRun, summary: Mapping[str, Any]
 ) -> None:
     """Give the journal, the mirror and the storage of a finished run whatever they missed."""
-    threads = [] if is_journal_whole(run) else [_journal()]
-    observers = Observers(_with_copies(threads, study, base, fold, lambda: None, lock))
+    from lrsearch.store.optuna_trials import is_journal_whole
+
+    threads = _copying(study, base, mirror, with_journal=not is_journal_whole(run))
+    observers = Observers([*filter(None, [mirror]), TrackerThreads(threads, lambda: None)])
     observers.run_started(RunStart(run.folder, run.info, run.study, run.rounds))
     observers.run_ended(summary)
 
 
-def mirror_of(template: str, base: Path, fold: int | None) -> Mirror:
-    with _blaming_key("mirror"):
-        return Mirror.at(expand(template), base, fold)
+def _copying(
+    study: Study, base: Path, mirror: Uploader | None, with_journal: bool
+) -> list[TrackerThread]:
+    """The trackers that keep a copy of the run's records."""
+    # Imported here, so that the processes of other trackers do not wait for Optuna.
+    from lrsearch.store.optuna_trials import OptunaTracker, database_url
 
-
-def _with_copies(
-    threads: list[TrackerThread],
-    study: Study,
-    base: Path,
-    fold: int | None,
-    signal: Signal,
-    lock: str,
-) -> list[Observer]:
+    threads = [TrackerThread("The Optuna journal", OptunaTracker())] if with_journal else []
     if study.storage:
         with _blaming_key("storage"):
             trials = OptunaTracker(database_url(expand(study.storage), base))
         threads.append(_isolated("The Optuna storage", trials, [study.storage]))
-    if not study.mirror:
-        return [TrackerThreads(threads, signal)]
-    remote = replace(mirror_of(study.mirror, base, fold), lock=lock)
-    make_thread = _isolated if remote.needs_network else TrackerThread
-    threads.append(make_thread("The mirror", Uploader(remote), [study.mirror]))
-    return [OutboxWriter(), TrackerThreads(threads, signal), OutboxCleaner()]
-
-
-def _journal() -> TrackerThread:
-    return TrackerThread("The Optuna journal", OptunaTracker())
+    if mirror:
+        threads.append(TrackerThread("The mirror", mirror, [study.mirror or ""]))
+    return threads
 
 
 def _isolated(name: str, tracker: Tracker, urls: Sequence[str] = ()) -> TrackerThread:

@@ -8,11 +8,12 @@ from lrsearch.config.secrets import expand, scrub
 from lrsearch.config.tracking import Event, NotifySettings
 from lrsearch.core.errors import InputError, import_extra
 from lrsearch.core.trackers import Alive, RunState
+from lrsearch.core.words import duration
 from lrsearch.tracking import wording
 
 _MOST_LINES = 10
 _EARLY_STOPS = {
-    "patience": "no new best for a while",
+    "patience": "the score has stopped improving",
     "callback": "a callback asked for it",
 }
 
@@ -68,15 +69,15 @@ def _events(state: RunState) -> Iterator[tuple[Event, str]]:
         yield "round", wording.round_line(round, info)
         if skipped := [o.branch for o in round.outcomes if o.state == "skipped"]:
             rates = ", ".join(f"{branch.lr:.3g}" for branch in skipped)
-            yield "skip", f"round {round.index}: skipped lr {rates}"
+            yield "skip", f"Round {round.index} skipped lr {rates}."
         if round.stop:
             why = _EARLY_STOPS[round.stop]
-            yield "early_stop", f"stopping early after round {round.index}: {why}"
+            yield "early_stop", f"Stopping early after round {round.index}: {why}."
     if (summary := state.summary) is not None:
         line = f"{summary['status']}: {summary['reason'][:500]}"
         if summary["best_value"] is not None:
             line += (
                 f"; best {summary['monitor']} {summary['best_value']:.4g} in epoch "
-                f"{summary['best_epoch']}; {wording.duration(summary['seconds'])}"
+                f"{summary['best_epoch']}; {duration(summary['seconds'])}"
             )
         yield "failure" if summary["status"] == "failed" else "end", line

@@ -13,7 +13,13 @@ from lrsearch.core.protocols import RunStart
 from lrsearch.core.records import Round
 from lrsearch.core.trackers import Alive, RunState
 from lrsearch.store import files, layout
-from lrsearch.tracking.points import WINNER, CurveCursor, ScalarsAtStep, curve_of, final_scores
+from lrsearch.tracking.curve_points import (
+    WINNER,
+    CurveCursor,
+    ScalarsAtStep,
+    curve_of,
+    final_scores,
+)
 from lrsearch.training.nested import tensors_in
 
 _SUFFIX = ".lrsearch"

@@ -5,7 +5,7 @@ from typing import Any
 
 from lrsearch.config.tracking import WandbSettings
 from lrsearch.core.trackers import Alive, RunState
-from lrsearch.tracking.points import CurveCursor, ScalarsAtStep, final_scores
+from lrsearch.tracking.curve_points import CurveCursor, ScalarsAtStep, final_scores
 
 
 class WeightsAndBiases:

@@ -1,39 +1,33 @@
-"""Rounds and durations in words, for the display and the log."""
+"""A round in words, for the display, the log and notifications."""
 
 from collections import Counter
 
 from lrsearch.core.records import Round, RunInfo
-from lrsearch.core.words import counted, listed
+from lrsearch.core.words import counted, duration, listed, printable, run_length, what_was_tried
+
+length = run_length
 
 
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes:02d} min" if hours else f"{seconds / 60:.1f} min"
-
-
-def length(info: RunInfo) -> str:
-    epochs = (
-        "as many epochs as the budget allows,"
-        if info.is_open_ended
-        else f"{info.clock.epochs} epochs"
-    )
-    return f"{epochs} of {info.clock.steps_per_epoch} steps"
-
-
-def epoch(step: int, info: RunInfo) -> str:
-    """Such as "epoch 3/10" or "epoch 0.35/10"."""
+def place(round: Round, step: int, info: RunInfo) -> str:
+    """Such as "Round 2, epoch 2.5 of 10" or "Round 1, trials of 20 steps"."""
+    if round.phase == "probe":
+        return f"Round {round.index}, trials of {counted(round.end - round.start, 'step')}"
     reached = f"{step / info.clock.steps_per_epoch:.2f}".rstrip("0").rstrip(".")
-    return f"epoch {reached}" + ("" if info.is_open_ended else f"/{info.clock.epochs}")
+    whole = "" if info.is_open_ended else f" of {info.clock.epochs}"
+    return f"Round {round.index}, epoch {reached}{whole}"
 
 
 def round_line(round: Round, info: RunInfo) -> str:
-    where = "probes" if round.phase == "probe" else epoch(round.end, info)
-    found = listed(round.winner.branch.values)
-    if len(round.outcomes) == 1 and round.phase == "train":  # otherwise the reason has the score
-        found += f", {info.objective.monitor} {round.winner.score:.4g}"
+    """What a decided round tried, what it chose, and why."""
+    winner, candidates = round.winner, [outcome.branch.values for outcome in round.outcomes]
+    if len(candidates) == 1 and round.phase == "train":
+        score = f"{printable(info.objective.monitor)} {winner.score:.4g}"
+        story = f"trained with {listed(winner.branch.values)}, to {score}"
+        if round.reason:
+            story += f"; {printable(round.reason)}"
+    else:
+        chosen = listed(winner.branch.values | round.next_values)
+        story = f"tried {what_was_tried(candidates)}. Chose {chosen}: {printable(round.reason)}"
     states = Counter(o.state for o in round.outcomes if o.state not in ("won", "lost"))
-    counts = [counted(len(round.outcomes), "branch"), *(f"{n} {s}" for s, n in states.items())]
-    effort = f"{', '.join(counts)}; {duration(round.seconds)}"
-    return f"round {round.index}, {where}: {found}; {round.reason} ({effort})"
+    effort = [*(f"{count} {state}" for state, count in states.items()), duration(round.seconds)]
+    return f"{place(round, round.end, info)}: {story}. ({', '.join(effort)})"

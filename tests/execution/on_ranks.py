@@ -18,6 +18,7 @@ import pytest
 import torch
 import torchmetrics
 from PIL import Image
+from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -27,14 +28,14 @@ import lrsearch
 from lrsearch.api.launching import result_of, start
 from lrsearch.config.source import StudySource
 from lrsearch.engine.launch import Launch, launch
-from lrsearch.execution.ranks.executor import RankExecutor, RankRunner
 from lrsearch.execution.ranks.group import ProcessGroup
-from lrsearch.execution.ranks.shared_replica import RankReplica
+from lrsearch.execution.ranks.rank_executor import RankExecutor, RankRunner
+from lrsearch.execution.ranks.rank_replica import RankReplica
 from tests.devices.pretend import pretend_gpu
 from tests.devices.small import sampling_task
 from tests.execution.contract import CLAUSES, Subject
 from tests.execution.stage import prepared, source_for
-from tests.tiny import batches, make_task, points, same_weights, valid_loss
+from tests.tiny import batches, command, make_task, points, same_weights, valid_loss
 
 RANK = int(os.environ.get("RANK", 0))
 TOLERANCE = 2e-5
@@ -46,17 +47,29 @@ def scenario(function):
     return function
 
 
+def short(task, settings):
+    """Two rounds of two branches. A setting of None has its default."""
+    settings = {"epochs": 2, "gammas": [0.5, 1]} | settings
+    return source_for(task, **{key: value for key, value in settings.items() if value is not None})
+
+
 def together(task, output="together", **settings):
-    return start(source_for(task, **settings), Path(output), quiet=True)
+    return start(short(task, settings), Path(output), quiet=True)
 
 
 def alone(task, **settings):
     """The same search in this process only."""
-    source = source_for(task, **settings)
-    return result_of(launch(Launch(source, Path(f"alone-{RANK}"), quiet=True)), source)
+    return in_one_process(short(task, settings))
+
+
+def in_one_process(source):
+    """Both ranks get the same result of a search together, so one of them compares it."""
+    return None if RANK else result_of(launch(Launch(source, Path("alone"), quiet=True)), source)
 
 
 def assert_agree(one, other, tolerance=TOLERANCE):
+    if other is None:
+        return
     assert list(one.history.state) == list(other.history.state)
     numbers = [each.history.select_dtypes("number").astype(float) for each in (one, other)]
     assert list(numbers[0]) == list(numbers[1])
@@ -78,6 +91,19 @@ def search_gives_every_rank_the_result():
         result = lrsearch.search(*objects, epochs=3, output="run", quiet=True)
         assert valid_loss(result.model, task) == pytest.approx(result.summary["best_value"], 1e-5)
     assert list(Path().iterdir()) == [Path("run")]
+
+
+@scenario
+def the_command_prints_and_writes_once():
+    study = {"task": "tests.tiny:make_task", "epochs": 1, "search": "greedy", "stack": False}
+    Path(f"{RANK}.yaml").write_text(json.dumps(study | {"name": "study"}))
+    printed = command("run", f"{RANK}.yaml", "--fresh")
+    if RANK:
+        assert (printed.code, printed.out, printed.err) == (0, "", "")
+        return
+    assert printed.code == 0 and printed.out.count("finished") == printed.err.count("Round 1") == 1
+    [folder] = Path("runs").iterdir()
+    assert_agree(lrsearch.load(folder), in_one_process(StudySource(study, Path())))
 
 
 @scenario
@@ -139,8 +165,6 @@ def sync_batchnorm_agrees_with_one_process():
 
 @scenario
 def sync_batchnorm_keeps_timms_activation_and_leaves_frozen_norms_frozen():
-    from timm.layers import BatchNormAct2d
-
     torch.manual_seed(0)
     norms = BatchNormAct2d(4), nn.BatchNorm2d(4).eval()
     layers = nn.Linear(8, 16), nn.Unflatten(1, (4, 2, 2)), *norms, nn.Flatten(), nn.Linear(16, 3)
@@ -172,16 +196,18 @@ def a_step_has_one_check_and_accumulating_sends_no_gradients():
 
     own_check = ProcessGroup.check
     with (
-        patch("lrsearch.execution.ranks.shared_replica.DistributedDataParallel", parallel),
+        patch("lrsearch.execution.ranks.rank_replica.DistributedDataParallel", parallel),
         patch.object(RankReplica, "train_step", counted_step),
     ):
-        together(make_task(), strategy="fixed", epochs=1, accumulate=4, metrics=["accuracy"])
+        together(
+            make_task(), strategy="fixed", gammas=None, epochs=1, accumulate=4, metrics=["accuracy"]
+        )
     assert counts == {"reductions": 3, "checks": 1}
 
 
 @scenario
 def a_snapshot_holds_the_gradients_that_all_ranks_have_accumulated():
-    settings = {"max_live": 1, "strategy": "lookahead", "epochs": 4}
+    settings = {"max_live": 1, "strategy": "lookahead", "epochs": 4, "gammas": None}
     assert_as_alone(make_task(), accumulate=5, max_lr=1, **settings)  # more would amplify rounding
 
 
@@ -203,11 +229,11 @@ def each_rank_loads_its_share():
     train, valid = Counted(323, 0), Counted(640, 1)
     loaders = DataLoader(train, 16, shuffle=True), DataLoader(valid, 16)
     task = replace(make_task(), train_loader=loaders[0], valid_loader=loaders[1])
-    result = together(task)
+    result = together(task, epochs=3)
     # Before training, each set is read whole once, for the sums that a resume compares.
     assert train.loaded - len(train) < 0.6 * 3 * len(train)
     assert valid.loaded - len(valid) < 0.65 * len(valid)
-    assert_agree(result, alone(task))
+    assert_agree(result, alone(task, epochs=3))
 
 
 @scenario
@@ -218,8 +244,17 @@ def image_files_are_shared_out():
     data = {"name": "image_folder", "path": f"photos-{RANK}", "batch_size": 5, "workers": 1}
     study = {"data": data | {"size": 8, "transforms": []}, "model": "mlp", "epochs": 2}
     source = StudySource(study | {"search": "greedy", "stack": False}, Path.cwd())
-    one = result_of(launch(Launch(source, Path(f"alone-{RANK}"), quiet=True)), source)
-    assert_agree(start(source, Path("together"), quiet=True), one, tolerance=1e-3)
+    assert_agree(start(source, Path("together"), quiet=True), in_one_process(source), 1e-3)
+
+
+@scenario
+def each_variants_own_batches_are_divided():
+    space = {"data.batch_size": [30, 8], "model.hidden": [[2], [8]]}
+    study = {"data": {"name": "digits", "limit": 120}, "model": "mlp", "epochs": 2}
+    source = StudySource(
+        study | {"search": {"space": space, "bracket": False, "budget": 3}}, Path()
+    )
+    assert_agree(start(source, Path("together"), quiet=True), in_one_process(source), 1e-3)
 
 
 @scenario
@@ -282,7 +317,7 @@ def all_ranks_keep_the_plan_of_the_one_with_the_least_memory():
 
 class Mishap(lrsearch.Callback):
     def __init__(self, event, act):
-        self.plan = lambda now, state: now == event and state.step == 24 and act()
+        self.plan = lambda now, state: now == event and state.step == 12 and act()
 
     def on_batch_start(self, state):
         self.plan("training", state)
@@ -333,7 +368,9 @@ def a_resume_does_not_play_the_branch_that_killed_the_devices():
         new_group = torch.distributed.new_group
         on_gloo = patch("torch.distributed.new_group", lambda backend, **k: new_group(**k))
         with on_gloo, pretend_gpu():
-            return together(sampling_task(), epochs=1, planned_lrs=[[0.1, 1e30]], device="cuda")
+            return together(
+                sampling_task(), epochs=1, gammas=None, planned_lrs=[[0.1, 1e30]], device="cuda"
+            )
 
     with pytest.raises(lrsearch.RunError, match=r"running branch \d \(lr 1e\+30\)"):
         run()

@@ -1,17 +1,20 @@
 """Whole searches on a real `dask scheduler` and two `dask worker`s, which run in another folder."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import lrsearch
+from tests.execution.contract import CLAUSES, Subject
 from tests.execution.faults import Fault
-from tests.execution.stage import free_port, wait_until
+from tests.execution.loopback import dask_cluster
+from tests.execution.stage import chosen, free_port, wait_until
 from tests.tiny import assert_same_run, greedy
 
-PLAIN = {"stack": False, "threads": 1}
+PLAIN = {"stack": False, "threads": 1, "epochs": 2}
 TASK = """
-import dataclasses, pathlib, torch
+import dataclasses, pathlib, sys, torch
 from tests.tiny import make_task, points
 
 class Rows(torch.utils.data.Dataset):
@@ -23,20 +26,35 @@ class Rows(torch.utils.data.Dataset):
         return self.x[index] * float(pathlib.Path(self.file).read_text()), self.y[index]
 
 def make(file, workers=0):
-    loader = torch.utils.data.DataLoader(Rows(file), 16, shuffle=True, num_workers=workers)
+    context = "fork" if workers and sys.platform == "linux" else None  # others import torch anew
+    options = {"num_workers": workers, "multiprocessing_context": context}
+    loader = torch.utils.data.DataLoader(Rows(file), 16, shuffle=True, **options)
     return dataclasses.replace(make_task(), train_loader=loader)
 """
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    pytest.importorskip("distributed")
+    with dask_cluster(tmp_path_factory.mktemp("cluster")) as client:
+        yield client
 
 
 def from_file(output, cluster=None, **arguments):
     Path("only_here.py").write_text(TASK)
     Path("scale.txt").write_text("2")
-    study = {"task": {"name": "only_here.py:make", **arguments}, "epochs": 2, "search": "greedy"}
+    study = {"task": {"name": "only_here.py:make", **arguments}, "search": "greedy"}
     return lrsearch.run(study, output=output, quiet=True, cluster=cluster, **PLAIN)
 
 
 def servers(client):
     return sum(client.run(lambda dask_worker: len(dask_worker.state.actors)).values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CLAUSES)
+def test_clause(name, client):
+    CLAUSES[name](Subject(partial(chosen, device="cpu", cluster=client)))
 
 
 @pytest.mark.slow
@@ -48,7 +66,7 @@ def test_a_task_file_that_workers_lack_with_a_loaders_own_workers(client, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_workers_processes_are_left_as_they_were(client):
+def test_the_clusters_processes_are_left_as_they_were(client):
     def look():
         import multiprocessing.reduction
 
@@ -57,6 +75,7 @@ def test_the_workers_processes_are_left_as_they_were(client):
 
     greedy(cluster=client, epochs=1)
     assert set(client.run(look).values()) == {(False, True)}
+    assert not client.run_on_scheduler(lambda: "torch" in __import__("sys").modules)
 
 
 @pytest.mark.slow
@@ -72,7 +91,7 @@ def test_data_that_a_worker_cannot_read_is_refused_before_training(client):
 def test_a_lost_worker_costs_a_retry(how, client, tmp_path):
     settings = PLAIN | {"callbacks": [Fault("trace", how, branch=4, step=17)]}
     try:
-        result = greedy(cluster=client, worker_timeout=5 if how == "hang" else 600, **settings)
+        result = greedy(cluster=client, worker_timeout=3 if how == "hang" else 600, **settings)
         assert_same_run(result, greedy(**settings))
     finally:
         (tmp_path / "trace").unlink()  # which lets a hung worker go

@@ -10,14 +10,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lrsearch
-from lrsearch.execution.packing import Failure, SerializedJob, pack, unpack
+from lrsearch.execution.packing import Failure, pack, unpack
+from lrsearch.execution.workers.packed_job import PackedJob
 from tests.execution.stage import prepared
 from tests.tiny import batches, make_task, same_weights
 
 
 def sent(task=None, **settings):
     with prepared(task, **settings) as run:
-        return SerializedJob.of(run.job, run.batch_source)
+        return PackedJob.of(run.job, run.batch_source)
 
 
 def locked_task():
@@ -72,7 +73,7 @@ def test_a_task_that_cannot_be_pickled_is_refused_by_its_part():
 def test_its_factory_makes_it_anew_in_the_runs_state():
     with prepared(locked_task) as run:
         nn.init.zeros_(run.job.task.model[0].weight)  # as a resume would
-        job, _ = SerializedJob.of(run.job, run.batch_source).load("cpu")
+        job, _ = PackedJob.of(run.job, run.batch_source).load("cpu")
     assert same_weights(job.task.model.state_dict(), run.job.task.model.state_dict())
 
 

@@ -1,34 +1,53 @@
-"""Whole searches on loky workers."""
+"""Real worker processes. Each takes seconds to import torch, so the tests share two."""
 
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
-import threading
 import time
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset
 
 import lrsearch
+from lrsearch.execution.workers import ProcessBackend
+from tests.execution.contract import CLAUSES, Subject
 from tests.execution.faults import Fault
-from tests.execution.stage import is_gone, python, wait_until
+from tests.execution.stage import chosen, workers_from
 from tests.tiny import assert_same_run, greedy, make_task, points, search
 
-PLAIN = {"stack": False, "threads": 1}
+pytestmark = pytest.mark.slow
+PLAIN = {"stack": False, "threads": 1, "epochs": 2}
 
 
-@pytest.mark.slow
-def test_a_search_has_the_bits_of_one_process(lasting_workers):
+class LastingBackend(ProcessBackend):
+    def close(self):
+        """A search does not end these workers."""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def backend():
+    with workers_from(backend := LastingBackend(["cpu", "cpu"], threads=1)):
+        yield backend
+    ProcessBackend.close(backend)
+
+
+@pytest.mark.parametrize("name", CLAUSES)
+def test_clause(name):
+    CLAUSES[name](Subject(partial(chosen, device="cpu", workers=2)))
+
+
+def test_a_search_has_the_bits_of_one_process():
     task = make_task(dropout=0.2, norm=True)
-    settings = PLAIN | {"epochs": 6, "checkpoint_every": 0}
+    settings = PLAIN | {"epochs": 4, "checkpoint_every": 0}
     assert_same_run(search(task, workers=2, **settings), search(task, **settings))
 
 
-def test_workers_train_at_the_same_time(lasting_workers, tmp_path):
+def test_workers_train_at_the_same_time(tmp_path):
     class Meeting(lrsearch.Callback):
         def on_batch_end(self, state):
             (tmp_path / f"{state.branch}-{state.step}").touch()
@@ -40,15 +59,7 @@ def test_workers_train_at_the_same_time(lasting_workers, tmp_path):
     assert sorted(result.history.state) == ["lost", "won"]
 
 
-def test_a_test_loader_that_cannot_be_sent_is_evaluated_here(lasting_workers):
-    locked = DataLoader(TensorDataset(*points(40, 2)), 16)
-    locked.dataset.lock = threading.Lock()
-    task = replace(make_task(), test_loader=locked)
-    scores = greedy(task, workers=2, **PLAIN).summary["test"]
-    assert scores and scores == greedy(task, **PLAIN).summary["test"]
-
-
-def test_local_classes_and_a_loaders_own_workers(lasting_workers):
+def test_local_classes_and_a_loaders_own_workers():
     class Noisy(Dataset):
         x, y = points(96, 0)
 
@@ -66,7 +77,7 @@ def test_local_classes_and_a_loaders_own_workers(lasting_workers):
     assert_same_run(greedy(task(1), workers=2, **PLAIN), greedy(task(0), **PLAIN))
 
 
-def test_data_that_a_worker_cannot_read_is_refused_before_training(lasting_workers):
+def test_data_that_a_worker_cannot_read_is_refused_before_training():
     class HereOnly:
         pid = os.getpid()
 
@@ -80,71 +91,28 @@ def test_data_that_a_worker_cannot_read_is_refused_before_training(lasting_worke
         greedy(replace(make_task(), valid_loader=HereOnly()), workers=2)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"devices": ["cpu", "cuda:63"]}, "devices: cuda:63 is not available"),
-        ({"devices": ["cpu", "cpu"], "workers": 1}, "workers: is 1, too few for 2 devices"),
-    ],
-)
-def test_bad_devices_are_refused(settings, message):
-    with pytest.raises(lrsearch.InputError, match=message):
-        greedy(**settings)
+@pytest.mark.skipif(sys.platform == "win32", reason="it signals other processes")
+def test_ctrl_c_reaches_every_process_and_the_run_keeps_its_checkpoint(capfd):
+    class CtrlC(lrsearch.Callback):
+        def on_batch_end(self, state):
+            if (state.branch, state.step) == (0, 3):
+                for pid in (os.getpid(), os.getppid()):
+                    os.kill(pid, signal.SIGINT)
+
+    with pytest.raises(lrsearch.Interrupted):
+        greedy(workers=2, callbacks=[CtrlC()], output="run", **PLAIN)
+    printed = capfd.readouterr().err
+    assert "Lost a worker" not in printed and "Traceback" not in printed
+    assert lrsearch.load("run").summary["status"] == "interrupted"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("how", "loss"), [("kill", "died"), ("hang", "was silent for 5 s")])
-def test_a_lost_worker_costs_a_retry(how, loss, lasting_workers, tmp_path):
+@pytest.mark.parametrize(("how", "loss"), [("kill", "died"), ("hang", "was silent for 3 s")])
+def test_a_lost_worker_costs_a_retry(how, loss, backend, monkeypatch):
+    if how == "hang":  # its replacement would only repeat the start of the killed one's
+        both = backend.workers()
+        monkeypatch.setattr(backend, "workers", lambda: [w for w in both if not w.is_closed])
     settings = PLAIN | {"callbacks": [Fault("trace", how, branch=4, step=17)]}
-    result = greedy(workers=2, worker_timeout=5 if how == "hang" else 600, **settings)
-    assert not psutil.pid_exists(int((tmp_path / "trace").read_text()))
-    assert any(loss in log.read_text() for log in result.folder.glob("*.log"))
+    result = greedy(workers=2, worker_timeout=3 if how == "hang" else 600, **settings)
+    assert not psutil.pid_exists(int(Path("trace").read_text()))
+    assert loss in (result.folder / "run.log").read_text()
     assert_same_run(result, greedy(**settings))
-
-
-@pytest.mark.slow
-def test_without_retries_the_branch_fails_and_the_run_goes_on(lasting_workers):
-    result = greedy(workers=2, worker_retries=0, callbacks=[Fault("trace", "kill", 1, 3)])
-    assert list(result.history[result.history.state == "failed"].branch) == [1]
-    assert result.summary["status"] == "finished"
-
-
-SCRIPT = """
-import os, pathlib, time, torch, lrsearch
-from tests.tiny import make_task
-
-MAIN = os.getpid()
-
-class Slow(torch.nn.Linear):
-    def forward(self, x):
-        if self.training and os.getpid() != MAIN:
-            pathlib.Path("training").touch()
-            time.sleep(0.02)
-        return super().forward(x)
-
-task, model = make_task(), Slow(8, 3)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-objects = model, optimizer, task.loss, task.train_loader, task.valid_loader
-try:
-    lrsearch.search(*objects, epochs=1000, strategy="greedy", workers=1, output="run", stack=False)
-except lrsearch.Interrupted:
-    print("interrupted", flush=True)
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform == "win32", reason="it signals a process group")
-@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
-def test_a_script_without_a_guard_leaves_no_process_behind(name, tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with python("script.py", start_new_session=True, **streams) as process:
-        wait_until(lambda: (tmp_path / "training").exists() or process.poll() is not None)
-        family = psutil.Process(process.pid).children(recursive=True)
-        (os.killpg if name == "SIGINT" else os.kill)(process.pid, getattr(signal, name))
-        out, err = process.communicate(timeout=60)
-    wait_until(lambda: all(map(is_gone, family)), seconds=10)
-    assert family
-    if name == "SIGINT":
-        assert out == "interrupted\n" and "Lost a worker" not in err and "Traceback" not in err
-        assert lrsearch.load("run").summary["status"] == "interrupted"

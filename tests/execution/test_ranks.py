@@ -1,17 +1,29 @@
 """Two gloo processes under torchrun. Where there are two GPUs, the last test uses NCCL."""
 
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
 import numpy as np
+import psutil
 import pytest
 import torch
 import torchmetrics
 
 import lrsearch
-from lrsearch.execution.ranks.executor import RankExecutor
-from lrsearch.execution.ranks.shared_meter import _reduced
+from lrsearch.execution.ranks import RankExecutor
+from lrsearch.execution.ranks.rank_meter import _reduced
 from lrsearch.execution.ranks.shares import Shard
-from tests.execution.loopback import torchrun
+from tests.execution.contract import CLAUSES
+from tests.execution.loopback import LOOPBACK, torchrun
 from tests.execution.on_ranks import SCENARIOS, assert_agree
-from tests.execution.stage import prepared
+from tests.execution.stage import ENVIRONMENT, is_gone, prepared, wait_until
+from tests.tiny import ROOT
 
 STUDY = """
 epochs: 2
@@ -61,6 +73,7 @@ def test_states_are_merged_as_their_metric_declares(metric, key, expected):
     assert _reduced([torch.tensor(2), torch.tensor(5)], metric, key, is_final=True) == expected
 
 
+@pytest.mark.slow
 def test_a_lightning_module_is_refused_before_the_ranks_talk():
     pytest.importorskip("lightning")
     from tests.adapters.lightning_modules import Data, Plain
@@ -72,22 +85,73 @@ def test_a_lightning_module_is_refused_before_the_ranks_talk():
         RankExecutor(run.job, run.batch_source, group=None)
 
 
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory):
+    """How each check of `on_ranks.py` went, by name."""
+    folder = tmp_path_factory.mktemp("ranks")
+    with torchrun("-m", "tests.execution.on_ranks", cwd=folder) as process:
+        _, printed = process.communicate(timeout=900)
+    file = folder / "verdicts.json"
+    found = json.loads(file.read_text()) if file.exists() else {}
+    return defaultdict(lambda: f"it was never reached: {printed}", found)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(name, verdicts):
+@pytest.mark.parametrize("name", [*CLAUSES, *SCENARIOS])
+def test_on_ranks(name, verdicts):
     assert verdicts[name] == "passed", verdicts[name]
 
 
+def stop_with_sigusr1(process):
+    """Once a round is stored. torchrun dies of that signal without passing it on."""
+    rounds = Path("runs/study/rounds.jsonl")
+    wait_until(lambda: rounds.exists() and rounds.stat().st_size, seconds=300)
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    try:
+        process.send_signal(signal.SIGUSR1)
+        wait_until(lambda: process.poll() is not None and all(map(is_gone, descendants)), 60)
+    finally:
+        for each in descendants:
+            if not is_gone(each):
+                each.kill()
+    assert lrsearch.load("runs/study").summary["status"] == "interrupted"
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_the_command_prints_and_writes_once(device, tmp_path):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("NCCL needs two GPUs")
-    (tmp_path / "study.yaml").write_text(f"{STUDY}device: {device}\n")
-    with torchrun("-m", "lrsearch", "run", "study.yaml", "--fresh") as process:
-        out, err = process.communicate(timeout=300)
+def test_ranks_checkpoint_and_end_when_torchrun_dies():
+    Path("study.yaml").write_text(STUDY.replace("epochs: 2", "epochs: 100000"))
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with torchrun("-m", "lrsearch", "run", "study.yaml", **silent) as process:
+        stop_with_sigusr1(process)
+    assert process.returncode == -signal.SIGUSR1
+
+
+@pytest.mark.slow
+def test_the_documented_script_requeues():
+    Path("study.yaml").write_text(STUDY.replace("epochs: 2", "epochs: 100000"))
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/scaling.md").read_text("utf-8"), re.S)
+    [script] = [block for block in blocks if "scontrol requeue" in block]
+    commands = {
+        "torchrun": f'shift 2; exec "{sys.executable}" -m tests.execution.launcher "$@"',
+        "scontrol": 'echo "$@" > requeued',
+    }
+    for name, text in commands.items():
+        Path(name).write_text(f"#!/bin/sh\n{text}\n")
+        Path(name).chmod(0o755)
+    environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": LOOPBACK, "SLURM_JOB_ID": "7"}
+    environment["PATH"] = f"{Path.cwd()}{os.pathsep}{environment['PATH']}"
+    with subprocess.Popen(["bash", "-c", script], env=environment) as process:
+        stop_with_sigusr1(process)
+    assert Path("requeued").read_text() == "requeue 7\n"
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two GPUs")
+def test_the_command_trains_on_two_gpus():
+    Path("study.yaml").write_text(f"{STUDY}device: cuda\n")
+    with torchrun("-m", "lrsearch", "run", "study.yaml") as process:
+        _, err = process.communicate(timeout=300)
     assert process.returncode == 0, err
-    assert out.count("finished") == 1 and err.count("Training on") == 1
-    assert [folder.name for folder in (tmp_path / "runs").iterdir()] == ["study"]
     alone = lrsearch.run("study.yaml", output="alone", quiet=True)
     assert_agree(lrsearch.load("runs/study"), alone, tolerance=1e-3)

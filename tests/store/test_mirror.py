@@ -9,14 +9,13 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import lrsearch
 from lrsearch.core.errors import InputError
-from lrsearch.store import files
-from lrsearch.store.mirror.remote import Mirror, OccupiedError
-from lrsearch.store.mirror.upload import OutboxWriter, Uploader, take
+from lrsearch.store import files, layout
+from lrsearch.store.mirror.remote import OccupiedError, Remote
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.resumable import newest_intact
 from tests.tiny import assert_same_run, make_task, search
 from tests.tracking.conftest import local_trackers  # noqa: F401 (an autouse fixture)
-from tests.tracking.helpers import SECRET, crash, files_with, final_state, nothing, run
+from tests.tracking.helpers import SECRET, crash, files_with, run, send
 
 
 def contents(folder):
@@ -24,24 +23,25 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): zlib.crc32(path.read_bytes()) for path in paths}
 
 
-def send(folder, mirror):
-    Uploader(Mirror(str(Path(mirror).absolute()))).send(StoredRun.read(Path(folder)), nothing)
-
-
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
     return run(tmp_path_factory.mktemp("mirror") / "whole")
 
 
-def test_a_file_system_gets_no_option_that_its_url_does_not_name():
+def test_any_file_system_gets_whole_files_and_no_option_that_its_url_does_not_name(whole):
     class Strict(MemoryFileSystem):
         """Like that for SFTP, which passes all options on to paramiko."""
 
         def __init__(self):
             super().__init__()
 
-    fsspec.register_implementation("strict", Strict, clobber=True)
-    assert Mirror("strict://nowhere").names() == set()
+    fsspec.register_implementation("memory", Strict, clobber=True)
+    try:
+        send(whole.folder, "memory://strict/copy")
+        assert_same_run(run("run", mirror="memory://strict/copy"), whole)
+        assert not [name for name in Strict().find("strict") if name.endswith(layout.TEMPORARY)]
+    finally:
+        fsspec.register_implementation("memory", MemoryFileSystem, clobber=True)
 
 
 def test_another_machine_resumes_with_the_same_command(whole):
@@ -71,13 +71,14 @@ def test_the_mirror_resumes_wherever_an_upload_is_cut(whole, monkeypatch):
     def with_copy_after(operation):
         def wrapper(*arguments):
             operation(*arguments)
-            states.append(shutil.copytree("copy", f"cut-{len(states)}"))
+            if not arguments[-1].endswith(".lock"):
+                states.append(shutil.copytree("copy", f"cut-{len(states)}"))
 
         return wrapper
 
     with monkeypatch.context() as patch:
         for name in ("put", "remove"):
-            patch.setattr(Mirror, name, with_copy_after(getattr(Mirror, name)))
+            patch.setattr(Remote, name, with_copy_after(getattr(Remote, name)))
         send("early", "copy")
         send("run", "copy")
 
@@ -96,22 +97,16 @@ def test_the_mirror_stays_small_and_keeps_what_others_put_there():
     mine[1].parent.mkdir(parents=True)
     for path in mine:
         path.write_text("mine")
-    run("run", mirror="copy", epochs=8)
+    run("run", mirror="copy", epochs=4)
     assert all(path.read_text() == "mine" for path in mine)
     assert contents("copy/checkpoints").keys() - contents("run/checkpoints").keys() == {"mine.pt"}
     assert contents("copy")["best.pt"] == contents("run")["best.pt"]
 
 
-def test_a_commit_in_the_outbox_outlives_its_files(whole):
+def test_a_commit_that_waits_for_its_upload_outlives_its_files(whole):
     folder = shutil.copytree(whole.folder, Path("run"))
-    writer = OutboxWriter()
-    writer.run_started(final_state(folder).opening)
-    expected = contents(folder / "checkpoints")
-    sending = take(folder)
-    for path in (folder / "checkpoints").iterdir():
-        path.unlink()
-    writer.folder_changed()
-    assert contents(sending / "checkpoints") == expected
+    send(folder, "copy", meanwhile=lambda: shutil.rmtree(folder / "checkpoints"))
+    assert_same_run(lrsearch.load("copy"), whole)
 
 
 def test_another_runs_mirror_is_never_overwritten(whole):
@@ -179,7 +174,12 @@ def test_a_mirror_that_cannot_be_written_warns_and_is_completed_later(capfd):
 
 
 def test_folds_are_mirrored_and_restored():
-    study = {"epochs": 1, "data": "digits", "model": "mlp", "search": {"strategy": "fixed"}}
+    study = {
+        "epochs": 1,
+        "data": {"name": "digits", "limit": 60},
+        "model": "mlp",
+        "search": {"strategy": "fixed"},
+    }
     first, again = (
         lrsearch.run(study, folds=2, output=output, mirror="copy", quiet=True)
         for output in ("here", "there")

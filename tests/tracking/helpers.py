@@ -4,14 +4,17 @@ import json
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
 from lrsearch.analysis.summary import summarize
 from lrsearch.core.protocols import RunStart
 from lrsearch.core.trackers import RunState
+from lrsearch.store.mirror import Uploader, remote_of
+from lrsearch.store.mirror.lease import Lease
 from lrsearch.store.reader import StoredRun
 from tests.tiny import greedy, make_task
 
@@ -27,6 +30,18 @@ def final_state(folder, sample=None):
     run = StoredRun.read(folder)
     rounds = tuple(commit.round for commit in run.commits)
     return RunState(RunStart(folder, run.info, run.study, (), sample), rounds, None, summarize(run))
+
+
+def send(folder, mirror, meanwhile=nothing):
+    """Upload a folder as its run would."""
+    remote, state = remote_of(mirror, Path.cwd()), final_state(Path(folder))
+    with (
+        Lease(remote).held(mirror) as lease,
+        closing(Uploader(remote, lease, Path(folder))) as uploader,
+    ):
+        uploader.run_started(state.opening)
+        meanwhile()
+        uploader(state, nothing)
 
 
 def watched(on_step):

@@ -1,6 +1,8 @@
 import io
+import pickle
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -54,7 +56,7 @@ def test_a_terminal_shows_rate_loss_state_progress_and_time_left(state):
     assert heading.split() == ["branch", "values", "train_loss", "valid_loss", "state", "progress"]
     assert first.split()[:5] == ["0", "lr", "0.025", "0.75", "running"]
     assert second.split()[3] == "1.75" and "━" in second
-    assert status.startswith("round 1, epoch 0.5/3, cost 0.33 runs, about ")
+    assert status.startswith("Round 1, epoch 0.5 of 3: the cost so far is 0.33 runs; about ")
     assert SHOW_CURSOR in terminal.file.getvalue()
 
 
@@ -67,7 +69,7 @@ def test_the_table_fits_a_small_terminal_and_shows_values_as_text(state):
     terminal.display.run_ended(state.summary)
     assert len(frame) < 10 and max(map(len, frame)) <= 80
     assert "[red]a" in frame[1] and "running" in frame[1]
-    assert frame[-1].endswith("34 more not shown")
+    assert frame[-1].endswith("(34 more not shown)")
 
 
 def test_a_rounds_line_breaks_between_words(state):
@@ -95,8 +97,8 @@ def test_a_pipe_gets_plain_lines_and_word_of_a_long_round(monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert out == "" and "\x1b" not in err and "\r" not in err
     assert err.startswith("[bold]mine :smile:: greedy")
-    assert [f"round {n}, epoch {n}/3: lr" in err for n in (1, 2, 3)] == [True] * 3
-    [by_time] = re.findall(r"round 2, epoch 1.5/3, cost 1.00 runs \((\S+) by time\), about", err)
+    assert [f"Round {n}, epoch {n} of 3: tried lr" in err for n in (1, 2, 3)] == [True] * 3
+    [by_time] = re.findall(r"epoch 1.5 of 3: the cost so far is 1.00 runs \((\S+) by time\)", err)
     assert float(by_time) > 1  # validation and bookkeeping take time, and no steps
 
 
@@ -106,17 +108,26 @@ def test_quiet_prints_nothing(capfd):
 
 
 @pytest.mark.slow
-def test_a_notebook_ends_with_a_line_for_each_round_and_no_table(monkeypatch, tmp_path):
+def test_a_notebook_ends_with_a_line_for_each_round_and_no_table(state, monkeypatch, tmp_path):
     import nbformat
     from nbclient import NotebookClient
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    code = (
-        "import time\n"
-        "from tests.tracking.helpers import run\n"
-        "_ = run('run', lambda _: time.sleep(0.02), epochs=2, quiet=False, name='<b>x</b>')"
-    )
+    moments = [(opened(round), round) for round in state.rounds]
+    Path("run.pickle").write_bytes(pickle.dumps((state, moments)))
+    code = """
+import logging, pathlib, pickle
+from lrsearch.tracking import Display, make_console, messages_on
+state, moments = pickle.loads(pathlib.Path("run.pickle").read_bytes())
+with messages_on(console := make_console(), quiet=False):
+    logging.getLogger("lrsearch").info("<b>x</b>")
+(display := Display(console)).run_started(state.opening)
+for so_far, decided in moments:
+    display.round_moved(so_far, {})
+    display.round_ended(decided)
+display.run_ended(state.summary)
+"""
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
     frames = []
 
@@ -129,6 +140,6 @@ def test_a_notebook_ends_with_a_line_for_each_round_and_no_table(monkeypatch, tm
     outputs = [output.data for output in notebook.cells[0].outputs if "data" in output]
     lines = [Text.from_ansi(output["text/plain"]).plain for output in outputs]
     assert any("progress" in frame and "running" in frame for frame in frames)
-    assert [line[:8] for line in lines[-3:]] == ["round 1,", "round 2,", "finished"]
+    assert [line[:8] for line in lines[-3:]] == ["Round 2,", "Round 3,", "finished"]
     assert not any("progress" in line or "object at" in line for line in lines)
     assert "&lt;b&gt;x" in outputs[0]["text/html"]

@@ -36,9 +36,9 @@ def lines(server):
 @pytest.mark.parametrize(
     ("event", "words"),
     [
-        ("round", "round 1, epoch 1/5: lr 0.05"),
-        ("skip", "round 1: skipped lr"),
-        ("early_stop", "stopping early after round 2: no new best for a while"),
+        ("round", "Round 1, epoch 1 of 5: tried lr 0.05, 5, 10 and 15. Chose lr 0.05: "),
+        ("skip", "Round 1 skipped lr"),
+        ("early_stop", "Stopping early after round 2: the score has stopped improving."),
         ("end", "finished: patience ran out; best valid_loss"),
     ],
 )
@@ -56,13 +56,13 @@ def test_what_an_outage_held_back_is_sent_once(server, state):
     server.status = 200
     tracker(state, nothing)
     tracker(state, nothing)
-    assert [line[:7] for line in lines(server)] == ["round 1", "round 2"]
+    assert [line[:7] for line in lines(server)] == ["Round 1", "Round 2"]
 
 
 def test_a_resume_does_not_repeat_earlier_rounds(server, state):
     resumed = replace(state, opening=replace(state.opening, rounds=state.rounds[:1]))
     notifier(events="round")(resumed, nothing)
-    assert [line[:7] for line in lines(server)] == ["round 2"]
+    assert [line[:7] for line in lines(server)] == ["Round 2"]
 
 
 def test_telegram_gets_names_as_text(server, state, monkeypatch):
@@ -77,16 +77,18 @@ def test_telegram_gets_names_as_text(server, state, monkeypatch):
     assert "&lt;b&gt;R&amp;D&lt;/b&gt;" in body["text"]
 
 
+@pytest.mark.slow
 def test_a_failed_run_says_so_and_its_url_is_written_nowhere(server, capfd):
     crash("run", notify="${HOOK}", tensorboard=True)
     path, body = server.posts[-1]
     assert (path, body["type"]) == (f"/{SECRET}", "failure")
-    assert lines(server)[0].startswith("round 1")
+    assert lines(server)[0].startswith("Round 1")
     assert lines(server)[-1].startswith("failed: ZeroDivisionError: the model broke")
     assert not files_with(SECRET, Path("run"))
     assert SECRET not in "".join(capfd.readouterr())
 
 
+@pytest.mark.slow
 def test_a_refusing_service_warns_and_the_run_finishes(server, capfd):
     server.status = 500
     result = run("run", notify="${HOOK}", epochs=1)

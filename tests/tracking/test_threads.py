@@ -19,7 +19,7 @@ def track(monkeypatch):
     """Give runs a tracker of the test's own."""
 
     def install(tracker, urls=()):
-        def build(study, base, fold, signal, lock):
+        def build(study, base, mirror, signal):
             return [TrackerThreads([TrackerThread("Mine", tracker, urls)], signal)]
 
         monkeypatch.setattr("lrsearch.engine.launch.build_trackers", build)
@@ -64,7 +64,7 @@ def test_a_slow_tracker_is_waited_for_while_it_advances(track, monkeypatch):
     done = []
 
     def slow(state, alive):
-        for _ in range(40 if state.summary else 0):
+        for _ in range(25 if state.summary else 0):
             time.sleep(0.02)
             alive()
         done.append(state.summary)

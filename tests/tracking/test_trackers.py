@@ -9,7 +9,7 @@ import pytest
 from lrsearch.config.secrets import scrub
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import StudyError
-from lrsearch.tracking.from_study import build_trackers
+from lrsearch.tracking import build_trackers
 from tests.tiny import command
 from tests.tracking.helpers import SECRET
 

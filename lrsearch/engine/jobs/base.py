@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from lrsearch.core.records import Choice, Columns, Scores
 from lrsearch.engine.jobs.maker import TaskMaker
-from lrsearch.execution.ranks.sharding import is_sharded
+from lrsearch.execution.ranks import is_sharded
 from lrsearch.store.reader import StoredRun
 from lrsearch.training.checks import Footprint, ValueTrials, data_fingerprint
 from lrsearch.training.data import BatchSource, length_of

@@ -10,131 +10,65 @@ import logging
 import os
 import re
 import socket
-import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
 
 import psutil
 
-from lrsearch.child_process import IsolatedFunction
-from lrsearch.core.trackers import Alive
-from lrsearch.store.mirror.remote import Mirror, OccupiedError
+from lrsearch.config.secrets import scrub
+from lrsearch.store.mirror.remote import OccupiedError, Remote
 
 log = logging.getLogger(__name__)
 
 RENEW_EVERY, DEAD_AFTER = 10.0, 60.0
 _LONG_AGO = 3600.0
 """A file this old by its writer's clock is not watched first: no clock is that far off."""
-_TIMEOUT, _LAST_TIMEOUT = 30.0, 3.0
+_RELEASE_SECONDS = 3.0
 _NAME = re.compile(r"writer-[0-9a-f]{32}\.lock")
 
-Records = dict[str, bytes]
-"""The contents of lock files, by name."""
+LockFile = tuple[str, bytes]
+"""A name and its contents."""
 
 
-@contextmanager
-def locked(mirror: Mirror, shown: str) -> Iterator[Mirror]:
-    """Hold the lock, and give the mirror as its holder. Raises `OccupiedError` if it is in use.
+class Lease:
+    """This run's lock. A mirror that cannot be reached is locked once it can be."""
 
-    A mirror that cannot be reached is locked once it can be; until then nothing is uploaded.
-    """
-    mirror, has_ended = replace(mirror, lock=f"writer-{uuid.uuid4().hex}.lock"), threading.Event()
-    with ExitStack() as stack:
-        send: Callable[[_Request], Records] = _answer
-        if mirror.needs_network:
-            send = stack.enter_context(closing(IsolatedFunction(_answer, _TIMEOUT)))
-        claimant = _Claimant(mirror, send)
-        claimant.wait_for_turn(shown)
+    def __init__(self, remote: Remote) -> None:
+        self.name, self._remote = f"writer-{uuid.uuid4().hex}.lock", remote
+        self._unchanged_since: dict[LockFile, float] = {}
+        self._turn, self._has_ended = threading.Lock(), threading.Event()
 
-        def keep() -> None:
-            while not has_ended.wait(RENEW_EVERY):
-                with suppress(Exception):  # the uploader reports what is wrong
-                    claimant.claim()
-
-        (keeper := threading.Thread(target=keep, daemon=True)).start()
+    @contextmanager
+    def held(self, url: str) -> Iterator[Self]:
+        """Take the lock and keep it fresh. Raises `OccupiedError` if its holder is alive."""
+        self._wait_for_others(scrub(url))
+        (keeper := threading.Thread(target=self._keep, daemon=True)).start()
         try:
-            yield mirror
+            yield self
         finally:
-            has_ended.set()
-            keeper.join(_LAST_TIMEOUT)
-            if isinstance(send, IsolatedFunction):
-                send.timeout = _LAST_TIMEOUT
-            with suppress(Exception):  # a file that stays behind only makes the next writer wait
-                if not keeper.is_alive():
-                    send(_Request(mirror, remove=(mirror.lock,), claims=False))
+            self._has_ended.set()
+            keeper.join(_RELEASE_SECONDS)
 
+    def check(self) -> None:
+        """Raise `OccupiedError` unless this run holds the lock, or can take it now."""
+        if others := self._claim():
+            raise OccupiedError(f"{_holder(others)} is writing to it")
 
-def check_lock(mirror: Mirror, alive: Alive) -> None:
-    """Raise `OccupiedError` unless this writer holds the lock, or can take it now."""
-    if _names(mirror) != {mirror.lock} and (others := _answer(_Request(mirror), alive)):
-        raise OccupiedError(f"{_holder(others)} is writing to it")
-
-
-@dataclass(frozen=True)
-class _Request:
-    mirror: Mirror
-    remove: tuple[str, ...] = ()
-    claims: bool = True
-    process: int = field(default_factory=os.getpid)
-
-
-def _answer(request: _Request, alive: Alive = lambda: None) -> Records:
-    """Take or renew the lock, unless there are other writers' files. Returns those."""
-    mirror = request.mirror
-    for name in request.remove:
-        mirror.remove(name)
-    others = _names(mirror) - {mirror.lock} if request.claims else set()
-    with tempfile.TemporaryDirectory(prefix="lrsearch-") as folder:
-        scratch, records = Path(folder, "lock"), {}
-        if request.claims and mirror.lock and not others:
-            record = _this_machine() | {"process": request.process, "time": time.time()}
-            scratch.write_text(json.dumps(record), encoding="utf-8")
-            mirror.put(scratch, mirror.lock, alive)
-            if others := _names(mirror) - {mirror.lock}:
-                mirror.remove(mirror.lock)
-        for name in others:
-            records[name] = b""
-            with suppress(FileNotFoundError):
-                mirror.get(name, scratch, alive)
-                records[name] = scratch.read_bytes()
-    return records
-
-
-class _Claimant:
-    """Remembers since when other writers' files have been unchanged."""
-
-    def __init__(self, mirror: Mirror, send: Callable[[_Request], Records]) -> None:
-        self._mirror, self._send = mirror, send
-        self._seen: dict[tuple[str, bytes], float] = {}
-
-    def claim(self) -> Records:
-        """Take or renew the lock. Returns the files of the living writers that prevent it."""
-        others, now = self._send(_Request(self._mirror)), time.monotonic()
-        self._seen = {file: self._seen.get(file, now) for file in others.items()}
-        dead = tuple(
-            name
-            for (name, record), since in self._seen.items()
-            if now - since >= DEAD_AFTER or _is_known_dead(_parsed(record))
-        )
-        return self._send(_Request(self._mirror, remove=dead)) if dead else others
-
-    def wait_for_turn(self, shown: str) -> None:
+    def _wait_for_others(self, shown: str) -> None:
         try:
-            others = first = self.claim()
+            others = first = self._claim()
             if others:
                 log.warning(
                     "The mirror %s is locked by %s. Waiting up to %.0f s to see if that is alive.",
                     *(shown, _holder(others), DEAD_AFTER),
                 )
-            while others and others.items() <= first.items():
+            while others and others <= first:
                 time.sleep(RENEW_EVERY / 5)
-                others = self.claim()
+                others = self._claim()
         except Exception:  # restoring and uploading report a mirror that cannot be reached
             return
         if others:
@@ -143,9 +77,36 @@ class _Claimant:
                 "to end, or give this run a mirror of its own."
             )
 
+    def _keep(self) -> None:
+        while not self._has_ended.wait(RENEW_EVERY):
+            with suppress(Exception):  # the uploader reports what is wrong
+                self._claim()
+        with self._turn, suppress(Exception):  # a file left behind only makes the next writer wait
+            self._remote.remove(self.name)
 
-def _names(mirror: Mirror) -> set[str]:
-    return set(filter(_NAME.fullmatch, mirror.names()))
+    def _claim(self) -> set[LockFile]:
+        """Take or renew the lock. Returns the files of the living writers that prevent it."""
+        with self._turn:
+            if self._has_ended.is_set():
+                raise OccupiedError("the run has ended")
+            if others := self._living_others():
+                return others
+            record = _this_machine() | {"process": os.getpid(), "time": time.time()}
+            self._remote.write(self.name, json.dumps(record).encode())
+            if others := self._living_others():
+                self._remote.remove(self.name)
+            return others
+
+    def _living_others(self) -> set[LockFile]:
+        """The other writers' files, after those of dead ones have been removed."""
+        names = filter(_NAME.fullmatch, self._remote.names() - {self.name})
+        found, now = {(name, self._remote.read(name)) for name in names}, time.monotonic()
+        self._unchanged_since = {file: self._unchanged_since.get(file, now) for file in found}
+        for (name, data), since in self._unchanged_since.items():
+            if now - since >= DEAD_AFTER or _is_known_dead(_parsed(data)):
+                self._remote.remove(name)
+                found.remove((name, data))
+        return found
 
 
 def _this_machine() -> dict[str, Any]:
@@ -154,21 +115,21 @@ def _this_machine() -> dict[str, Any]:
     return {"host": socket.gethostname(), "booted": psutil.boot_time(), "processes": processes}
 
 
-def _parsed(record: bytes) -> dict[str, Any]:
+def _parsed(data: bytes) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(parsed := json.loads(record), dict):
-            return parsed
+        if isinstance(record := json.loads(data), dict):
+            return record
     return {}
 
 
-def _is_known_dead(record: Mapping[str, Any]) -> bool:
+def _is_known_dead(record: dict[str, Any]) -> bool:
     match record:
         case {"process": int(process), "time": float(written)}:
-            is_here = all(record.get(key) == value for key, value in _this_machine().items())
+            is_here = record | _this_machine() == record
             return time.time() - written > _LONG_AGO or (is_here and not psutil.pid_exists(process))
     return False
 
 
-def _holder(records: Records) -> str:
-    host = _parsed(next(iter(records.values()))).get("host")
+def _holder(others: set[LockFile]) -> str:
+    host = _parsed(min(others)[1]).get("host")
     return f"a process on {host!r}" if host else "another process"

@@ -1,8 +1,7 @@
-"""Sending commits to the mirror, through an outbox.
+"""Sending a run's commits to its mirror.
 
-The outbox is a copy of a commit that stays unchanged during its upload, while the run goes on.
-Only the newest commit waits, so a slow link skips commits and the outbox holds two at most. The
-writer and the uploader may be different processes, so they hand over by renaming a folder.
+Each commit is first copied aside, so that it stays unchanged during its upload while the run goes
+on. Only the newest copy waits, so a slow link skips commits.
 
 An upload leaves the mirror resumable wherever it is cut, by keeping the order of the folder's own
 writer: checkpoints, the records that refer to them, the status, and last the removal of the rest.
@@ -10,86 +9,114 @@ writer: checkpoints, the records that refer to them, the status, and last the re
 
 import os
 import shutil
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lrsearch.core.protocols import Observer, RunStart
 from lrsearch.core.trackers import Alive, RunState
 from lrsearch.store import files, layout
-from lrsearch.store.mirror.lease import check_lock
-from lrsearch.store.mirror.remote import (
-    RECORDS,
-    Mirror,
-    OccupiedError,
-    checkpoints_of,
-    is_checkpoint,
-    progress_of,
-)
+from lrsearch.store.mirror import contents
+from lrsearch.store.mirror.contents import EXTRAS, RECORDS, checkpoints_of, progress_of
+from lrsearch.store.mirror.lease import Lease
+from lrsearch.store.mirror.remote import OccupiedError, Remote
 from lrsearch.store.reader import StoredRun
 
-EXTRAS = (
-    layout.STUDY,
-    layout.ENVIRONMENT,
-    layout.BEST,
-    layout.AVERAGE,
-    layout.LOG,
-    layout.QUARANTINE,
-)
-"""What is mirrored though a run can resume without it."""
 
+class Uploader(Observer):
+    """As an observer it copies each commit aside, and as a tracker it uploads the newest copy."""
 
-def outbox_of(folder: Path) -> Path:
-    return files.inside(folder, f"mirror{layout.TEMPORARY}")
-
-
-def discard(path: Path) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-
-
-class OutboxWriter(Observer):
-    """Puts each commit into the outbox."""
+    def __init__(self, remote: Remote, lease: Lease, folder: Path) -> None:
+        self._remote, self._lease, self._folder = remote, lease, folder
+        self._staging: Path | None = None
+        self._sent_best: object = None
 
     def run_started(self, opening: RunStart) -> None:
-        self._folder, self._outbox = opening.folder, outbox_of(opening.folder)
-        discard(self._outbox)
+        self._staging = contents.staging_of(self._folder)
+        self.close()
         self.folder_changed()
 
     def folder_changed(self) -> None:
-        packing, waiting, stale = (self._outbox / name for name in ("packing", "waiting", "stale"))
-        discard(packing)
+        assert self._staging
+        packing, waiting, stale = (self._staging / name for name in ("packing", "waiting", "stale"))
+        shutil.rmtree(packing, ignore_errors=True)
         (packing / layout.CHECKPOINTS).mkdir(parents=True)
-        checkpoints = (self._folder / layout.CHECKPOINTS).iterdir()
-        names = [f"{layout.CHECKPOINTS}/{p.name}" for p in checkpoints if is_checkpoint(p.name)]
-        for name in (*RECORDS, *EXTRAS, *names):
+        found = (path.name for path in (self._folder / layout.CHECKPOINTS).glob("*"))
+        checkpoints = [f"{layout.CHECKPOINTS}/{n}" for n in filter(contents.is_checkpoint, found)]
+        for name in (*RECORDS, *EXTRAS, *checkpoints):
             if (source := files.inside(self._folder, name)).is_file():
                 _link_or_copy(source, packing / name)
         with suppress(FileNotFoundError):
             waiting.rename(stale)
         packing.rename(waiting)
-        discard(stale)
+        shutil.rmtree(stale, ignore_errors=True)
+
+    def __call__(self, state: RunState, alive: Alive) -> None:
+        assert self._staging
+        waiting, sending = self._staging / "waiting", self._staging / "sending"
+        if waiting.exists():
+            shutil.rmtree(sending, ignore_errors=True)
+            with suppress(FileNotFoundError):  # a newer one is just taking its place
+                waiting.rename(sending)
+        if sending.exists():  # if this upload fails, the copy stays for the next try
+            self._send(StoredRun.read(sending), replace(self._remote, alive=alive))
+            shutil.rmtree(sending, ignore_errors=True)
+
+    def close(self) -> None:
+        """Remove the copies. Until the run has started, any there are another process's."""
+        if self._staging:
+            shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _send(self, run: StoredRun, remote: Remote) -> None:
+        def put(name: str) -> None:
+            if (run.folder / name).is_file():
+                remote.put(run.folder / name, name)
+
+        self._lease.check()  # another machine may have taken the run over
+        if (there := _claim(remote, run)) is None:
+            self._sent_best = None
+        present = remote.names(layout.CHECKPOINTS)
+        known = checkpoints_of(there, commits=1) if there else {}
+        for name, checksum in checkpoints_of(run, commits=1).items():
+            if name not in present or known.get(name) != checksum:
+                put(f"{layout.CHECKPOINTS}/{name}")
+        self._lease.check()  # the checkpoints may have taken long
+        if there is None or there.manifest != run.manifest:
+            remote.remove(layout.STATUS)  # "finished" is no longer true of a run made longer
+            put(layout.MANIFEST)
+        # best.pt is large and seldom new. With frozen weights, it is written when the run stops.
+        best = run.marks.get("best"), run.manifest.frozen and run.progress.checksums
+        for name in (layout.ROUNDS, layout.OPEN_ROUND, *EXTRAS, layout.STATUS):
+            if name != layout.BEST or best != self._sent_best:
+                put(name)
+        self._sent_best = best
+        if run.open_round is None:
+            remote.remove(layout.OPEN_ROUND)
+        # The previous commit's checkpoints are a fallback, for as long as the folder keeps them.
+        kept = {path.name for path in (run.folder / layout.CHECKPOINTS).glob("*")}
+        needed = checkpoints_of(run, 1).keys() | (checkpoints_of(run, 2).keys() & known & kept)
+        for name in filter(layout.DISPOSABLE.fullmatch, present - needed):
+            remote.remove(f"{layout.CHECKPOINTS}/{name}")
 
 
-class OutboxCleaner(Observer):
-    """Removes the outbox, so it comes after the observer that waits for the last upload."""
+def _claim(remote: Remote, run: StoredRun) -> StoredRun | None:
+    """What the mirror holds of `run`. An empty mirror is marked as this run's."""
 
-    def run_started(self, opening: RunStart) -> None:
-        self._outbox = outbox_of(opening.folder)
+    def put_record(place: Remote, name: str, record: object) -> None:
+        scratch = run.folder / f"record{layout.TEMPORARY}"
+        scratch.write_text(files.to_json(record), encoding="utf-8")
+        place.put(scratch, name)
 
-    def run_ended(self, summary: Mapping[str, Any]) -> None:
-        discard(self._outbox)
-
-
-def take(folder: Path) -> Path | None:
-    """The newest commit that is not uploaded yet. It stays until the caller discards it."""
-    waiting, sending = (outbox_of(folder) / name for name in ("waiting", "sending"))
-    if waiting.exists():
-        discard(sending)
-        with suppress(FileNotFoundError):  # a newer one is just taking its place
-            waiting.rename(sending)
-    return sending if sending.exists() else None
+    if (there := contents.read_run(remote)) is None:
+        put_record(remote, layout.MANIFEST, replace(run.manifest, initial=None))
+    elif there.info.uid != run.info.uid:
+        raise OccupiedError("it holds a different run, which is left as it is")
+    elif progress_of(there) > progress_of(run):
+        raise OccupiedError("it holds a later state of this run, which is left as it is")
+    if remote.folder and layout.FOLDS not in remote.root.names():
+        marker = {"format": layout.FORMAT, "folds": run.study["folds"]}
+        put_record(remote.root, layout.FOLDS, marker)
+    return there
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -100,66 +127,3 @@ def _link_or_copy(source: Path, target: Path) -> None:
             target.hardlink_to(source)
             return
     shutil.copyfile(source, target)
-
-
-class Uploader:
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
-        self._sent: dict[str, object] = {}
-
-    def __call__(self, state: RunState, alive: Alive) -> None:
-        if commit := take(state.opening.folder):
-            self.send(StoredRun.read(commit), alive)
-            discard(commit)
-
-    def send(self, run: StoredRun, alive: Alive) -> None:
-        mirror = self._mirror
-        # Asked each time, for another machine may have taken the run over since.
-        check_lock(mirror, alive)
-        if (there := mirror.read_run(alive)) is None:
-            # Mark the mirror as this run's before anything else arrives, with an empty manifest.
-            self._sent.clear()
-            _put_record(mirror, layout.MANIFEST, replace(run.manifest, initial=None), run, alive)
-        elif there.info.uid != run.info.uid:
-            raise OccupiedError("it holds a different run, which is left as it is")
-        elif progress_of(there) > progress_of(run):
-            raise OccupiedError("it holds a later state of this run, which is left as it is")
-        if mirror.fold is not None and layout.FOLDS not in mirror.root.names():
-            marker = {"format": layout.FORMAT, "folds": run.study["folds"]}
-            _put_record(mirror.root, layout.FOLDS, marker, run, alive)
-
-        present = mirror.names(layout.CHECKPOINTS)
-        known = checkpoints_of(there, commits=1) if there else {}
-        for name, checksum in checkpoints_of(run, commits=1).items():
-            if name not in present or known.get(name) != checksum:
-                self._put(run, f"{layout.CHECKPOINTS}/{name}", alive)
-        check_lock(mirror, alive)  # checkpoints may have taken long
-        if there is None or there.manifest != run.manifest:
-            mirror.remove(layout.STATUS)  # "finished" is no longer true of a run made longer
-            self._put(run, layout.MANIFEST, alive)
-        # These seldom change, so each is sent again only when what it derives from is new.
-        # With frozen weights, best.pt may be written only when the run stops.
-        stopped = run.progress.checksums.get(layout.BEST) if run.manifest.frozen else None
-        versions: dict[str, object] = {layout.BEST: (run.marks.get("best"), stopped)}
-        versions |= dict.fromkeys((layout.STUDY, layout.ENVIRONMENT), run.manifest)
-        for name in (layout.ROUNDS, layout.OPEN_ROUND, *EXTRAS, layout.STATUS):
-            if name not in versions or self._sent.get(name) != versions[name]:
-                self._put(run, name, alive)
-                self._sent[name] = versions.get(name)
-
-        if run.open_round is None:
-            mirror.remove(layout.OPEN_ROUND)
-        # Keep the previous commit's checkpoints as a fallback, if they were fully uploaded.
-        needed = checkpoints_of(run, commits=1).keys() | (checkpoints_of(run, 2).keys() & known)
-        for name in filter(layout.DISPOSABLE.fullmatch, present - needed):
-            mirror.remove(f"{layout.CHECKPOINTS}/{name}")
-
-    def _put(self, run: StoredRun, name: str, alive: Alive) -> None:
-        if (run.folder / name).is_file():
-            self._mirror.put(run.folder / name, name, alive)
-
-
-def _put_record(mirror: Mirror, name: str, record: object, run: StoredRun, alive: Alive) -> None:
-    scratch = run.folder / f"record{layout.TEMPORARY}"
-    scratch.write_text(files.to_json(record), encoding="utf-8")
-    mirror.put(scratch, name, alive)

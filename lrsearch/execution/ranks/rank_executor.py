@@ -14,8 +14,8 @@ from lrsearch.core.protocols import Export
 from lrsearch.core.records import EvalResult, Kind, Scores, TrainRequest, Values
 from lrsearch.execution.local import LocalExecutor, evaluate_once
 from lrsearch.execution.ranks.group import ProcessGroup
-from lrsearch.execution.ranks.sharding import RankBatchSource, is_sharded
-from lrsearch.execution.ranks.shared_replica import RankReplica
+from lrsearch.execution.ranks.rank_batches import RankBatchSource, is_sharded
+from lrsearch.execution.ranks.rank_replica import RankReplica
 from lrsearch.task import Task
 from lrsearch.training.checks import batch_fingerprint, plan_for, settings_fingerprint
 from lrsearch.training.data import BatchSource

@@ -22,7 +22,8 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Scores
 from lrsearch.core.trackers import Alive
 from lrsearch.execution.local import evaluate_once, local_executor
-from lrsearch.execution.packing import Failure, SerializedJob, batches_for, pack, unpack
+from lrsearch.execution.packing import Failure, pack, unpack
+from lrsearch.execution.workers.packed_job import PackedJob, batches_for
 from lrsearch.training.device import choose_device, configured, is_device_lost
 
 _REQUEST_LOCK = threading.Lock()
@@ -75,11 +76,11 @@ class WorkerServer:
             result = getattr(self._executor, method)(*arguments)
         return pack(result) if method in ("snapshot", "finalize", "export") else result
 
-    def _open(self, serialized: SerializedJob) -> None:
+    def _open(self, packed: PackedJob) -> None:
         doing = "load the task"
         try:
             self._device = choose_device(self._device).value
-            job, batches = serialized.load(self._device)
+            job, batches = packed.load(self._device)
             self._cleanup.callback(batches.close)
             if job.runtime.threads and not job.study.threads:
                 threads = min(job.runtime.threads, joblib.cpu_count())

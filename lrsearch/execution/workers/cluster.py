@@ -1,4 +1,4 @@
-"""Workers on a Dask cluster. The scheduler imports this module too, so torch is not imported."""
+"""Workers on a Dask cluster."""
 
 import threading
 import warnings
@@ -6,22 +6,29 @@ from typing import Any
 
 from lrsearch.child_process import WorkerLostError
 from lrsearch.core.errors import RunError, StudyError, import_extra
+from lrsearch.execution.workers.backend import Worker
 
 _TRANSFER_SECONDS = 600
 """How long a reply that is ready may take to arrive. It can be a snapshot of many gigabytes."""
 
 
-class DaskWorker:
+class DaskWorker(Worker):
     """Its server is a Dask actor, which is never spilled or moved, and is freed with the client.
 
     Requests are plain tasks, which go through the scheduler: an actor's own methods would need a
-    route from this machine to every worker.
+    route from this machine to every worker. Their functions are local, and so sent by value, or
+    the scheduler would import lrsearch and torch.
     """
 
     def __init__(self, client: Any, address: str, device: str) -> None:
+        def new_server(name: str) -> Any:
+            from lrsearch.execution.workers.server import WorkerServer
+
+            return WorkerServer(name, device)
+
         self.name, self.is_closed = f"Dask worker at {address}", False
         self._client, self._address = client, address
-        self._server = self._submit(_new_server, self.name, device, actor=True)
+        self._server = self._submit(new_server, self.name, actor=True)
         self._reply: Any = None
         self._is_done = threading.Event()
 
@@ -30,7 +37,13 @@ class DaskWorker:
         return self._reply is not None and not self._reply.done()
 
     def send(self, request: bytes) -> None:
-        self._reply = self._submit(_answer, self._server, request)
+        def answer(server: Any, request: bytes) -> bytes:
+            from distributed import get_worker
+
+            actors: dict[Any, Any] = get_worker().state.actors
+            return actors[server.key].answer(request)
+
+        self._reply = self._submit(answer, self._server, request)
         self._is_done = is_done = threading.Event()
         self._reply.add_done_callback(lambda _: is_done.set())
 
@@ -103,16 +116,3 @@ def _addresses(client: Any) -> list[str]:
         return sorted(client.nthreads())
     except Exception as error:  # a closed client raises a bare Exception
         raise RunError(f"The Dask scheduler cannot be reached: {error}") from error
-
-
-def _new_server(name: str, device: str) -> Any:
-    from lrsearch.execution.server import WorkerServer
-
-    return WorkerServer(name, device)
-
-
-def _answer(server: Any, request: bytes) -> bytes:
-    from distributed import get_worker
-
-    actors: dict[Any, Any] = get_worker().state.actors
-    return actors[server.key].answer(request)

@@ -15,7 +15,7 @@ from lrsearch.core.records import Kind
 from lrsearch.core.seeds import derive_seed
 from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.norms import synchronize_norms
-from lrsearch.execution.ranks.shared_meter import RankMeter
+from lrsearch.execution.ranks.rank_meter import RankMeter
 from lrsearch.execution.ranks.shares import Share
 from lrsearch.task import Task
 from lrsearch.training.job import Job
@@ -31,7 +31,7 @@ _BUFFER_SWITCH = next(
 )
 
 
-class _Step(nn.Module):
+class _ModelAndLoss(nn.Module):
     """DDP wraps the whole step, so the user's code sees the bare model, may call any of its
     methods, and may have parameters in its loss."""
 
@@ -57,7 +57,7 @@ class RankReplica(Replica):
         super().__init__(task, job, setter)
         self.meter = RankMeter(job.train_metrics, task.postprocess, job, True, group)
         self.valid_meter = RankMeter(job.valid_metrics, task.postprocess, job, False, group)
-        self._group, self._step = group, _Step(task)
+        self._group, self._step = group, _ModelAndLoss(task)
         self._wrapped: tuple[list[bool], DistributedDataParallel] | None = None
         self._is_whole = False
         self._has_weight = torch.ones((), dtype=torch.bool, device=device)

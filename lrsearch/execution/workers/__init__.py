@@ -1,0 +1,10 @@
+"""Branches spread over worker processes, on this machine or on a Dask cluster.
+
+`pool.py` is the executor, and `server.py` what each worker runs. A backend supplies the workers.
+"""
+
+from lrsearch.execution.workers.cluster import DaskBackend
+from lrsearch.execution.workers.pool import PoolExecutor
+from lrsearch.execution.workers.processes import ProcessBackend
+
+__all__ = ["DaskBackend", "PoolExecutor", "ProcessBackend"]
