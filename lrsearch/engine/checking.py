@@ -7,7 +7,7 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import RunInfo
 from lrsearch.engine.plan import RunPlan, plan_run
 from lrsearch.engine.setup import TaskSetup, time_steps
-from lrsearch.tracking.from_study import build_trackers
+from lrsearch.tracking import build_trackers
 from lrsearch.training.checks import (
     Footprint,
     free_on_host,

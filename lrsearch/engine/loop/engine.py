@@ -13,6 +13,7 @@ from lrsearch.config.secrets import scrub
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Observer, RunStart
 from lrsearch.core.records import Status
+from lrsearch.core.words import run_length
 from lrsearch.engine import resuming
 from lrsearch.engine.loop.rounds import RoundPlayer
 from lrsearch.engine.loop.saved_rounds import OutdatedError
@@ -21,9 +22,7 @@ from lrsearch.engine.stopping import Interrupted, Stopper, StopRequested
 from lrsearch.store.layout import Progress
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import RunWriter
-from lrsearch.tracking import wording
-from lrsearch.tracking.log import RunLog
-from lrsearch.tracking.observers import Observers
+from lrsearch.tracking import Observers, RunLog
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +82,7 @@ class Engine:
         self._observer.run_started(
             RunStart(self._folder, info, stored.study, rounds, setup.sample, setup.stopwatch)
         )
-        log.info(f"{info.name}: {info.strategy}, {wording.length(info)}, into {self._folder}")
+        log.info(f"{info.name}: {info.strategy}, {run_length(info)}, into {self._folder}")
         if (device := info.choices.get("device")) and (precision := info.choices.get("precision")):
             log.info("Training on %s in %s: %s.", device.value, precision.value, precision.reason)
         for note in info.notes:
