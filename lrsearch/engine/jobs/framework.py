@@ -13,10 +13,16 @@ from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import Choice, Columns, direction_of
 from lrsearch.engine.jobs.base import OpenJob
-from lrsearch.execution.frameworks.executor import FrameworkExecutor
-from lrsearch.execution.frameworks.first_steps import LoopValueTrials, loops_first_step, try_steps
-from lrsearch.execution.frameworks.paused_loop import Evaluation, FrameworkLoop, LoopSettings
-from lrsearch.execution.frameworks.scoring import scores_of
+from lrsearch.execution.frameworks import (
+    Evaluation,
+    FrameworkExecutor,
+    FrameworkLoop,
+    LoopSettings,
+    LoopValueTrials,
+    loops_first_step,
+    scores_of,
+    try_steps,
+)
 from lrsearch.training.data import length_of, representative_batches
 from lrsearch.training.device import RuntimeOptions, threads_for
 from lrsearch.training.framework_task import FrameworkTask
