@@ -19,7 +19,7 @@ from lrsearch.core.records import OPTIMIZER
 from lrsearch.core.schedule import Schedule
 from lrsearch.engine.origin import Replay
 from lrsearch.store.reader import StoredRun
-from lrsearch.tracking.display import make_console, messages_on
+from lrsearch.tracking import make_console, messages_on
 
 if TYPE_CHECKING:
     import pandas as pd
