@@ -9,7 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from lrsearch.config.text import open_text
@@ -67,78 +67,57 @@ class Document:
     """Parsed YAML: `data`, and `lines` by key. Faults name `origin` and their line."""
 
     def __init__(self, text: str, origin: str) -> None:
-        self._origin = origin
-        self._yaml = YAML(typ="safe", pure=True)
-        self._values = 0
+        self._origin, self._values = origin, 0
         self.lines: dict[Key, int] = {}
         text = re.sub(r"(?m)^```\w*$", "", text)  # pasted with its Markdown fence
-        root = self._compose(_LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text))
-        self.data = None if root is None else self._convert(root, ())
-
-    def _refuse(self, line: int, message: str, key: Key = ()) -> StudyError:
-        return StudyError(Fault(key, message, f"{self._origin}:{line + 1}"))
-
-    def _compose(self, text: str) -> Node | None:
+        text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
+        self._yaml = yaml = YAML(typ="safe", pure=True)
         try:
-            depth = 0
-            for event in self._yaml.parse(text):  # check the depth first: compose() recurses
-                name = type(event).__name__
-                depth += name.endswith("StartEvent") - name.endswith("EndEvent")
-                if depth > MAX_DEPTH:
-                    raise self._refuse(event.start_mark.line, f"is nested over {MAX_DEPTH} deep")
-            return self._yaml.compose(text)
+            if root := yaml.compose(text):
+                self._check(root, ())
+            self.data = yaml.constructor.construct_document(root) if root else None
+        except RecursionError:
+            raise self._refuse(0, f"is nested over {MAX_DEPTH} deep") from None
         except MarkedYAMLError as error:
-            line = error.problem_mark.line
+            line, opened = error.problem_mark.line, error.context_mark
             if re.match(r"[^#]*\t", "".join(text.splitlines()[line : line + 1])):
                 raise self._refuse(line, "has a tab; YAML takes spaces only") from None
-            opened = (
-                error.context_mark and f" ({error.context}, line {error.context_mark.line + 1})"
-            )
-            raise self._refuse(line, f"is not valid YAML: {error.problem}{opened or ''}") from None
+            context = f" ({error.context}, line {opened.line + 1})" if opened else ""
+            raise self._refuse(line, f"is not valid YAML: {error.problem}{context}") from None
         except YAMLError as error:
             line = text.count("\n", 0, getattr(error, "position", 0))
             raise self._refuse(line, f"is not valid YAML: {str(error).splitlines()[0]}") from None
 
-    def _convert(self, node: Node, key: Key) -> Any:
-        line = node.start_mark.line
+    def _refuse(self, line: int, message: str, key: Key = ()) -> StudyError:
+        return StudyError(Fault(key, message, f"{self._origin}:{line + 1}"))
+
+    def _check(self, node: Node, key: Key) -> None:
+        """Note the line of each key, and leave the library only plain data to construct."""
+        line, tag = node.start_mark.line, str(node.tag).removeprefix(_TAG)
         self.lines.setdefault(key, line + 1)
         self._values += 1
         if self._values > MAX_VALUES or len(key) > MAX_DEPTH:
             limits = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
-            raise self._refuse(line, f"its aliases expand to over {limits}")
-        match str(node.tag).removeprefix(_TAG):
-            case "map" if isinstance(node, MappingNode):
-                return self._mapping(node, key)
-            case "seq" if isinstance(node, SequenceNode):
-                return [self._convert(item, (*key, i)) for i, item in enumerate(node.value)]
-            case "str" | "timestamp" | "value" if isinstance(node.value, str):
-                return node.value
-            case "int" | "float" | "bool" | "null":
-                try:
-                    return self._yaml.constructor.construct_object(node)
-                except (ValueError, KeyError, IndexError, YAMLError):
-                    raise self._refuse(
-                        line, "is not a value of the type that its tag names", key
-                    ) from None
-        raise self._refuse(line, f"has the unknown tag {node.tag}", key)
-
-    def _mapping(self, node: MappingNode, key: Key) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        for name_node, value_node in node.value:
-            name, line = name_node.value, name_node.start_mark.line
-            if not isinstance(name, str):
-                raise self._refuse(line, "a key must be plain text", key)
-            if name == "<<":
-                sources = self._convert(value_node, (*key, name))
-                for source in sources if isinstance(sources, list) else [sources]:
-                    if not isinstance(source, dict):
-                        raise self._refuse(line, "only mappings can be merged", key)
-                    merged = source | merged
-            elif name in own:
-                first = self.lines[*key, name]
-                raise self._refuse(line, f"is a duplicate of the key on line {first}", (*key, name))
-            else:
-                self.lines[*key, name] = line + 1
-                own[name] = self._convert(value_node, (*key, name))
-        return merged | own
+            raise self._refuse(line, f"has over {limits} once its aliases expand")
+        if isinstance(node, SequenceNode) and tag == "seq":
+            for place, item in enumerate(node.value):
+                self._check(item, (*key, place))
+        elif isinstance(node, MappingNode) and tag == "map":
+            for name, value in node.value:
+                if not isinstance(name, ScalarNode):
+                    raise self._refuse(name.start_mark.line, "a key must be plain text", key)
+                if first := self.lines.get(inner := (*key, name.value)):
+                    message = f"is a duplicate of the key on line {first}"
+                    raise self._refuse(name.start_mark.line, message, inner)
+                self.lines[inner] = name.start_mark.line + 1
+                name.tag = _TAG + ("merge" if name.value == "<<" else "str")
+                self._check(value, inner)
+        elif isinstance(node, ScalarNode) and tag in ("str", "timestamp", "value"):
+            node.tag = _TAG + "str"
+        elif tag in ("int", "float", "bool", "null"):
+            try:
+                self._yaml.constructor.construct_object(node)
+            except (ValueError, LookupError, YAMLError):
+                raise self._refuse(line, f"is no {tag}, as its tag says", key) from None
+        else:
+            raise self._refuse(line, f"has the unknown tag {node.tag}", key)

@@ -172,7 +172,7 @@ def test_memory_is_planned_for_the_largest_variant_and_freed_of_those_that_are_d
 
     assert check(source([2, 64, 8])).footprint == check(source([64])).footprint
     with plan_run(source([2, 64, 8])) as run:
-        runner = Runner(run.setup.job, run.batch_source)
+        runner = Runner(run.setup.job, run.setup.batch_source)
         runner.place([Branch(w, None, {"lr": 0.1, "task.width": w}) for w in (8, 64)], None)
         models = [weakref.ref(runner.branches.job_of(id).task.model) for id in (8, 64)]
         runner.drop([64])

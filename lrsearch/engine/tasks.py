@@ -1,3 +1,0 @@
-"""TRANSITION"""
-
-from lrsearch.engine.jobs import TaskMaker as TaskMaker
