@@ -11,13 +11,12 @@ from lrsearch.config import imports
 from lrsearch.config.resolved import HARMLESS, needs_python
 from lrsearch.config.study import ExecutionSettings
 from lrsearch.core.errors import Fault, InputError, StudyError
-from lrsearch.core.words import counted
+from lrsearch.core.words import counted, duration
 from lrsearch.engine.ranks import rank_and_size
 from lrsearch.engine.stopping import Interrupted
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.verification import Verification, read_verification
-from lrsearch.tracking import wording
-from lrsearch.tracking.display import make_console, messages_on
+from lrsearch.tracking import make_console, messages_on
 
 
 def verify(
@@ -105,6 +104,6 @@ def _cost(runs: Sequence[StoredRun], done: int, seeds: int) -> str:
     reused = f", beside {counted(done, 'seed')} from before" if done else ""
     return (
         f"This will cost {2 * len(summaries)} runs, or {sum(lengths):.0f} epochs, in about "
-        f"{wording.duration(seconds)}: the found schedule and the original recipe on "
+        f"{duration(seconds)}: the found schedule and the original recipe on "
         f"{counted(len(summaries), 'new seed')}{reused}."
     )

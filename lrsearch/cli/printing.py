@@ -22,9 +22,17 @@ from lrsearch.analysis.diagnoses import EXTEND, LEARNED_NOTHING
 from lrsearch.analysis.verdict import ALL_DATA, SCREENED, unspent_budget
 from lrsearch.api.result import Result, stored_runs, verification_of
 from lrsearch.config.resolved import needs_python
-from lrsearch.core.words import brief, counted, in_bytes, listed, printable, shares
+from lrsearch.core.words import (
+    brief,
+    counted,
+    duration,
+    in_bytes,
+    listed,
+    printable,
+    run_length,
+    shares,
+)
 from lrsearch.store import layout
-from lrsearch.tracking import wording
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +68,7 @@ def closing_text(result: Result) -> str:
     facts |= _value_facts(result)
     cost = (
         f"{summary['cost_runs']:.2f} runs ({summary['cost_epochs']:.1f} epochs over "
-        f"{summary['branches']} branches) in {wording.duration(summary['seconds'])}"
+        f"{summary['branches']} branches) in {duration(summary['seconds'])}"
     )
     by_time = summary["cost_runs_by_time"]
     facts["cost"] = f"{cost}, the time of {by_time:.1f} runs" if by_time else cost
@@ -156,14 +164,14 @@ def comparison_text(summary: Mapping[str, Any]) -> str:
 
 def estimate_text(study: Path, estimate: Estimate) -> str:
     info, runs = estimate.info, estimate.runs
-    each = f" ({runs:.3g} runs of {wording.duration(estimate.seconds / runs)})" if runs else ""
+    each = f" ({runs:.3g} runs of {duration(estimate.seconds / runs)})" if runs else ""
     whose = " in the first variant" if info.variants else ""
     facts = {
         "model": f"{estimate.parameters:,} parameters{whose}; first loss {estimate.first_loss:.4g}",
-        "length": wording.length(info),
+        "length": run_length(info),
         "search": f"{info.strategy} on {info.objective.monitor}, {estimate.branches} branches",
         **{name: f"{c.value} ({c.reason})" for name, c in info.choices.items() if c.value},
-        "time": f"about {wording.duration(estimate.seconds)}{each}",
+        "time": f"about {duration(estimate.seconds)}{each}",
         **_memory_facts(estimate),
         "next": command("run", study),
     }

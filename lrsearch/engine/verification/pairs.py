@@ -33,7 +33,7 @@ from lrsearch.store.verification import (
 )
 from lrsearch.store.writer import writing
 from lrsearch.task import Task
-from lrsearch.tracking.display import Display
+from lrsearch.tracking import Display
 
 _NO_SCHEDULER = (
     "Your optimizer had a scheduler, but lrsearch cannot tell how your loop steps it, so there "
