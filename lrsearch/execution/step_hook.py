@@ -1,11 +1,17 @@
 """Steering an optimizer inside a training loop that somebody else owns.
 
-This module imports only torch and the standard library, so that it also runs in an interpreter
-that does not have lrsearch.
+This module also runs in a script's own interpreter, which may not have lrsearch. So it imports
+only torch and the standard library, and keeps to Python 3.8 and torch 2.0.
 """
 
+from __future__ import annotations
+
+import inspect
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +26,8 @@ from torch.optim.optimizer import (
 class StepHook:
     """Sets each group's rate for an optimizer's step, and then puts the owner's rate back.
 
-    So schedulers and other code of the owner see nothing, and cannot compound a factor.
+    So schedulers and other code of the owner see nothing, and cannot compound a factor. A step
+    that calls another step, as `super().step()` and wrappers do, counts once.
 
     Args:
         rates_for: The rates of an optimizer's next step, or None to leave that optimizer alone.
@@ -40,28 +47,27 @@ class StepHook:
     ) -> None:
         self._rates_for, self._before, self._after = rates_for, before, after
         self._owners_rates: list[tuple[dict[str, Any], Any]] = []
-        self._depth = 0  # a step that calls `super().step()` fires the hooks again
-        self.steps, self.rates = 0, tuple[float, ...]()
+        self._outer_call: FrameType | None = None
+        self.steps = 0
+        self.rates: tuple[float, ...] = ()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        try:
-            with (
-                register_optimizer_step_pre_hook(self._enter),
-                register_optimizer_step_post_hook(self._leave),
-            ):
-                yield
-        finally:
-            self._put_back()
-            self._depth = 0
+        with ExitStack() as undo:
+            undo.callback(self._end_call)
+            undo.enter_context(register_optimizer_step_pre_hook(_uncompiled(self._enter)))
+            undo.enter_context(register_optimizer_step_post_hook(_uncompiled(self._leave)))
+            yield
 
     def _enter(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if self._depth:
-            self._depth += 1
+        calls = _step_calls()
+        if self._outer_call in calls:
+            self._steer_inner(optimizer)
             return None
+        self._end_call()  # a step that raised an error never left
         if self._rates_for(optimizer) is None:
             return None
-        self._depth = 1
+        self._outer_call = calls[0]
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._before()
@@ -78,27 +84,55 @@ class StepHook:
 
         self._set_rates(optimizer)  # LBFGS reads its rate before it calls the closure
         if "closure" in kwargs:
-            return args, kwargs | {"closure": owners_closure}
+            return args, {**kwargs, "closure": owners_closure}
         return (args[0], owners_closure, *args[2:]), kwargs
 
     def _leave(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        is_outermost = self._depth == 1
-        self._depth = max(0, self._depth - 1)
-        if is_outermost:
-            self._put_back()
+        if self._outer_call and self._outer_call not in _step_calls()[1:]:
+            self._end_call()
             self.steps += 1
             self._after()
 
+    def _steer_inner(self, optimizer: Optimizer) -> None:
+        """An inner optimizer that neither shares nor copies the outer one's rates gets its own."""
+        if not any(group["lr"] is rate for group in optimizer.param_groups for rate in self.rates):
+            outer_rates = self.rates
+            self._set_rates(optimizer)
+            self.rates = (*outer_rates, *self.rates)
+
     def _set_rates(self, optimizer: Optimizer) -> None:
         self.rates = tuple(self._rates_for(optimizer) or ())
-        self._owners_rates = [(group, group["lr"]) for group in optimizer.param_groups]
-        for group, rate in zip(optimizer.param_groups, self.rates, strict=True):
+        for index, rate in enumerate(self.rates):
+            group = optimizer.param_groups[index]
+            self._owners_rates.append((group, group["lr"]))
             group["lr"] = rate
 
     def _put_back(self) -> None:
-        for group, rate in self._owners_rates:
+        while self._owners_rates:
+            group, rate = self._owners_rates.pop()
             group["lr"] = rate
-        self._owners_rates = []
+
+    def _end_call(self) -> None:
+        self._put_back()
+        self._outer_call = None
+
+
+def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps `torch.compile(optimizer.step)` from tracing a hook. Torch 2.0 does not trace them."""
+    disable = getattr(torch, "_disable_dynamo", None)
+    return disable(lambda *args: hook(*args)) if disable else hook  # it cannot take a method
+
+
+_TORCH_OPTIMIZER_FILE = inspect.getfile(Optimizer)
+
+
+def _step_calls() -> list[FrameType]:
+    """The calls of an optimizer's `step` that are under way, the innermost first."""
+    return [
+        frame
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_filename == _TORCH_OPTIMIZER_FILE and "wrapper" in frame.f_code.co_name
+    ]
 
 
 class WeightAverage:
