@@ -1,0 +1,136 @@
+"""What `tune` has found for a script, for the summary, the closing lines and the report."""
+
+import shlex
+from dataclasses import asdict
+from typing import Any
+
+from lrsearch.core.records import Outcome, Round, Values
+from lrsearch.core.script import ScriptFacts, filled
+from lrsearch.core.words import counted, joined, listed, printable
+from lrsearch.store.last_run import read_last_run
+from lrsearch.store.lock import is_locked
+from lrsearch.store.reader import StoredRun
+
+
+def deciding_round(run: StoredRun) -> Round | None:
+    """The race, once it is over."""
+    last = run.commits[-1].round if run.commits else None
+    return last if last and not last.is_open else None
+
+
+def tuned_params(run: StoredRun) -> Values:
+    """The peak rate as "lr", its factor over the script's own, and the other searched values."""
+    script, race = _script(run), deciding_round(run)
+    if not race:
+        return {}
+    rate = race.next_values["lr"]
+    factor = {} if script.given_rate else {"lr_factor": float(f"{rate / script.own_rate:.3g}")}
+    return {"lr": rate, **factor, **race.next_values}
+
+
+def tuned_summary(run: StoredRun) -> dict[str, Any]:
+    """The entries of a summary that differ for a script. The last run counts in status and cost."""
+    script, race, last = _script(run), deciding_round(run), read_last_run(run.folder)
+    trial_steps = script.steps_taken + sum(round.steps for round in run.rounds)
+    is_whole = last and last.exit_code == 0 and last.steps and not script.takes_whole_runs
+    steps = last.steps if last and last.steps and is_whole else script.steps
+    last_runs = (
+        0 if not last else 1 if is_whole or last.exit_code == 0 else (last.steps or 0) / steps
+    )
+    cost = trial_steps / steps + min(1, last_runs)
+    summary = {
+        "best_params": tuned_params(run),
+        "best_params_path": {},
+        "never_varied": {},
+        "best_value": race and race.winner.score,
+        "best_branch": race and race.winner.branch.id,
+        "best_step": race and race.winner.steps,
+        "cost_runs": cost,
+        "cost_epochs": cost * run.info.clock.epochs,
+        "cost_runs_by_time": None,
+        "time_split": None,
+        "diagnoses": [],
+        "script": {
+            "command": run.study["command"],
+            "own_lr": None if script.given_rate else script.own_rate,
+            "steps": steps if is_whole or script.steps_from != "nothing" else None,
+            "trial_steps": trial_steps,
+            "trials": sum(len(round.outcomes) for round in run.rounds),
+            "last_run": last and asdict(last),
+        },
+    }
+    if run.progress.status != "finished":
+        return summary
+    if not last:
+        return summary | {"reason": "the trials are done, and the script is still to be run"}
+    if last.exit_code is None:
+        status = "running" if is_locked(run.folder) else "interrupted"
+        return summary | {"status": status, "reason": "the script's last run has not ended"}
+    status = {0: "finished", 130: "interrupted", 143: "interrupted"}.get(last.exit_code, "failed")
+    reason = f"the script has exited with code {last.exit_code}"
+    return summary | {
+        "status": status,
+        "reason": reason if last.exit_code else "the script has run",
+    }
+
+
+def tuned_verdict(run: StoredRun) -> dict[str, str]:
+    """A sentence or two under each heading."""
+    script, race = _script(run), deciding_round(run)
+    if not race:
+        return {"So far": "The trials are not over yet."}
+    trials = sum(len(round.outcomes) for round in run.rounds)
+    length = "a whole run" if script.takes_whole_runs else f"up to {counted(race.end, 'step')}"
+    return {
+        "What was tried": f"{counted(trials, 'trial')} of {length} each.",
+        "What won": f"{chosen_rate(run)}. {evidence(run)}.",
+        "How to keep it": f"{advice(run)}.",
+    }
+
+
+def chosen_rate(run: StoredRun) -> str:
+    script, values = _script(run), tuned_params(run)
+    factor = values.pop("lr_factor", None)
+    if factor is None:
+        return listed(values)
+    own = f"{factor:.3g} times the script's own {script.own_rate:.3g}"
+    return f"{listed(values)} ({'the own rate of the script' if factor == 1 else own})"
+
+
+def evidence(run: StoredRun) -> str:
+    """The winner's score, beside that of the script as it was written."""
+    race = deciding_round(run)
+    assert race
+    name = "Its metric" if run.study["metric"] else "Its training loss"
+    text = f"{name} was {race.winner.score:.4g}"
+    if not _script(run).takes_whole_runs:
+        text += f" after {counted(race.winner.steps, 'step')}"
+    rivals = [o for o in race.outcomes if o.state == "lost" and o.score is not None]
+    own = [o for o in rivals if o.branch.values == run.info.start]
+    rival = min(own or rivals, key=lambda o: _badness(run, o), default=None)
+    return f"{text}, against {rival.score:.4g} at {listed(rival.branch.values)}" if rival else text
+
+
+def advice(run: StoredRun) -> str:
+    """How to get the same run without lrsearch."""
+    script, values = _script(run), tuned_params(run)
+    factor, steps = values.get("lr_factor", 1), []
+    own = list(dict.fromkeys(rate for rates in script.peaks for rate in rates if rate))
+    if factor != 1:
+        new = (f"{rate * values['lr'] / script.own_rate:.3g} for {rate:.3g}" for rate in own[:4])
+        steps.append(f"write the rate {joined(new)} in the script")
+        if len(own) > 4 or script.warms_up:
+            steps[-1] += f", and multiply any other, such as a floor, by {factor:.3g}"
+    if (words := filled(run.study["command"], values)) != list(run.study["command"]):
+        steps.append(f"run {printable(shlex.join(words))}")
+    text = "; ".join(steps) or "the script is right as it is"
+    return text[0].upper() + text[1:]
+
+
+def _badness(run: StoredRun, outcome: Outcome) -> float:
+    return run.info.objective.badness(outcome.score or 0.0)
+
+
+def _script(run: StoredRun) -> ScriptFacts:
+    assert run.info.script
+    return run.info.script

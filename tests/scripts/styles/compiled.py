@@ -1,0 +1,27 @@
+"""A compiled model and a compiled step, with a rate that is a tensor, under OneCycle."""
+
+import sys
+
+import torch
+
+rate = float(sys.argv[1])
+torch.manual_seed(0)
+model = torch.nn.Linear(8, 1)
+forward = torch.compile(model, backend="eager")
+optimizer = torch.optim.Adam(model.parameters(), torch.tensor(rate))
+scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, 60, cycle_momentum=False)
+
+
+@torch.compile(backend="eager")
+def step():
+    optimizer.step()
+
+
+for _ in range(60):
+    x = torch.randn(16, 8)
+    loss = (forward(x) - x.sum(1, keepdim=True)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    step()
+    scheduler.step()
+    print("loss", loss.item())
