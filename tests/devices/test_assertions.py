@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import lrsearch
 from lrsearch.core.errors import RunError
-from lrsearch.execution.server import WorkerServer
+from lrsearch.execution.workers.server import WorkerServer
 from lrsearch.training.device import assertions
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
