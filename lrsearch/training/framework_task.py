@@ -1,18 +1,12 @@
 """A task that a framework trains in its own loop, as a Hugging Face or Lightning Trainer does."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
-
-import torch
-from torch import Tensor, nn
 
 from lrsearch.config.study import Study
 from lrsearch.task import PreparedTask, Task
 
 T = TypeVar("T")
-LARGE = 2**16
-"""A tensor with so many values is worth not copying."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +16,7 @@ class FrameworkTask(PreparedTask):
     Branches start from them. A job's loaders hold the first batches, to tell data apart.
 
     Args:
-        framework: The caller's objects, as a `Framework` of `execution/frameworks`.
+        framework: The caller's objects, as the `FrameworkObjects` of `execution/frameworks`.
         pass_length: The batches in a pass over the training data, if that has an end.
         valid_subset: The validation batches that can stand for all, if the loop can score a part.
         scheduler: What the user is told that the framework's scheduler is, if it has one.
@@ -47,19 +41,5 @@ def for_study(task: T, study: Study) -> T:
     return replace(task, settings=settings)
 
 
-def host_copy(tensor: Tensor) -> Tensor:
-    """A large frozen parameter on the CPU shares memory with its copy, until either is written."""
-    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-    if is_frozen and tensor.is_cpu and tensor.numel() >= LARGE:
-        with suppress(RuntimeError):  # its memory is not torch's own
-            return torch._lazy_clone(tensor.data)
-    return tensor.data.to("cpu", copy=True)
-
-
 def copies_on_the_host(task: Task) -> dict[int, Any]:
-    """What `copy_task` should use for the parameters of a framework's model, by id."""
-    return {
-        id(parameter): nn.Parameter(host_copy(parameter), parameter.requires_grad)
-        for parameter in (task.model.parameters() if isinstance(task, FrameworkTask) else ())
-        if type(parameter) is nn.Parameter
-    }
+    return {}

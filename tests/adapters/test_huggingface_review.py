@@ -15,7 +15,9 @@ from tests.adapters.trainers import ONE_BRANCH, model, search, trainer
 def refused(given):
     with pytest.raises(InputError, match="cannot search this Trainer") as caught:
         lrsearch.from_trainer(given)
-    return [line.partition(":")[0] for line in str(caught.value).splitlines()[1:]]
+    _, *lines, way_out = str(caught.value).splitlines()
+    assert "lrsearch tune -- python train.py" in way_out
+    return [line.partition(":")[0] for line in lines]
 
 
 def test_all_that_is_refused_is_named_at_once():

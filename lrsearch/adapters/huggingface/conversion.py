@@ -5,9 +5,8 @@ from typing import Any
 
 from lrsearch.adapters.huggingface.objects import TrainerObjects
 from lrsearch.adapters.huggingface.train_loop import TrainerLoop
-from lrsearch.adapters.refusals import ONE_PROCESS, refuse, scheduler_notes
+from lrsearch.adapters.refusals import ONE_PROCESS, refuse
 from lrsearch.core.words import counted
-from lrsearch.execution.frameworks.framework import task_of
 from lrsearch.training.framework_task import FrameworkTask
 
 
@@ -15,22 +14,15 @@ def build_task(trainer: Any, pretrained: bool | None) -> FrameworkTask:
     refuse("Trainer", _refusals(trainer))
     objects = TrainerObjects(TrainerLoop, trainer)
     with objects.started() as loop:
-        assert isinstance(loop, TrainerLoop)
         loop.loaders()  # it refuses a Trainer without evaluation data
         settings, notes = _settings(trainer, loop)
-        scheduler = _scheduler(trainer)
         _mark_groups_without_decay(trainer, loop)
         loop.model.train()  # as each step does
         if pretrained is None:
             configs = (getattr(module, "config", None) for module in loop.model.modules())
             pretrained = any(getattr(config, "name_or_path", "") for config in configs)
-        return task_of(
-            objects,
-            loop,
-            settings=settings,
-            scheduler=scheduler,
-            pretrained=pretrained,
-            notes=(*scheduler_notes(scheduler), *notes),
+        return objects.task_of(
+            loop, _scheduler(trainer), settings=settings, pretrained=pretrained, notes=notes
         )
 
 
@@ -86,9 +78,8 @@ def _scheduler(trainer: Any) -> str:
         return type(trainer.lr_scheduler).__name__
     kind = trainer.args.lr_scheduler_type
     warmup = trainer.args.get_warmup_steps(trainer.state.max_steps)
-    return str(getattr(kind, "value", kind)) + (
-        f" after {warmup:,} warm-up steps" if warmup else ""
-    )
+    name = str(getattr(kind, "value", kind))
+    return f"{name} after {warmup:,} warm-up steps" if warmup else name
 
 
 def _mark_groups_without_decay(trainer: Any, loop: TrainerLoop) -> None:

@@ -1,7 +1,6 @@
 """`Trainer.evaluate`, with its scores under the history's names and each batch's loss."""
 
 from collections import Counter
-from contextlib import ExitStack
 from numbers import Real
 from typing import Any
 from unittest.mock import patch
@@ -11,7 +10,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from lrsearch.adapters.refusals import refuse
 from lrsearch.core.errors import InputError
-from lrsearch.execution.frameworks.paused_loop import Evaluation
+from lrsearch.execution.frameworks import Evaluation
 
 _NOT_SCORES = ("runtime", "per_second", "preparation_time", "num_tokens", "_delta")
 
@@ -45,15 +44,13 @@ def evaluate(trainer: Any, evaluation: Evaluation, most_batches: int | None) -> 
         # lrsearch's named metrics would not know which labels a model shifts.
         if needs_outputs and isinstance(labels, Tensor) and labels.dim() == 1:
             output |= {"predictions": logits, "targets": labels}
-        evaluation.outputs.append(output)
-        evaluation.after_batch(output)
+        evaluation.add(output)
         return (loss, None, None) if loss_only else (loss, logits, labels)
 
-    with ExitStack() as stack:
-        replaced = dict[str, Any](prediction_step=prediction_step, evaluation_loop=evaluation_loop)
-        if evaluation.split == "train":
-            replaced |= {"eval_dataset": trainer.train_dataset, "_eval_dataloaders": {}}
-        stack.enter_context(patch.dict(vars(trainer), replaced))
+    replaced = dict[str, Any](prediction_step=prediction_step, evaluation_loop=evaluation_loop)
+    if evaluation.split == "train":
+        replaced |= {"eval_dataset": trainer.train_dataset, "_eval_dataloaders": {}}
+    with patch.dict(vars(trainer), replaced):
         metrics = trainer.evaluate()
     evaluation.scores = {
         name.removeprefix("eval_"): float(value)

@@ -1,6 +1,5 @@
 """A Trainer with its model and data, and how it is set up for a branch's `train`."""
 
-import math
 import os
 import re
 from pathlib import Path
@@ -11,13 +10,13 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import extract_model_from_parallel
+from torch.utils.data import ConcatDataset
 
-from lrsearch.adapters.huggingface.joining import with_evaluation_rows
-from lrsearch.execution.frameworks.backup import Backup
-from lrsearch.execution.frameworks.framework import Framework
-from lrsearch.execution.frameworks.paused_loop import (
-    LoopSettings,
-)
+from lrsearch.core.errors import InputError
+from lrsearch.execution.frameworks.loop import LoopSettings
+from lrsearch.execution.frameworks.objects import FrameworkObjects
+from lrsearch.training.data import length_of
+from lrsearch.training.state import LoopBackup
 
 _REPORTERS = re.compile(
     r"""transformers\.(integrations\..* | .*(Printer|Progress|JITCheckpoint)Callback)
@@ -30,7 +29,7 @@ DATA = ("train_dataset", "eval_dataset", "processing_class", "data_collator")
 _SHARED_STATES = (AcceleratorState, GradientState, PartialState)
 
 
-class TrainerObjects(Framework):
+class TrainerObjects(FrameworkObjects):
     """A Trainer, with its model, callbacks and data."""
 
     def __init__(self, loop_kind: Any, trainer: Any) -> None:
@@ -38,9 +37,7 @@ class TrainerObjects(Framework):
         self.trainer, args, device = trainer, trainer.args, trainer.args.device
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
-        mixed = (
-            "bf16" if args.bf16 else "fp16" if args.fp16 else getattr(args, "mixed_precision", "")
-        )
+        mixed = "bf16" if args.bf16 else "fp16" if args.fp16 else vars(args).get("mixed_precision")
         self.settings = LoopSettings(
             device,
             precision=mixed if mixed in ("bf16", "fp16") else "fp32",
@@ -49,14 +46,16 @@ class TrainerObjects(Framework):
             clip_norm=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
         )
         self.can_score_a_part = trainer.compute_metrics is None
+        in_collator = getattr(trainer.data_collator, "tokenizer", None)
+        self.preprocessor = trainer.processing_class or in_collator
 
-    def backup(self) -> Backup:
+    def backup(self) -> LoopBackup:
         trainer = self.trainer
         shared = [kind._shared_state for kind in _SHARED_STATES]
         callbacks = trainer.callback_handler.callbacks
         roots = [trainer, trainer.model, *shared, *filter(_may_train, callbacks)]
         reporters = [each for each in callbacks if not _may_train(each)]
-        return Backup(roots, [*(getattr(trainer, name) for name in DATA), *reporters])
+        return LoopBackup(roots, [*(getattr(trainer, name) for name in DATA), *reporters])
 
     def silence(self) -> None:
         trainer, handler, args = self.trainer, self.trainer.callback_handler, self.trainer.args
@@ -66,7 +65,8 @@ class TrainerObjects(Framework):
         # Each loop makes its own accelerator, with all that is bound to one.
         self.release_model()
         trainer.accelerator = trainer.gather_function = args.distributed_state = None
-        trainer.optimizer = handler.optimizer = _unwrapped(trainer.optimizer)
+        if isinstance(trainer.optimizer, AcceleratedOptimizer):
+            trainer.optimizer = handler.optimizer = trainer.optimizer.optimizer
         if trainer._created_lr_scheduler:  # `train` makes a new one
             trainer.lr_scheduler = handler.lr_scheduler = None
         for name in ("_train_dataloader", "_eval_dataloaders"):
@@ -92,7 +92,7 @@ class TrainerObjects(Framework):
             trainer.model = trainer.model_wrapped = trainer.call_model_init()
             trainer.model_init = trainer.optimizer = trainer.lr_scheduler = None
         if settings.all_data:
-            trainer.train_dataset = with_evaluation_rows(trainer)
+            trainer.train_dataset = _with_evaluation_rows(trainer)
         self._make_accelerator(settings.device)
 
     def _apply(self, settings: LoopSettings) -> None:
@@ -106,7 +106,7 @@ class TrainerObjects(Framework):
         if settings.compile and not args.torch_compile:
             args.torch_compile, args.torch_compile_backend = True, "inductor"
         if clock := settings.clock:
-            args.max_steps = clock.epochs * math.ceil(clock.steps_per_epoch / settings.accumulate)
+            args.max_steps = settings.updates_in(clock.total, clock.steps_per_epoch)
 
     def _make_accelerator(self, device: torch.device) -> None:
         """accelerate keeps the device and the precision in global state, which is set anew."""
@@ -122,8 +122,20 @@ class TrainerObjects(Framework):
         trainer.accelerator.free_memory = lambda *_: None  # a new one has none, and it is slow
 
 
-def _unwrapped(optimizer: Any) -> Any:
-    return optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+def _with_evaluation_rows(trainer: Any) -> Any:
+    """The training and evaluation rows as one data set, for a replay on all the data."""
+    train, valid = trainer.train_dataset, trainer.eval_dataset
+    parts = [train, *(valid.values() if isinstance(valid, dict) else [valid])]
+    if isinstance(train, dict) or not all(map(length_of, parts)):
+        raise InputError(
+            "all_data needs one training set and evaluation sets, all of known length. Join them "
+            "yourself, and give replay a task that trains on the result."
+        )
+    if hasattr(train, "column_names"):  # the Trainer drops unused columns only from this kind
+        from datasets import concatenate_datasets
+
+        return concatenate_datasets(parts)
+    return ConcatDataset(parts)
 
 
 def _may_train(callback: Any) -> bool:

@@ -10,30 +10,34 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate import skip_first_batches
 from torch.optim import Optimizer
 from transformers import TrainerCallback, TrainerState
 
 from lrsearch.adapters.huggingface.evaluating import evaluate, evaluation_loaders
 from lrsearch.adapters.huggingface.objects import DATA, TrainerObjects
-from lrsearch.execution.frameworks.loop_state import other_modules
-from lrsearch.execution.frameworks.paused_loop import (
-    Evaluation,
-    FrameworkLoop,
-    LoopSettings,
-    random_state,
-    set_random_state,
-)
+from lrsearch.execution.frameworks import Evaluation, FrameworkLoop, LoopSettings
+from lrsearch.execution.frameworks.loop import random_state, set_random_state
 from lrsearch.training.data import length_of
 
-_FIXTURES = (*DATA, "accelerator", "callback_handler", "optimizer", "_memory_tracker")
+_HOLDERS = ("args", "state", "control", "lr_scheduler")
+_FIXTURES = (
+    *DATA,
+    "model_wrapped",
+    "accelerator",
+    "callback_handler",
+    "optimizer",
+    "_memory_tracker",
+)
 _NOT_SCORES = ("loss", "epoch", "learning_rate", "num_tokens", "num_input_tokens_seen")
 
 
 class TrainerLoop(FrameworkLoop):
-    """Beside the usual, `place` has the random states under which the pass and the last group
-    of batches were drawn, and the "group_start" of that group."""
+    """A "group" is the batches of one update.
+
+    `place` also has the random states under which the pass and its last group were drawn, and the
+    batch at which that group starts.
+    """
 
     loggers = ("transformers", "accelerate", "trl", "sentence_transformers")
 
@@ -44,65 +48,50 @@ class TrainerLoop(FrameworkLoop):
         self._callbacks: list[Any] = []
 
     def configure(self, scratch: Path, step: int, place: Mapping[str, Any] | None) -> None:
+        trainer, device = self._trainer, self.settings.device
         self._objects.set_up(self.settings, scratch, is_new=not step)
-        self.model = self._trainer.model
-        self._move_modules()
+        self.model = trainer.model
+        if next(self.model.parameters()).device != device and not trainer.is_model_parallel:
+            self.model.to(device)  # a Trainer does that when it is made, for its own device
+            self.loss.to(device)
         self._take_over()
-        self._checkpoint = None if place is None else self._checkpoint_at(scratch, step, place)
-
-    def _move_modules(self) -> None:
-        """A Trainer does that when it is made, and so not for another device."""
-        device = self.settings.device
-        if next(self.model.parameters()).device != device and not self._trainer.is_model_parallel:
-            for module in (self.model, *other_modules(self).values()):
-                module.to(device)
+        self._resume = {} if place is None else self._write_checkpoint(scratch, step, place)
 
     def _take_over(self) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
-        self._get_batch_samples, self._training_step = (
-            trainer.get_batch_samples,
-            trainer.training_step,
-        )
+        self._get_batch_samples = trainer.get_batch_samples
+        self._training_step = trainer.training_step
         trainer.get_batch_samples, trainer.training_step = self._next_group, self._train_batch
         for name in ("_load_from_checkpoint", "_save_checkpoint", "push_to_hub"):
             setattr(trainer, name, lambda *_, **__: None)
         handler.on_save = lambda args, state, control: control
         first = _Events(on_train_begin=self._forget_the_step, on_epoch_begin=self._before_pass)
         last = _Events(
-            on_train_begin=lambda: self.pause_before(0),
+            on_train_begin=lambda: self._pause_before(0),
             on_step_end=self._note_step,
             on_train_end=self._after_the_end,
         )
         vars(last)["on_log"] = self._note_logs
         self._callbacks, handler.callbacks = handler.callbacks, [first, *handler.callbacks, last]
 
-    def _checkpoint_at(self, scratch: Path, step: int, saved: Mapping[str, Any]) -> str:
-        """The Trainer finds its epoch and batch from the number of steps."""
-        size, place = self.settings.accumulate, dict(saved)
-        per_pass = math.ceil((length_of(self._trainer.get_train_dataloader()) or 0) / size)
-        if place.get("accumulate") != size:
-            epoch, rest = divmod(step, self._per_epoch)
-            updates = epoch * math.ceil(self._per_epoch / size) + rest // size
-            number, within = divmod(updates, per_pass) if per_pass else (0, updates)
-            place |= {"pass": number, "batch": within * size, "is_in_pass": bool(within)}
-            place |= {"updates": updates, "group_start": within * size}
-        self._wanted, self.place = place, dict(place)
-        updates = place["pass"] * per_pass + place["batch"] // size
+    def _write_checkpoint(self, scratch: Path, step: int, saved: Mapping[str, Any]) -> Any:
+        """Returns the arguments of `train`, which finds its pass and batch from the updates."""
+        size, length = self.settings.accumulate, length_of(self._trainer.get_train_dataloader())
+        self._wanted = place = self._place_at(step, saved, length or 0, self._per_epoch)
+        self.place = dict(place)
+        updates = place["pass"] * math.ceil((length or 0) / size) + place["batch"] // size
         (folder := scratch / "resumed").mkdir()
         state = TrainerState(global_step=updates, train_batch_size=self._trainer._train_batch_size)
         state.save_to_json(str(folder / "trainer_state.json"))
-        return str(folder)
+        return {"resume_from_checkpoint": str(folder)}
 
     def run(self) -> None:
-        if self._checkpoint:
-            self._trainer.train(resume_from_checkpoint=self._checkpoint)
-        else:
-            self._trainer.train()
+        self._trainer.train(**self._resume)
 
     def saved_place(self) -> dict[str, Any]:
         scaler = self._trainer.accelerator.scaler
-        own = {"updates": self._trainer.state.global_step, "accumulate": self.settings.accumulate}
-        return self.place | own | {"scaler": scaler and scaler.state_dict()}
+        updates = self._trainer.state.global_step
+        return self.place | {"updates": updates, "scaler": scaler and scaler.state_dict()}
 
     def seek(self) -> None:
         trainer, self.place, self._batches = self._trainer, dict(self._wanted), None
@@ -124,9 +113,8 @@ class TrainerLoop(FrameworkLoop):
     def _forget_the_step(self) -> None:
         """So that the start hooks do what they did at the start of the run."""
         trainer = self._trainer
-        trainer.state.global_step = trainer._globalstep_last_logged = (
-            trainer._initial_global_step
-        ) = 0
+        trainer.state.global_step = 0
+        trainer._globalstep_last_logged = trainer._initial_global_step = 0
         trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
 
     def _note_step(self) -> None:
@@ -135,8 +123,11 @@ class TrainerLoop(FrameworkLoop):
     def _before_pass(self) -> None:
         if self._batches is not None:
             self._end_pass()
-        if not self.is_entering:
-            self.pause_before(self._step_after(self._trainer.state.global_step + 1))
+        if not self._is_entering:
+            self._pause_before_update()
+
+    def _pause_before_update(self) -> None:
+        self._pause_before(self._step_after(self._trainer.state.global_step + 1))
 
     def _end_pass(self) -> None:
         self.place = {"pass": self.place["pass"] + 1, "batch": 0, "is_in_pass": False}
@@ -145,11 +136,11 @@ class TrainerLoop(FrameworkLoop):
     def _after_the_end(self) -> None:
         if self.place["batch"] == self.pass_length():
             self._end_pass()
-        self.pause_before(math.inf)
+        self._pause_before(math.inf)
 
     def _next_group(self, batches: Iterator[Any], *more: Any) -> Any:
         self.place["is_in_pass"] = True
-        self.pause_before(self._step_after(self._trainer.state.global_step + 1))
+        self._pause_before_update()
         place, state = self.place, random_state(self.settings.device)
         if self._batches is None:
             # A resumed Trainer counts the passes over a stream from 0.
@@ -169,7 +160,7 @@ class TrainerLoop(FrameworkLoop):
         that it had, which gives a random collator the same ones as in an unbroken run.
         """
         place, device = self.place, self.settings.device
-        start = place.get("group_start", place["batch"])
+        start = min(place.get("group_start", math.inf), place["batch"])
         loader = skip_first_batches(self._loader, start - 1) if start > 1 else self._loader
         getattr(loader, "set_epoch", lambda _: None)(place["pass"])
         set_random_state(place.get("pass_randomness", now), device)
@@ -182,21 +173,17 @@ class TrainerLoop(FrameworkLoop):
         return batches
 
     def _train_batch(self, model: Any, inputs: Any, *more: Any, **keywords: Any) -> Any:
-        inputs = self.listener.batch_started(inputs, self.step + self._taken)
+        inputs = self._batch_started(inputs, self.step + self._taken)
         loss = self._training_step(model, inputs, *more, **keywords)
         self._taken += 1
-        self.listener.batch_ended(loss.detach() * self._group_size, 1 / self._group_size)
+        self._batch_ended(loss.detach() * self._group_size, 1 / self._group_size)
         return loss
 
     def _note_logs(self, *_: Any, logs: Mapping[str, Any], **__: Any) -> None:
         """What the Trainer logs beside its training loss, such as the rewards of DPO."""
         for name, value in logs.items() if "loss" in logs else ():
             if isinstance(value, int | float) and name not in _NOT_SCORES:
-                self.listener.logged(name, value, 1)
-
-    def before_step(self) -> None:
-        if limit := self.settings.clip_value:
-            torch.nn.utils.clip_grad_value_(self.model.parameters(), limit)
+                self.row.add(name, value, 1)
 
     def evaluate(self, evaluation: Evaluation) -> None:
         evaluate(self._trainer, evaluation, self.settings.valid_steps)
@@ -211,28 +198,21 @@ class TrainerLoop(FrameworkLoop):
 
     def use_optimizer(self, optimizer: Optimizer) -> None:
         trainer = self._trainer
-        trainer.optimizer = trainer.callback_handler.optimizer = trainer.accelerator.prepare(
-            optimizer
-        )
+        prepared = trainer.accelerator.prepare(optimizer)
+        trainer.optimizer = trainer.callback_handler.optimizer = prepared
 
     def schedulers(self) -> list[Any]:
         return [self._trainer.lr_scheduler]
 
     def holders(self) -> dict[str, Any]:
         trainer = self._trainer
-        own = {
-            name: getattr(trainer, name) for name in ("args", "state", "control", "lr_scheduler")
-        }
-        own |= {f"trainer's callback {n}": each for n, each in enumerate(self._callbacks)}
+        own = {name: getattr(trainer, name) for name in _HOLDERS}
+        own |= {f"callback {n} of the trainer": each for n, each in enumerate(self._callbacks)}
         return {"trainer": trainer} | {name: each for name, each in own.items() if each is not None}
 
     def fixtures(self) -> dict[str, Any]:
         own = {f"trainer's {name}": getattr(self._trainer, name) for name in _FIXTURES}
-        return own | (
-            {}
-            if self._trainer.model_wrapped is self.model
-            else {"wrapped": self._trainer.model_wrapped}
-        )
+        return {name: each for name, each in own.items() if each is not self.model}
 
     def pass_length(self) -> int | None:
         return length_of(self._loader)

@@ -1,51 +1,86 @@
 """From a module to a task: what is refused, and which settings its Trainer brings."""
 
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from lrsearch.adapters.lightning.fit_loop import FitLoop
-from lrsearch.adapters.lightning.library import lightning_bases
-from lrsearch.adapters.lightning.logged_names import column_of, is_of_training
+from lrsearch.adapters.lightning.logs import is_of_training, score_name
 from lrsearch.adapters.lightning.objects import LightningObjects
-from lrsearch.adapters.refusals import ONE_PROCESS, refuse, scheduler_notes
+from lrsearch.adapters.refusals import ONE_PROCESS, refuse
 from lrsearch.core.errors import InputError
-from lrsearch.execution.frameworks.framework import task_of
-from lrsearch.training.framework_task import FrameworkTask
+from lrsearch.task import Task
 from lrsearch.training.nested import tensors_in
 
-_FINDERS = {"LearningRateFinder", "BatchSizeFinder"}
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+"""Lightning is published twice, and the two share no class."""
 
 
-def build_task(
-    module: Any, datamodule: Any, given: Mapping[str, Any], trainer: Any, pretrained: bool
-) -> FrameworkTask:
+def from_lightning(
+    module: Any,
+    datamodule: Any = None,
+    *,
+    train_loader: Iterable[Any] | None = None,
+    valid_loader: Iterable[Any] | None = None,
+    test_loader: Iterable[Any] | None = None,
+    trainer: Any = None,
+    pretrained: bool = False,
+) -> Task:
+    """The task that `trainer.fit(module, datamodule)` would train, for `search(task=...)`.
+
+    A search borrows these objects, and leaves them as they were.
+
+    Args:
+        datamodule: A `LightningDataModule`. A loader that is given by itself comes first, and the
+            module's own `*_dataloader` methods last.
+        trainer: It runs with its callbacks. Its length, accumulation, clipping, precision and
+            monitor apply unless the search is given its own.
+        pretrained: Whether the module starts from trained weights.
+    """
     module = getattr(module, "_orig_mod", module)  # what `torch.compile` has wrapped
-    _check_kinds({"LightningModule": module, "LightningDataModule": datamodule, "Trainer": trainer})
+    package = _package_of(module, {"LightningDataModule": datamodule, "Trainer": trainer})
+    given = {"train": train_loader, "valid": valid_loader, "test": test_loader}
     given = {split: _as_one_loader(loader) for split, loader in given.items()}
-    objects = LightningObjects(FitLoop, module, datamodule, given, trainer)
+    objects = LightningObjects(FitLoop, package, module, datamodule, given, trainer)
     refuse("LightningModule", _refusals(objects))
     with objects.started() as loop:
-        assert isinstance(loop, FitLoop)
-        scheduler = ", ".join(type(each).__name__ for each in loop.schedulers()) or None
-        settings = _watching(loop.all_callbacks)
+        settings = _monitor(package, loop.all_callbacks)
         if trainer is not None:
-            settings |= _settings(objects, loop)
+            settings |= _settings(objects) | _length(objects, loop.pass_length())
         if objects.is_seeded:
-            settings["seed"] = loop.settings.seed
-        return task_of(
-            objects,
+            settings["seed"] = objects.settings.seed
+        return objects.task_of(
             loop,
+            ", ".join(type(each).__name__ for each in loop.schedulers()) or None,
             test_loader=[] if objects.has_test_data() else None,
             settings=settings,
-            scheduler=scheduler,
             pretrained=pretrained,
             counts_passes=True,
-            notes=scheduler_notes(scheduler),
         )
+
+
+def _package_of(module: Any, others: Mapping[str, Any]) -> Any:
+    """The Lightning that the module comes from. The `others` must be of its classes, or None."""
+    loaded = (sys.modules[name] for name in _PACKAGES if name in sys.modules)
+    package = next((each for each in loaded if isinstance(module, each.LightningModule)), None)
+    if package is None:
+        raise _wrong_kind("LightningModule", module)
+    for name, value in others.items():
+        if value is not None and not isinstance(value, getattr(package, name)):
+            raise _wrong_kind(f"{package.__name__}.{name}", value)
+    return package
+
+
+def _wrong_kind(wanted: str, value: Any) -> InputError:
+    kind = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+    return InputError(
+        f"from_lightning expects a {wanted}, not {kind}. Call it as from_lightning(module, "
+        "datamodule), and name the others: train_loader=, valid_loader=, trainer=."
+    )
 
 
 def _as_one_loader(given: Any) -> Any:
@@ -55,21 +90,9 @@ def _as_one_loader(given: Any) -> Any:
     return given
 
 
-def _check_kinds(wanted: Mapping[str, Any]) -> None:
-    for name, value in wanted.items():
-        if name not in lightning_bases(value) and (value is not None or name == "LightningModule"):
-            kind = (
-                f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
-            )
-            raise InputError(
-                f"from_lightning expects a {name}, not {kind}. Call it as from_lightning(module, "
-                "datamodule), and name the others: train_loader=, valid_loader=, trainer=."
-            )
-
-
 def _refusals(objects: LightningObjects) -> dict[str, str]:
-    module, trainer, found = objects.module, objects.trainer, {}
-    if "SingleDeviceStrategy" not in lightning_bases(trainer.strategy):
+    package, module, trainer, found = objects.package, objects.module, objects.trainer, {}
+    if not isinstance(trainer.strategy, package.strategies.SingleDeviceStrategy):
         found[type(trainer.strategy).__name__] = ONE_PROCESS
     if not module.automatic_optimization:
         found["manual optimization"] = "return the loss from training_step, and use one optimizer."
@@ -81,46 +104,49 @@ def _refusals(objects: LightningObjects) -> dict[str, str]:
         found["no validation"] = f"{held_out} It needs a validation_step, and batches for it."
     if trainer.reload_dataloaders_every_n_epochs > 1:
         found["reload_dataloaders_every_n_epochs"] = "a fork loads the data anew. Set it to 1."
+    finders = package.callbacks.LearningRateFinder, package.callbacks.BatchSizeFinder
     for callback in trainer.callbacks:
-        if not _FINDERS.isdisjoint(lightning_bases(callback)):
+        if isinstance(callback, finders):
             found[type(callback).__name__] = "it would run again for each branch. Take it off."
     return found
 
 
-def _watching(callbacks: list[Any]) -> dict[str, Any]:
-    """The monitor of a ModelCheckpoint, or else of EarlyStopping."""
-    for kind in ("ModelCheckpoint", "EarlyStopping"):
+def _monitor(package: Any, callbacks: list[Any]) -> dict[str, Any]:
+    """That of a ModelCheckpoint, or else of EarlyStopping."""
+    for kind in (package.callbacks.ModelCheckpoint, package.callbacks.EarlyStopping):
         for each in callbacks:
-            if kind in lightning_bases(each) and each.monitor and not is_of_training(each.monitor):
-                return {"monitor": column_of(each.monitor), "direction": each.mode}
+            if isinstance(each, kind) and each.monitor and not is_of_training(each.monitor):
+                column = f"valid_{score_name(each.monitor, 'valid')}"
+                return {"monitor": column, "direction": each.mode}
     return {}
 
 
-def _settings(objects: LightningObjects, loop: FitLoop) -> dict[str, Any]:
+def _settings(objects: LightningObjects) -> dict[str, Any]:
     """The study's keys that say what the Trainer says."""
-    trainer, own, per_pass = objects.trainer, loop.settings, loop.pass_length()
-    settings: dict[str, Any] = {
+    own = objects.settings
+    return {
         "accumulate": own.accumulate,
-        "validate_every": trainer.check_val_every_n_epoch or 1,
+        "validate_every": objects.trainer.check_val_every_n_epoch or 1,
         "precision": own.precision,
         "deterministic": torch.are_deterministic_algorithms_enabled(),
+        **{key: getattr(own, key) for key in ("clip_norm", "clip_value") if getattr(own, key)},
     }
-    settings |= {key: getattr(own, key) for key in ("clip_norm", "clip_value") if getattr(own, key)}
-    epochs, steps = objects.own_limits
-    if steps <= 0:
-        return settings | ({"epochs": epochs} if epochs > 0 else {})
-    length = per_pass or steps * own.accumulate
-    passes, rest = divmod(steps, math.ceil(length / own.accumulate))
-    total = passes * length + rest * own.accumulate
-    total = min(total, epochs * length) if epochs > 0 else total
-    if total % length == 0:
-        return (
-            settings
-            | {"epochs": total // length}
-            | ({} if per_pass else {"steps_per_epoch": length})
-        )
+
+
+def _length(objects: LightningObjects, per_pass: int | None) -> dict[str, int]:
+    """The study's keys for `max_epochs` and `max_steps`."""
+    (epochs, updates), accumulate = objects.own_limits, objects.settings.accumulate
+    if updates <= 0:
+        return {"epochs": epochs} if epochs > 0 else {}
+    if not per_pass:
+        return {"epochs": 1, "steps_per_epoch": updates * accumulate}
+    passes, rest = divmod(updates, math.ceil(per_pass / accumulate))
+    total = passes * per_pass + rest * accumulate
+    total = min(total, epochs * per_pass) if epochs > 0 else total
+    if total % per_pass == 0:
+        return {"epochs": total // per_pass}
     # A study's epochs are equally long, so `max_steps` is split into parts that are near a pass.
     small = [n for n in range(1, math.isqrt(total) + 1) if total % n == 0]
     lengths = [n for n in (*small, *(total // n for n in small)) if n > 1 or total == 1]
-    length = min(lengths, key=lambda n: abs(math.log(n / (per_pass or n))))
-    return settings | {"epochs": total // length, "steps_per_epoch": length}
+    length = min(lengths, key=lambda n: abs(math.log(n / per_pass)))
+    return {"epochs": total // length, "steps_per_epoch": length}

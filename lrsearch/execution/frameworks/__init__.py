@@ -1,9 +1,12 @@
-"""Branches that train in a framework's own loop, under the step hook."""
+"""Branches that train in a framework's own loop, under the step hook.
 
+An adapter subclasses `FrameworkObjects` and `FrameworkLoop`, and makes its task with `task_of`.
+"""
+
+from lrsearch.execution.frameworks.evaluation import Evaluation, scores_of
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
-from lrsearch.execution.frameworks.first_steps import LoopValueTrials, loops_first_step, try_steps
-from lrsearch.execution.frameworks.paused_loop import Evaluation, FrameworkLoop, LoopSettings
-from lrsearch.execution.frameworks.scoring import scores_of
+from lrsearch.execution.frameworks.loop import FrameworkLoop, LoopSettings
+from lrsearch.execution.frameworks.trials import LoopValueTrials, loops_first_step, try_steps
 
 __all__ = [
     "Evaluation",

@@ -6,26 +6,16 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from lrsearch.core.protocols import Export, Position, Snapshot
-from lrsearch.core.records import (
-    Branch,
-    EvalResult,
-    Kind,
-    Scores,
-    TrainRequest,
-    Values,
-    variant_of,
-)
+from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values, variant_of
 from lrsearch.core.stopwatch import BOOKKEEPING
-from lrsearch.execution.frameworks.backup import Backup
-from lrsearch.execution.frameworks.live import LiveBranch
-from lrsearch.execution.frameworks.loop_state import merged
-from lrsearch.execution.frameworks.paused_loop import Evaluation
+from lrsearch.execution.frameworks.evaluation import Evaluation, scores_of
+from lrsearch.execution.frameworks.live_branch import LiveBranch
 from lrsearch.execution.frameworks.row import Row
-from lrsearch.execution.frameworks.scoring import batch_losses, evaluation_for, scores_of
 from lrsearch.training.data import Pace
 from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.nested import copied, to_host
+from lrsearch.training.state import LoopBackup, with_changes
 
 
 @dataclass
@@ -34,7 +24,7 @@ class _Entry:
 
     Attributes:
         saved: Its loop's state. That of the live branch is outdated once the loop has changed.
-        step: Where it counts as being. Its loop stands at the last whole step of the optimizer.
+        step: Where it counts as being. Its loop stands at the last whole update.
         measured: A request that it has been validated for, and the result.
         scored: The weights that this validation saw, by kind.
     """
@@ -60,7 +50,7 @@ class FrameworkExecutor:
         self._job, self._entries = job, dict[int, _Entry]()
         self._jobs: dict[str, Job] = {}
         self._set_ups: dict[str, dict[str, Any]] = {}
-        self._lent: tuple[Any, Backup] | None = None
+        self._lent: tuple[Any, LoopBackup] | None = None
         self._live: LiveBranch | None = None
         self._holder: _Entry | None = None
         self._has_changed = False
@@ -77,18 +67,17 @@ class FrameworkExecutor:
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
         waiting = [id for id in request.branches if not self._position(id, request).done]
         if waiting:
-            entry = self._entries[min(waiting, key=lambda id: not self._is_loaded(id))]
-            own, live = self._own(entry, request), self._activated(entry)
+            entry = self._live_first(waiting)[0]
+            own, live = self._own(entry, request), self._activated(entry, will_change=True)
             entry.step, entry.measured, entry.scored = min(own.until, entry.step + limit), None, {}
-            live.window, self._has_changed = own.window, True
+            live.window = own.window
             live.advance(entry.step)
             if entry.step == own.until:
                 self._measure(entry, own)
         return {id: self._position(id, request) for id in request.branches}
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
-        order = sorted(request.branches, key=lambda id: not self._is_loaded(id))
-        results = {id: self._score(self._entries[id], request) for id in order}
+        results = {e.branch.id: self._score(e, request) for e in self._live_first(request.branches)}
         return [results[id] for id in request.branches]
 
     def _score(self, entry: _Entry, request: TrainRequest) -> EvalResult:
@@ -109,35 +98,46 @@ class FrameworkExecutor:
         return replace(result, wants_stop=entry.row.wants_stop)
 
     def _measure(self, entry: _Entry, request: TrainRequest) -> EvalResult:
-        kinds = () if self._job.study.search.all_data else request.kinds
-        request = replace(request, branches=(), kinds=kinds, closes=True)
+        """Validate a branch, unless that was done for this request as its turn ended."""
+        request = replace(request, branches=(), closes=True)
         if entry.measured and entry.measured[0] == request:
             return entry.measured[1]
-        row, valid, losses = entry.row, {}, {}
-        # A row that is shorter than a step of the optimizer has the loss of the row before.
-        before = {"loss": entry.scores["train_loss"]} if "train_loss" in entry.scores else {}
-        result = EvalResult(entry.branch.id, entry.step, train=before | row.means())
+        row, evaluations = entry.row, {}
+        # A row that is shorter than an update has the loss of the row before.
+        train = {"loss": entry.scores["train_loss"]} if "train_loss" in entry.scores else {}
+        result = EvalResult(entry.branch.id, entry.step, train=train | row.means())
         if not row.has_diverged:
             live = self._activated(entry)
             live.window = request.window
-            live.check_loss()
             row.wants_stop |= live.loop.has_ended and entry.step < live.job.clock.total
-            result = replace(
-                result, train=result.train | live.loop.epoch_scores(), rates=live.rates
-            )
-            with self._job.stopwatch.on("validation"):
-                for kind in (kind for kind in kinds if not row.has_diverged):
-                    evaluation = evaluation_for(live.job, "valid", request.partial)
-                    evaluation.is_untrained = not live.loop.step
-                    entry.scored[kind] = live.evaluate(evaluation, kind)
-                    valid[kind] = scores_of(evaluation, live.job)
-                    losses[kind] = batch_losses(evaluation)
+            train = result.train | live.loop.epoch_scores()
+            result = replace(result, train=train, rates=live.hook.rates)
+            if not live.has_diverged():
+                evaluations = self._validate(entry, live, request)
         if row.has_diverged:
             result = replace(result, fault="diverged")
         else:
+            valid = {kind: scores_of(each, live.job) for kind, each in evaluations.items()}
+            losses = {kind: each.batch_losses for kind, each in evaluations.items()}
             result = replace(result, valid=valid, batch_losses=losses)
         entry.measured = request, result
         return result
+
+    def _validate(
+        self, entry: _Entry, live: LiveBranch, request: TrainRequest
+    ) -> dict[Kind, Evaluation]:
+        job, task, evaluations = live.job, live.job.task, {}
+        assert isinstance(task, FrameworkTask)
+        for kind in request.kinds:
+            evaluation = evaluations[kind] = Evaluation(needs_outputs=bool(job.valid_metrics))
+            evaluation.is_untrained = not live.loop.step
+            # Only the first variant has a subset, and all must be scored on the same data.
+            if request.partial and task.valid_subset and not job.arguments:
+                evaluation.wanted = task.valid_subset.__contains__
+            if not job.study.search.all_data:
+                with job.stopwatch.on("validation"):
+                    entry.scored[kind] = live.evaluate(evaluation, kind)
+        return evaluations
 
     def snapshot(self, branch: int) -> Snapshot:
         entry = self._entries[branch]
@@ -148,27 +148,22 @@ class FrameworkExecutor:
     def finalize(self, branch: int) -> Snapshot:
         self._call_hooks(self._entries[branch], "on_round_end")
         snapshot = self.snapshot(branch)
-        averages = snapshot["loop"]["averages"] | {"mean": ({}, 0)}  # no later round needs it
+        averages = snapshot["loop"]["averages"] | {"mean": (None, 0)}  # no later round needs it
         return snapshot | {"loop": snapshot["loop"] | {"averages": averages, "window": None}}
 
     def export(self, branch: int, kind: Kind) -> Export:
         entry = self._entries[branch]
         saved = self._saved(entry)
-        averaged = saved["loop"]["averages"].get(kind, ({}, 0))[0]
-        own = {
-            n: averaged[n].to(v.dtype) if n in averaged else v for n, v in saved["model"].items()
-        }
         groups = zip(saved["optimizer"]["param_groups"], saved["loop"]["rates"], strict=False)
         rated = [group | {"lr": rate} for group, rate in groups]
         if (key := self._key(entry.branch.values)) not in self._set_ups:
             self._activated(entry)
-        state = merged(self._set_ups[key], saved["state"])
         return {
-            "model": entry.scored.get(kind) or own,
+            "model": entry.scored.get(kind) or _weights_in(saved, kind),
             "optimizer": saved["optimizer"] | ({"param_groups": rated} if rated else {}),
             "groups": saved["groups"],
             "loss": saved["loss"],
-            "state": state,
+            "state": with_changes(self._set_ups[key], saved["state"]),
         }
 
     def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
@@ -176,12 +171,13 @@ class FrameworkExecutor:
 
     def evaluation(self, values: Values, weights: Export, split: str) -> Evaluation:
         """What `evaluate` goes by, batch by batch."""
-        live = self._activated(_Entry(Branch(-1, None, values), None, is_new=False))
-        self._has_changed = True
+        entry = _Entry(Branch(-1, None, values), None, is_new=False)
+        live = self._activated(entry, will_change=True)
         live.state.load({key: weights.get(key) for key in ("model", "loss", "state")})
         live.become(live.branch)
         learned = {name: weights["model"][name] for name in live.state.weights()}
-        live.evaluate(evaluation := evaluation_for(live.job, split), weights=learned)
+        evaluation = Evaluation(split, needs_outputs=bool(live.job.valid_metrics))
+        live.evaluate(evaluation, weights=learned)
         return evaluation
 
     def drop(self, branches: Sequence[int]) -> None:
@@ -193,27 +189,29 @@ class FrameworkExecutor:
             self.close()
 
     def close(self) -> None:
+        lent, self._lent = self._lent, None
         with ExitStack() as stack:
-            if self._lent:
-                stack.callback(self._lent[1].restore)
-            self._lent = None
+            if lent:
+                stack.callback(lent[1].restore)
             self._stop_loop()
 
     def replica(self, branch: int) -> LiveBranch:
         """The live loop with this branch in it, for the caller to change."""
-        live, self._has_changed = self._activated(self._entries[branch]), True
-        return live
+        return self._activated(self._entries[branch], will_change=True)
 
     def _call_hooks(self, entry: _Entry, event: str) -> None:
         if self._job.task.callbacks:
-            live, self._has_changed = self._activated(entry), True
-            live.between_steps(event, entry.step, entry.scores)
-            entry.row.wants_stop |= live.wants_stop
+            live, step = self._activated(entry, will_change=True), entry.step
+            epoch = live.job.clock.epoch_of(step)
+            with live.loop.entered():
+                live.call_hooks(event, step=step, epoch=epoch, scores=entry.scores)
+            entry.row.wants_stop |= live.loop.seen.wants_stop
 
-    def _is_loaded(self, branch: int) -> bool:
-        return self._can_go_on_as(self._entries[branch])
+    def _live_first(self, branches: Sequence[int]) -> list[_Entry]:
+        entries = (self._entries[id] for id in branches)
+        return sorted(entries, key=lambda entry: not self._is_loaded(entry))
 
-    def _can_go_on_as(self, entry: _Entry) -> bool:
+    def _is_loaded(self, entry: _Entry) -> bool:
         """Whether the live loop is in this branch's state, as that of its parent or sibling is."""
         holder = self._holder
         if holder is entry or holder is None:
@@ -230,7 +228,7 @@ class FrameworkExecutor:
         assert entry.saved
         return entry.saved
 
-    def _activated(self, entry: _Entry) -> LiveBranch:
+    def _activated(self, entry: _Entry, will_change: bool = False) -> LiveBranch:
         """The live loop, with this branch in it."""
         if entry is not self._holder:
             with self._job.stopwatch.on(BOOKKEEPING):
@@ -238,12 +236,13 @@ class FrameworkExecutor:
         assert self._live
         if entry.is_new:
             entry.is_new = False
-            self._live.forget_mean()
+            self._live.mean.load(None, 0)
             self._call_hooks(entry, "on_round_start")
+        self._has_changed |= will_change
         return self._live
 
     def _change_to(self, entry: _Entry) -> None:
-        if self._live and self._can_go_on_as(entry):
+        if self._live and self._is_loaded(entry):
             self._live.become(entry.branch)
         else:
             holder = self._holder
@@ -251,19 +250,18 @@ class FrameworkExecutor:
                 self._saved(holder)
             job, key = self._job_of(entry.branch.values), self._key(entry.branch.values)
             backup = self._restored(job)
-            self._live = LiveBranch(job, backup)
-            self._live.start(entry.branch, entry.saved)
-            self._has_changed = False
+            self._live, self._has_changed = LiveBranch(job), False
+            self._live.start(entry.branch, entry.saved, backup)
             if key not in self._set_ups:
                 self._set_ups[key] = self._live.state.set_up_since(job.task)
-        self._holder, self._live.row = entry, entry.row
+        self._holder, self._live.loop.row = entry, entry.row
 
-    def _restored(self, job: Job) -> Backup:
+    def _restored(self, job: Job) -> LoopBackup:
         """End the live loop, and make the job's objects ready for a new one."""
         assert isinstance(job.task, FrameworkTask)
         if self._lent and self._lent[0] is job.task.framework:
             self._stop_loop()
-            self._lent[1].restore(is_last=False)
+            self._lent[1].restore(is_quick=True)
         else:
             self.close()
             self._lent = job.task.framework, job.task.framework.backup()
@@ -272,7 +270,7 @@ class FrameworkExecutor:
     def _stop_loop(self) -> None:
         live, self._live, self._holder = self._live, None, None
         if live:
-            live.close()
+            live.loop.close()
 
     def _key(self, values: Values) -> str:
         """Branches with different keys need different calls of the loop."""
@@ -297,3 +295,10 @@ class FrameworkExecutor:
         pace, row = Pace.of(self._job, entry.branch.values), entry.row
         is_done = row.has_diverged or entry.step >= pace.own_step(request.until)
         return Position(pace.run_step(entry.step, request.until), row.means().get("loss"), is_done)
+
+
+def _weights_in(saved: Snapshot, kind: Kind) -> dict[str, Any]:
+    """Tied weights are one tensor under several names, and an average knows only one of them."""
+    raw, (average, _) = saved["model"], saved["loop"]["averages"].get(kind, (None, 0))
+    own = {id(raw[n]): value.to(raw[n].dtype) for n, value in (average or {}).items() if n in raw}
+    return {name: own.get(id(value), value) for name, value in raw.items()}

@@ -3,64 +3,57 @@
 from lrsearch.training.state.attributes import (
     LOSS_PREFIX,
     ExtraState,
-    callback_states,
     initial_state,
-    load_callbacks,
     load_initial,
     modules_in_eval,
-    named_modules,
     named_parameters,
     set_mode,
+    with_changes,
 )
-from lrsearch.training.state.averages import average_type, is_running_statistic, running_statistics
+from lrsearch.training.state.averages import (
+    MovingAverage,
+    WindowMean,
+    average_type,
+    is_running_statistic,
+)
 from lrsearch.training.state.copying import copy_task
-from lrsearch.training.state.encoding import Decoder, Encoder
+from lrsearch.training.state.loop_state import LoopBackup, LoopState
 from lrsearch.training.state.optimizer_state import (
     group_members,
     is_stock,
     load_optimizer,
     optimizers_in,
     own_attributes,
-    refill,
     regroup,
 )
 from lrsearch.training.state.sharing import SharedWeightsChangedError
-from lrsearch.training.state.user_code import (
-    gradient_hooks,
-    has_attributes,
-    register_gradient_hooks,
-)
-from lrsearch.training.state.weights import OtherEntriesError, load_model, match_pruning
+from lrsearch.training.state.user_code import gradient_hooks, register_gradient_hooks
+from lrsearch.training.state.weights import load_where_it_fits
 
 __all__ = [
     "LOSS_PREFIX",
-    "Decoder",
-    "Encoder",
     "ExtraState",
-    "OtherEntriesError",
+    "LoopBackup",
+    "LoopState",
+    "MovingAverage",
     "SharedWeightsChangedError",
+    "WindowMean",
     "average_type",
-    "callback_states",
     "copy_task",
     "gradient_hooks",
     "group_members",
-    "has_attributes",
     "initial_state",
     "is_running_statistic",
     "is_stock",
-    "load_callbacks",
     "load_initial",
-    "load_model",
     "load_optimizer",
-    "match_pruning",
+    "load_where_it_fits",
     "modules_in_eval",
-    "named_modules",
     "named_parameters",
     "optimizers_in",
     "own_attributes",
-    "refill",
     "register_gradient_hooks",
     "regroup",
-    "running_statistics",
     "set_mode",
+    "with_changes",
 ]

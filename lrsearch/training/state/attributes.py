@@ -1,6 +1,6 @@
 """All that a task's objects remember beside their parameters: buffers, attributes and modes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.task import Callback
 from lrsearch.training.nested import cloned, is_equal, is_plain, map_tensors, tensors_in, to_host
-from lrsearch.training.state.encoding import OPAQUE, Decoder, Encoder, add_missing_objects
+from lrsearch.training.state.encoding import OPAQUE, Decoder, Encoder
 from lrsearch.training.state.optimizer_state import is_stock, load_optimizer, optimizers_in
 from lrsearch.training.state.user_code import has_attributes
 from lrsearch.training.state.weights import load_model, match_pruning
@@ -172,25 +172,16 @@ class ExtraState:
             for added in own.keys() - attributes.keys() - self._original.get(name, own.keys()):
                 if added not in _unsaved(holder) and encode(own[added]) is not OPAQUE:
                     del own[added]
-            if isinstance(holder, Callback):  # a model's late objects are outputs of its last batch
-                add_missing_objects(attributes, own, kind)
-            decode.attributes(holder, attributes)
+            # A model's late objects are outputs of its last batch, which nothing needs again.
+            decode.attributes(holder, attributes, kind if name.startswith("(callback ") else None)
 
     def changes_since(self, original: Trainable) -> Export:
         """What an export needs beside the model's `state_dict`: only what training has changed.
 
         So the weights can also be tested with a loss, say, that is set up differently.
         """
-        now, then = self.capture(), ExtraState(original, self._device).capture()
-        attributes = {}
-        for name, (kind, own) in now["attributes"].items():
-            if changed := _changed(own, then["attributes"].get(name, (kind, {}))[1]):
-                attributes[name] = kind, changed
-        buffers = _changed(now["buffers"], then["buffers"])
-        return {
-            "state": now | {"buffers": buffers, "attributes": attributes},
-            "loss": _changed(loss_state(self._parts), loss_state(original)),
-        }
+        state = changes(self.capture(), ExtraState(original, self._device).capture())
+        return {"state": state, "loss": _changed(loss_state(self._parts), loss_state(original))}
 
     def load_export(self, export: Export) -> None:
         """The starting weights and an average of several have no state beside them."""
@@ -203,14 +194,20 @@ class ExtraState:
         """Load a snapshot's or an export's model and loss."""
         parts = self._parts
         if strict:
-            match_pruning(parts.model, weights["model"])  # first, since a mask is a buffer
-        self.restore_buffers(weights["state"])
-        if strict:
-            load_model(parts.model, weights["model"])
+            self.load_model(weights["model"], weights["state"])
         else:
+            self.restore_buffers(weights["state"])
             parts.model.load_state_dict(weights["model"], strict=False)
         if isinstance(parts.loss, nn.Module):
             parts.loss.load_state_dict(weights["loss"], strict=False)
+
+    def load_model(
+        self, weights: Mapping[str, Any], saved: Mapping[str, Any], may_lack: Collection[str] = ()
+    ) -> None:
+        """Load a `state_dict` that must fit, with the buffers that `capture` saved beside it."""
+        match_pruning(self._parts.model, weights)  # first, since a mask is a buffer
+        self.restore_buffers(saved)
+        load_model(self._parts.model, weights, may_lack)
 
     def _holders(self, modules: Mapping[str, nn.Module], whole: bool) -> dict[str, Any]:
         parts, holders = self._parts, dict[str, Any](modules)
@@ -230,6 +227,26 @@ class ExtraState:
     def _known(self, modules: Mapping[str, nn.Module]) -> dict[str, Any]:
         callbacks = {f"(callback {i})": each for i, each in enumerate(self._parts.callbacks)}
         return {**modules, **named_parameters(self._parts), **self._optimizers(), **callbacks}
+
+
+def changes(now: Mapping[str, Any], then: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of one `ExtraState.capture` that differs from an earlier one."""
+    attributes = {}
+    for name, (kind, own) in now["attributes"].items():
+        if changed := _changed(own, then["attributes"].get(name, (kind, {}))[1]):
+            attributes[name] = kind, changed
+    return {**now, "attributes": attributes, "buffers": _changed(now["buffers"], then["buffers"])}
+
+
+def with_changes(then: Mapping[str, Any], changed: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The opposite of `changes`."""
+    if not changed:
+        return dict(then)
+    attributes = dict(then["attributes"])
+    for name, (kind, own) in changed["attributes"].items():
+        if (before := attributes.get(name, (kind, {})))[0] == kind:
+            attributes[name] = kind, before[1] | own
+    return {**changed, "attributes": attributes, "buffers": then["buffers"] | changed["buffers"]}
 
 
 def _changed(now: Mapping[str, Any], then: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,10 +13,12 @@ from torch.utils.data import DataLoader, Dataset
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
 from lrsearch.training.device.memory import is_out_of_memory
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.state.attributes import MODULE_FIELDS, named_modules, named_parameters
 from lrsearch.training.state.optimizer_state import optimizers_in, own_attributes, refill
 from lrsearch.training.state.rebinding import Rebinder
 from lrsearch.training.state.user_code import gradient_hooks, register_gradient_hooks
+from lrsearch.training.state.weights import host_copy
 
 T = TypeVar("T", bound=Task)
 
@@ -40,7 +42,7 @@ def copy_task(
     memo |= replaced or {}
     modules, optimizers = named_modules(task).values(), optimizers_in(task.optimizer)
     for parameter in (each for each in parameters if id(each) not in memo):
-        _copy_parameter(parameter, memo)
+        _copy_parameter(parameter, memo, to_host=isinstance(task, FrameworkTask))
     for optimizer in optimizers:
         memo[id(optimizer)] = object.__new__(type(optimizer))
     for part in [*modules, *optimizers, *task.callbacks, task.loss]:
@@ -90,10 +92,13 @@ def _deep_copy(task: Task, part: str, memo: dict[int, Any]) -> Any:
         ) from error
 
 
-def _copy_parameter(parameter: nn.Parameter, memo: dict[int, Any]) -> None:
-    """A parameter's own `deepcopy` would untie it from other tensors that share its memory."""
+def _copy_parameter(parameter: nn.Parameter, memo: dict[int, Any], to_host: bool) -> None:
+    """A parameter's own `deepcopy` would untie it from other tensors that share its memory.
+
+    A framework trains the original, so its copy only holds values, and takes no room on the device.
+    """
     if type(parameter) is nn.Parameter and parameter.layout == torch.strided:
-        data = copy.deepcopy(parameter.data, memo)
+        data = host_copy(parameter) if to_host else copy.deepcopy(parameter.data, memo)
         memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
 
 
@@ -119,9 +124,7 @@ def _allow_copying(holder: Any, memo: dict[int, Any], modules: Iterable[nn.Modul
                 continue
             if isinstance(item, Dataset | DataLoader):  # no branch needs its own data
                 memo[id(item)] = item
-            elif (
-                isinstance(item, Tensor) and not item.is_leaf
-            ):  # as legacy weight_norm leaves behind
+            elif isinstance(item, Tensor) and not item.is_leaf:  # as old weight_norm leaves
                 memo[id(item)] = item.detach().clone()
             elif not isinstance(item, Tensor | nn.Module | Optimizer | int | float | str | None):
                 try:  # it may be a method of the model, which this attempt must not copy

@@ -13,7 +13,6 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -41,7 +40,7 @@ _CLASSES = WeakValueDictionary[str, type]()
 """The classes of the objects encoded so far. One defined in a function has no other way to it."""
 
 
-def is_branchs_own(value: Any, known: Collection[Any] = ()) -> bool:
+def _is_branchs_own(value: Any, known: Collection[Any] = ()) -> bool:
     """Whether each branch has its own copy of this object, which makes its attributes state.
 
     The `known` objects that it may refer to are not copied in the attempt.
@@ -110,7 +109,7 @@ class Encoder:
         if isinstance(value, GENERATORS) and kind is not random.SystemRandom:
             return "generator", self(generator_state(value))
         if id(value) not in self._objects:  # each layer of a transformer holds the one config
-            is_own = is_branchs_own(value, self._known)
+            is_own = _is_branchs_own(value, self._known)
             _CLASSES[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
             encoded = ("object", self.attributes(value), name) if is_own else OPAQUE
             self._objects[id(value)] = value, encoded
@@ -122,38 +121,43 @@ class Encoder:
 
 
 class Decoder:
+    """Where a `name` is given, an object that was made later than `current` is made again.
+
+    Only classes that are loaded already are used for that, and none of their code is run.
+    """
+
     def __init__(self, known: Mapping[str, Any], device: torch.device) -> None:
         self._known, self._device = known, device
         self._tensors: dict[int, Tensor] = {}
         self._reused: dict[int, Any] = {}
 
-    def __call__(self, saved: Any, current: Any = None) -> Any:
+    def __call__(self, saved: Any, current: Any = None, name: str | None = None) -> Any:
         """The value to put in the place of `current`, which is reused where it can be."""
         if not isinstance(saved, tuple):
             return saved
         match saved:
-            case "known", name:
-                return self._known.get(name, current)
-            case "id", name:
-                return id(self._known[name])
+            case "known", key:
+                return self._known.get(key, current)
+            case "id", key:
+                return id(self._known[key])
             case "tensor", tensor, is_on_host:
                 if id(tensor) not in self._tensors:
                     self._tensors[id(tensor)] = self._tensor(tensor, is_on_host, current)
                 return self._tensors[id(tensor)]
-            case "named", name, fields, items:
+            case "named", title, fields, items:
                 is_alike = list(getattr(current, "_fields", ())) == fields
-                make: Any = type(current) if is_alike else namedtuple(name, fields)
+                make: Any = type(current) if is_alike else namedtuple(title, fields)
                 return make(*map(self, items, current if is_alike else [None] * len(items)))
             case "size", sizes:
                 return torch.Size(sizes)
             case "dict", pairs:
                 target = current if type(current) in _DICTS else {}
                 entries = {self(key): item for key, item in pairs}
-                return refill(target, self._entries(entries, target))
+                return refill(target, self._entries(entries, target, name))
             case "plain entries", entries if isinstance(current, dict):
                 current.update(self(entries, dict(current)))
             case "list again", items:
-                return self._sequence(list, items, None, current)
+                return self._sequence(list, items, None, current, name)
             case "numpy", raw, dtype, shape, is_array:
                 array = raw.numpy().view(dtype).reshape(shape)
                 if type(current) is np.ndarray and np.array_equal(current, array):
@@ -161,23 +165,31 @@ class Decoder:
                 return array.copy() if is_array else array[()]
             case "generator", state if isinstance(current, GENERATORS):
                 set_generator_state(current, self(state, generator_state(current)))
+            case "generator", _ if name:
+                raise _made_too_late(name)
             case "object", attributes, *_ if has_attributes(current):
-                self.attributes(current, attributes)
+                self.attributes(current, attributes, name)
+            case "object", attributes, path if name:
+                self.attributes(current := _empty_object(path, name), attributes, name)
             case kind, items, longest if kind in _SEQUENCES:
                 if type(current) is list and not self._is_first_use(current):
                     current = list(current)
-                return self._sequence(_SEQUENCES[kind], items, longest, current)
+                return self._sequence(_SEQUENCES[kind], items, longest, current, name)
         return current
 
-    def attributes(self, holder: Any, saved: Mapping[str, Any]) -> None:
-        vars(holder).update(self._entries(saved, vars(holder)))
+    def attributes(self, holder: Any, saved: Mapping[str, Any], name: str | None = None) -> None:
+        vars(holder).update(self._entries(saved, vars(holder), name))
 
-    def _entries(self, saved: Mapping[Any, Any], current: Mapping[Any, Any]) -> dict[Any, Any]:
-        return {
-            key: self(value, current.get(key))
-            for key, value in saved.items()
-            if key in current or not _needs_object(value)
-        }
+    def _entries(
+        self, saved: Mapping[Any, Any], current: Mapping[Any, Any], name: str | None
+    ) -> dict[Any, Any]:
+        """An entry that could be neither reused nor made again is left out."""
+        entries = {}
+        for key, value in saved.items():
+            decoded = self(value, current.get(key), name and f"{name}.{key}")
+            if decoded is not None or key in current or not _needs_object(value):
+                entries[key] = decoded
+        return entries
 
     def _is_first_use(self, current: Any) -> bool:
         """Values that were apart when saved must part again, as a MetricCollection's states do."""
@@ -199,48 +211,18 @@ class Decoder:
                 return current
         return saved.clone()
 
-    def _sequence(self, kind: Any, saved: list[Any], longest: int | None, current: Any) -> Any:
+    def _sequence(
+        self, kind: Any, saved: list[Any], longest: int | None, current: Any, name: str | None
+    ) -> Any:
         old = list(current) if type(current) is kind else []
         if kind is set and any(map(_needs_object, saved)):
             return current
-        items = [self(x, old[i] if i < len(old) else None) for i, x in enumerate(saved)]
+        items = [self(x, old[i] if i < len(old) else None, name) for i, x in enumerate(saved)]
         if type(current) is not kind or kind is tuple:
             return deque(items, longest) if kind is deque else kind(items)
         current.clear()
         (current.update if kind is set else current.extend)(items)
         return current
-
-
-def with_missing_objects(saved: Any, current: Any, name: str) -> Any:
-    """`current`, with an empty object wherever `saved` has one that was made later than it.
-
-    Only classes that are loaded already are used, and none of their code is run.
-    """
-    match saved:
-        case "object", attributes, str(path):
-            own = current if has_attributes(current) else _empty_object(path, name)
-            add_missing_objects(attributes, vars(own), name)
-            return own
-        case "generator", _ if not isinstance(current, GENERATORS):
-            raise _made_too_late(name)
-        case "dict", pairs if any(_needs_object(item) for _, item in pairs):
-            own = current if type(current) in _DICTS else {}
-            add_missing_objects(
-                {key: item for key, item in pairs if type(key) in _ATOMS}, own, name
-            )
-            return own
-        case "list", items, _ if any(map(_needs_object, items)):
-            own = current if type(current) is list else []
-            pairs = zip(items, chain(own, repeat(None)), strict=False)
-            own[:] = [with_missing_objects(item, old, name) for item, old in pairs]
-            return own
-    return current
-
-
-def add_missing_objects(saved: Mapping[Any, Any], current: dict[Any, Any], name: str) -> None:
-    for key, value in saved.items():
-        if (made := with_missing_objects(value, current.get(key), f"{name}.{key}")) is not None:
-            current[key] = made
 
 
 def _empty_object(path: str, name: str) -> Any:
@@ -257,7 +239,8 @@ def _empty_object(path: str, name: str) -> Any:
 def _made_too_late(name: str) -> InputError:
     return InputError(
         f"{name} was created in mid-run, so a fork or a resume cannot make it again. Create it in "
-        "__init__ or on_run_start, or give the callback state_dict and load_state_dict methods."
+        "__init__ or in a hook at the start of training, such as on_run_start, or give the "
+        "callback state_dict and load_state_dict methods."
     )
 
 

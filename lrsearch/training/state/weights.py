@@ -1,38 +1,67 @@
-"""Loading weights into a model, also where it is pruned or quantized."""
+"""Copying, comparing and loading a model's weights, also where it is large, pruned or quantized."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.utils import prune
+
+LARGE = 2**16
+"""A tensor with so many values is worth not copying, and not reading whole."""
+_STRIDE = 101
 
 
 class OtherEntriesError(RuntimeError):
-    def __init__(self, missing: list[str], unknown: list[str]) -> None:
-        super().__init__(missing, unknown)
-        self.missing, self.unknown = missing, unknown
+    """A model and the weights for it have different entries. The arguments are their names."""
 
     def __str__(self) -> str:
-        lists = {"Missing": self.missing, "Unexpected": self.unknown}
-        return " ".join(f"{name} keys: {', '.join(keys)}." for name, keys in lists.items() if keys)
+        return f"Only one of them has {', '.join(self.args)}."
+
+
+def host_copy(tensor: Tensor) -> Tensor:
+    """A large frozen parameter on the CPU shares memory with its copy, until either is written."""
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    if is_frozen and tensor.is_cpu and tensor.numel() >= LARGE:
+        with suppress(RuntimeError):  # its memory is not torch's own
+            return torch._lazy_clone(tensor.data)
+    return tensor.data.to("cpu", copy=True)
+
+
+def looks_equal(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors are equal. Of large ones, this reads only evenly spread samples."""
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    stride = _STRIDE if one.numel() >= LARGE else 1
+    return torch.equal(*(each.data.reshape(-1)[::stride].cpu() for each in (one, other)))
+
+
+@torch.no_grad()
+def load_where_it_fits(own: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Frozen weights that are right already stay unwritten, and so keep sharing their memory."""
+    for name in own.keys() & wanted.keys():
+        tensor, value = own[name], wanted[name]
+        fits = isinstance(tensor, Tensor) and tensor.shape == value.shape
+        if fits and not looks_equal(tensor, value):
+            tensor.copy_(value)
 
 
 def load_model(
     model: nn.Module, weights: Mapping[str, Any], may_lack: Collection[str] = ()
 ) -> None:
-    """Raises RuntimeError unless the weights have all of the model's entries, and no others."""
+    """Load weights that have all of the model's entries, and no others."""
     match_pruning(model, weights)
-    loaded = model.load_state_dict(weights, strict=False)
-    missing, unknown = (
-        [key for key in loaded.missing_keys if key not in may_lack],
-        loaded.unexpected_keys,
-    )
-    if unknown:  # a quantized layer saves its scales, but does not take them back
-        own = model.state_dict()
-        unknown = [key for key in unknown if key not in own]
-    if missing or unknown:
-        raise OtherEntriesError(missing, unknown)
-    _apply_masks(model)
+    missing, unknown = model.load_state_dict(weights, strict=False)
+    own = model.state_dict() if unknown else {}  # a quantized layer does not load its scales
+    wrong = [key for key in unknown if key not in own]
+    wrong += [key for key in missing if key not in may_lack]
+    if wrong:
+        raise OtherEntriesError(*wrong)
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, prune.BasePruningMethod):
+                hook(module, ())  # this applies the mask, as the next forward pass would
 
 
 def match_pruning(model: nn.Module, weights: Mapping[str, Any]) -> None:
@@ -44,11 +73,3 @@ def match_pruning(model: nn.Module, weights: Mapping[str, Any]) -> None:
                 prune.identity(module, name)
             elif key not in weights and key.removesuffix("_orig") in weights:
                 prune.remove(module, name.removesuffix("_orig"))
-
-
-def _apply_masks(model: nn.Module) -> None:
-    """Apply the masks to weights that were just loaded, as the next forward pass would."""
-    for module in model.modules():
-        for hook in module._forward_pre_hooks.values():
-            if isinstance(hook, prune.BasePruningMethod):
-                hook(module, ())

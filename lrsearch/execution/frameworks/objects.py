@@ -3,40 +3,40 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from typing import Any, Self
 
 from torch import nn
 from torch.optim import Optimizer
 
-from lrsearch.execution.frameworks.backup import Backup
-from lrsearch.execution.frameworks.loop_state import other_modules
-from lrsearch.execution.frameworks.paused_loop import FrameworkLoop, LoopSettings
+from lrsearch.execution.frameworks.loop import FrameworkLoop, LoopSettings
 from lrsearch.execution.packing import pack, unpack
-from lrsearch.training.framework_task import FrameworkTask, copies_on_the_host
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.randomness import preserved_device_randomness, preserved_randomness
-from lrsearch.training.state import copy_task
+from lrsearch.training.state import LoopBackup, copy_task
 
 _ADDED_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 
 
-class Framework(ABC):
-    """An adapter's subclass holds the caller's objects, and makes loops that train them.
+class FrameworkObjects(ABC):
+    """An adapter's subclass holds the caller's trainer, model and data.
 
     Attributes:
+        loop_kind: Makes a loop that trains these objects.
         settings: Those that the objects have by themselves.
         has_device: Whether the caller has chosen the device in them.
         can_score_a_part: Whether a loop can validate on some of the batches.
+        preprocessor: The tokenizer or the like, which is exported beside the model.
     """
 
     loop_kind: Callable[[Any, LoopSettings], FrameworkLoop]
     settings: LoopSettings
     has_device = True
     can_score_a_part = False
+    preprocessor: Any = None
 
     @abstractmethod
-    def backup(self) -> Backup:
-        """Of all that a loop may change."""
+    def backup(self) -> LoopBackup:
+        """A backup of all that a loop may change."""
 
     @abstractmethod
     def silence(self) -> None:
@@ -45,9 +45,6 @@ class Framework(ABC):
     @abstractmethod
     def release_model(self) -> None:
         """Take the framework's own additions off the model, so that it can be copied."""
-
-    def loop(self, settings: LoopSettings) -> FrameworkLoop:
-        return self.loop_kind(self, settings)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
@@ -60,11 +57,33 @@ class Framework(ABC):
             backup.restore()
 
     @contextmanager
-    def started(self, settings: LoopSettings | None = None) -> Iterator[FrameworkLoop]:
+    def started(self, settings: LoopSettings | None = None) -> Iterator[Any]:
         """A loop that has run its start hooks."""
-        with self.borrowed(), closing(self.loop(settings or self.settings)) as loop:
+        with self.borrowed(), closing(self.loop_kind(self, settings or self.settings)) as loop:
             loop.start()
             yield loop
+
+    def task_of(self, loop: FrameworkLoop, scheduler: str | None, **fields: Any) -> FrameworkTask:
+        """The task for a loop that has just started. The loop cannot go on after this."""
+        model, optimizer, length = loop.model, loop.optimizer, loop.pass_length()
+        outside = (loop.fixtures() | loop.holders()).items()  # a model card refers to its trainer
+        unowned = {id(each): None if name == "trainer" else each for name, each in outside}
+        foreign = {p for group in optimizer.param_groups for p in group["params"]}
+        foreign -= set(model.parameters())
+        trained = {n: m for n, m in loop.loss.items() if not foreign.isdisjoint(m.parameters())}
+        _undo_schedulers(optimizer)
+        self.release_model()
+        for parameter in model.parameters():
+            if type(parameter) is not nn.Parameter:  # a quantized one copies itself where it is
+                parameter.data = parameter.data.cpu()
+        if scheduler:
+            note = f"The scheduler ({scheduler}) is set aside: the search finds the schedule."
+            fields["notes"] = (note, *fields.get("notes", ()))
+        fields |= {"framework": self, "pass_length": length, "scheduler": scheduler}
+        loss = nn.ModuleDict(trained) if trained else None
+        task = copy_task(FrameworkTask(model, optimizer, loss, [], [], **fields), replaced=unowned)
+        task.model.cpu()
+        return task
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -77,28 +96,6 @@ class Framework(ABC):
 
     def __setstate__(self, packed: bytes) -> None:
         vars(self).update(unpack(packed))
-
-
-def task_of(framework: Framework, loop: FrameworkLoop, **fields: Any) -> FrameworkTask:
-    """The task for a loop that has just started. The loop cannot go on after this."""
-    optimizer, others, length = loop.optimizer, other_modules(loop), loop.pass_length()
-    outside = (loop.fixtures() | loop.holders()).items()  # a model card refers to its trainer
-    unowned = {id(each): None if name == "trainer" else each for name, each in outside}
-    _undo_schedulers(optimizer)
-    framework.release_model()
-    foreign = {p for group in optimizer.param_groups for p in group["params"]}
-    foreign -= set(loop.model.parameters())
-    trained = {name: m for name, m in others.items() if not foreign.isdisjoint(m.parameters())}
-    loss = nn.ModuleDict(trained) if trained else None
-    task = FrameworkTask(loop.model, optimizer, loss, [], [], framework=framework, **fields)
-    task = replace(task, pass_length=length)
-    copies = copies_on_the_host(task)
-    for parameter in loop.model.parameters():
-        if id(parameter) not in copies:  # a quantized one copies itself, which needs no device
-            parameter.data = parameter.data.cpu()
-    own = copy_task(task, replaced=unowned | copies)
-    own.model.cpu()
-    return own
 
 
 def _undo_schedulers(optimizer: Optimizer) -> None:

@@ -2,6 +2,8 @@
 
 The call runs in a greenlet. So it stays on the caller's thread, with its signals and torch's
 settings, and a pause costs nothing: a branch that trains alone is one unbroken call.
+
+A "step" counts batches, as everywhere in a search. An "update" is a step of the optimizer.
 """
 
 import io
@@ -10,9 +12,9 @@ import math
 import random
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,9 +27,12 @@ from torch.optim import Optimizer
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Scores
-from lrsearch.execution.frameworks.backup import load_where_it_fits
+from lrsearch.execution.frameworks.evaluation import Evaluation
+from lrsearch.execution.frameworks.row import Row
+from lrsearch.task import BranchState, Callback
 from lrsearch.training.device import RuntimeOptions
 from lrsearch.training.randomness import seed_globals
+from lrsearch.training.state import load_where_it_fits
 
 
 @dataclass(frozen=True)
@@ -52,41 +57,10 @@ class LoopSettings:
         own = {name: getattr(study, name) for name in names}
         return cls(runtime.device, runtime.precision, **own, all_data=bool(study.search.all_data))
 
-
-@dataclass
-class Evaluation:
-    """One pass over some data, which the loop fills in batch by batch.
-
-    Attributes:
-        wanted: Whether to run the batch with this index. A loop that needs all of them ignores it.
-        is_untrained: Whether to tell the framework's hooks that no training has come before.
-        needs_outputs: Whether the outputs should have "predictions" and "targets".
-        before_batch: Called with each batch, and `after_batch` with its output.
-        outputs: For each batch its "weight" in rows, and its "loss" if it has one.
-        directions: Which way a score improves, where the framework knows.
-    """
-
-    split: str = "valid"
-    wanted: Callable[[int], bool] = lambda index: True
-    needs_outputs: bool = False
-    is_untrained: bool = False
-    before_batch: Callable[[Any], None] = lambda batch: None
-    after_batch: Callable[[dict[str, Any]], None] = lambda output: None
-    outputs: list[dict[str, Any]] = field(default_factory=list)
-    scores: Scores = field(default_factory=dict)
-    directions: dict[str, str] = field(default_factory=dict)
-
-
-class Listener:
-    """Hears of the loop's training batches. By itself it does nothing."""
-
-    def batch_started(self, batch: Any, step: int) -> Any:
-        """Returns the batch to train on. `step` counts those before it."""
-        return batch
-
-    def batch_ended(self, loss: Any, weight: float) -> None: ...
-
-    def logged(self, name: str, value: Any, weight: float) -> None: ...
+    def updates_in(self, steps: int, period: int) -> int:
+        """The updates in the first `steps` batches, if one also ends each `period` (0: none)."""
+        periods, rest = divmod(steps, period) if period else (0, steps)
+        return periods * math.ceil(period / self.accumulate) + rest // self.accumulate
 
 
 class _Abandoned(BaseException):
@@ -94,35 +68,37 @@ class _Abandoned(BaseException):
 
 
 class FrameworkLoop(ABC):
-    """An adapter's subclass changes the caller's objects freely: a `Backup` puts them back.
+    """An adapter's subclass may change the caller's objects freely: a backup puts them back.
 
     Attributes:
+        keeps_gradients: Whether gradients may outlast an update, and so belong in a snapshot.
+        clips_by_value: Whether the framework itself applies the settings' `clip_value`.
+        loggers: The names of the framework's loggers. They would repeat themselves in each call.
         place: Plain values that say where in the data the loop is. "pass" counts the finished
             passes and "batch" the batches of the open one, which exists if "is_in_pass".
-        is_entering: Whether it is on its way to a place within a pass.
-        step: The run's step that training has reached.
-        next_step: The step that the loop would reach next. It is infinite once the loop has ended.
+        step: The step that training has reached.
+        next_step: The step at which the next update ends. It is infinite once the loop has ended.
+        row: Where the training scores are added up.
+        seen: What lrsearch's own callbacks see.
     """
 
     model: nn.Module
-    listener = Listener()
-    keeps_gradients = False
-    """Whether gradients may outlast a step of the optimizer, and so belong in a snapshot."""
+    seen: BranchState
+    keeps_gradients = clips_by_value = False
     loggers: tuple[str, ...] = ()
-    """The names of the framework's loggers, which would repeat themselves for each branch."""
 
     def __init__(self, settings: LoopSettings) -> None:
-        self.settings, self.cleanup = settings, ExitStack()
+        self.settings, self.cleanup, self.row = settings, ExitStack(), Row()
+        self.callbacks: Sequence[Callback] = ()
         self.place: dict[str, Any] = {"pass": 0, "batch": 0, "is_in_pass": False}
         self.step, self.next_step, self._target = 0, 0.0, -1.0
-        self._greenlet, self.is_entering = greenlet(self.run), False
+        self._greenlet, self._is_entering = greenlet(self.run), False
 
     @abstractmethod
     def configure(self, scratch: Path, step: int, place: Mapping[str, Any] | None) -> None:
         """Apply the settings, send all output to `scratch`, and prepare to go on from `step`.
 
-        A new run has no `place`. Where the place was saved under another accumulation, or is
-        empty, it follows from the step.
+        A new run has no `place`.
         """
 
     @abstractmethod
@@ -132,6 +108,10 @@ class FrameworkLoop(ABC):
     @abstractmethod
     def seek(self) -> None:
         """Bring the framework's counters and its data to the place that it was configured for."""
+
+    @abstractmethod
+    def saved_place(self) -> dict[str, Any]:
+        """The `place`, with the "updates" so far and whatever else `seek` needs."""
 
     @abstractmethod
     def evaluate(self, evaluation: Evaluation) -> None:
@@ -168,15 +148,20 @@ class FrameworkLoop(ABC):
         """Whether one of the `holders` forks through its `state_dict`, and not its attributes."""
         return False
 
-    def before_step(self) -> None:  # noqa: B027
-        """Clip the gradients in a way that the framework has no setting for."""
-
-    def saved_place(self) -> dict[str, Any]:
-        return self.place
-
     def epoch_scores(self) -> Scores:
         """Training scores that the framework itself reduces over the epoch so far."""
         return {}
+
+    @property
+    def loss(self) -> nn.ModuleDict:
+        """The modules of the `holders`, such as a teacher. They are saved as a task's loss is."""
+        found, known = {}, {id(each) for each in (*self.model.modules(), *self.fixtures().values())}
+        for owner, holder in self.holders().items():
+            for name, value in vars(holder).items():
+                for number, item in enumerate(value.values() if type(value) is dict else [value]):
+                    if isinstance(item, nn.Module) and id(item) not in known:
+                        found[f"{owner} {name} {number}"] = item
+        return nn.ModuleDict(found)
 
     def start(
         self,
@@ -194,25 +179,19 @@ class FrameworkLoop(ABC):
             load_where_it_fits(self.model.state_dict(), weights or {})
             self._greenlet.switch()
 
+    def enter_pass(self) -> None:
+        """Run the hooks that start a pass, and pause before its first batch."""
+        self._is_entering = True
+        with self.entered():
+            self._greenlet.switch()
+        self._is_entering = False
+
     def advance(self, target: float) -> None:
-        """Train up to the last step of the optimizer that ends by the run's step `target`."""
+        """Train up to the last update that ends by the step `target`."""
         if self.next_step <= target and not self.has_ended:
             self._target = target
             with self.entered():
                 self._greenlet.switch()
-
-    def enter_pass(self) -> None:
-        """Run the hooks that start a pass, and pause before its first batch."""
-        self.is_entering = True
-        with self.entered():
-            self._greenlet.switch()
-        self.is_entering = False
-
-    def pause_before(self, step: float) -> None:
-        """For the loop to call before the work that ends at this step."""
-        self.next_step = step
-        if step > self._target or math.isinf(step):
-            self._greenlet.parent.switch()
 
     def pause_soon(self) -> None:
         self._target = -1
@@ -224,11 +203,8 @@ class FrameworkLoop(ABC):
     def close(self) -> None:
         with self.cleanup:
             if self._greenlet:  # it has started, and not ended
-                with self.entered():
-                    try:
-                        self._greenlet.throw(_Abandoned)
-                    except _Abandoned:
-                        return
+                with self.entered(), suppress(_Abandoned):
+                    self._greenlet.throw(_Abandoned)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -242,6 +218,50 @@ class FrameworkLoop(ABC):
         finally:
             self.randomness = random_state(device)
             set_random_state(outside, device)
+
+    def call_hooks(self, event: str, **shown: Any) -> None:
+        """Call lrsearch's own callbacks, with these fields of the state that they see."""
+        vars(self.seen).update(shown)
+        for callback in self.callbacks:
+            getattr(callback, event)(self.seen)
+
+    # The subclass calls the rest from inside the framework's loop.
+
+    def _pause_before(self, step: float) -> None:
+        """Before the work that ends at this step."""
+        self.next_step = step
+        if step > self._target or math.isinf(step):
+            self._greenlet.parent.switch()
+
+    def _place_at(
+        self, step: int, saved: Mapping[str, Any], length: int, period: int
+    ) -> dict[str, Any]:
+        """A place that was saved under another accumulation, or is empty, follows from the step."""
+        size = self.settings.accumulate
+        if saved.get("accumulate") == size:
+            return dict(saved)
+        updates = self.settings.updates_in(step, period)
+        passes, rest = divmod(updates, math.ceil(length / size)) if length else (0, updates)
+        own = {"pass": passes, "batch": rest * size, "is_in_pass": bool(rest), "updates": updates}
+        return {**saved, **own}
+
+    def _batch_started(self, batch: Any, step: int) -> Any:
+        """Returns the batch to train on. `step` counts those before it."""
+        if not (self.callbacks and self.settings.clock):
+            return batch
+        epochs, rest = divmod(step, self.settings.clock.steps_per_epoch)
+        self.seen.batch, self.seen.step, self.seen.epoch = batch, step, epochs + 1
+        if not rest:
+            self.call_hooks("on_epoch_start")
+        self.call_hooks("on_batch_start")
+        return self.seen.batch
+
+    def _batch_ended(self, loss: Any, weight: float) -> None:
+        if loss is not None:
+            self.row.add("loss", loss, weight)
+        if self.callbacks:
+            self.call_hooks("on_batch_end", step=self.seen.step + 1, output={"loss": loss})
+            self.seen.batch, self.seen.output = None, {}
 
 
 @contextmanager

@@ -12,14 +12,13 @@ from torch import Tensor
 
 from lrsearch.core.envelope import Ramp
 from lrsearch.core.records import Branch, Values
+from lrsearch.execution.frameworks.evaluation import Evaluation
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
-from lrsearch.execution.frameworks.live import LiveBranch
-from lrsearch.execution.frameworks.paused_loop import Evaluation
-from lrsearch.execution.frameworks.scoring import batch_losses
+from lrsearch.execution.frameworks.live_branch import LiveBranch
 from lrsearch.training.checks import ValueTrials
 from lrsearch.training.device import wait_for
 from lrsearch.training.job import Job
-from lrsearch.training.nested import is_equal
+from lrsearch.training.nested import is_equal, to_host
 from lrsearch.training.optimizers import own_rates
 
 
@@ -47,6 +46,10 @@ def _advance(live: LiveBranch, updates: int) -> None:
     live.advance(min(updates * live.job.study.accumulate, live.job.clock.total - 1))
 
 
+def _loss(live: LiveBranch) -> float:
+    return live.loop.row.means().get("loss", math.nan)
+
+
 def try_steps(job: Job, updates: int = 1) -> LoopTrial:
     """Train for so many steps of the optimizer."""
     size, seconds = job.study.accumulate, []
@@ -62,7 +65,7 @@ def try_steps(job: Job, updates: int = 1) -> LoopTrial:
             for name, p in live.loop.model.named_parameters()
             if p.requires_grad and name in start
         ]
-        return LoopTrial(live.row.means().get("loss", math.nan), math.hypot(*moves), seconds)
+        return LoopTrial(_loss(live), math.hypot(*moves), seconds)
 
 
 def loops_first_step(job: Job) -> dict[str, float]:
@@ -85,8 +88,8 @@ class LoopValueTrials(ValueTrials):
             states = []
             for updates in (1, steps):
                 _advance(live, updates)
-                attributes = live.state.capture()["state"]["attributes"]
-                states.append({n: own for n, own in attributes.items() if not n.startswith("(")})
+                attributes = live.state.capture()["attributes"]
+                states.append(to_host({n: v for n, v in attributes.items() if n[:1] != "("}))
             weights = live.evaluate(evaluation := Evaluation(wanted=lambda index: not index))
-            losses = [live.row.means().get("loss", math.nan), *batch_losses(evaluation)]
+            losses = [_loss(live), *evaluation.batch_losses]
             return [[torch.tensor(losses)], list(weights.values())], not is_equal(*states)
