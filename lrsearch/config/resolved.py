@@ -19,7 +19,7 @@ OBJECT = "<python>"
 
 _SHAPING = {"precision", "deterministic", "sync_batchnorm"}
 HARMLESS = frozenset(
-    {"name", "search.pause", "data.workers", "data.cache"}
+    {"name", "search.pause", "step_timeout", "allow", "data.workers", "data.cache"}
     | set(TrackingSettings.model_fields)
     | set(ExecutionSettings.model_fields) - _SHAPING
 )

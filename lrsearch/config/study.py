@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from lrsearch.config.builtin import BuiltinSettings
+from lrsearch.config.command import CommandSettings
 from lrsearch.config.search import SearchSettings
 from lrsearch.config.settings import (
     Count,
@@ -151,7 +152,9 @@ class ExecutionSettings(Settings):
     """The least time between checkpoints inside a round."""
 
 
-class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettings):
+class Study(
+    BuiltinSettings, CommandSettings, TrainingSettings, ExecutionSettings, TrackingSettings
+):
     """Everything that a study file can say."""
 
     name: Annotated[str, Field(coerce_numbers_to_str=True)] = "study"
@@ -173,7 +176,12 @@ class Study(BuiltinSettings, TrainingSettings, ExecutionSettings, TrackingSettin
 
     @model_validator(mode="after")
     def _parts_fit_together(self, info: ValidationInfo) -> Self:
-        faults = self.builtin_faults(has_task=self.task is not None)
+        faults = self.command_faults(self.search, TrackingSettings.model_fields)
+        if self.command:  # its length comes from the script
+            if faults:
+                raise invalid(*faults)
+            return self
+        faults += self.builtin_faults(has_task=self.task is not None)
         if self.search.score == "ema" and not self.ema:
             faults.append(Fault(("search", "score"), "needs a moving average: set ema"))
         if self.cluster is not None and (self.workers or self.devices):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lrsearch.core.envelope import Clock, Ramp
+from lrsearch.core.script import ScriptFacts
 
 Values = dict[str, Any]
 """A branch's hyperparameters by name, as JSON values. "lr" is always among them."""
@@ -294,6 +295,8 @@ class RunInfo:
     created: str = ""
     timing: Timing | None = None
     extension: Extension | None = None
+    script: ScriptFacts | None = None
+    """For a run of `tune`, whose branches are launches of a command."""
     pretrained: bool = False
     borrowed_from: Values = field(default_factory=dict)
     """For a replay of a variant that had another one's loaders: that other one."""
