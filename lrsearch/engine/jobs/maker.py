@@ -18,7 +18,7 @@ from lrsearch.engine.automatic import T, wants_a_choice, with_optimizer
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.checks import check_task
 from lrsearch.training.data import with_all_data, with_batch_size
-from lrsearch.training.framework_task import FrameworkTask, copies_on_the_host, for_study
+from lrsearch.training.framework_task import FrameworkTask, for_study
 from lrsearch.training.optimizers import own_rates, split_groups
 from lrsearch.training.randomness import seeded_for_construction
 from lrsearch.training.state import LOSS_PREFIX, copy_task, modules_in_eval
@@ -94,7 +94,7 @@ class TaskMaker:
     def copy_of(self, original: Task) -> PreparedTask:
         study, task = (
             self.study,
-            copy_task(_as_prepared(original), replaced=copies_on_the_host(original)),
+            copy_task(_as_prepared(original)),
         )
         notes = list(task.notes)
         if study.checkpoint:
@@ -168,7 +168,7 @@ class CopiedVariants:
         task = _rebatched(self.task, arguments)
         if task.chooses_optimizer:
             task = with_optimizer(task, arguments.get(OPTIMIZER))
-        task = copy_task(task, replaced=copies_on_the_host(task))
+        task = copy_task(task)
         if self.splits_groups:
             split_groups(task)
         return task
