@@ -28,7 +28,7 @@ from lrsearch.engine.verification.baselines import (
 from lrsearch.store.reader import StoredRun
 from lrsearch.task import PreparedTask, Scheduler, Task
 from lrsearch.training.checks import pass_fingerprint, settings_fingerprint
-from lrsearch.training.framework_task import FrameworkTask, copies_on_the_host
+from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.optimizers import SchedulerCallback, own_rates
 from lrsearch.training.state import copy_task, named_parameters
 
@@ -81,7 +81,7 @@ class Rival:
         Only parameters are taken: a function that makes the task may split its data by the seed
         too, and keep statistics of that split in buffers.
         """
-        task = copy_task(self.task, replaced=copies_on_the_host(self.task))
+        task = copy_task(self.task)
         if self.initial:
             return task
         drawn = shaped_parameters(self.maker.copy_of(self.maker.original(self.variant, seed)))
