@@ -81,6 +81,10 @@ class Dimension(Settings):
     def from_shorthand(cls, value: Any) -> Any:
         return {"choices": value} if isinstance(value, list | tuple) else value
 
+    @property
+    def is_a_range(self) -> bool:
+        return not (self.gammas or self.choices)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         _check_order(self.low, self.high)

@@ -7,7 +7,11 @@ from pydantic import Field, model_validator
 from lrsearch.config.settings import Code, Count, Positive, Settings, Share, invalid, is_import_path
 from lrsearch.core.errors import Fault
 
+_LONG_RUN = 1000
+"""From so many steps on, noise and not the number of steps limits what a run learns."""
+
 _KEYS = {
+    "auto": set(),
     "constant": set(),
     "linear": {"final"},
     "polynomial": {"final", "power"},
@@ -23,7 +27,7 @@ class EnvelopeSettings(Settings):
     """A fixed shape that multiplies the searched rate."""
 
     name: Literal[
-        "constant", "linear", "polynomial", "cosine", "step", "wsd", "function", "scheduler"
+        "auto", "constant", "linear", "polynomial", "cosine", "step", "wsd", "function", "scheduler"
     ]
     warmup: Annotated[Share, Field(lt=1)] = 0.0
     """The share of the run over which the rate rises from zero."""
@@ -53,6 +57,14 @@ class EnvelopeSettings(Settings):
             implied = [key for key in ("function", "scheduler") if key in value]
             return {"name": implied[0] if implied else None} | value
         return value
+
+    def over(self, steps: int) -> "EnvelopeSettings":
+        """What `auto` comes to: a short run needs a plateau, and a long one a long decay."""
+        if self.name != "auto":
+            return self
+        if steps < _LONG_RUN:
+            return EnvelopeSettings(name="wsd", warmup=self.warmup or 0.1, decay=0.5)
+        return EnvelopeSettings(name="wsd", warmup=self.warmup or 0.05, decay=0.95)
 
     @model_validator(mode="after")
     def _keys_fit_the_shape(self) -> Self:

@@ -1,5 +1,6 @@
 """The `search:` section: a strategy, and the parts that it is made of."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -46,21 +47,21 @@ PRUNERS = (
 SAMPLERS = ("random", "tpe", "qmc", "gp")
 MAX_EPOCHS = 1_000_000
 
-_DECAY = {"name": "wsd", "warmup": 0.1, "decay": 0.5}
+PLATEAU = {"name": "wsd", "warmup": 0.1, "decay": 0.5}
 STRATEGIES: dict[str, dict[str, Any]] = {
     "lookahead": {
         "bracket": True,
-        "envelope": _DECAY,
+        "envelope": "auto",
         "score": "mean",
         "tie": 0.02,
         "budget": 2,
         "rungs": [0.5],
     },
     "greedy": {"rungs": [0.25, 0.5]},
-    "pbt": {"envelope": _DECAY},
+    "pbt": {"envelope": PLATEAU},
     "fixed": {},
 }
-"""The default settings of each strategy in `controller/strategies`."""
+"""The default settings of each strategy."""
 _FORKING = ("gammas", "planned_lrs", "space", "skip_after", "sampler", "proposer", "bracket")
 
 Width = Annotated[Count, Field(le=MAX_BRANCHES)]
@@ -189,6 +190,22 @@ class SearchSettings(Settings):
         return defaults | value | {key: defaults[key] for key in defaults if key not in given}
 
     @property
+    def forks(self) -> bool:
+        """Whether it searches at all. If so, the starting weights compete too."""
+        return self.strategy != "fixed"
+
+    @property
+    def population(self) -> int:
+        """The size of pbt's population, in which each member costs a full run."""
+        affordable = math.floor(self.budget_runs or MAX_BRANCHES)
+        return min(affordable, self.branches or (affordable if self.budget_runs else 4))
+
+    @property
+    def replaced(self) -> int:
+        """How many of that population are replaced in each round."""
+        return min(self.population - 1, math.ceil(self.population * self.truncation))
+
+    @property
     def dimensions(self) -> dict[str, Dimension]:
         return self.space if isinstance(self.space, dict) else {}
 
@@ -236,7 +253,7 @@ class SearchSettings(Settings):
             raise invalid(Fault(("epochs",), message))
         if self.strategy != "lookahead":
             raise invalid(Fault(("epochs",), f"is required for the strategy {self.strategy}"))
-        if self.envelope != EnvelopeSettings.model_validate(_DECAY):
+        if self.envelope.name not in ("auto", "wsd") or self.envelope.final:
             raise invalid(Fault(("search", "envelope"), "needs epochs to be laid out over"))
         return self.model_copy(update={"space": "auto"}) if self.space is None else self
 

@@ -2,13 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from lrsearch.config.study import Study
 from lrsearch.controller.history import SearchHistory
-from lrsearch.core.envelope import Clock, Ramp
-from lrsearch.core.records import Extension, Round, Timing, Values
+from lrsearch.core.envelope import Ramp
+from lrsearch.core.records import Round, RunInfo, Timing, Values
 
 _SEARCH_SHARE = 0.37
 """Without `epochs`, each step of searching shortens the run. Beyond this share that loses more than
@@ -53,14 +52,13 @@ class OpenBudget(Budget):
     """A budget in place of `epochs`: the run is as long as what the search leaves of it.
 
     It has `steps` in all, or `seconds` that were at first thought to pay for so many. The run's end
-    is worked out anew before each round, so the warm-up and the decay of `clock` are ramps on each
-    branch. `step_cost` compares the steps of variants in the time that they take.
+    is worked out anew before each round, so the warm-up and the decay are ramps on each
+    branch.
     """
 
     steps: int
-    clock: Clock
+    info: RunInfo
     search_share: float
-    step_cost: Callable[[Values], float]
 
     def end(self, history: SearchHistory) -> int:
         left = self._steps_left(history) - self._still_to_search(history)
@@ -78,11 +76,11 @@ class OpenBudget(Budget):
     def ramp(self, history: SearchHistory, length: int) -> Ramp:
         start, end = history.step, self.end(history)
         if not start:
-            warm_up = max(1, min(length, round(end * self.clock.envelope.warmup)))
+            warm_up = max(1, min(length, round(end * self.info.clock.envelope.warmup)))
             return Ramp(0, warm_up - 1, 1 / warm_up, 1.0)
         if (level := self._level(history)) < 1:
             return Ramp(start, end, level, 0.0)
-        return Ramp(max(start, round(end * (1 - self.clock.envelope.decay))), end, 1.0, 0.0)
+        return Ramp(max(start, round(end * (1 - self.info.clock.envelope.decay))), end, 1.0, 0.0)
 
     def _level(self, history: SearchHistory) -> float:
         """The factor on the rate where the lineage now stands."""
@@ -103,7 +101,7 @@ class OpenBudget(Budget):
         """How much longer the next steps will take than the last round's did, on average."""
         if last.phase == "probe":
             return 1.0
-        costs = {o.branch.id: self.step_cost(o.branch.values) for o in last.outcomes}
+        costs = {o.branch.id: step_cost(self.info, o.branch.values) for o in last.outcomes}
         before = statistics.fmean(costs.values(), [o.steps for o in last.outcomes])
         return statistics.fmean(costs[id] for id in last.survivors) / before
 
@@ -115,15 +113,14 @@ class OpenBudget(Budget):
         return max(0, min(left * max(0.5, self.search_share), unspent))
 
 
-def budget_for(
-    study: Study,
-    clock: Clock,
-    timing: Timing | None,
-    extension: Extension | None,
-    variants: int,
-    step_cost: Callable[[Values], float],
-) -> Budget:
-    settings = study.search
+def step_cost(info: RunInfo, values: Values) -> float:
+    """The time that a step with these values takes, if the run's length is a duration. Else 1."""
+    key = Timing.key(info.variant_of(values))
+    return info.timing.step_seconds.get(key, 1.0) if info.timing else 1.0
+
+
+def budget_for(study: Study, info: RunInfo, variants: int) -> Budget:
+    settings, clock, timing, extension = study.search, info.clock, info.timing, info.extension
     runs, seconds, epochs = settings.budget_runs, settings.budget_seconds, settings.budget_epochs
     if runs and extension:  # a "run" is then the steps that it adds
         runs = 1 + (runs - 1) * (1 - extension.step / clock.total)
@@ -136,10 +133,5 @@ def budget_for(
         steps = (epochs or 0) * clock.steps_per_epoch
     # Variants cannot share their steps, so a search among them gets more.
     share = _SEARCH_SHARE if variants < 2 else 0.5 if variants == 2 else 0.6
-    return OpenBudget(
-        *(clock.total, None, seconds),
-        steps=max(1, math.floor(steps)),
-        clock=clock,
-        search_share=share,
-        step_cost=step_cost,
-    )
+    steps = max(1, math.floor(steps))
+    return OpenBudget(clock.total, None, seconds, steps=steps, info=info, search_share=share)

@@ -1,5 +1,6 @@
 """What the committed rounds add up to. A resumed run rebuilds it from their records alone."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -14,17 +15,15 @@ class Patience:
     objective: Objective
     wait: float
     min_delta: float
-    best: float = float("inf")
+    best: float = math.inf
     step: int = 0
 
     def after(self, results: Iterable[EvalResult]) -> "Patience":
         state = self
         for result in results:
             found = self.objective.best_of(result)
-            if (
-                found
-                and (badness := self.objective.badness(found[1])) < state.best - self.min_delta
-            ):
+            badness = self.objective.badness(found[1]) if found else math.inf
+            if badness < state.best - self.min_delta:
                 state = replace(state, best=badness, step=max(state.step, result.step))
         return state
 
@@ -52,22 +51,19 @@ class SearchHistory:
     since_fork: int = 0
     starts: list[Standing] = field(default_factory=list)
     """The starting weights of each variant."""
-    _trails: list[list[Standing]] = field(default_factory=lambda: [[]])
-    """For each survivor, where it and its ancestors stood at the ends of their rounds."""
+    trail: list[Standing] = field(default_factory=list)
+    """Where the winner of each round stood at its end."""
 
     def add(self, round: Round) -> None:
-        parents = self.tip.survivors if self.trained else ()
         self.rounds.append(round)
         self.spent += round.steps
         self.seconds += round.seconds
         self.branches += len(round.outcomes)
         for id in dict.fromkeys(result.branch for result in round.readings if not result.step):
             self.starts += self._standing(round, id, step=0)
-        earlier: dict[int | None, list[Standing]] = dict(zip(parents, self._trails, strict=False))
-        self._trails = [
-            earlier.get(round.outcome(id).branch.parent, []) + self._standing(round, id, round.end)
-            for id in round.survivors
-        ]
+        if len(self.rounds) == 2 and not self.trained:  # nothing descends from a probe
+            self.trail.clear()
+        self.trail += self._standing(round, round.survivors[0], round.end)
         if round.phase == "train":
             forked = len(round.outcomes) > 1
             self.step = round.end
@@ -76,14 +72,11 @@ class SearchHistory:
             self.since_fork = 0 if forked else self.since_fork + 1
             self.patience = self.patience.after(round.readings)
         if round.is_outdated:
-            self.patience = replace(self.patience, best=float("inf"), step=self.step)
+            self.patience = replace(self.patience, best=math.inf, step=self.step)
         if self.extension and self.starts_an_extension:
             # The search starts afresh from there, and the finished run is no part of its budget.
             self.step = self.spent = self.extension.step
-            self.forks, self._trails = (
-                0,
-                [self._standing(self.tip, self.tip.survivors[0], self.step)],
-            )
+            self.forks, self.trail = 0, self._standing(self.tip, self.tip.survivors[0], self.step)
             self.patience = replace(self.patience, step=self.step)
 
     def _standing(self, round: Round, id: int, step: int) -> list[Standing]:
@@ -97,11 +90,6 @@ class SearchHistory:
         kind = self.score if self.score in own[0].valid else "raw"
         found = Standing.of(round.outcome(id).branch, own[0], self.patience.objective, kind)
         return [found] if found else []
-
-    @property
-    def trail(self) -> list[Standing]:
-        """Where the lineage stood after each of its rounds. After the probes, the best of those."""
-        return self._trails[0]
 
     @property
     def starts_an_extension(self) -> bool:

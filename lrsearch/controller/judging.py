@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
+from lrsearch.controller.space import Candidate
 from lrsearch.core.records import Branch, EvalResult, Kind, Objective, Outcome, Scores
 
 FEWEST_BATCHES = 3
@@ -69,6 +70,9 @@ class Board:
     @property
     def tried(self) -> list[Branch]:
         return [outcome.branch for outcome in self.outcomes.values()]
+
+    def has_tried(self, candidate: Candidate) -> bool:
+        return any((b.parent, b.values) == (candidate.parent, candidate.values) for b in self.tried)
 
     def badness(self, standing: Standing) -> float:
         return self.objective.badness(standing.score)
@@ -133,3 +137,9 @@ def lowest_point(losses: dict[float, float]) -> float:
         return points[best][0]
     # The slope is known halfway to each neighbour, and changes evenly.
     return math.exp((left + middle) / 2 + (right - left) / 2 * falling / (falling + rising))
+
+
+def training_gain(before: Standing, after: Standing) -> float:
+    """How far the training loss fell; 0 if that is not known."""
+    is_known = "train_loss" in before.columns and "train_loss" in after.columns
+    return before.columns["train_loss"] - after.columns["train_loss"] if is_known else 0.0

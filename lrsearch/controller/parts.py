@@ -1,56 +1,43 @@
-"""The parts of a search: the strategy's own, or those that the study names in their place."""
+"""The parts of a search that a study can replace: proposer, sampler, selector and pruner."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from optuna.pruners import BasePruner
 
 from lrsearch.config import imports
-from lrsearch.config.dimensions import Dimension
+from lrsearch.config.search import SearchSettings
 from lrsearch.controller import proposers
 from lrsearch.controller.judging import Standing
 from lrsearch.controller.pruning import build_pruner
 from lrsearch.controller.sampling import build_sampler, sampled
-from lrsearch.controller.space import Space
-from lrsearch.controller.strategies import Strategy
-from lrsearch.core.records import Objective
 
 
 @dataclass(frozen=True)
 class Parts:
-    strategy: Strategy
-    space: Space
     proposer: proposers.Proposer
-    objective: Objective
     sampler: proposers.Proposer
     selector: Callable[[Sequence[Standing], proposers.Context], Standing] | None
     pruner: BasePruner | None
 
-
-def build_parts(
-    strategy: Strategy,
-    objective: Objective,
-    base: Path,
-    added: Mapping[str, Dimension] | None = None,
-    root_keys: Collection[str] = (),
-) -> Parts:
-    """`added` are dimensions that lrsearch found for itself, beside those of the study."""
-    settings = strategy.settings
-    definition = None
-    if settings.has_space_function:
-        definition = imports.resolve(settings.space, base, ("search", "space"))
-    sampler = sampled(build_sampler(settings.sampler, base), definition, objective)
-    proposer = sampler if definition or settings.sampler else strategy.proposer()
-    if settings.proposer:
-        function = imports.resolve(settings.proposer, base, ("search", "proposer"))
-        proposer = proposers.from_user(function)
-    return Parts(
-        strategy=strategy,
-        space=Space(settings, added, root_keys),
-        proposer=proposer,
-        objective=objective,
-        sampler=sampler,
-        selector=imports.resolve(settings.selector, base, ("search", "selector")),
-        pruner=build_pruner(settings.pruner, len(settings.rungs), base) if settings.rungs else None,
-    )
+    @classmethod
+    def of(cls, settings: SearchSettings, base: Path) -> Self:
+        """Import what the settings name. `base` is where their relative paths start."""
+        definition = None
+        if settings.has_space_function:
+            definition = imports.resolve(settings.space, base, ("search", "space"))
+        sampler = sampled(build_sampler(settings.sampler, base), definition)
+        if function := imports.resolve(settings.proposer, base, ("search", "proposer")):
+            proposer = proposers.from_user(function)
+        elif definition or settings.sampler:
+            proposer = sampler
+        elif settings.strategy == "pbt":
+            proposer = proposers.refill(settings.population, max(1, settings.replaced))
+        else:
+            proposer = proposers.grid if settings.candidates == "grid" else proposers.one_at_a_time
+        selector = imports.resolve(settings.selector, base, ("search", "selector"))
+        rungs = len(settings.rungs)
+        pruner = build_pruner(settings.pruner, rungs, base) if rungs else None
+        return cls(proposer, sampler, selector, pruner)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 
 from lrsearch.config.search import Bracket
 from lrsearch.controller.judging import Board, lowest_point, standard_error
-from lrsearch.controller.space import Candidate, Parent, Space, distinct, rounded
+from lrsearch.controller.space import Candidate, distinct, rounded
 from lrsearch.controller.stage import Stage, Verdict
+from lrsearch.controller.state import SearchState
 from lrsearch.core.envelope import Ramp
-from lrsearch.core.records import Values
+from lrsearch.core.records import Objective, TrainRequest, Values
 
 _LONGEST_STRIDE = 8
 """In powers of the factor. A longer one could jump over all the rates that learn."""
@@ -18,6 +19,30 @@ _UNDERTRAINED = 0.6
 """A probe that gains less than this share of what the best one gains had too low a rate."""
 _INERT = 0.05
 """A probe that changes the loss by less than this share of the noise has hardly trained."""
+
+
+def probes_for(search: SearchState) -> "Probes | None":
+    """The probes that the budget pays for, shortened if need be."""
+    settings, space, total = search.settings.bracket, search.space, search.total
+    if not settings or space.dimensions["lr"].choices:
+        return None
+    roots = list({space.probed_as(root): root for root in reversed(search.roots)}.values())[::-1]
+    update = roots[0].get("accumulate", search.study.accumulate)
+    # Eight updates of the largest batch show a slope, unless the run is too short for that.
+    per_epoch = search.clock.steps_per_epoch
+    coarsest = per_epoch / min((v.steps_per_epoch for v in search.info.variants), default=per_epoch)
+    shortest = max(2 * update, min(8 * update * round(coarsest), total // 20))
+    length = max(min(total // 40, math.isqrt(total)), shortest)
+    if settings.length:
+        length = max(1, round(settings.length * per_epoch))
+    # Most of the budget is left for the race, and more of it if that has variants to compare.
+    allowance = search.spare * (0.35 if space.has_variants else 0.6) / len(roots)
+    fewest = 3 if settings.length else min(5, settings.max_probes)
+    length = int(min(length, total, allowance / fewest))
+    if length < (update if settings.length else 2 * update):  # one update favours any huge rate
+        return None
+    count = int(min(allowance / length, settings.max_probes))
+    return Probes(search, length, roots=roots, settings=settings, count=count)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,16 +53,25 @@ class Probes(Stage):
     root starts from, the best root first.
     """
 
-    space: Space
     roots: Sequence[Values]
     settings: Bracket
     count: int
 
     phase = "probe"
+    has_one_wave = False
+    is_fixed = True
 
     @property
-    def compares(self) -> bool:
-        return True
+    def objective(self) -> Objective:
+        """The loss moves before any metric does."""
+        return Objective() if self.search.has_valid_loss else super().objective
+
+    def requests(self) -> list[TrainRequest]:
+        """Probes are validated only at their end, on the mean of their last half."""
+        score = self.search.settings.score
+        window = (self.length // 2, self.length) if score == "mean" else None
+        *earlier, last = (replace(each, kinds=(), window=window) for each in super().requests())
+        return [*earlier, replace(last, kinds=(score,))]
 
     def propose(self, board: Board) -> Sequence[Candidate]:
         warm_up = max(1, self.length // 2)
@@ -45,7 +79,7 @@ class Probes(Stage):
             losses = self._losses(board, root)
             powers = self._next_powers(board, root) if len(losses) < self.count else ()
             rates = (root["lr"] * self.settings.factor**power for power in powers)
-            probes = distinct([self.space.child(Parent(None, root), {"lr": r}) for r in rates])
+            probes = distinct([self._at(root, rate) for rate in rates])
             if probes := [probe for probe in probes if probe.values["lr"] not in losses]:
                 return [replace(p, ramp=Ramp(0, warm_up - 1, 1 / warm_up, 1.0)) for p in probes]
         return ()
@@ -53,7 +87,7 @@ class Probes(Stage):
     def decide(self, board: Board) -> Verdict:
         best = min(board.finishers.values(), key=board.by_score)
         roots = sorted(self.roots, key=lambda root: min(self._losses(board, root).values()))
-        starts = [root | {"lr": rounded(self._start(board, root))} for root in roots]
+        starts = [self._at(root, rounded(self._start(board, root))).values for root in roots]
         gains, noise = self._gains(board, roots[0])
         found = f"{best.branch.lr:.3g} was the best rate"
         reason = f"{found}, with a worse probe on each side"
@@ -62,6 +96,9 @@ class Probes(Stage):
         elif max(gains.values()) <= noise:
             reason = "no probe clearly lowered the loss, so training starts below harmful rates"
         return Verdict(reason, [best], starts)
+
+    def _at(self, root: Values, rate: float) -> Candidate:
+        return self.search.space.moved(Candidate(None, root), {"lr": rate})
 
     def _start(self, board: Board, root: Values) -> float:
         """A share of the best probe's rate, since short runs favour high rates."""
@@ -89,18 +126,19 @@ class Probes(Stage):
 
     def _losses(self, board: Board, root: Values) -> dict[float, float]:
         """By rate. Lower is better, and a probe that diverged has an infinite loss."""
+        key = self.search.space.variant_key
         return {
             o.branch.lr: math.inf if o.score is None else board.objective.badness(o.score)
             for o in board.outcomes.values()
-            if self.space.variant_of(o.branch.values) == self.space.variant_of(root)
+            if key(o.branch.values) == key(root)
         }
 
     def _gains(self, board: Board, root: Values) -> tuple[dict[float, float], float]:
         """How far each rate lowered the loss, and the noise: a change too small to matter."""
-        losses, variant = self._losses(board, root), self.space.variant_of(root)
+        losses, key = self._losses(board, root), self.search.space.variant_key
         initial, noise = max(filter(math.isfinite, losses.values()), default=0.0), 0.0
         for start in board.starts:
-            if self.space.variant_of(start.branch.values) == variant:
+            if key(start.branch.values) == key(root):
                 initial, noise = board.badness(start), standard_error(start.batch_losses) or 0.0
         return {rate: initial - loss for rate, loss in losses.items()}, noise
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lrsearch.config.dimensions import MAX_BRANCHES, check_width
-from lrsearch.controller.space import Candidate, Parent, Space
+from lrsearch.controller.space import Candidate, Space
 from lrsearch.core.errors import StudyError
-from lrsearch.core.records import Round, Values
+from lrsearch.core.records import Objective, Round, Values
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Context:
         rounds: The records of all earlier rounds.
         random: A generator seeded for this round.
         defaults: The task's own value of each optimizer setting.
+        objective: The monitored column, and which way is better.
     """
 
     round: int
@@ -32,15 +33,16 @@ class Context:
     rounds: Sequence[Round]
     random: random.Random
     defaults: Values
+    objective: Objective
 
 
-Proposer = Callable[[Space, Sequence[Parent], Context], list[Candidate]]
+Proposer = Callable[[Space, Sequence[Candidate], Context], list[Candidate]]
 
 
-def one_at_a_time(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
+def one_at_a_time(space: Space, parents: Sequence[Candidate], context: Context) -> list[Candidate]:
     """Each move of each dimension, with the others left as the parent has them."""
     return [
-        space.child(parent, {name: value})
+        space.moved(parent, {name: value})
         for parent in parents
         for name in space.movable
         for value in space.moves(name, parent.values[name], context.width)
@@ -48,24 +50,43 @@ def one_at_a_time(space: Space, parents: Sequence[Parent], context: Context) -> 
     ]
 
 
-def grid(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
+def grid(space: Space, parents: Sequence[Candidate], context: Context) -> list[Candidate]:
     """Every combination of moves."""
     candidates = []
     for parent in parents:
         moves = [space.moves(name, parent.values[name], context.width) for name in space.movable]
         check_width(math.prod(map(len, moves)), ("search", "candidates"))
         for chosen in itertools.product(*moves):
-            candidates.append(space.child(parent, dict(zip(space.movable, chosen, strict=True))))
+            candidates.append(space.moved(parent, dict(zip(space.movable, chosen, strict=True))))
     return candidates
 
 
+def refill(size: int, donors: int) -> Proposer:
+    """Population-based training: changed copies of the best `donors` bring it back to `size`."""
+
+    def propose(space: Space, parents: Sequence[Candidate], context: Context) -> list[Candidate]:
+        members, is_first_round = list(parents), parents[0].parent is None
+        best = itertools.cycle(parents if is_first_round else parents[:donors])
+        for number, donor in zip(range(size - len(parents)), best, strict=False):
+            changes = {}
+            for name in space.movable:
+                moves = space.moves(name, own := donor.values[name])
+                changes[name] = context.random.choice([v for v in moves if v != own] or moves)
+            if is_first_round:  # start spread out: 3x, 1/3x, 9x, ...
+                changes["lr"] = donor.values["lr"] * 3.0 ** ((number // 2 + 1) * (-1) ** number)
+            members.append(space.moved(donor, changes))
+        return members
+
+    return propose
+
+
 def from_user(function: Callable[[Values, Context], Iterable[Mapping[str, Any]]]) -> Proposer:
-    def propose(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
+    def propose(space: Space, parents: Sequence[Candidate], context: Context) -> list[Candidate]:
         candidates = []
         for parent in parents:
             proposed = function(context.defaults | parent.values, context) or ()
             for changes in itertools.islice(proposed, MAX_BRANCHES + 1):
-                candidates.append(space.child(parent, checked(changes, "proposer")))
+                candidates.append(space.moved(parent, checked(changes, "proposer")))
         if not candidates:
             raise StudyError.at(("search", "proposer"), "returned no candidate")
         return candidates

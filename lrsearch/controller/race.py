@@ -1,30 +1,24 @@
 """The stage that settles the rate, the variant and the other dimensions, a wave at a time.
 
 After its first wave it walks the rate until the best has a worse one on each side. It then tries
-other optimizers, the leader's moves and a sampler's draws, for as long as its allowance lasts.
+the leader's moves and a sampler's draws, for as long as its allowance lasts.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from lrsearch.config.dimensions import MAX_BRANCHES
+from lrsearch.controller.budget import step_cost
 from lrsearch.controller.judging import Board, Standing, paired_noise
-from lrsearch.controller.space import Candidate, Parent, Space, rounded
-from lrsearch.controller.stage import Stage, Verdict, steps_of
-from lrsearch.core.records import Branch, Values
-from lrsearch.core.words import brief
+from lrsearch.controller.space import Candidate, rounded
+from lrsearch.controller.stage import Stage, Verdict
+from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER, Branch, Round, TrainRequest, Values
 
 RATIO = 2.0
 """Between neighbouring rates. Half of the best rate costs little, and twice it can be a cliff."""
-UNBIASED = 0.3
-"""The best rate after this share of a run is the best for all of it. Earlier, it is too high."""
 _WAVE = 4
 """A sampler draws so many at once: enough to prune among, and few enough to learn in between."""
-
-
-def correction(share: float) -> float:
-    """The best rate for the whole run, over the best one after this share of it."""
-    return math.sqrt(min(1.0, share / UNBIASED))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,123 +26,120 @@ class Race(Stage):
     """A stage whose later candidates follow from the scores so far.
 
     Attributes:
-        halves: Whether the first wave is of contenders, each with its own past.
-        spare: The steps for this stage and for taking its runners-up further.
-        walks: Whether it may try other rates.
-        spares_slow_rates: Whether the pruner is overruled for a rate that is merely slow.
-        challengers: Other optimizers, which run once the first wave has had one more rate.
-        moves: For each dimension, the changes to try on the leader's values.
-        draw: Gives so many candidates around a parent, in the light of the board.
-        before: The best that was reached before this stage.
-        step_cost: What a branch's step takes from the budget, in any unit.
+        walks: Whether it tries other rates, `ratio` apart.
+        moves: Whether it tries the values next to the leader's, in the other dimensions.
+        draws: Whether it tries a sampler's draws.
     """
 
-    space: Space
-    halves: bool
-    spare: float
-    walks: bool
-    spares_slow_rates: bool
-    challengers: Sequence[Candidate]
-    moves: Callable[[Values], Sequence[Sequence[Values]]] | None
-    draw: Callable[[Parent, int, Board], Sequence[Candidate]] | None
-    before: Standing | None
-    step_cost: Callable[[Values], float]
+    walks: bool = False
+    ratio: float = RATIO
+    moves: bool = False
+    draws: bool = False
+
+    has_one_wave = False
+
+    def requests(self) -> list[TrainRequest]:
+        """A trend sets the score at a rung against that at the end, so both need all the data."""
+        requests = super().requests()
+        return [replace(each, partial=False) for each in requests] if self._has_trends else requests
 
     @property
-    def compares(self) -> bool:
-        return True
-
-    @property
-    def measures_trends(self) -> bool:
-        """Branches that differ in more than the rate may learn at very different paces."""
-        return self.halves or self.draw is not None or self.space.chooses_optimizer
-
-    @property
-    def keeps_only_the_best(self) -> bool:
-        return False
+    def _has_trends(self) -> bool:
+        return self.search.space.has_variants or self.search.info.timing is not None
 
     def propose(self, board: Board) -> Sequence[Candidate]:
         if not board.outcomes:
             return self.candidates
-        if not board.finishers:
+        if not board.finishers or (left := self.steps_left(board) - self.length) < 0:
             return ()
-        if (left := self.steps_left(board)) < self.length:
-            return ()
-        rates = self._other_rates(board)[:1]
-        challengers = [each for each in self.challengers if not _is_tried(board, each)]
-        if rates and not (challengers and len(board.outcomes) > len(self.candidates)):
-            return rates
-        wave = challengers or self._moves(board) or self._draws(board)
-        while steps_of(len(wave), self.length, self.rungs if self.prunes else ()) > left:
+        wave = self._other_rates(board)[:1] or self._moves(board) or self._draws(board)
+        while wave and self.search.extra_steps(len(wave), self.length) > left:
             wave = wave[:-1]
         return wave
 
-    def protects(self, board: Board, standing: Standing, leader: Standing) -> bool:
-        """A contender is judged by its trend, and a cheap step goes further. A low rate shows its
-        worth late, and so does any rate if even the leader has gained nothing yet."""
-        branch = standing.branch
-        is_contender = self.halves and branch in board.tried[: len(self.candidates)]
-        if is_contender or self.step_cost(branch.values) < self.step_cost(leader.branch.values):
+    def spares(self, board: Board, standing: Standing, leader: Standing) -> bool:
+        """Variants are dropped only by halving. A low rate shows its worth late."""
+        branch, key = standing.branch, self.search.space.variant_key
+        is_slow = branch.lr < leader.branch.lr and _line(branch) == _line(leader.branch)
+        if is_slow and not self.search.settings.names_a_pruner:
             return True
-        has_gained = not self.before or leader.loss < self.before.loss
-        is_slow = branch.lr < leader.branch.lr or not has_gained
-        return self.spares_slow_rates and is_slow and _line(branch) == _line(leader.branch)
+        return key(branch.values) != key(leader.branch.values)
 
     def order(self, board: Board, standings: Sequence[Standing]) -> list[Standing]:
         """On a plateau low rates lead by a hair, but only high ones will ever leave it."""
-        is_blind = self._is_blind(standings)
+        is_on_a_plateau = self._is_on_a_plateau(standings)
 
         def is_tied(leader: Standing, other: Standing) -> bool:
-            return is_blind and other.loss - leader.loss < 2 * paired_noise(leader, other)
+            return is_on_a_plateau and not _is_clear(leader, other)
 
         return board.order(standings, is_tied)
 
+    def ranking(self, board: Board) -> list[Standing]:
+        """Among variants, only the best of each."""
+        ordered = super().ranking(board)
+        if len(leaders := self._best_of_each_variant(ordered)) == 1:
+            return ordered
+        if self._has_trends:
+            leaders.sort(key=lambda standing: self._outlook(board, standing))
+        return leaders
+
     def decide(self, board: Board) -> Verdict:
-        ordered = self._contenders(board)
-        if self.select:
-            chosen = self.select(ordered)
-            ordered.sort(key=lambda standing: standing is not chosen)
-        kept, is_blind = ordered[: self._how_many_go_on(board)], self._is_blind(ordered)
-        reason = self._reason(board, ordered, len(kept))
-        is_open = self.walks and (is_blind or bool(self._beyond(board, kept[0].branch)))
-        if not self.walks or self.select or is_blind:
-            return Verdict(reason, kept, is_open=is_open)
-        rates = [self._rate_for_the_run(board, standing.branch) for standing in kept]
-        if rates[0] != kept[0].branch.lr:
-            reason += f"; going on at the rate {rates[0]:.3g}"
-        return Verdict(reason, kept, [{"lr": rate} for rate in rates], is_open)
+        """The rate stays open if it won clearly at an edge, or if nothing was gained."""
+        verdict, finishers = super().decide(board), list(board.finishers.values())
+        winner = verdict.survivors[0]
+        rivals = [
+            s for s in finishers if s is not winner and _line(s.branch) == _line(winner.branch)
+        ]
+        is_clear = all(_is_clear(winner, rival) for rival in rivals)
+        is_open = (is_clear and self._beyond(board, winner.branch)) or self._is_on_a_plateau(
+            finishers
+        )
+        return replace(verdict, is_open=self.walks and bool(is_open))
 
-    def _is_blind(self, standings: Sequence[Standing]) -> bool:
-        """Whether the best of them cannot be told from what was reached before."""
+    def why(self, board: Board, ordered: Sequence[Standing]) -> str:
+        if self._is_on_a_plateau(ordered):
+            return "no branch has got any further, so the highest rate that does no harm goes on"
+        reason = super().why(board, ordered)
+        drops_variants = self.search.space.has_variants and len(ordered) > self.beam
+        if drops_variants and board.end < board.total / 20:
+            reason += "; this is early to choose, so try fewer variants or more budget"
+        return reason
+
+    def _is_on_a_plateau(self, standings: Sequence[Standing]) -> bool:
+        """Whether the best of them cannot be told from what was reached before this stage."""
+        history = self.search.history
+        before = next(iter(history.trail[-1:] or history.starts), None)
         best = min(standings, key=lambda standing: standing.loss, default=None)
-        if not (best and self.before and self.tie and best.step > self.before.step):
+        if not (best and before and self.search.settings.tie and best.step > before.step):
             return False
-        return abs(self.before.loss - best.loss) < 2 * paired_noise(self.before, best)
-
-    def _leaders(self, board: Board) -> list[Standing]:
-        """The best of each variant, of those that differ from the first wave only in the rate."""
-        lines = [_line(candidate) for candidate in self.candidates]
-        own = [standing for standing in board.finishers.values() if _line(standing.branch) in lines]
-        return self._best_of_each_variant(self.order(board, own))
+        return abs(before.loss - best.loss) < 2 * paired_noise(before, best)
 
     def _best_of_each_variant(self, ordered: Sequence[Standing]) -> list[Standing]:
         first: dict[str, Standing] = {}
         for standing in ordered:
-            first.setdefault(repr(self.space.variant_of(standing.branch.values)), standing)
+            first.setdefault(self.search.space.variant_key(standing.branch.values), standing)
         return list(first.values())
 
+    def _leaders(self, board: Board) -> list[Branch]:
+        """The best of each variant, of those that differ from the first wave only in the rate."""
+        lines = [_line(candidate) for candidate in self.candidates]
+        own = [standing for standing in board.finishers.values() if _line(standing.branch) in lines]
+        return [standing.branch for standing in self._best_of_each_variant(self.order(board, own))]
+
     def _other_rates(self, board: Board) -> list[Candidate]:
-        """For the leader; and for each other contender, whose rate may be what holds it back."""
+        """For the leader, and then for each other variant, whose rate may be what holds it back."""
         if not self.walks:
             return []
-        branches = [standing.branch for standing in self._leaders(board)]
-        if not self.halves:
-            return self._beyond(board, branches[0]) if branches else []
+        if not self.search.space.has_variants:
+            return [
+                each for leader in self._leaders(board)[:1] for each in self._beyond(board, leader)
+            ]
         diverged = (o.branch for o in board.outcomes.values() if o.state == "diverged")
         tried_once = (branch for branch in diverged if len(_rates(board, branch)) == 1)
-        lower = (self._sibling(branch, {"lr": branch.lr / 10}) for branch in tried_once)
-        again = [each for each in lower if not _is_tried(board, each)]
-        return again + [each for branch in branches for each in self._beyond(board, branch)]
+        lower = [c for b in tried_once for c in self._untried(board, b, [{"lr": b.lr / 10}])]
+        return lower + [
+            each for leader in self._leaders(board) for each in self._beyond(board, leader)
+        ]
 
     def _beyond(self, board: Board, leader: Branch) -> list[Candidate]:
         """The rates next to the leader's, on each side where none was tried.
@@ -156,104 +147,66 @@ class Race(Stage):
         Strides grow in a long walk, and on a plateau, where near rates all look alike.
         """
         rates = _rates(board, leader)
-        is_blind = self._is_blind(list(board.finishers.values()))
-        stride = RATIO ** max(1 + is_blind, len(rates) - 3)
+        is_on_a_plateau = self._is_on_a_plateau(list(board.finishers.values()))
+        stride = self.ratio ** max(1 + is_on_a_plateau, len(rates) - 3)
         wanted = [leader.lr / stride] if leader.lr == min(rates) else []
         wanted += [leader.lr * stride] if leader.lr == max(rates) else []
-        siblings = (self._sibling(leader, {"lr": rounded(rate)}) for rate in wanted)
-        return [each for each in siblings if not _is_tried(board, each)]
+        return self._untried(board, leader, [{"lr": rounded(rate)} for rate in wanted])
 
     def _moves(self, board: Board) -> list[Candidate]:
-        """For each dimension, the first of the leader's moves that no branch has made."""
-        leader, wave = self.order(board, list(board.finishers.values()))[0].branch, []
-        for options in self.moves(leader.values) if self.moves else ():
-            siblings = (self._sibling(leader, changes) for changes in options)
-            wave += [each for each in siblings if not _is_tried(board, each)][:1]
+        """For each dimension with gammas or choices, the first untried move from the leader."""
+        space, leader, wave = self.search.space, self.ranking(board)[0].branch, []
+        for name in space.movable[1:] if self.moves else ():
+            if not space.dimensions[name].is_a_range:
+                options = self._options(name, leader.values)
+                wave += self._untried(board, leader, [{name: value} for value in options])[:1]
         return wave
 
+    def _options(self, name: str, values: Values) -> list[float]:
+        """Weight decay does nothing until its timescale is about the run's length."""
+        search = self.search
+        if name == "weight_decay" and search.settings.space == "auto":
+            momentum = 0 if "betas" in search.defaults else search.defaults.get("momentum", 0)
+            momentum = AUTO_MOMENTUM if values.get(OPTIMIZER) == "sgd" else momentum
+            if values[name] < (felt := (1 - momentum) / (values["lr"] * search.total)) / 3:
+                return [rounded(felt)]
+        return search.space.moves(name, values[name])
+
     def _draws(self, board: Board) -> list[Candidate]:
-        if not (self.draw and (leaders := self._leaders(board))):
+        """The sampler's next candidates. It learns from the open round as from earlier ones."""
+        search, drawn = self.search, sum(bool(branch.draw) for branch in board.tried)
+        count = min(_WAVE, (search.settings.branches or MAX_BRANCHES) - drawn)
+        if not (self.draws and (leaders := self._leaders(board))):
             return []
-        drawn = self.draw(Parent.of_sibling(leaders[0].branch), _WAVE, board)
-        return [each for each in drawn if not _is_tried(board, each)]
+        context = search.context(count, drawn)
+        so_far = Round(context.round, "train", 0, 0, tuple(board.outcomes.values()), ())
+        context = replace(context, rounds=[*context.rounds, so_far])
+        wave = search.parts.sampler(search.space, [search.space.moved(leaders[0], {})], context)
+        return [each for each in wave if not board.has_tried(each)]
 
-    def _sibling(self, branch: Branch, changes: Values) -> Candidate:
-        return self.space.child(Parent.of_sibling(branch), changes)
+    def _untried(self, board: Board, base: Branch, changes: Sequence[Values]) -> list[Candidate]:
+        siblings = (self.search.space.moved(base, each) for each in changes)
+        return [each for each in siblings if not board.has_tried(each)]
 
-    def _contenders(self, board: Board) -> list[Standing]:
-        """Those that may go on, the most promising first."""
-        ordered = self.order(board, list(board.finishers.values()))
-        if not self.measures_trends:
-            return ordered
-        # A low rate is behind and gains fast too, but `correction` allows for that already.
-        lines = [_line(standing.branch) for standing in ordered]
-        ordered = [each for at, each in enumerate(ordered) if lines.index(lines[at]) == at]
-        if self._is_blind(ordered):
-            return ordered
-        cheapest = min(self.step_cost(standing.branch.values) for standing in ordered)
-        trust = (
-            0.5 if self.halves or self.draw else 0.0
-        )  # an optimizer's trend is mostly its rate's
+    def _outlook(self, board: Board, standing: Standing) -> float:
+        """Its badness, moved along its trend since the last rung, per e-fold of steps.
 
-        def outlook(standing: Standing) -> float:
-            """The score with half of the gain that its trend predicts. A slow branch is first set
-            back to where it was when it had cost as much as the cheapest."""
-            slowness = self.step_cost(standing.branch.values) / cheapest - 1
-            share = trust * (1 - board.end / board.total) - slowness
-            return board.badness(standing) - share * _still_to_gain(board, standing)
-
-        def time_to_catch_up(standing: Standing) -> float:
-            """A large or regularized model is behind but gains fast. A stalled one never wins."""
-            gain = _still_to_gain(board, standing)
-            return (outlook(standing) - outlook(leader)) / gain if gain else math.inf
-
-        leader, *others = sorted(ordered, key=outlook)
-        return [leader, *sorted(others, key=time_to_catch_up)]
-
-    def _how_many_go_on(self, board: Board) -> int:
-        """The beam, or all that the budget takes to the end of the run."""
-        left, rest = self.spare + self.length - board.spent, board.total - board.end
-        return max(self.beam, 1 + int(min(left / rest, len(board.finishers)))) if rest else 1
-
-    def _rate_for_the_run(self, board: Board, branch: Branch) -> float:
-        """A rate that has won against others is corrected, unless the bound holds it down."""
-        variant = self.space.variant_of(branch.values)
-        rates = {each.lr for each in board.tried if self.space.variant_of(each.values) == variant}
-        factor = correction(board.end / board.total)
-        if factor == 1 or len(rates) == 1 or branch.lr == self.space.dimensions["lr"].high:
-            return branch.lr
-        rate = rounded(branch.lr * factor)
-        return float(self._sibling(branch, {"lr": rate}).values["lr"])
-
-    def _reason(self, board: Board, ordered: Sequence[Standing], kept: int) -> str:
-        winner, count = ordered[0], len(board.outcomes)
-        variant = ", ".join(map(brief, self.space.variant_of(winner.branch.values).values()))
-        reason = f"{variant or format(winner.branch.lr, '.3g')} was the best of {count}"
-        if any(board.badness(other) < board.badness(winner) for other in ordered):
-            reason += " by its trend"
-        if self._is_blind(ordered):
-            reason = "no branch has got any further, so the highest rate that does no harm goes on"
-        if self.select:
-            reason = "chosen by the selector"
-        if kept > 1:
-            reason += f"; {kept} go on"
-        if self.halves and kept < len(ordered) and board.end < board.total / 20:
-            reason += "; this is early to choose, so try fewer variants or more budget"
-        return reason
+        A variant that is behind and gains fast moves towards the end of the run. Under a duration,
+        a slow optimizer moves back to where it had cost as much as the quickest.
+        """
+        info, now = self.search.info, board.badness(standing)
+        own = [s for rung in board.rungs.values() for s in rung if s.branch == standing.branch]
+        if not own:
+            return now
+        slope = max(0, board.badness(own[-1]) - now) / math.log(standing.step / own[-1].step)
+        if self.search.space.has_variants:
+            return now - slope * (1 - board.end / board.total) * math.log(2)
+        quickest = min(step_cost(info, branch.values) for branch in board.tried)
+        return now + slope * math.log(step_cost(info, standing.branch.values) / quickest)
 
 
-def _still_to_gain(board: Board, standing: Standing) -> float:
-    """By the trend since its last rung, if what is left to gain falls as 1 / steps."""
-    earlier = [
-        s for rung in board.rungs.values() for s in rung if s.branch.id == standing.branch.id
-    ]
-    if not earlier:
-        return 0.0
-    # Over a short stretch a gain is mostly noise, which must not be blown up.
-    reach = min(2, earlier[-1].step / (board.end - earlier[-1].step))
-    now, first = board.badness(standing), max(map(board.badness, board.starts), default=math.inf)
-    # One that is recovering from a blow-up gains fast too, but has gained little since the start.
-    return max(0.0, min(reach * (board.badness(earlier[-1]) - now), first - now))
+def _is_clear(leader: Standing, other: Standing) -> bool:
+    return other.loss - leader.loss >= 2 * paired_noise(leader, other)
 
 
 def _line(branch: Branch | Candidate) -> tuple[int | None, Values]:
@@ -263,7 +216,3 @@ def _line(branch: Branch | Candidate) -> tuple[int | None, Values]:
 
 def _rates(board: Board, like: Branch) -> list[float]:
     return [branch.lr for branch in board.tried if _line(branch) == _line(like)]
-
-
-def _is_tried(board: Board, candidate: Candidate) -> bool:
-    return any((b.parent, b.values) == (candidate.parent, candidate.values) for b in board.tried)

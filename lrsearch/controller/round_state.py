@@ -4,79 +4,38 @@ Whatever needs training done is a generator, which yields requests and receives 
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from lrsearch.controller import recovery
-from lrsearch.controller.eval_schedule import EvalPoint
-from lrsearch.controller.history import Patience
 from lrsearch.controller.judging import Board, Standing, paired_gap, pooled
+from lrsearch.controller.pruning import RoundPruner
 from lrsearch.controller.screening import Screen
-from lrsearch.controller.space import Candidate, Parent, Space
+from lrsearch.controller.space import Candidate
 from lrsearch.controller.stage import Stage
-from lrsearch.core.envelope import Ramp
-from lrsearch.core.errors import DivergedError, RunError
 from lrsearch.core.protocols import Drop, Fork, Requests
-from lrsearch.core.records import (
-    Branch,
-    EvalResult,
-    Kind,
-    Outcome,
-    Phase,
-    Round,
-    State,
-    TrainRequest,
-    Values,
-)
-
-if TYPE_CHECKING:  # `show` reads the strategies, and should not wait for Optuna
-    from lrsearch.controller.pruning import RoundPruner
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """How round number `index` plays its `stage`.
-
-    Attributes:
-        spare: The steps that repeats may lose. None if the round is never repeated.
-        before: The parent's last standing, if setbacks are repeated too.
-        ramp: For candidates that have none.
-        patience: The round ends early when it runs out.
-        start_kinds: The kinds of the starting weights that are validated first.
-        in_full_at: If given, branches are compared on part of the validation data, and at these
-            steps the leader is validated on all of it.
-    """
-
-    index: int
-    stage: Stage
-    points: Sequence[EvalPoint]
-    space: Space
-    score: Kind
-    pruner: "RoundPruner | None" = None
-    skip_after: int = 0
-    skip_group: int | None = None
-    spare: float | None = None
-    before: Standing | None = None
-    ramp: Ramp | None = None
-    patience: Patience | None = None
-    start_kinds: tuple[Kind, ...] = ()
-    in_full_at: frozenset[int] | None = None
-
-    @property
-    def phase(self) -> Phase:
-        return self.stage.phase
+from lrsearch.core.records import Branch, EvalResult, Kind, Outcome, Round, State, TrainRequest
 
 
 class RoundState:
-    """The open round. Its branches are numbered from `next_id`."""
+    """The open round."""
 
-    def __init__(self, plan: Plan, board: Board, next_id: int) -> None:
-        self.plan, self._stage, self._board, self._first_id = plan, plan.stage, board, next_id
-        self._points, self._patience = list(plan.points), plan.patience
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._search = stage, (search := stage.search)
+        history, self._score = search.history, search.settings.score
+        self.phase, self._index = stage.phase, len(history.rounds) + 1
+        end = history.step + stage.length
+        self._board = Board(stage.objective, history.step, end, search.total, list(history.starts))
+        self._requests, self._rungs = stage.requests(), [history.step + r for r in stage.rungs]
+        self._ramp = search.budget.ramp(history, stage.length)
+        self._patience = None if stage.is_fixed or self.phase == "probe" else search.patience
+        self._pruner = None
+        if search.parts.pruner and stage.rungs:
+            name = f"{search.study.seed}-{self._index}"
+            self._pruner = RoundPruner(search.parts.pruner, stage.objective, name)
+        self._screen = Screen(stage.objective) if search.may_screen and search.looks_ahead else None
         self._results: list[EvalResult] = []
         self._asked_to_stop: set[int] = set()
-        self._validated_variants: list[Values] = []
-        self._screen = Screen(board.objective)
+        self._validated_variants: set[str] = set()
 
     @property
     def end(self) -> int:
@@ -84,17 +43,23 @@ class RoundState:
 
     def play(self) -> Requests[Round]:
         """The whole round. Returns its record."""
-        stage, board, repeats, why_repeated = self._stage, self._board, 0, None
+        stage, search, board, repeats, why_repeated = (
+            self._stage,
+            self._search,
+            self._board,
+            0,
+            None,
+        )
         while True:
             if wave := stage.propose(board):
-                yield from self._run_in_turn(wave) if self.plan.skip_after else self._run(wave)
-            elif repeat := self._repeat(repeats):
+                yield from self._run_wave(wave)
+            elif not stage.is_fixed and (repeat := recovery.repeat(search, board, repeats)):
                 (why_repeated, candidate), repeats = repeat, repeats + 1
                 yield from self._run([candidate])
             else:
                 break
         if not board.finishers:
-            raise self._nothing_finished()
+            raise recovery.nothing_finished(search, board)
         verdict = stage.decide(board)
         survivors = tuple(standing.branch.id for standing in verdict.survivors)
         for id in board.finishers:
@@ -104,6 +69,7 @@ class RoundState:
         margin, noise = paired_gap(*best_two) if len(best_two) == 2 else (None, None)
         decided = replace(
             self.so_far(),
+            readings=tuple(map(self._with_pooled_losses, self._results)),
             survivors=survivors,
             reason=why_repeated or verdict.reason,
             margin=margin,
@@ -112,37 +78,43 @@ class RoundState:
             rival_values=tuple(verdict.next_values[1:]),
             is_open=verdict.is_open,
         )
-        decided = replace(decided, readings=tuple(map(self._with_pooled_losses, self._results)))
-        if stage.phase == "train" and survivors[0] in self._asked_to_stop:
+        if self.phase == "train" and survivors[0] in self._asked_to_stop:
             return replace(decided, stop="callback")
         return replace(decided, stop="patience") if self._is_out_of_patience(board.end) else decided
 
     def so_far(self) -> Round:
         """The round's record. Of the losses by batch, it holds only the starting weights'."""
-        board, plan = self._board, self.plan
+        board = self._board
         readings = tuple(replace(r, batch_losses={}) if r.step else r for r in self._results)
         outcomes = tuple(board.outcomes.values())
-        return Round(plan.index, plan.phase, board.start, board.end, outcomes, readings)
+        return Round(self._index, self.phase, board.start, board.end, outcomes, readings)
+
+    def _run_wave(self, wave: Sequence[Candidate]) -> Requests[None]:
+        if self._search.settings.skip_after and not self._stage.is_fixed:
+            yield from self._run_in_turn(wave)
+        else:
+            for group in [[each] for each in wave] if self._search.trials_only else [wave]:
+                yield from self._run(group)
 
     def _run(self, wave: Sequence[Candidate]) -> Requests[list[Branch]]:
         """Take a wave through the round. Those that get to its end join the board's finishers."""
         board, branches = self._board, self._enter(wave)
         yield Fork(tuple(branches))
-        yield from self._validate_the_start(branches)
+        if self._index == 1 and self._search.settings.forks:
+            yield from self._validate_the_start(branches)
         live, standings = [branch.id for branch in branches], list[Standing]()
-        for number, point in enumerate(self._points):
-            standings = yield from self._train(replace(point.request, branches=tuple(live)))
-            if point.rung and standings:
-                board.rungs.setdefault(point.rung, []).extend(standings)
-                yield from self._prune(point.rung, standings)
+        for number, request in enumerate(self._requests):
+            standings = yield from self._train(replace(request, branches=tuple(live)))
+            if request.until in self._rungs and standings:
+                yield from self._prune(request.until, standings)
             if not (live := [id for id in live if board.outcomes[id].state == "running"]):
                 break
-            if not board.finishers and self._ends_here(point.request, standings):
-                del self._points[number + 1 :]
-                board.end = point.request.until
+            if not board.finishers and self._ends_here(request, standings):
+                del self._requests[number + 1 :]
+                board.end = request.until
                 break
         board.finishers |= {s.branch.id: s for s in standings if s.branch.id in live}
-        if self._stage.phase == "probe":  # nothing is forked from a probe
+        if self.phase == "probe":  # nothing is forked from a probe
             yield Drop(tuple(live))
         return branches
 
@@ -151,15 +123,17 @@ class RoundState:
 
         Without a `skip_group`, as many run together as are sure to be needed.
         """
-        board, limit, waiting, worse = self._board, self.plan.skip_after, list(wave), 0
-        seen = set(board.finishers)
+        board, stage, settings = self._board, self._stage, self._search.settings
+        is_low = self._search.parents[0].values["lr"] < settings.skip_threshold
+        limit = (settings.skip_after or 0) * (2 if settings.skip_doubling and is_low else 1)
+        waiting, worse, seen = list(wave), 0, set(board.finishers)
         while waiting and worse < limit:
-            size = self.plan.skip_group or limit - worse + (not board.finishers)
-            if (size := int(min(size, self._stage.steps_left(board) / self._stage.length))) < 1:
+            size = settings.skip_group or limit - worse + (not board.finishers)
+            if (size := int(min(size, stage.steps_left(board) / stage.length))) < 1:
                 break
             branches = yield from self._run(waiting[:size])
             waiting = waiting[size:]
-            ordered = [s.branch.id for s in self._stage.order(board, [*board.finishers.values()])]
+            ordered = [s.branch.id for s in stage.order(board, [*board.finishers.values()])]
             for place, branch in enumerate(branches):
                 seen.add(branch.id)
                 leader = next((id for id in ordered if id in seen), None)
@@ -168,22 +142,21 @@ class RoundState:
                 if worse == limit:
                     yield from self._skip(branches[place + 1 :])
                     break
-            if self._stage.keeps_only_the_best:
-                beaten = [id for id in ordered if id in board.finishers][self._stage.beam :]
+            if stage.has_one_wave and not (settings.selector or settings.tie):
+                beaten = [id for id in ordered if id in board.finishers][stage.beam :]
                 yield Drop(tuple(beaten))  # they can no longer survive, so their memory is freed
         yield from self._skip(self._enter(waiting))
 
-    def _prune(self, rung: int, standings: Sequence[Standing]) -> Requests[None]:
+    def _prune(self, step: int, standings: Sequence[Standing]) -> Requests[None]:
         """Drop those that the pruner gives up, and those that the allowance cannot take further."""
-        board, stage, step = self._board, self._stage, standings[0].step
-        if not self.plan.pruner:
-            return
+        board, stage, rung = self._board, self._stage, self._rungs.index(step) + 1
+        assert self._pruner
+        board.rungs.setdefault(rung, []).extend(standings)
         ordered = stage.order(board, board.rungs[rung])
         own = [standing for standing in ordered if standing in standings]
-        hopeless = self.plan.pruner.hopeless(rung, own) - {ordered[0].branch.id}
-        hopeless -= {each.branch.id for each in own if stage.protects(board, each, ordered[0])}
-        following = min((p.request.until for p in self._points if p.rung == rung + 1), default=0)
-        following = following or board.end
+        hopeless = self._pruner.hopeless(rung, own) - {ordered[0].branch.id}
+        hopeless -= {each.branch.id for each in own if stage.spares(board, each, ordered[0])}
+        following = min([*self._rungs[rung:], board.end])
         needed = max(0, stage.beam - len(board.finishers))
         left = stage.steps_left(board) - needed * (board.end - following)
         for place, standing in enumerate(own):
@@ -192,24 +165,10 @@ class RoundState:
             else:
                 left -= following - step
 
-    def _repeat(self, repeats: int) -> tuple[str, Candidate] | None:
-        """A rate below the round's lowest, if the round went wrong and the budget allows."""
-        board, plan = self._board, self.plan
-        if plan.spare is None or board.spent > plan.spare:
-            return None
-        if not (found := recovery.repeat(board, plan.before, repeats)):
-            return None
-        (fault, divisor), lowest = found, min(board.tried, key=lambda branch: branch.lr)
-        lower = plan.space.child(Parent.of_sibling(lowest), {"lr": lowest.lr / divisor})
-        reason = f"{fault}, so the round was forked again at the rate {lower.values['lr']:.3g}"
-        return (
-            (reason, replace(lower, ramp=lowest.ramp)) if lower.values["lr"] < lowest.lr else None
-        )
-
     def _enter(self, wave: Sequence[Candidate]) -> list[Branch]:
         """Put candidates on record, without training them."""
-        shaped = (replace(c, ramp=c.ramp or self.plan.ramp) for c in wave)
-        first = self._first_id + len(self._board.outcomes)
+        shaped = (replace(each, ramp=each.ramp or self._ramp) for each in wave)
+        first = self._search.history.branches + len(self._board.outcomes)
         branches = [Branch(id, **vars(each)) for id, each in enumerate(shaped, first)]
         self._board.outcomes |= {branch.id: Outcome(branch, "running", 0) for branch in branches}
         return branches
@@ -221,19 +180,23 @@ class RoundState:
 
     def _validate_the_start(self, branches: Sequence[Branch]) -> Requests[None]:
         """Once for each variant of the task, on the first branch that has it."""
-        plan, board = self.plan, self._board
-        for branch in branches if plan.start_kinds else ():
-            if (variant := plan.space.variant_of(branch.values)) in self._validated_variants:
+        kinds: tuple[Kind, ...] = ("raw",) if self._score == "raw" else ("raw", self._score)
+        for branch in branches:
+            if (
+                variant := self._search.space.variant_key(branch.values)
+            ) in self._validated_variants:
                 continue
-            self._validated_variants.append(variant)
-            request = TrainRequest((branch.id,), 0, plan.start_kinds, closes=False)
-            if plan.in_full_at is None:
-                [result] = yield from self._ask(request)
-            else:
-                [result] = yield from self._ask(replace(request, kinds=(plan.score,), partial=True))
+            self._validated_variants.add(variant)
+            request = TrainRequest((branch.id,), 0, kinds, closes=False)
+            if self._screen:
+                [result] = yield from self._ask(
+                    replace(request, kinds=(self._score,), partial=True)
+                )
                 yield from self._ask(replace(request, kinds=("raw",)))
-            if start := Standing.of(branch, result, board.objective, plan.score):
-                board.starts.append(start)
+            else:
+                [result] = yield from self._ask(request)
+            if start := Standing.of(branch, result, self._board.objective, self._score):
+                self._board.starts.append(start)
 
     def _ask(self, request: TrainRequest) -> Requests[Sequence[EvalResult]]:
         results = yield request
@@ -242,14 +205,13 @@ class RoundState:
         return results
 
     def _train(self, request: TrainRequest) -> Requests[list[Standing]]:
-        plan, outcomes = self.plan, self._board.outcomes
-        if plan.in_full_at is None or request.partial or not request.kinds:
+        """Under a screen, branches are compared on part of the data, and only the leader on all."""
+        if not self._screen or request.partial or not request.kinds:
             return (yield from self._judge(request))
-        if request.until not in plan.in_full_at:
-            kinds = (plan.score,) if plan.score in request.kinds else request.kinds
-            return (yield from self._judge(replace(request, kinds=kinds, partial=True)))
+        if self.phase == "probe" or not self._is_validated_in_full(request):
+            return (yield from self._judge(replace(request, partial=True)))
         standings = yield from self._judge(replace(request, partial=True, closes=False))
-        live = {standing.branch.id for standing in standings}
+        live, outcomes = {standing.branch.id for standing in standings}, self._board.outcomes
         screened = [r for r in self._results[-len(request.branches) :] if r.branch in live]
         for closing in self._screen.closing_requests(request, screened):
             for result in (yield from self._ask(closing)):
@@ -258,9 +220,16 @@ class RoundState:
                     yield self._leave(result.branch, result.fault or "diverged")
         return [s for s in standings if outcomes[s.branch.id].state == "running"]
 
+    def _is_validated_in_full(self, request: TrainRequest) -> bool:
+        """Where a plain loop would validate too: at the ends of epochs, and of the run."""
+        every = self._search.clock.steps_per_epoch * self._search.study.validate_every
+        return (
+            request.until % every == 0 or request.until >= self._board.total or self._stage.is_fixed
+        )
+
     def _judge(self, request: TrainRequest) -> Requests[list[Standing]]:
         board, standings = self._board, []
-        kind = self.plan.score if self.plan.score in request.kinds else "raw"
+        kind = self._score if self._score in request.kinds else "raw"
         for result in (yield from self._ask(request)):
             id, outcome = result.branch, board.outcomes[result.branch]
             standing = Standing.of(outcome.branch, result, board.objective, kind)
@@ -276,7 +245,7 @@ class RoundState:
         return standings
 
     def _ends_here(self, request: TrainRequest, standings: Sequence[Standing]) -> bool:
-        if self._stage.phase == "probe" or not standings or request.partial:
+        if self.phase == "probe" or not standings or request.partial:
             return False
         leader = self._stage.order(self._board, standings)[0]
         return leader.branch.id in self._asked_to_stop or self._is_out_of_patience(request.until)
@@ -286,14 +255,13 @@ class RoundState:
 
     def _with_pooled_losses(self, result: EvalResult) -> EvalResult:
         """A fork's record keeps enough losses by batch to tell the noise of any gap later."""
-        board, kind = self._board, self.plan.score
         if not result.step:
             return result
+        board = self._board
         is_an_end = any(board.start + o.steps == result.step for o in board.outcomes.values())
-        losses = pooled(result.batch_losses.get(kind, ())) if is_an_end else ()
-        return replace(
-            result, batch_losses={kind: losses} if losses and self._stage.compares else {}
-        )
+        is_kept = is_an_end and self._stage.compares
+        losses = pooled(result.batch_losses.get(self._score, ())) if is_kept else ()
+        return replace(result, batch_losses={self._score: losses} if losses else {})
 
     def _mark(self, id: int, state: State) -> None:
         self._board.outcomes[id] = replace(self._board.outcomes[id], state=state)
@@ -301,15 +269,3 @@ class RoundState:
     def _leave(self, id: int, state: State) -> Drop:
         self._mark(id, state)
         return Drop((id,))
-
-    def _nothing_finished(self) -> RunError:
-        where, board, spare = f"round {self.plan.index}", self._board, self.plan.spare
-        if any(outcome.state == "failed" for outcome in board.outcomes.values()):
-            return RunError(f"No branch of {where} finished: the workers kept failing.")
-        lowest = min(branch.lr for branch in board.tried)
-        advice = "Look for values that are not finite in the loss or the monitor, or set clip_norm."
-        if spare is not None and board.spent > spare:
-            advice = "The budget leaves no room to try again: raise it, or start at a lower rate."
-        return DivergedError(
-            f"Every branch of {where} diverged, down to the rate {lowest:.3g}. {advice}"
-        )

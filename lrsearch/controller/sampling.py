@@ -15,13 +15,13 @@ from lrsearch.config.dimensions import tidy
 from lrsearch.config.settings import Spec
 from lrsearch.controller.proposers import Context, Proposer, checked
 from lrsearch.controller.quiet import quiet_optuna
-from lrsearch.controller.space import Candidate, Parent, Space, distinct
+from lrsearch.controller.space import Candidate, Space, distinct
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import Objective, Round, Values
 
 _NAMED = {"random": "RandomSampler", "tpe": "TPESampler", "qmc": "QMCSampler", "gp": "GPSampler"}
 _REMEMBERED_ROUNDS = 30
-_DRAWS_PER_CANDIDATE = 4
+"""The sampler learns from so many rounds, so that planning does not slow down in a long run."""
 
 Definition = Callable[[optuna.Trial, Values], Any]
 
@@ -40,10 +40,10 @@ def build_sampler(setting: Any, base: Path) -> BaseSampler:
     return sampler
 
 
-def sampled(sampler: BaseSampler, definition: Definition | None, objective: Objective) -> Proposer:
+def sampled(sampler: BaseSampler, definition: Definition | None) -> Proposer:
     """Draw from the space, or through a user's `definition`, in the light of earlier rounds."""
 
-    def draw(study: optuna.Study, space: Space, parent: Parent, context: Context) -> Candidate:
+    def draw(study: optuna.Study, space: Space, parent: Candidate, context: Context) -> Candidate:
         trial = study.ask()
         if definition:
             changes = definition(trial, context.defaults | parent.values)
@@ -54,19 +54,19 @@ def sampled(sampler: BaseSampler, definition: Definition | None, objective: Obje
             name: (value, distribution_to_json(trial.distributions[name]))
             for name, value in trial.params.items()
         }
-        return replace(space.child(parent, changes), draw=drawn)
+        return replace(space.moved(parent, changes), draw=drawn)
 
-    def propose(space: Space, parents: Sequence[Parent], context: Context) -> list[Candidate]:
-        wanted = context.width
+    def propose(space: Space, parents: Sequence[Candidate], context: Context) -> list[Candidate]:
         candidates: list[Candidate] = []
         with quiet_optuna():
             study = optuna.create_study(sampler=_reseeded(sampler, context.random.getrandbits(32)))
             for round in context.rounds[-_REMEMBERED_ROUNDS:]:
-                study.add_trials(_ranked_trials(round, objective))
+                study.add_trials(_ranked_trials(round, context.objective))
             for parent in parents:
                 own: list[Candidate] = []
-                for _ in range(wanted * _DRAWS_PER_CANDIDATE):
-                    if len(own := distinct([*own, draw(study, space, parent, context)])) == wanted:
+                for _ in range(4 * context.width):  # among few choices, draws repeat
+                    own = distinct([*own, draw(study, space, parent, context)])
+                    if len(own) == context.width:
                         break
                 candidates += own
         return candidates
@@ -74,7 +74,7 @@ def sampled(sampler: BaseSampler, definition: Definition | None, objective: Obje
     return propose
 
 
-def _suggest(trial: optuna.Trial, space: Space, name: str, parent: Parent) -> Any:
+def _suggest(trial: optuna.Trial, space: Space, name: str, parent: Candidate) -> Any:
     d = space.dimensions[name]
     if d.choices:
         return d.choices[trial.suggest_categorical(name, range(len(d.choices)))]

@@ -18,7 +18,7 @@ _TINY = 1e-12
 
 @dataclass(frozen=True)
 class Candidate:
-    """A branch that has no id yet."""
+    """A branch that has no id yet. `gamma` is its rate over the one that its parent had."""
 
     parent: int | None
     values: Values
@@ -27,24 +27,8 @@ class Candidate:
     draw: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Parent:
-    """A snapshot to fork from: a survivor of the last round, or (no id) the initial weights.
-
-    If its round has suggested other `values`, `trained_at` is the rate that it really had.
-    """
-
-    id: int | None
-    values: Values
-    trained_at: float | None = None
-
-    @classmethod
-    def of_sibling(cls, branch: Branch) -> "Parent":
-        """A branch's parent, with the branch's values: its children are that one's siblings."""
-        return cls(branch.parent, branch.values, branch.lr / branch.gamma)
-
-
 def rounded(rate: float) -> float:
+    """Three digits, so that a found rate is easy to copy."""
     return float(f"{rate:.3g}")
 
 
@@ -89,6 +73,14 @@ class Space:
     def variant_of(self, values: Values) -> Values:
         return variant_of(values, self.root_keys)
 
+    def variant_key(self, values: Values) -> str:
+        return repr(self.variant_of(values))
+
+    def probed_as(self, values: Values) -> str:
+        """The variant whose probes serve for these values. Muon's steps are scaled to AdamW's."""
+        is_muon = self.chooses_optimizer and values[OPTIMIZER] == "muon"
+        return self.variant_key(values | {OPTIMIZER: "adamw"} if is_muon else values)
+
     def roots(self) -> list[Values]:
         """Each combination of the values at the root: three points stand for a range."""
         options = {}
@@ -107,7 +99,7 @@ class Space:
         d = self.dimensions[name]
         if d.choices or d.gammas:
             return self.moves(name, d.start) if d.choices or d.start is not None else []
-        return _unique([self._clamp(name, _along(d, at)) for at in (0, 0.5, 1)])
+        return list(dict.fromkeys(self._clamp(name, _along(d, at)) for at in (0, 0.5, 1)))
 
     def start(self, own: Mapping[str, Any]) -> Values:
         """The values to begin from, given the task's `own`, brought inside the space."""
@@ -137,16 +129,16 @@ class Space:
             moved = [value if gamma == 1 else tidy(value * gamma) for gamma in gammas]
         else:
             moved = [_along(d, _share(d, value) + by) if by else value for by in (-0.25, 0, 0.25)]
-        return _unique([self._clamp(name, each) for each in moved])
+        return list(dict.fromkeys(self._clamp(name, each) for each in moved))
 
-    def child(self, parent: Parent, changes: Mapping[str, Any]) -> Candidate:
-        """A candidate with these changes, as far as bounds and the parent's architecture allow."""
-        values = dict(parent.values)
+    def moved(self, base: Candidate | Branch, changes: Mapping[str, Any]) -> Candidate:
+        """A sibling of `base` with these changes, as far as bounds and its variant allow."""
+        values = dict(base.values)
         for name, value in changes.items():
-            if parent.id is None or not is_root(name, self.root_keys):
+            if base.parent is None or not is_root(name, self.root_keys):
                 values[name] = self._clamp(name, plain(value))
-        gamma = values["lr"] / (parent.trained_at or parent.values["lr"])
-        return Candidate(parent.id, values, float(f"{gamma:.10g}"))
+        gamma = base.gamma * values["lr"] / base.values["lr"]
+        return Candidate(base.parent, values, float(f"{gamma:.10g}"))
 
     def _clamp(self, name: str, value: Any) -> Any:
         d = self.dimensions.get(name)
@@ -190,7 +182,3 @@ def _share(d: Dimension, value: float) -> float:
     if d.log:
         return math.log(value / d.low) / math.log(d.high / d.low)
     return (value - d.low) / (d.high - d.low)
-
-
-def _unique(values: Sequence[Any]) -> list[Any]:
-    return list(dict.fromkeys(values))

@@ -1,13 +1,16 @@
 """A stage: which candidates a round tries, and what it makes of their scores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from lrsearch.controller.eval_schedule import requests_for
 from lrsearch.controller.judging import Board, Standing, paired_noise
 from lrsearch.controller.space import Candidate
-from lrsearch.core.records import Phase, Values
+from lrsearch.controller.state import SearchState
+from lrsearch.core.errors import StudyError
+from lrsearch.core.records import Objective, Phase, TrainRequest, Values
 
 _TIES = 4
 """With much less the rate of a long run drifts down, and with much more it never falls."""
@@ -26,7 +29,7 @@ class Verdict:
     is_open: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Stage:
     """Trains `candidates` for `length` steps, and lets the best `beam` go on.
 
@@ -34,38 +37,35 @@ class Stage:
 
     Attributes:
         allowance: The steps that it may take beyond those of one branch.
-        rungs: After so many of its steps, branches are compared.
-        prunes: Whether the pruner is asked there, or the scores only show a trend.
-        select: Picks the winner among the finishers, in place of their order.
+        rungs: After so many of its steps, the pruner is asked.
         reason: Why the stage runs, if it has nothing to choose from.
     """
 
+    search: SearchState
     length: int
     candidates: Sequence[Candidate] = ()
     allowance: float = math.inf
     rungs: Sequence[int] = ()
-    prunes: bool = True
     beam: int = 1
-    tie: float = 0.0
-    select: Callable[[Sequence[Standing]], Standing] | None = None
     reason: str | None = None
 
     phase: ClassVar[Phase] = "train"
+    has_one_wave: ClassVar[bool] = True
+    """Whether `candidates` are all that it tries."""
+    is_fixed: ClassVar[bool] = False
+    """Whether its course is laid down, so that it is neither repeated nor ended by patience."""
 
     @property
     def compares(self) -> bool:
-        """Whether it may have more than one branch."""
-        return len(self.candidates) > 1
+        return len(self.candidates) > 1 or not self.has_one_wave
 
     @property
-    def measures_trends(self) -> bool:
-        """Whether scores at a rung are set against those at the end, and so need the same data."""
-        return False
+    def objective(self) -> Objective:
+        return self.search.info.objective
 
-    @property
-    def keeps_only_the_best(self) -> bool:
-        """Whether a branch that `beam` others have beaten can never survive."""
-        return not (self.select or self.tie)
+    def requests(self) -> list[TrainRequest]:
+        """Where its branches stop, and what is validated there."""
+        return requests_for(self.search, self.length, self.rungs, self.compares)
 
     def steps_left(self, board: Board) -> float:
         return self.allowance + self.length - board.spent
@@ -74,77 +74,72 @@ class Stage:
         """The next wave of candidates, which train side by side. Nothing ends the stage."""
         return () if board.outcomes else self.candidates
 
-    def protects(self, board: Board, standing: Standing, leader: Standing) -> bool:
+    def spares(self, board: Board, standing: Standing, leader: Standing) -> bool:
         """Whether a branch passes a rung whatever the pruner says, if the allowance pays for it."""
         return False
 
     def order(self, board: Board, standings: Sequence[Standing]) -> list[Standing]:
-        """A lower rate removes noise at once and a higher one pays later. So near-ties go to the
-        higher rate, and the more of the run is left, the wider they are."""
+        """The best first. A near-tie goes to the higher rate, which pays later.
+
+        Its width is a share of the score, or for a rising one such as accuracy, of the error.
+        """
 
         def is_tied(leader: Standing, other: Standing) -> bool:
-            width = self._tie_width(board, leader, other) * (1 - leader.step / board.total)
-            return bool(self.tie) and 0 < abs(other.score - leader.score) <= width
+            is_share = board.objective.direction == "max" and 0 <= leader.score <= 1
+            scale = 1 - leader.score if is_share else abs(leader.score)
+            width = self.search.settings.tie * scale * (1 - leader.step / board.total)
+            return 0 < abs(other.score - leader.score) <= width
 
         return board.order(standings, is_tied)
 
     def decide(self, board: Board) -> Verdict:
-        ordered = self.order(board, list(board.finishers.values()))
-        if self.select:
-            chosen = self.select(ordered)
-            others = (standing for standing in ordered if standing is not chosen)
-            return Verdict("chosen by the selector", [chosen, *others][: self.beam])
-        return Verdict(self.reason or self._why(board, ordered), ordered[: self.beam])
+        ordered = self.ranking(board)
+        if self.reason or not (selector := self.search.parts.selector):
+            return Verdict(self.reason or self.why(board, ordered), ordered[: self.beam])
+        chosen = selector(list(ordered), self.search.context())
+        others = [standing for standing in ordered if standing is not chosen]
+        if len(others) == len(ordered):
+            message = f"must return one of the standings it is given, not {chosen!r:.60}"
+            raise StudyError.at(("search", "selector"), message)
+        return Verdict("chosen by the selector", [chosen, *others][: self.beam])
 
-    def _tie_width(self, board: Board, leader: Standing, other: Standing) -> float:
-        """A share of the score, or for a rising one such as accuracy, of the error that is left."""
-        is_share = board.objective.direction == "max" and 0 <= leader.score <= 1
-        return self.tie * (1 - leader.score if is_share else abs(leader.score))
+    def ranking(self, board: Board) -> list[Standing]:
+        """The finishers that may go on, the best first."""
+        return self.order(board, list(board.finishers.values()))
 
-    def _why(self, board: Board, ordered: Sequence[Standing]) -> str:
+    def why(self, board: Board, ordered: Sequence[Standing]) -> str:
         (winner, *others), name = ordered, board.objective.monitor
-        if not others and any(each.state == "pruned" for each in board.outcomes.values()):
-            return f"the only branch to pass the rungs, at {name} {winner.score:.4g}"
         if not others:
-            return f"the only branch to finish, at {name} {winner.score:.4g}"
+            was_pruned = any(each.state == "pruned" for each in board.outcomes.values())
+            how = "that was not pruned" if was_pruned else "to finish"
+            return f"the only branch {how}, at {name} {winner.score:.4g}"
         rival = min(others, key=board.by_score)
         scores = f"{winner.score:.4g} against {rival.score:.4g}"
         is_best = board.badness(winner) <= board.badness(rival)
         return f"the best {name}: {scores}" if is_best else f"a near-tie: {scores}"
 
 
-@dataclass(frozen=True, kw_only=True)
 class LateFork(Stage):
-    """A short fork in a long run. `earlier` is where the lineage stood at half of its steps.
+    """A short fork in a long run, whose scores mislead in two ways.
 
-    Its scores mislead in two ways. Until step `warm_up` the highest rate leads, even if it is too
-    high, so there the rate does not rise. Later a lower rate leads, by removing noise that the
-    decay will remove anyway. So the rate falls only for a lead that is large beside the progress.
+    In the warm-up the highest rate leads, even if it is too high, so there the rate does not rise.
+    Later a lower rate leads, by removing noise that the decay will remove anyway. So the rate falls
+    only for a lead that is large beside the progress over the last half of the steps.
     """
 
-    earlier: Standing | None
-    warm_up: int
-
     def order(self, board: Board, standings: Sequence[Standing]) -> list[Standing]:
+        if not (tie := self.search.settings.tie):
+            return super().order(board, standings)
+        trail = [*board.starts[:1], *self.search.history.trail]
+        halfway = min(trail, key=lambda each: abs(each.step - board.end / 2), default=None)
+
         def is_tied(leader: Standing, other: Standing) -> bool:
-            earlier = self.earlier or next(iter(board.starts), leader)
-            progress = max(0.0, board.badness(earlier) - board.badness(leader))
+            progress = max(0.0, board.badness(halfway or leader) - board.badness(leader))
             shortness = leader.step / (leader.step - board.start)
             noise = paired_noise(leader, other) if board.objective.monitor == "valid_loss" else 0.0
-            width = noise + _TIES * self.tie * shortness * progress
-            is_near = abs(other.score - leader.score) <= width * (1 - leader.step / board.total)
-            return is_near and other.branch.gamma <= 1
+            width = (noise + _TIES * tie * shortness * progress) * (1 - leader.step / board.total)
+            return abs(other.score - leader.score) <= width and other.branch.gamma <= 1
 
-        if not self.tie:
-            return super().order(board, standings)
+        warm_up = round(self.search.clock.envelope.warmup * board.total)
         ordered = board.order(standings, is_tied)
-        return sorted(ordered, key=lambda s: s.step <= self.warm_up and s.branch.gamma > 1)
-
-
-def steps_of(branches: int, length: int, rungs: Sequence[int], beam: int = 1) -> int:
-    """What a wave costs if each rung lets half of it through, but no fewer than `beam`."""
-    steps = 0
-    for start, end in zip((0, *rungs), (*rungs, length), strict=True):
-        steps += branches * (end - start)
-        branches = max(min(branches, beam), math.ceil(branches / 2))
-    return steps
+        return sorted(ordered, key=lambda each: each.step <= warm_up and each.branch.gamma > 1)

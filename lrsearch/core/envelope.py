@@ -6,8 +6,6 @@ from typing import Literal
 
 Shape = Literal["constant", "linear", "cosine", "polynomial", "step", "wsd", "table"]
 
-_UNDECAYED = 0.8
-
 
 @dataclass(frozen=True)
 class Envelope:
@@ -102,5 +100,5 @@ class Clock:
         return self.envelope.at(step, ramp.end if ramp else self.total)
 
     def is_undecayed(self, step: int, ramp: Ramp | None, level: float = 1.0) -> bool:
-        """Whether the factor at this step is near enough to `level` to go on at that."""
-        return self.factor(step, ramp) >= _UNDECAYED * level
+        """Whether the factor at this step is still above half of `level`."""
+        return self.factor(step, ramp) > level / 2

@@ -8,7 +8,6 @@ from torch import nn
 
 from lrsearch.config.dimensions import Dimension
 from lrsearch.config.study import Study
-from lrsearch.controller.strategies import Strategy
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER
 from lrsearch.task import PreparedTask, Task
@@ -57,19 +56,20 @@ def with_optimizer(task: T, name: str | None) -> T:
 
 
 def added_dimensions(
-    task: PreparedTask, strategy: Strategy, follows_a_schedule: bool, has_variants: bool
+    task: PreparedTask, study: Study, follows_a_schedule: bool, has_variants: bool
 ) -> dict[str, Dimension]:
     """The dimensions that the study leaves to lrsearch."""
     added: dict[str, Dimension] = {}
     if follows_a_schedule:
         return added
     if task.chooses_optimizer:
-        if not strategy.forks:
+        if not study.search.forks:
             raise InputError("The optimizer `auto` needs a strategy that searches.")
-        # Each variant would need probes of its own for SGD, while AdamW's serve Muon too.
-        names = optimizer_names(task)[: 2 if has_variants else None]
-        added[OPTIMIZER] = strategy.settings.dimensions.get(OPTIMIZER, Dimension(choices=names))
-    if strategy.settings.space == "auto":
+        # AdamW's probes serve Muon too. SGD's own are too dear for each variant, or where they
+        # shorten the run.
+        names = optimizer_names(task)[: 2 if has_variants or not study.epochs else None]
+        added[OPTIMIZER] = study.search.dimensions.get(OPTIMIZER, Dimension(choices=names))
+    if study.search.space == "auto":
         parts = {group.get("part") for group in task.optimizer.param_groups}
         added |= {f"lr.{p}": Dimension(gammas=g) for p, g in _GROUP_GAMMAS.items() if p in parts}
         if "embeddings" in parts:

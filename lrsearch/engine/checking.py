@@ -47,7 +47,7 @@ def check(source: StudySource) -> Estimate:
         roots = [variant.values for variant in job.variants] or [job.arguments]
         slowest = max(time_steps(opened, roots, 0).step_seconds.values())
         seconds_per_run = slowest * job.clock.total
-        branches = len(plan.controller.preview()) if plan.controller.strategy.forks else 1
+        branches = len(plan.controller.preview()) if plan.study.search.forks else 1
         branches = max(branches, len(job.variants))
         seconds = _seconds(plan, seconds_per_run, branches) * folds
         footprint = opened.footprint()

@@ -3,16 +3,14 @@
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
 from lrsearch.config import imports
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
-from lrsearch.controller.controller import Controller
-from lrsearch.controller.parts import build_parts
-from lrsearch.controller.strategies import strategy_for
+from lrsearch.controller import Controller, Parts
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.protocols import Executor
 from lrsearch.core.records import Objective, RunInfo
@@ -77,20 +75,17 @@ def plan_run(
                 created=datetime.now().astimezone().isoformat(timespec="seconds"),
                 **setup.facts(),
             )
-            parts = build_parts(strategy_for(study.search), objective, source.base)
             controller = Controller(
                 study,
-                replace(parts, space=setup.space),
-                setup.clock,
+                info,
+                setup.space,
                 setup.starts,
+                Parts.of(study.search, source.base),
                 defaults=setup.optimizer_settings,
                 recipe=recipe,
-                timing=setup.timing,
-                extension=inherited.extension,
-                variants=setup.variants,
                 may_screen=setup.may_screen(objective),
-                probe_objective=Objective() if "valid_loss" in setup.columns else objective,
-                forks_in_mid_run=setup.forks_in_mid_run,
+                has_valid_loss="valid_loss" in setup.columns,
+                trials_only=not setup.forks_in_mid_run,
             )
             setup.check_candidates([candidate.values for candidate in controller.preview()])
             yield RunPlan(origin, setup, controller, info, objectives, recipe, source.base)

@@ -54,6 +54,10 @@ def manifest(record: Record) -> None:
         data["first training batch"] = info["fingerprint"]["callbacks"] = None
     if "patience" in info.get("brought", ()):  # it stood for a callback, which runs by itself
         record["study"]["search"] |= {"patience": None, "min_delta": 0.0}
+    search = record["study"]["search"]
+    envelope = [search["envelope"][key] for key in ("name", "warmup", "decay", "final")]
+    if search["strategy"] == "lookahead" and envelope == ["wsd", 0.1, 0.5, 0]:  # the default
+        search["envelope"] |= {"name": "auto", "warmup": 0.0, "decay": 0.2}
     if rules == 1 and (names := [name for name in start if name.startswith(ROOT_PREFIX)]):
         # The earliest runs gave every variant the loaders of the first.
         first = {"values": {name: start[name] for name in sorted(names)}, "borrows_loaders": True}

@@ -9,13 +9,9 @@ from pathlib import Path
 import lrsearch
 from lrsearch.config.resolved import resolved
 from lrsearch.config.study import Study, with_keywords
-from lrsearch.controller.controller import Controller
-from lrsearch.controller.parts import build_parts
-from lrsearch.controller.strategies import strategy_for
-from lrsearch.core.envelope import Clock, Envelope
-from lrsearch.core.records import CheckpointRef, Choice, EvalResult, Objective, RunInfo
+from lrsearch.core.records import CheckpointRef, Choice, EvalResult, Objective
 from lrsearch.store import files, layout
-from tests.controller.quadratic import play
+from tests.controller.quadratic import build, play
 
 STEPS_PER_EPOCH = 20
 
@@ -80,16 +76,11 @@ def simulate(folder="run", *, lr=0.1, epochs=16, monitor="valid_loss", start=Non
     shape = {key: settings.pop(key) for key in vars(Landscape()) if key in settings}
     keys = {"name": "simulated", "epochs": epochs, "data": "digits", "model": "mlp"}
     study = Study.model_validate(with_keywords(keys, settings))
-    envelope = study.search.envelope
-    clock = Clock(epochs, STEPS_PER_EPOCH, Envelope(envelope.name, envelope.warmup))
     objective = Objective(monitor, "max" if monitor.endswith("accuracy") else "min")
-    parts = build_parts(strategy_for(study.search), objective, Path())
-    values = parts.space.start({"lr": lr} | (start or {}))
-    controller = Controller(study, parts, clock, [values])
-    play(controller, FormulaTrainer(Landscape(**shape), clock, study.seed))
+    controller = build(study, epochs, STEPS_PER_EPOCH, {"lr": lr} | (start or {}), objective)
+    play(controller, FormulaTrainer(Landscape(**shape), controller.clock, study.seed))
     choices = {"device": Choice("cpu", "simulated"), "precision": Choice("fp32", "simulated")}
-    info = RunInfo(study.name, study.search.strategy, clock, objective, values, parts.space.bounds)
-    info = replace(info, choices=choices, created="2026-01-01T00:00:00+00:00")
+    info = replace(controller.info, choices=choices, created="2026-01-01T00:00:00+00:00")
     manifest = layout.Manifest(layout.FORMAT, info, resolved(study))
     return write(Path(folder), manifest, controller.history.rounds)
 

@@ -6,12 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from lrsearch.config.source import StudySource
-from lrsearch.controller.controller import Controller
-from lrsearch.controller.parts import build_parts
-from lrsearch.controller.strategies import strategy_for
+from lrsearch.controller import Controller, Parts, Space
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.protocols import Drop, Fork
-from lrsearch.core.records import EvalResult, Objective
+from lrsearch.core.records import EvalResult, Objective, RunInfo
 
 CURVATURES = 1 / np.arange(1, 41.0)
 
@@ -90,16 +88,24 @@ class Quadratic(Scripted):
 
 
 def controller_for(
-    lr=0.1, epochs=4, steps=20, own=None, objective=None, forks_in_mid_run=True, **search
+    lr=0.1, epochs=4, steps=20, own=None, objective=None, trials_only=False, **search
 ):
     data = {"epochs": epochs, "task": lambda: None, "search": search}
     study = StudySource(data, Path()).validate()
-    envelope = study.search.envelope
+    start = {"lr": lr} | (own or {})
+    controller = build(study, epochs, steps, start, objective, trials_only=trials_only)
+    return controller, controller.clock
+
+
+def build(study, epochs, steps, own, objective=None, added=None, timing=None, **options):
+    """A controller, as the engine would make it for a task with these `own` values."""
+    envelope = study.search.envelope.over(epochs * steps)
     clock = Clock(epochs, steps, Envelope(envelope.name, envelope.warmup, decay=envelope.decay))
-    parts = build_parts(strategy_for(study.search), objective or Objective(), Path())
-    start = parts.space.start({"lr": lr} | (own or {}))
-    roots = [start | root for root in parts.space.roots()]
-    return Controller(study, parts, clock, roots, forks_in_mid_run=forks_in_mid_run), clock
+    space = Space(study.search, added)
+    roots = [space.start(own) | root for root in space.roots()]
+    known = study.name, study.search.strategy, clock, objective or Objective(), roots[0]
+    info = RunInfo(*known, space.bounds, timing=timing)
+    return Controller(study, info, space, roots, Parts.of(study.search, Path()), **options)
 
 
 def play_round(round, trainer):

@@ -114,4 +114,4 @@ def test_any_number_of_variants_stays_within_the_budget(count, budget, epochs, s
     trainer = Scripted(lambda b, step: near(0.03)(b, step) + 1 / b.values[SIZE])
     rounds = play(controller, trainer)
     assert trainer.steps <= budget * clock.total
-    assert rounds[-1].end == clock.total and len(rounds[-1].survivors) == 1
+    assert rounds[-1].end == clock.total

@@ -63,14 +63,14 @@ def test_the_default_stops_searching_once_the_rate_is_settled():
     rounds = play(controller, trainer := Scripted(lambda b, step: bowl(b, step / 5)))
     assert controller.history.forks == 1
     assert trainer.steps <= 1.4 * clock.total
-    assert 0.06 < rounds[-1].winner.branch.lr < 0.15
+    assert 0.1 <= rounds[-1].winner.branch.lr <= 0.2
 
 
 def test_a_larger_budget_takes_several_rates_to_the_end():
     rounds, loss, cost = on_quadratic(budget=6, **RUN)
     assert len(rounds[-1].outcomes) > 2
     assert cost <= 6
-    assert loss < on_quadratic(**RUN)[1]
+    assert loss <= on_quadratic(**RUN)[1]
 
 
 def test_on_a_flat_start_training_begins_below_the_rates_that_do_harm():

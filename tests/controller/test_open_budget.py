@@ -8,12 +8,8 @@ from hypothesis import strategies as st
 
 from lrsearch.config.dimensions import Dimension
 from lrsearch.config.source import StudySource
-from lrsearch.controller.controller import Controller
-from lrsearch.controller.parts import build_parts
-from lrsearch.controller.strategies import strategy_for
-from lrsearch.core.envelope import Clock, Envelope
-from lrsearch.core.records import OPTIMIZER, Objective, Timing
-from tests.controller.quadratic import Quadratic, play_round
+from lrsearch.core.records import OPTIMIZER, Timing
+from tests.controller.quadratic import Quadratic, build, play_round
 
 PER_EPOCH = 40
 
@@ -21,10 +17,8 @@ PER_EPOCH = 40
 def search(budget, epochs, timing=None, step_seconds=None, trainer=Quadratic):
     study = StudySource({"task": lambda: None, "search": {"budget": budget}}, Path()).validate()
     added = {OPTIMIZER: Dimension(choices=("muon", "adamw"))}
-    parts = build_parts(strategy_for(study.search), Objective(), Path(), added)
-    clock = Clock(epochs, PER_EPOCH, Envelope("wsd", 0.1, decay=0.5))
-    roots = [{"lr": 0.01} | root for root in parts.space.roots()]
-    controller, own = Controller(study, parts, clock, roots, timing=timing), trainer(clock)
+    controller = build(study, epochs, PER_EPOCH, {"lr": 0.01}, added=added, timing=timing)
+    own = trainer(controller.clock)
     while planned := controller.next_round():
         round = play_round(planned, own)
         took = (o.steps * step_seconds[o.branch.values[OPTIMIZER]] for o in round.outcomes)

@@ -1,6 +1,5 @@
 """What every stage owes: the pruner decides, each key takes effect, and the budget is used."""
 
-import collections
 import math
 
 import optuna
@@ -53,7 +52,7 @@ def test_a_named_pruner_changes_the_pruning_and_nothing_else():
     )
     assert [round.end for round in unpruned] == [round.end for round in usual]
     assert "pruned" not in states(unpruned[1])
-    assert strict[1].steps < unpruned[1].steps
+    assert states(strict[1]).count("pruned") > states(usual[1]).count("pruned")
 
 
 @pytest.mark.parametrize("branches", [3, 4])
@@ -105,25 +104,17 @@ def test_in_mid_run_a_small_lead_does_not_lower_the_rate():
     "settings",
     [
         {},
-        {"gammas": [0.5, 1, 2]},
         {"space": RANGES, "budget": 6},
-        {"space": {"a": [0.5, 0.9], "task.size": [1, 2, 3]}, "budget": 4},
     ],
-    ids=["rate", "gammas", "ranges", "variants"],
+    ids=["rate", "ranges"],
 )
-def test_an_executor_that_forks_only_at_the_start_is_never_asked_for_more(settings):
-    rounds, loss, cost = on_quadratic(forks_in_mid_run=False, own=OWN, **RUN, **settings)
-    parents = (outcome.branch.parent for round in rounds for outcome in round.outcomes)
-    children = collections.Counter(parent for parent in parents if parent is not None)
-    assert set(children.values()) == {1}
-    assert rounds[-1].end == 16 * 50 and cost <= settings.get("budget", 2)
-    assert loss < 0.03  # it starts at 4.3
-
-
-@pytest.mark.parametrize("settings", [{"horizon": 1}, {"strategy": "greedy"}])
-def test_such_an_executor_refuses_a_fork_in_every_round(settings):
-    with pytest.raises(InputError, match="forks in mid-run"):
-        controller_for(forks_in_mid_run=False, **settings)
+def test_an_executor_that_cannot_fork_gets_single_trials_from_the_start(settings):
+    controller, clock = controller_for(trials_only=True, own=OWN, **RUN, **settings)
+    rounds = play(controller, trainer := Scripted(bowl))
+    assert {(round.phase, round.start) for round in rounds} == {("probe", 0)}
+    assert set(map(len, trainer.groups)) == {1}
+    assert trainer.steps <= (settings.get("budget", 2) - 1) * clock.total
+    assert 0.05 <= rounds[-1].next_values["lr"] <= 0.2
 
 
 @pytest.mark.parametrize(

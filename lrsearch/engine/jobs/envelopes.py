@@ -25,9 +25,15 @@ _PROGRESS = (
 
 
 def build_envelope(
-    settings: EnvelopeSettings, epochs: int, steps_per_epoch: int, rate: float, base: Path
+    settings: EnvelopeSettings,
+    epochs: int,
+    steps_per_epoch: int,
+    rate: float = 1.0,
+    base: Path = Path(),
 ) -> Envelope:
     total = epochs * steps_per_epoch
+    settings = settings.over(total)
+    assert settings.name != "auto"
     if settings.name == "function":
         function = imports.resolve(settings.function, base, _KEY)
         count = min(total, _MOST_SAMPLES)

@@ -61,7 +61,7 @@ class CheckpointSelector:
             kinds = ((r, recipe.kind if recipe.kind in r.valid else "raw") for r in final)
             return [_ref(round, r, kind, objective.value(r, kind)) for r, kind in kinds]
         found = [(r, best) for r in results if (best := objective.best_of(r))]
-        is_search = self.plan.controller.strategy.forks
+        is_search = self.plan.study.search.forks
         if is_search and label:
             starts = (
                 (r, objective.value(r, "raw")) for r in results if not r.step and not r.partial

@@ -56,7 +56,7 @@ class Engine:
                         plan, stored, executor, writer, self._observer, self._stopper
                     )
                     while round := controller.next_round():
-                        if probes_only and round.plan.phase == "train":
+                        if probes_only and round.phase == "train":
                             break
                         try:
                             decided = player.play(round)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-from lrsearch.controller.round_state import RoundState
+from lrsearch.controller import RoundState
 from lrsearch.core.protocols import Drop, Executor, Fork, Observer, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Round, Scores, TrainRequest
 from lrsearch.engine.loop.checkpoints import CheckpointSelector

@@ -84,6 +84,8 @@ def run_differences(plan: RunPlan, stored: StoredRun) -> list[str]:
     """A line for each way in which the study or the task is not the folder's."""
     before, clock = stored.info.clock, plan.info.clock
     study = resolved(plan.study)
+    if stored.study["search"]["envelope"]["name"] == "auto":  # the clocks show what it came to
+        study["search"]["envelope"] = stored.study["search"]["envelope"]
     found = list(differences(stored.study, study | {"epochs": study["epochs"] and before.epochs}))
     old, new = stored.info.fingerprint, plan.info.fingerprint
     for key in new:
@@ -102,7 +104,7 @@ def run_differences(plan: RunPlan, stored: StoredRun) -> list[str]:
         elif clock.epochs < before.epochs:
             found.append(f"{change}; a run can only be made longer")
     elif not found and clock.envelope != before.envelope:
-        found.append("search.envelope: its function gives other factors")
+        found.append("search.envelope: it gives other factors than it did")
     return found
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
-from lrsearch.controller.space import Space
+from lrsearch.controller import Space
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import StudyError
 from lrsearch.core.lineage import Recipe

@@ -6,7 +6,7 @@ from typing import Any
 
 from lrsearch.config.resolved import plain
 from lrsearch.config.search import SearchSettings
-from lrsearch.controller.space import Space
+from lrsearch.controller import Space
 from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.records import Values, is_root
 from lrsearch.core.words import listed

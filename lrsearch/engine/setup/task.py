@@ -9,15 +9,13 @@ from typing import Any
 
 from lrsearch.config.resolved import plain
 from lrsearch.config.study import Study
-from lrsearch.controller.screening import is_worth_screening
-from lrsearch.controller.space import Space
-from lrsearch.controller.strategies import strategy_for
+from lrsearch.controller import Space, is_worth_screening
 from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor, Export
 from lrsearch.core.records import Objective, RunInfo, Scores, Values
 from lrsearch.engine.automatic import added_dimensions
-from lrsearch.engine.jobs import OpenJob, TaskMaker, open_job, staleness
+from lrsearch.engine.jobs import OpenJob, TaskMaker, build_envelope, open_job, staleness
 from lrsearch.engine.setup.averaging import average_of_the_best
 from lrsearch.engine.setup.base import Fingerprint, Setup, SetupRequest
 from lrsearch.engine.setup.dimensions import own_values, refuse_ignored, with_limits
@@ -158,7 +156,7 @@ def open_task(request: SetupRequest) -> Iterator[TaskSetup]:
         if inherited.data_of:
             staleness.check_same_data(inherited.data_of, source, first)
         study, task = first.job.study, first.job.task  # with the settings that the task brings
-        added = added_dimensions(task, strategy_for(study.search), bool(recipe), len(variants) > 1)
+        added = added_dimensions(task, study, bool(recipe), len(variants) > 1)
         space = Space(with_limits(first), added, root_keys)
         roots = variants_of(study, space, recipe)  # `optimizer: auto` has added to them
         found = survey_variants(first, roots if space.has_variants else roots[:1], open_variant)
@@ -175,6 +173,8 @@ def open_task(request: SetupRequest) -> Iterator[TaskSetup]:
             timing = inherited.task.timing if inherited.task else None
             timing = timing or time_steps(replace(first, job=job), roots, began)
             clock = clock_for(seconds, timing, clock)
+            shape = build_envelope(study.search.envelope, clock.epochs, clock.steps_per_epoch)
+            clock = replace(clock, envelope=envelope or shape)
 
         job = replace(job, clock=clock, frozen=frozen)
         frozen_bytes = size_of([t for n, t in task.model.state_dict().items() if n in frozen])
@@ -199,19 +199,20 @@ def open_task(request: SetupRequest) -> Iterator[TaskSetup]:
 
 
 def _envelope(request: SetupRequest) -> Envelope | None:
-    """The envelope of the schedule or of the extended run, if that replaces the study's."""
+    """The envelope of the schedule or of the run that goes on, if that replaces the study's."""
     if request.recipe:
         envelope = request.recipe.clock.envelope
         # A schedule may leave out its table of factors, which the study's envelope then fills.
         return None if envelope.shape == "table" and not envelope.table else envelope
-    inherited = request.inherited
-    return inherited.task.clock.envelope if inherited.task and inherited.extension else None
+    inherited, is_auto = request.inherited, request.study.search.envelope.name == "auto"
+    is_settled = inherited.extension or (inherited.goes_on and is_auto)
+    return inherited.task.clock.envelope if inherited.task and is_settled else None
 
 
 def _width(study: Study, root_keys: Sequence[str]) -> int:
     """About how many branches a round has."""
     search = study.search
-    if not strategy_for(search).forks or search.budget_runs == 1:
+    if not search.forks or search.budget_runs == 1:
         return 1
     rates = max([len(search.gammas or range(3)), *map(len, search.planned_lrs)])
     movable = search.dimensions.keys() - set(root_keys)

@@ -11,7 +11,7 @@ from lrsearch.config.model import ImportedModel
 from lrsearch.config.resolved import plain
 from lrsearch.config.study import Study
 from lrsearch.config.variant_keys import CLIPPING, varied
-from lrsearch.controller.space import Space
+from lrsearch.controller import Space
 from lrsearch.core.errors import Fault, StudyError
 from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import Values, is_root
