@@ -55,7 +55,7 @@ class Comparison:
         return f"<Comparison of {', '.join(map(printable, self._runs))}>"
 
     def _repr_html_(self) -> str:
-        from lrsearch.analysis.report.pages import comparison_card
+        from lrsearch.analysis.report import comparison_card
 
         return comparison_card(self.summary)
 
@@ -81,13 +81,13 @@ class Comparison:
 
     def plot(self) -> Figure:
         """The best value so far against cost, and the rates that each run trained at."""
-        from lrsearch.analysis.figures import comparison
+        from lrsearch.analysis.figures import several_runs
 
-        return comparison.draw(self._runs)
+        return several_runs.draw(self._runs)
 
     def report(self, output: str | os.PathLike[str]) -> Path:
         """Write the table and the figure to one HTML file that works offline."""
-        from lrsearch.analysis.report.pages import comparison_page
+        from lrsearch.analysis.report import comparison_page
 
         outputs.save(Path(output), comparison_page(self.summary, self.plot()))
         return Path(output)

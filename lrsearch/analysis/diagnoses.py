@@ -5,7 +5,6 @@ pattern that lasts and that matters, and one odd round is never enough.
 """
 
 import itertools
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from lrsearch.analysis import winners
 from lrsearch.analysis.winners import CurvePoint
 from lrsearch.config.resolved import needs_python
 from lrsearch.core.records import Round, Values
-from lrsearch.core.words import printable
+from lrsearch.core.words import is_number, printable
 from lrsearch.store.reader import StoredRun
 
 LEARNED_NOTHING = ("never improved", "stalled")
@@ -22,15 +21,12 @@ LEARNED_NOTHING = ("never improved", "stalled")
 EXTEND = "lrsearch extend DIR"
 """A summary is the same wherever its folder is, so only the terminal puts in the real one."""
 
-_FEWEST_FORKS = 3
-_MANY_FORKS = 6
-_LONG_STREAK = 8
 _COLLAPSE = 30
 """A rate this many times under its peak has collapsed, unless the run is in its last quarter."""
 _ZIGZAGS = 10
 """On a curve of pure noise, this many median zigzags are about three standard deviations."""
-_NEGLIGIBLE = 1e-3
-"""A relative gap in loss that means nothing, however steady it is from batch to batch."""
+
+Curve = Sequence[CurvePoint]
 
 
 @dataclass(frozen=True)
@@ -46,269 +42,226 @@ class Diagnosis:
 def diagnose(run: StoredRun) -> list[Diagnosis]:
     if not winners.is_validated(run):
         return []
-    curve = list(winners.learning_curve(run))
-    overfitting, improving = list(_overfitting(run, curve)), list(_still_improving(run, curve))
-    if run.info.strategy == "fixed":  # it made no choice that could have been wrong
-        return [*overfitting, *improving]
+    curve = winners.learning_curve(run)
     # After any of these, other advice would be beside the point.
     if found := [*_never_improved(run), *_flat_monitor(run, curve), *_stalled(run, curve)]:
         return found[:1]
-    collapse = list(_collapse(run))
+    collapse, overfitting = list(_collapse(run)), list(_overfitting(run, curve))
     # Either of these makes the lowest rate win, and wider gammas would cure neither.
     edges = _edges(run, is_fall_explained=bool(collapse or overfitting))
-    noise = [] if collapse else _noise(run)  # siblings that no longer learn cannot differ
-    return [*collapse, *_bounds(run), *_unsettled(run), *edges, *noise, *overfitting, *improving]
+    noise = [] if collapse else _noise(run)  # branches that no longer learn cannot differ
+    search = [*collapse, *_bounds(run), *_unsettled(run), *edges, *noise]
+    return [*(search if winners.contests(run) else []), *overfitting, *_improving(run, curve)]
 
 
 def _never_improved(run: StoredRun) -> Iterator[Diagnosis]:
     best = run.marks.get("best")
     if best and not best.step and run.progress.status == "finished":
-        finding = (
+        yield Diagnosis(
+            "never improved",
             f"Training never beat the starting weights ({printable(run.info.objective.monitor)} "
-            f"{best.value:.4g}), so those are the result."
-        )
-        advice = (
+            f"{best.value:.4g}), so those are the result.",
             "Check that the training and validation data belong together and that the loss reaches "
-            "the weights. If the model needs long to get going, raise epochs or search.budget."
+            "the weights. If the model needs long to get going, raise epochs or search.budget.",
+            "epochs",
         )
-        yield Diagnosis("never improved", finding, advice, "epochs")
 
 
-def _flat_monitor(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
+def _flat_monitor(run: StoredRun, curve: Curve) -> Iterator[Diagnosis]:
     objective = run.info.objective
     results = (result for round in run.rounds for result in round.readings if result.step)
     values = {objective.value(result, kind) for result in results for kind in result.valid}
     if len(curve) > 1 and len(values - {None}) == 1 and objective.monitor != "valid_loss":
-        finding = (
-            f"{printable(objective.monitor)} was {curve[0].value:.4g} at every validation, so it "
-            "could not tell any weights apart. The validation loss decided in its place."
-        )
         yield Diagnosis(
-            "flat monitor", finding, "Check the metric, or set monitor to another.", "monitor"
+            "flat monitor",
+            f"{printable(objective.monitor)} was {curve[0].value:.4g} at every validation, so it "
+            "could not tell any weights apart. The validation loss decided in its place.",
+            "Check the metric, or set monitor to another.",
+            "monitor",
         )
 
 
-def _stalled(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
+def _stalled(run: StoredRun, curve: Curve) -> Iterator[Diagnosis]:
     """A model at chance may beat its start by a hair, or by as much as its first steps gain."""
-    losses = [point.scores["valid_loss"] for point in curve if "valid_loss" in point.scores]
-    if not losses or run.progress.status != "finished":
+    losses, start = _column(curve, "valid_loss"), winners.untrained(run, "valid_loss")
+    if not losses or start is None or run.progress.status != "finished":
         return
-    best, first, start = min(losses), run.rounds[0], winners.untrained(run, "valid_loss")
-    if start is None or first.is_outdated:
+    best, first, fits = min(losses), run.rounds[0], _column(curve[1:], "train_loss")
+    is_level = len(fits) > 1 and max(fits) - min(fits) < 0.01 * abs(min(fits))
+    probed = first.winner.score if first.phase == "probe" and is_level else None
+    if first.is_outdated:
         return
-    hair = 5 * _NEGLIGIBLE * abs(best)
-    fits = [point.scores["train_loss"] for point in curve[1:] if "train_loss" in point.scores]
-    is_level = len(fits) > 1 and max(fits) - min(fits) < 10 * _NEGLIGIBLE * abs(min(fits))
-    probed = first.winner.score if first.phase == "probe" else None
-    if abs(start - best) < hair:
+    if abs(start - best) < 0.005 * abs(best):
         finding = (
-            f"The search learned next to nothing: the validation loss went from {start:.4g} to "
+            f"The model learned next to nothing: the validation loss went from {start:.4g} to "
             f"{best:.4g}."
         )
-    elif probed is not None and is_level and abs(probed - best) < hair:
+    elif probed is not None and abs(probed - best) < 0.005 * abs(best):
         finding = (
-            f"The whole run got no further than a probe of {first.end} steps. "
-            "Unless the task is that easy, the model is stuck on a plateau and has learned nothing."
+            f"The whole run got no further than a trial of {first.end} steps. Unless the task is "
+            "that easy, the model is stuck and has learned nothing."
         )
     else:
         return
-    advice = "Raise epochs, try the optimizer auto, or check the model's initialization."
+    advice = "Raise epochs, set the optimizer to auto, or check the model's initialization."
     yield Diagnosis("stalled", finding, advice, "epochs")
 
 
 def _collapse(run: StoredRun) -> Iterator[Diagnosis]:
-    clock, path = run.clock, winners.lineage(run)
-    rates = [outcome.branch.lr for _, outcome in path]
-    peak = max(rates, default=0.0)
-    low = list(itertools.takewhile(lambda pair: pair[1].branch.lr * _COLLAPSE <= peak, path[::-1]))
-    if not low or (since := low[-1][0].start) > 0.75 * clock.total:
+    path = [(round.start, outcome.branch.lr) for round, outcome in winners.lineage(run)]
+    peak = max((lr for _, lr in path), default=0.0)
+    low = list(itertools.takewhile(lambda pair: pair[1] * _COLLAPSE <= peak, reversed(path)))
+    if not low or (since := low[-1][0]) > 0.75 * run.clock.total:
         return
     finding = (
-        f"The rate collapsed from {peak:.3g} to {rates[-1]:.3g}, and has been under "
-        f"1/{_COLLAPSE} of its peak since epoch {clock.epoch_of(since + 1)}. In a short round a "
-        "lower rate wins by removing noise, though a higher one would pay later."
+        f"The rate collapsed from {peak:.3g} to {path[-1][1]:.3g}, and has been under "
+        f"1/{_COLLAPSE} of its peak since epoch {run.clock.epoch_of(since + 1)}. A lower rate "
+        "looks better after a short round, even if a higher one would end better."
     )
+    advice, setting = "Lengthen search.horizon, or raise search.min_lr.", "search.horizon"
     if run.info.strategy == "greedy":
         advice, setting = "Set search.strategy to lookahead.", "search.strategy"
-    else:
-        advice, setting = "Lengthen search.horizon, or raise search.min_lr.", "search.horizon"
     yield Diagnosis("collapse", finding, advice, setting)
 
 
 def _bounds(run: StoredRun) -> Iterator[Diagnosis]:
     forks = winners.forks(run)
     rounds = forks if len(forks) > 1 else [round for round, _ in winners.lineage(run)]
-    last = [round.winner.branch.values for round in rounds[-2:]]
     for name, limits in run.info.bounds.items():
+        last = [round.winner.branch.values.get(name) for round in rounds[-2:]]
         for side, verb, limit in zip(("low", "high"), ("Lower", "Raise"), limits, strict=True):
             # Zero is where a setting such as weight decay is off: there is nothing beyond it.
-            if not limit or len(last) < 2 or any(values.get(name) != limit for values in last):
-                continue
-            setting = f"search.space.{name}.{side}"
-            if name == "lr" and _dimension(run, name).get(side) is None:
-                setting = "search.min_lr" if side == "low" else "search.max_lr"
-            finding = (
-                f"The last winners sit at the {side}est {printable(name)} allowed, {limit:.3g}, "
-                "so a better one may lie beyond it."
-            )
-            yield Diagnosis("bound", finding, f"{verb} {printable(setting)}.", setting)
+            if limit and last == [limit, limit]:
+                setting = f"search.space.{name}.{side}"
+                if name == "lr" and _dimension(run, name).get(side) is None:
+                    setting = "search.min_lr" if side == "low" else "search.max_lr"
+                finding = (
+                    f"The search ended at the {side}est {printable(name)} allowed, {limit:.3g}, "
+                    "so a better one may lie beyond it."
+                )
+                yield Diagnosis("bound", finding, f"{verb} {printable(setting)}.", setting)
 
 
 def _unsettled(run: StoredRun) -> Iterator[Diagnosis]:
     for round in winners.forks(run)[-1:]:
-        branch = round.winner.branch
-        alike = (
-            o.branch
-            for o in round.outcomes
-            if o.branch.values | {"lr": 0} == branch.values | {"lr": 0}
-        )
-        rates = [each.lr for each in alike]
-        if round.is_open and len(rates) > 1 and branch.lr in (min(rates), max(rates)):
-            finding = (
-                f"The budget ran out before the rate was settled: {branch.lr:.3g}, which won, was "
-                f"the {'lowest' if branch.lr == min(rates) else 'highest'} that was tried."
+        winner, branches = round.winner.branch, (outcome.branch for outcome in round.outcomes)
+        rates = [b.lr for b in branches if b.values | {"lr": winner.lr} == winner.values]
+        if round.is_open and len(rates) > 1 and winner.lr in (min(rates), max(rates)):
+            yield Diagnosis(
+                "unsettled",
+                f"The budget ran out before the rate was settled: {winner.lr:.3g} won, and no "
+                f"{'lower' if winner.lr == min(rates) else 'higher'} rate was tried.",
+                f"Raise search.budget, or start nearer to {winner.lr:.3g}.",
+                "search.budget",
             )
-            advice = f"Raise search.budget, or start nearer to {branch.lr:.3g}."
-            yield Diagnosis("unsettled", finding, advice, "search.budget")
 
 
 def _edges(run: StoredRun, is_fall_explained: bool) -> Iterator[Diagnosis]:
-    if run.info.strategy == "pbt":
-        return
-    forks = winners.forks(run)
-    needed = min(_LONG_STREAK, max(_FEWEST_FORKS, len(forks) // 3))
-    probes = winners.bracket(run)
-    # Short probes favour a high rate, so the first few forks often correct them downwards.
-    is_fall_expected = is_fall_explained or (probes and len(forks) < _MANY_FORKS)
-    values: dict[int | None, Values] = {
-        o.branch.id: o.branch.values for round in run.rounds for o in round.outcomes
-    }
-    for first in (round.winner.branch for round in forks[:1]):
-        values[None] = run.info.start | {"lr": first.lr / first.gamma}
+    forks, values = winners.forks(run), winners.values_by_branch(run)
+    needed = min(8, max(3, len(forks) // 3))
     for name in run.info.bounds:
         if name != "lr" and not _dimension(run, name).get("gammas"):
             continue
-        sides = [(_side(r, name, values[r.winner.branch.parent]), r) for r in forks]
-        groups = itertools.groupby(sides, lambda pair: pair[0])
-        wanted = ("high",) if name == "lr" and is_fall_expected else ("high", "low")
-        streaks = [(side, [r for _, r in pairs]) for side, pairs in groups if side in wanted]
+        wanted = ("high",) if name == "lr" and is_fall_explained else ("high", "low")
+        groups = itertools.groupby(forks, lambda round: _side(round, name, values))  # noqa: B023
+        streaks = [(side, list(rounds)) for side, rounds in groups if side in wanted]
         side, streak = max(streaks, key=lambda pair: len(pair[1]), default=("", []))
         # Coin tosses make streaks too: most of these wins must be more than noise.
         if len(streak) < needed or sum(winners.is_clear(r) is False for r in streak) > needed // 2:
             continue
         setting = f"search.space.{name}.gammas" if _dimension(run, name) else "search.gammas"
-        finding = (
-            f"The {side}est {printable(name)} on offer won {len(streak)} forks in a row (rounds "
-            f"{streak[0].index} to {streak[-1].index}), so the search could not move fast enough."
-        )
         reached = streak[-1].winner.branch.values[name]
-        start = "" if probes and name == "lr" else f", or start nearer to {reached:.3g}"
-        advice = f"Widen {printable(setting)}{start}."
-        yield Diagnosis("edge", finding, advice, setting)
+        yield Diagnosis(
+            "edge",
+            f"The {side}est {printable(name)} that was tried won in each of rounds "
+            f"{streak[0].index} to {streak[-1].index}, so the search could not move fast enough.",
+            f"Widen {printable(setting)}, or start nearer to {reached:.3g}.",
+            setting,
+        )
 
 
-def _side(round: Round, name: str, before: Values) -> str:
-    """Which way the winner moved, "high" or "low", if no sibling moved further."""
+def _side(round: Round, name: str, values: dict[int | None, Values]) -> str:
+    """Which way the winner moved, "high" or "low", if no branch of its parent moved further."""
     winner = round.winner.branch
-    values = [o.branch.values.get(name) for o in round.outcomes if o.branch.parent == winner.parent]
-    numbers = [v for v in (before.get(name), *values) if isinstance(v, int | float)]
-    if len(numbers) <= len(values) or math.isclose(own := winner.values[name], before[name]):
+    own, before = winner.values.get(name), values.get(winner.parent, {}).get(name)
+    tried = [o.branch.values.get(name) for o in round.outcomes if o.branch.parent == winner.parent]
+    numbers: list[float] = [value for value in (before, *tried) if is_number(value)]
+    if own == before or len(set(numbers)) < 2:
         return ""
     return "high" if own == max(numbers) else "low" if own == min(numbers) else ""
 
 
 def _noise(run: StoredRun) -> Iterator[Diagnosis]:
-    measured = [round for round in winners.forks(run) if winners.is_clear(round) is not None]
-    ties = [round for round in measured if not winners.is_clear(round) or _is_negligible(round)]
-    # Among siblings that are truly equal, one fork in four looks clear by chance.
-    needed = len(measured) if len(measured) < _MANY_FORKS else len(measured) * 2 / 3
-    if len(ties) < max(needed, _FEWEST_FORKS):
-        return
-    # Probes that found a good rate leave the first few forks on the flat top around it.
-    probes = winners.bracket(run)
-    is_settled = probes and winners.is_clear(probes, errors=2) and len(measured) < _MANY_FORKS
-    if is_settled and not all(map(_is_negligible, ties)):
-        return
-    finding = (
-        f"In {len(ties)} of {len(measured)} forks the two best siblings differed by less than the "
-        "validation noise, so chance picked those winners."
-    )
-    advice = "Widen search.gammas, lengthen search.horizon, or validate on more data."
-    yield Diagnosis("noise", finding, advice, "search.gammas")
+    """A tie does no harm if the parent's rate is kept, so only moves count."""
+    forks = winners.forks(run)
+    moves = [r for r in forks if winners.is_clear(r) is False and r.winner.branch.gamma != 1]
+    if len(moves) >= max(4, len(forks) / 3):
+        yield Diagnosis(
+            "noise",
+            f"In {len(moves)} of {len(forks)} rounds the rate changed for a lead that was smaller "
+            "than the noise of the validation data, so chance has steered it.",
+            "Widen search.gammas, lengthen search.horizon, or validate on more data.",
+            "search.gammas",
+        )
 
 
-def _is_negligible(round: Round) -> bool:
-    own = [result for result in round.readings if result.branch == round.survivors[0]]
-    loss = own[-1].columns("raw").get("valid_loss", 0.0) if own else 0.0
-    return abs(round.margin or 0.0) < _NEGLIGIBLE * abs(loss)
-
-
-def _overfitting(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
-    objective = run.info.objective
+def _overfitting(run: StoredRun, curve: Curve) -> Iterator[Diagnosis]:
     if not (smooth := _smoothed(curve, reach=min(3, 1 + len(curve) // 20))):
         return
-    best, last = _best(run, smooth), smooth[-1]
-    best_of_late = _best(run, smooth[len(smooth) * 3 // 4 :])
+    best, best_of_late = _best(run, smooth), _best(run, smooth[len(smooth) * 3 // 4 :])
     of_error, of_progress = _shares(run, curve, best, abs(best_of_late.value - best.value))
-    losses = [p.scores["train_loss"] for p in curve if "train_loss" in p.scores]
-    at_best = best.scores.get("train_loss")
+    at_best, losses = best.scores.get("train_loss"), _column(curve, "train_loss")
     fits_better = at_best is not None and statistics.median(losses[-3:]) < at_best
     if of_error >= 0.1 and of_progress >= 0.04 and fits_better:
-        finding = (
-            f"The model overfits: after epoch {run.info.clock.epoch_of(best.step)} the training "
-            f"loss went on falling, while {printable(objective.monitor)} went from "
-            f"{best.value:.4g} to {last.value:.4g}. The best weights were kept."
+        yield Diagnosis(
+            "overfitting",
+            f"The model overfits: after epoch {run.clock.epoch_of(best.step)} the training loss "
+            f"went on falling, while {printable(run.info.objective.monitor)} went from "
+            f"{best.value:.4g} to {smooth[-1].value:.4g}. The best weights were kept.",
+            "Raise optimizer.weight_decay, add augmentation, or set search.patience.",
+            "optimizer.weight_decay",
         )
-        advice = (
-            "Raise optimizer.weight_decay or add augmentation; "
-            "or set search.patience to stop sooner."
-        )
-        yield Diagnosis("overfitting", finding, advice, "optimizer.weight_decay")
 
 
-def _still_improving(run: StoredRun, curve: Sequence[CurvePoint]) -> Iterator[Diagnosis]:
+def _improving(run: StoredRun, curve: Curve) -> Iterator[Diagnosis]:
     clock, objective = run.clock, run.info.objective
     early = [point for point in curve if point.step <= 0.75 * clock.total]
-    last_epoch_end = clock.total - clock.steps_per_epoch * run.info.is_open_ended
-    if not early or curve[-1].step < last_epoch_end:
+    last_epoch_end = clock.total - (clock.steps_per_epoch if run.info.is_open_ended else 0)
+    if not early or curve[-1].step < last_epoch_end or _best(run, curve).step <= 0.9 * clock.total:
         return
     before, last = _best(run, early), curve[-1]
     gain = objective.badness(before.value) - objective.badness(last.value)
     of_error, of_progress = _shares(run, curve, before, gain)
-    is_steep = of_error >= 0.1 and of_progress >= 0.02
-    is_slow_and_steady = of_error >= 0.01 and of_progress >= 0.06
-    if _best(run, curve).step > 0.9 * clock.total and (is_steep or is_slow_and_steady):
+    if (of_error >= 0.1 and of_progress >= 0.02) or (of_error >= 0.01 and of_progress >= 0.06):
+        setting, epochs = "search.budget" if run.info.is_open_ended else "epochs", 2 * clock.epochs
+        how = f"{EXTEND} --epochs {epochs}"
+        if needs_python(run.study):
+            how = f"lrsearch.extend(result, epochs={epochs})"
+        advice = f"Raise {setting} in a new run, or go on with this one: {how}"
+        if run.study["search"].get("schedule"):  # there is no search to go on with
+            advice = f"Raise epochs, say to {epochs}."
         finding = (
             f"The model was still improving at the end: {printable(objective.monitor)} went from "
             f"{before.value:.4g} to {last.value:.4g} in the last part of the run."
         )
-        setting = "search.budget" if run.info.is_open_ended else "epochs"
-        yield Diagnosis("improving", finding, _how_to_train_longer(run, setting), setting)
+        yield Diagnosis("improving", finding, advice, setting)
 
 
-def _how_to_train_longer(run: StoredRun, setting: str) -> str:
-    epochs = run.clock.epochs
-    if run.study["search"].get("schedule"):  # there is no search to go on with
-        return f"Raise epochs, say from {epochs} to {2 * epochs}."
-    how = f"{EXTEND} --epochs {2 * epochs}"
-    if needs_python(run.study):
-        how = f"lrsearch.extend(result, epochs={2 * epochs})"
-    return f"Raise {setting} in a new run, or go on with this one: {how}"
+def _column(curve: Curve, name: str) -> list[float]:
+    return [point.scores[name] for point in curve if name in point.scores]
 
 
-def _best(run: StoredRun, points: Sequence[CurvePoint]) -> CurvePoint:
+def _best(run: StoredRun, points: Curve) -> CurvePoint:
     return min(points, key=lambda point: run.info.objective.badness(point.value))
 
 
-def _smoothed(curve: Sequence[CurvePoint], reach: int = 1) -> list[CurvePoint]:
+def _smoothed(curve: Curve, reach: int = 1) -> list[CurvePoint]:
     """A running median, so that no lucky or unlucky epoch makes a case."""
     windows = (curve[at - reach : at + reach + 1] for at in range(reach, len(curve) - reach))
     return [sorted(window, key=lambda point: point.value)[reach] for window in windows]
 
 
-def _shares(
-    run: StoredRun, curve: Sequence[CurvePoint], at: CurvePoint, gap: float
-) -> tuple[float, float]:
+def _shares(run: StoredRun, curve: Curve, at: CurvePoint, gap: float) -> tuple[float, float]:
     """`gap` as a share of the error left `at` a point, and of the progress made up to it.
 
     The first alone makes much of changes near zero, and the second alone of a run that never moved.
@@ -327,6 +280,7 @@ def _shares(
 
 
 def _dimension(run: StoredRun, name: str) -> Values:
+    """What the study's space says of a dimension."""
     space = run.study["search"].get("space")
     found = space.get(name) if isinstance(space, dict) else None
     return found if isinstance(found, dict) else {}

@@ -1,6 +1,6 @@
-"""What each searched dimension did to the score, measured between siblings.
+"""What each searched value did to the score, measured between branches of one parent.
 
-Siblings start from the same weights and see the same batches, so they differ by their values alone.
+Those start from the same weights and see the same batches, so they differ by their values alone.
 A round may move several values in one branch. So its scores are fitted by least squares, as a level
 for each parent plus a term for each value, and only what the fit can tell apart is reported.
 """
@@ -10,22 +10,22 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lrsearch.analysis import winners
-from lrsearch.controller.judging import FEWEST_BATCHES
 from lrsearch.core.records import Objective, Round, Values
+from lrsearch.core.words import distinct, is_number
 from lrsearch.store.reader import StoredRun
 
+_FEWEST = 3
+"""A standard error needs so many validation batches, or so many degrees of freedom."""
 _ROUNDING = 1e-12
 """An effect of this share of the scores is left by the fit's arithmetic, and is none."""
 
 
-@dataclass(frozen=True)
-class Effect:
+class Effect(NamedTuple):
     """With `value` in place of `reference`, the score at `epoch` was higher by `effect`.
 
     `noise` is the standard error of that, or None if nothing measures it.
@@ -45,18 +45,7 @@ class Effect:
 
 
 @dataclass(frozen=True)
-class Importance:
-    """A dimension's moves over the whole run: their median size and noise."""
-
-    dimension: str
-    size: float
-    noise: float | None
-    moves: int
-    clear: int
-
-
-@dataclass(frozen=True)
-class Sample:
+class ScoredBranch:
     """A branch's score, and its `losses` by batch. Only those of one `family` can be compared."""
 
     family: Hashable
@@ -65,23 +54,14 @@ class Sample:
     losses: tuple[float, ...] = ()
 
 
-@dataclass(frozen=True)
-class Move:
-    dimension: str
-    reference: Any
-    value: Any
-
-
 def measure_effects(run: StoredRun) -> list[Effect]:
-    """The effects in every finished fork. Probes are too short to say what matters later."""
-    values: dict[int | None, Values] = {
-        o.branch.id: o.branch.values for round in run.rounds for o in round.outcomes
-    }
-    objective, found = measured_by(run), []
-    for round in winners.forks(run):
-        winner = round.winner.branch
-        found += _in_round(run, round, objective, [values.get(winner.parent, {}), winner.values])
-    return found
+    """The effects in every fork. Probes are short, so they count only in a run without forks."""
+    objective, values = measured_by(run), winners.values_by_branch(run)
+    return [
+        effect
+        for round in winners.forks(run) or winners.contests(run)
+        for effect in _in_round(run, round, objective, values.get(round.winner.branch.parent, {}))
+    ]
 
 
 def measured_by(run: StoredRun) -> Objective:
@@ -91,115 +71,105 @@ def measured_by(run: StoredRun) -> Objective:
     return Objective() if has_loss else run.info.objective
 
 
-def importances(found: Sequence[Effect]) -> list[Importance]:
-    """The dimension whose moves did most comes first. Medians, since a bad move can blow up."""
-    ranked = []
-    for name in dict.fromkeys(effect.dimension for effect in found):
-        own = [effect for effect in found if effect.dimension == name]
-        noises = [effect.noise for effect in own if effect.noise is not None]
-        size = statistics.median(abs(effect.effect) for effect in own)
-        noise = statistics.median(noises) if noises else None
-        ranked.append(Importance(name, size, noise, len(own), sum(e.is_clear for e in own)))
-    return sorted(ranked, key=lambda importance: -importance.size)
+def by_dimension(effects: Sequence[Effect]) -> dict[str, list[list[Effect]]]:
+    """Each dimension's effects, round by round. The one with the largest median effect is first."""
+    found: dict[str, dict[int, list[Effect]]] = defaultdict(lambda: defaultdict(list))
+    for effect in effects:
+        found[effect.dimension][effect.round].append(effect)
+
+    def size(name: str) -> float:
+        return statistics.median(abs(each.effect) for each in effects if each.dimension == name)
+
+    return {name: list(found[name].values()) for name in sorted(found, key=size, reverse=True)}
 
 
-def fit(
-    samples: Sequence[Sample], references: Sequence[Values]
-) -> Iterator[tuple[Move, float, float | None]]:
-    """Each move that the samples can tell from the others, its effect and its standard error.
+def fit(branches: Sequence[ScoredBranch], references: Sequence[Values]) -> Iterator[Effect]:
+    """The effects that these scores can tell apart, with no round or epoch yet.
 
-    Moves are measured from the first of the `references` whose value was tried.
+    Each is measured from the first of the `references` whose value was tried.
     """
-    sizes = Counter(sample.family for sample in samples)
-    samples = [sample for sample in samples if sizes[sample.family] > 1]
-    families = list(dict.fromkeys(sample.family for sample in samples))
-    if not (terms := _terms(samples, references, room=len(samples) - len(families))):
+    sizes = Counter(branch.family for branch in branches)
+    branches = [branch for branch in branches if sizes[branch.family] > 1]
+    families = distinct(branch.family for branch in branches)
+    names = dict.fromkeys(name for branch in branches for name in branch.values)
+    columns = {name: [branch.values.get(name) for branch in branches] for name in names}
+    levels = _grouped(columns, room=len(branches) - len(families))
+    moves = []
+    for name, own in levels.items():
+        known = (each[name] for each in references if name in each and each[name] in columns[name])
+        reference = own[columns[name].index(next(known, columns[name][0]))]
+        moves += [(name, reference, value) for value in distinct(own) if value != reference]
+    if not moves:
         return
-    levels = [[float(sample.family == family) for sample in samples] for family in families]
-    design = np.array([*(column for _, column in terms), *levels]).T
-    scores = np.array([sample.score for sample in samples])
+    terms = [[level == value for level in levels[name]] for name, _, value in moves]
+    terms += [[branch.family == family for branch in branches] for family in families]
+    design, scores = np.array(terms, float).T, np.array([branch.score for branch in branches])
     inverse = np.linalg.pinv(design, 1e-10)
     fitted, determined = inverse @ scores, (inverse * design.T).sum(axis=1)
-    freedom = len(samples) - round(determined.sum())  # that sum is the design's rank
-    scatter = math.hypot(*(scores - design @ fitted)) / math.sqrt(freedom) if freedom else None
-    noises = _noise_by_batch(samples, inverse)
-    is_line = bool(((design > 0) & (design < 1)).any())
-    # The scatter also holds interactions. It counts where a straight line may fit badly, or where
-    # the batches cannot tell the noise.
-    spread = scatter if noises is None or is_line else None
-    for place, (move, _) in enumerate(terms):
-        if determined[place] > 1 - 1e-6:  # otherwise it is confounded with another term
-            errors = [] if spread is None else [spread * math.hypot(*inverse[place])]
-            errors += [noises[place]] if noises else []
-            is_dust = abs(fitted[place]) < _ROUNDING * abs(scores).max()
-            yield move, 0.0 if is_dust else float(fitted[place]), max(errors, default=None)
+    freedom = len(branches) - round(determined.sum())  # that sum is the design's rank
+
+    errors = []
+    lengths = {len(branch.losses) for branch in branches}
+    if len(lengths) == 1 and (batches := lengths.pop()) >= _FEWEST:
+        by_batch = inverse @ np.array([branch.losses for branch in branches])
+        errors.append(by_batch.std(axis=1, ddof=1) / math.sqrt(batches))
+    # The scatter around the fit also holds interactions, so it counts only where the batches do not
+    # tell the noise, or where grouping has hidden how the branches differ.
+    if not errors or levels != columns:
+        scatter = np.linalg.norm(scores - design @ fitted) / math.sqrt(max(freedom, 1))
+        errors = [*errors, scatter * np.linalg.norm(inverse, axis=1)] if freedom >= _FEWEST else []
+    for place, (name, reference, value) in enumerate(moves):
+        if determined[place] > 1 - 1e-6:  # otherwise it always came together with another move
+            size = (
+                float(fitted[place]) if abs(fitted[place]) > _ROUNDING * max(abs(scores)) else 0.0
+            )
+            noise = max((float(each[place]) for each in errors), default=None)
+            yield Effect(name, 0, 0.0, reference, value, size, noise)
 
 
-def _noise_by_batch(samples: Sequence[Sample], inverse: NDArray[Any]) -> list[float] | None:
-    """The standard error of each term, from the same fit on each batch's losses alone."""
-    lengths = {len(sample.losses) for sample in samples}
-    if len(lengths) > 1 or (batches := lengths.pop()) < FEWEST_BATCHES:
-        return None
-    by_batch = inverse @ np.array([sample.losses for sample in samples])
-    return (by_batch.std(axis=1, ddof=1) / math.sqrt(batches)).tolist()
+def _grouped(columns: dict[str, list[Any]], room: int) -> dict[str, list[Any]]:
+    """The same columns, unless there is no `room` for a term for each value, as under a sampler.
+
+    Numbers are then sorted into thirds or halves, and the middle one of each stands for the others.
+    """
+    tried = {name: distinct(column) for name, column in columns.items()}
+    if sum(len(values) - 1 for values in tried.values()) <= room:
+        return columns
+    count = 3 if sum(min(len(values) - 1, 2) for values in tried.values()) + _FEWEST <= room else 2
+    grouped = dict(columns)
+    for name, values in tried.items():
+        if len(values) > count and all(map(is_number, values)):
+            parts = [part.tolist() for part in np.array_split(sorted(values), count)]
+            middles = {value: statistics.median_low(part) for part in parts for value in part}
+            grouped[name] = [middles[value] for value in columns[name]]
+    return grouped
 
 
-def _terms(
-    samples: Sequence[Sample], references: Sequence[Values], room: int
-) -> list[tuple[Move, list[float]]]:
-    """A term for each value that was tried. If there is no `room` for so many, as when a sampler
-    draws new numbers for each branch, a straight line stands for a dimension's numbers."""
-    names = dict.fromkeys(name for sample in samples for name in sample.values)
-    columns: dict[str, list[Any]] = {
-        name: [sample.values.get(name) for sample in samples] for name in names
-    }
-    tried = {name: winners.distinct(column) for name, column in columns.items()}
-    has_room = sum(len(values) - 1 for values in tried.values()) <= room
-    terms = []
-    for name, column in columns.items():
-        if not has_room and len(tried[name]) > 2 and all(map(winners.is_number, column)):
-            low, high = min(column), max(column)
-            line = np.log(column) if low > 0 else np.array(column, dtype=float)
-            terms.append((Move(name, low, high), list((line - line.min()) / np.ptp(line))))
-            continue
-        known = (each[name] for each in references if name in each and each[name] in tried[name])
-        reference = next(known, tried[name][0])
-        terms += [
-            (Move(name, reference, value), [float(own == value) for own in column])
-            for value in tried[name]
-            if value != reference
-        ]
-    return terms
-
-
-def _in_round(
-    run: StoredRun, round: Round, objective: Objective, references: Sequence[Values]
-) -> list[Effect]:
+def _in_round(run: StoredRun, round: Round, objective: Objective, parent: Values) -> list[Effect]:
     """Pruned branches have no final score, and leaving them out would hide the bad moves. So each
     dimension is measured where most moves and branches can be, and there as late as possible."""
-    chosen: dict[str, list[Effect]] = {}
-    widest: dict[str, tuple[int, int]] = {}
-    winning = run.info.variant_of(round.winner.branch.values)
-    for (step, _is_whole), scored in sorted(_comparisons(run, round, objective).items()):
-        epoch = step / run.info.clock.steps_per_epoch
-        found = defaultdict(list)
-        # A rate that suits one architecture says nothing of another, so only the winner's counts.
-        own = [each for each in scored if run.info.variant_of(each.values) == winning]
-        for samples in (_variants(run, scored, objective), own):
-            for move, size, error in fit(samples, references):
-                effect = Effect(
-                    move.dimension, round.index, epoch, move.reference, move.value, size, error
-                )
-                found[move.dimension].append(effect)
+    info, winner = run.info, round.winner.branch.values
+    chosen: dict[str, tuple[tuple[int, int], list[Effect]]] = {}
+    for (step, _is_whole), scored in sorted(_scores_at_ends(run, round, objective).items()):
+        # Each variant has a rate of its own, so its best branch stands for it. A rate that suits
+        # one architecture says nothing of another, so the other values count only in the winner's.
+        variants: dict[str, ScoredBranch] = {}
+        for each in sorted(scored, key=lambda each: objective.badness(each.score)):
+            variant = info.variant_of(each.values)
+            variants.setdefault(repr(variant), replace(each, family=None, values=variant))
+        own = [each for each in scored if info.variant_of(each.values) == info.variant_of(winner)]
+        epoch, found = step / info.clock.steps_per_epoch, defaultdict(list)
+        for effect in (*fit([*variants.values()], [parent, winner]), *fit(own, [parent, winner])):
+            found[effect.dimension].append(effect._replace(round=round.index, epoch=epoch))
         for name, moves in found.items():
-            if (width := (len(moves), len(scored))) >= widest.get(name, (0, 0)):
-                chosen[name], widest[name] = moves, width
-    return [effect for moves in chosen.values() for effect in moves]
+            if name not in chosen or (len(moves), len(scored)) >= chosen[name][0]:
+                chosen[name] = (len(moves), len(scored)), moves
+    return [effect for _, moves in chosen.values() for effect in moves]
 
 
-def _comparisons(
+def _scores_at_ends(
     run: StoredRun, round: Round, objective: Objective
-) -> dict[tuple[int, bool], list[Sample]]:
+) -> dict[tuple[int, bool], list[ScoredBranch]]:
     """The scores at each step where some branch ended, and whether they are on all the data."""
     branches = {outcome.branch.id: outcome.branch for outcome in round.outcomes}
     ends = {round.start + outcome.steps for outcome in round.outcomes} - {round.start}
@@ -208,16 +178,6 @@ def _comparisons(
         score = objective.value(result, kind) if kind in result.valid else None
         if result.step in ends and not result.fault and score is not None:
             branch, losses = branches[result.branch], result.batch_losses.get(kind, ())
-            found[result.step, not result.partial].append(
-                Sample(branch.parent, branch.values, score, losses)
-            )
+            scored = ScoredBranch(branch.parent, branch.values, score, losses)
+            found[result.step, not result.partial].append(scored)
     return found
-
-
-def _variants(run: StoredRun, samples: Sequence[Sample], objective: Objective) -> list[Sample]:
-    """Each variant has a rate of its own, so it is represented by its best branch."""
-    best: dict[str, Sample] = {}
-    for sample in sorted(samples, key=lambda sample: objective.badness(sample.score)):
-        variant = run.info.variant_of(sample.values)
-        best.setdefault(repr(variant), replace(sample, family=None, values=variant))
-    return list(best.values())

@@ -19,7 +19,8 @@ def summarize(run: StoredRun) -> dict[str, Any]:
     steps = sum(round.steps for round in run.rounds)
     epochs = (trained[-1].end if trained else 0) / clock.steps_per_epoch
     seconds = max(run.progress.seconds, sum(round.seconds for round in run.rounds))
-    plain = plain_run_seconds(_time_split(run, seconds) or {}, steps / clock.total)
+    split, chosen = _time_split(run, seconds), {n: c.value for n, c in info.choices.items()}
+    plain = plain_run_seconds(split or {}, steps / clock.total)
     return {
         "name": info.name,
         "status": run.progress.status,
@@ -46,9 +47,9 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "cost_runs": steps / clock.total,
         "cost_runs_by_time": plain and seconds / plain,
         "seconds": seconds,
-        "time_split": _time_split(run, seconds),
-        "device": info.choices["device"].value,
-        "precision": info.choices["precision"].value,
+        "time_split": split,
+        "device": chosen.get("device"),
+        "precision": chosen.get("precision"),
         "test": run.progress.results.get("test"),
         "average": run.progress.results.get("average"),
         "diagnoses": [asdict(diagnosis) for diagnosis in diagnose(run)],

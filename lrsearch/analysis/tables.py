@@ -1,7 +1,6 @@
 """Tidy pandas tables of a run."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from typing import Any
 
 import pandas as pd
@@ -34,7 +33,7 @@ def rounds(run: StoredRun) -> pd.DataFrame:
 
 
 def effects(run: StoredRun) -> pd.DataFrame:
-    frame = _frame(map(vars, measure_effects(run)), [field.name for field in fields(Effect)])
+    frame = pd.DataFrame(measure_effects(run), columns=list(Effect._fields))
     return frame.astype({"effect": float, "noise": float})
 
 

@@ -1,24 +1,32 @@
 """The few sentences that say how a search went."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from lrsearch.analysis import rows, winners
 from lrsearch.analysis.best import best_params, best_path, never_varied, origin, path_text
-from lrsearch.core.words import counted, listed, printable
+from lrsearch.core.records import Objective
+from lrsearch.core.words import brief, counted, is_number, joined, listed, printable, what_was_tried
 from lrsearch.store.reader import StoredRun
 
-SCREENED = "Rounds' scores are on part of the validation data; the best value is on all of it."
+if TYPE_CHECKING:
+    from lrsearch.analysis.effects import Effect
+
+SCREENED = "Rounds were scored on a part of the validation data, and the best value on all of it."
 ALL_DATA = "It trained on the training and validation data together, so it has no validation score."
+_MOST_ROUNDS = 4
 
 
-def verdict(run: StoredRun) -> dict[str, str]:
-    """A short paragraph under each of the report's opening headings."""
+def verdict(run: StoredRun) -> dict[str, list[str]]:
+    """The sentences under each of the report's opening headings."""
     if not run.commits:
-        return {"So far": "No round has finished yet."}
+        return {"So far": ["No round has finished yet."]}
     answers = {"What was tried": _tried(run), "What won": _won(run)}
     answers |= {"What mattered": _mattered(run), "How sure": _sure(run)}
-    texts = {question: " ".join(sentences) for question, sentences in answers.items()}
-    return {question: text for question, text in texts.items() if text}
+    return {question: found for question, each in answers.items() if (found := list(each))}
 
 
 def unspent_budget(run: StoredRun) -> str:
@@ -35,67 +43,75 @@ def unspent_budget(run: StoredRun) -> str:
 
 
 def _tried(run: StoredRun) -> Iterator[str]:
-    if probes := winners.bracket(run):
-        rates = [outcome.branch.lr for outcome in probes.outcomes]
-        yield f"{counted(len(rates), 'short probe')}, from {min(rates):.3g} to {max(rates):.3g}:"
-        yield f"{printable(probes.reason)}."
-    if forks := winners.forks(run):
-        outcomes = [outcome for round in forks for outcome in round.outcomes]
-        names = dict.fromkeys(name for outcome in outcomes for name in outcome.branch.values)
-        states = [outcome.state for outcome in outcomes]
-        early = ", ".join(f"{states.count(s):,} {s}" for s in rows.EARLY_ENDS if s in states)
-        yield (
-            f"{counted(len(forks), 'fork')} into {counted(len(outcomes), 'branch')}, over "
-            f"{printable(', '.join(names))}{f' ({early})' if early else ''}."
-        )
-    elif winners.lineage(run):
-        yield "Training never forked."
+    if not (contests := winners.contests(run)):
+        yield "Nothing was compared: each round had one branch."
+    elif len(contests) > _MOST_ROUNDS:
+        candidates = [outcome.branch.values for round in contests for outcome in round.outcomes]
+        yield f"{len(contests)} rounds tried {what_was_tried(candidates)}."
+    else:
+        for round in contests:
+            candidates, steps = [o.branch.values for o in round.outcomes], round.end - round.start
+            epochs = steps / run.info.clock.steps_per_epoch
+            length = f"{epochs:.3g} epochs" if epochs > 1 else counted(steps, "step")
+            yield f"Round {round.index} tried {what_was_tried(candidates)}, for {length}."
+    states = Counter[str](outcome.state for round in contests for outcome in round.outcomes)
+    if early := [f"{states[state]:,} {state}" for state in rows.EARLY_ENDS if states[state]]:
+        yield f"Some branches ended early: {joined(early)}."
     if unspent := unspent_budget(run):
         yield f"Of the budget, {unspent}."
 
 
 def _won(run: StoredRun) -> Iterator[str]:
     if values := best_params(run):
-        moves = "; ".join(path_text(name, path) for name, path in best_path(run).items())
-        verb = "trained with" if "lr" in values else "are those of"
-        yield f"The returned weights {verb} {listed(values)}{f' ({moves})' if moves else ''}."
-    if fixed := never_varied(run):
-        yield f"Never varied, so as given: {listed(fixed)}."
+        verb = "were trained with" if "lr" in values else "are those of"
+        yield f"The best weights {verb} {listed(values)}."
     if source := origin(run):
-        yield f"They come from {source}."
+        yield f"The best weights come from {source}."
+    for name, path in best_path(run).items():
+        yield f"On the way there, the run used {path_text(name, path)}."
+    if fixed := never_varied(run):
+        yield f"The search never varied {listed(fixed)}."
 
 
 def _mattered(run: StoredRun) -> Iterator[str]:
     # Imported here, so that `show` does not wait for NumPy.
-    from lrsearch.analysis.effects import importances, measure_effects
+    from lrsearch.analysis.effects import by_dimension, measure_effects, measured_by
 
-    if not (ranked := importances(measure_effects(run))):
-        return
-    if clear := [each for each in ranked if each.clear]:
-        counts = (f"{e.dimension} in {e.clear} of {counted(e.moves, 'move')}" for e in clear)
-        yield f"Beyond twice the noise: {printable(', '.join(counts))}."
-    measured = [each.dimension for each in ranked]
-    others = {
-        "Within it" if clear else "Within the noise": [
-            each.dimension for each in ranked if not each.clear and each.noise is not None
-        ],
-        "With no measure of the noise": [each.dimension for each in ranked if each.noise is None],
-        "Not measured in any fork": [n for n in winners.dimensions(run) if n not in measured],
-    }
-    yield from (f"{how}: {printable(', '.join(names))}." for how, names in others.items() if names)
+    measured = by_dimension(measure_effects(run))
+    for name, rounds in measured.items():
+        moves = max(rounds, key=len)  # not by their size, which would pick out chance results
+        text = f"{printable(name)}: {_compared(moves, measured_by(run))}"
+        if len(rounds) > 1:
+            clear = sum(any(effect.is_clear for effect in own) for own in rounds)
+            text += f" in round {moves[0].round}. It mattered in {clear} of {len(rounds)} rounds"
+        yield f"{text}."
+    varied = (name for name in winners.dimensions(run) if len(winners.tried(run, name)) > 1)
+    if others := [printable(name) for name in varied if name not in measured]:
+        yield f"No comparable branches show the effect of {joined(others)}."
+
+
+def _compared(moves: Sequence[Effect], objective: Objective) -> str:
+    """Such as "0.002 was clearly worse than 0.004; 0.008 made no clear difference"."""
+    reference, groups = brief(moves[0].reference, 3), defaultdict(list)
+    for move in sorted(moves, key=lambda move: move.value if is_number(move.value) else 0):
+        side = "worse" if objective.badness(move.effect) > 0 else "better"
+        if move.noise is None:
+            finding = f"scored {side} than {reference}, which may be chance"
+        elif move.is_clear:
+            finding = f"did clearly {side} than {reference}"
+        else:
+            finding = f"made no clear difference from {reference}"
+        groups[finding].append(brief(move.value, 3))
+    return "; ".join(f"{joined(values)} {finding}" for finding, values in groups.items())
 
 
 def _sure(run: StoredRun) -> Iterator[str]:
-    probes = winners.bracket(run)
-    if probes and (is_clear := winners.is_clear(probes)) is not None:
-        how = "more" if is_clear else "less"
-        yield f"The best probe led by {how} than the validation noise."
-    measured = [c for round in winners.forks(run) if (c := winners.is_clear(round)) is not None]
-    if measured:
-        rest = "" if all(measured) else "; the others were near-ties"
+    judged = (winners.is_clear(round, errors=2) for round in winners.contests(run))
+    if measured := [is_clear for is_clear in judged if is_clear is not None]:
         yield (
-            f"In {sum(measured)} of {counted(len(measured), 'fork')} the two best branches were "
-            f"further apart than the noise{rest}."
+            f"The two best branches were clearly apart in {sum(measured)} of "
+            f"{counted(len(measured), 'round')}. Clearly means by more than twice the noise of the "
+            "validation data."
         )
     if winners.was_screened(run):
         yield SCREENED

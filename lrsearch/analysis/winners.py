@@ -1,12 +1,12 @@
-"""A run's winning lineage, forks and probes: shared by the diagnoses, tables and figures."""
+"""Questions about a run's rounds that the diagnoses, tables and figures share."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from lrsearch.core.errors import InputError
 from lrsearch.core.lineage import ancestry, last_winner
-from lrsearch.core.records import Outcome, Round, Scores
+from lrsearch.core.records import Outcome, Round, Scores, Values
+from lrsearch.core.words import distinct
 from lrsearch.store.reader import StoredRun
 
 
@@ -29,41 +29,38 @@ def lineage_ids(run: StoredRun) -> list[int]:
     return [outcome.branch.id for _, outcome in lineage(run)]
 
 
-def learning_curve(run: StoredRun) -> Iterator[CurvePoint]:
-    for round, outcome in lineage(run):
-        for result in round.readings:
-            if result.branch == outcome.branch.id and (best := run.info.objective.best_of(result)):
-                yield CurvePoint(result.step, best[1], result.columns(best[0]))
+def learning_curve(run: StoredRun) -> list[CurvePoint]:
+    return [
+        CurvePoint(result.step, best[1], result.columns(best[0]))
+        for round, outcome in lineage(run)
+        for result in round.readings
+        if result.branch == outcome.branch.id and (best := run.info.objective.best_of(result))
+    ]
+
+
+def contests(run: StoredRun) -> list[Round]:
+    """The finished rounds that had more than one branch."""
+    return [round for round in run.rounds if round.survivors and len(round.outcomes) > 1]
 
 
 def forks(run: StoredRun) -> list[Round]:
-    """The finished training rounds that had more than one branch."""
-    return [r for r in run.rounds if r.phase == "train" and r.survivors and len(r.outcomes) > 1]
+    """The contests that were part of training, and not probes."""
+    return [round for round in contests(run) if round.phase == "train"]
 
 
-def bracket(run: StoredRun) -> Round | None:
-    """The round of probes that chose the starting rate, if there is one and it has finished."""
-    return next((r for r in run.rounds[:1] if r.phase == "probe" and r.survivors), None)
+def values_by_branch(run: StoredRun) -> dict[int | None, Values]:
+    return {o.branch.id: o.branch.values for round in run.rounds for o in round.outcomes}
 
 
 def tried(run: StoredRun, name: str) -> list[Any]:
     """The values that branches had for one dimension. None stands for those that had none."""
-    return distinct(o.branch.values.get(name) for round in run.rounds for o in round.outcomes)
+    return distinct(values.get(name) for values in values_by_branch(run).values())
 
 
 def dimensions(run: StoredRun) -> list[str]:
     """The rate, and all else that any branch was given a value for."""
-    names = (name for round in run.rounds for o in round.outcomes for name in o.branch.values)
+    names = (name for values in values_by_branch(run).values() for name in values)
     return list(dict.fromkeys(["lr", *names]))
-
-
-def distinct(values: Iterable[Any]) -> list[Any]:
-    """Each value once, in order. Lists cannot be hashed, so they go by their text."""
-    return list({repr(v) if isinstance(v, list | dict) else v: v for v in values}.values())
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def is_validated(run: StoredRun) -> bool:
@@ -72,7 +69,7 @@ def is_validated(run: StoredRun) -> bool:
 
 
 def untrained(run: StoredRun, column: str) -> float | None:
-    """A column's value at the initial weights. It is known only if the run has probes."""
+    """A column's value at the initial weights, if the first round measured it."""
     initial = (r for round in run.rounds[:1] for r in round.readings if not (r.step or r.partial))
     return next((r.columns(kind).get(column) for r in initial for kind in r.valid), None)
 

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from lrsearch.core.records import RunInfo, Values
 
@@ -59,7 +59,7 @@ def distinct(values: Iterable[Any]) -> list[Any]:
     return list({repr(v) if isinstance(v, list | dict) else v: v for v in values}.values())
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 

@@ -3,9 +3,7 @@
 from collections import Counter
 
 from lrsearch.core.records import Round, RunInfo
-from lrsearch.core.words import counted, duration, listed, printable, run_length, what_was_tried
-
-length = run_length
+from lrsearch.core.words import counted, duration, listed, printable, what_was_tried
 
 
 def place(round: Round, step: int, info: RunInfo) -> str:

@@ -104,7 +104,7 @@ def assert_headlines_agree(result, origin):
     report = result.report().read_text("utf-8")
     for text in (summary, result._repr_html_(), report.partition("The search tree")[0]):
         assert listed(result.best_params) in text and origin in text
-        assert not re.search(rf"{re.escape(last)}\b(?!\.\d)", text)
+        assert not re.search(rf"(with|values) +{re.escape(last)}\b(?!\.\d)", text)
     compared = command("compare", result.folder).out
     assert "last_lr" not in compared
     assert lrsearch.compare(result).summary["runs"][0].get("best_lr") == result.best_params.get(

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 import lrsearch
-from lrsearch.analysis.figures.comparison import best_so_far
+from lrsearch.analysis.figures.several_runs import best_so_far
 from tests.analysis.simulated import HOSTILE, cut_short, simulate
 from tests.tiny import batches, command, greedy, make_task
 

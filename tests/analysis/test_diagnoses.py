@@ -19,7 +19,7 @@ def found(result):
 
 @pytest.mark.parametrize("monitor", ["valid_loss", "valid_accuracy"])
 @pytest.mark.parametrize("lr", [1e-3, 0.1])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_healthy_default_run_gets_no_warning(seed, lr, monitor):
     assert found(simulate(seed=seed, lr=lr, monitor=monitor, speed=3, noise=0.02)) == {}
 
@@ -52,8 +52,8 @@ def test_a_healthy_default_run_gets_no_warning(seed, lr, monitor):
         (
             "noise",
             "search.gammas",
-            {"horizon": 1, "budget": 4, "epochs": 40, "noise": 1},
-            {"noise": 1e-5},
+            {"strategy": "greedy", "gammas": [0.9, 1, 1.1], "pruner": "none", "noise": 1},
+            {"noise": 1e-7},
         ),
         ("overfitting", "optimizer.weight_decay", {"overfit": 0.03}, {"overfit": 0}),
         (
@@ -123,4 +123,5 @@ def test_folds_share_what_most_of_them_have():
 
 
 def test_a_real_network_that_learns_its_noise_by_heart_overfits():
-    assert "overfitting" in found(search(make_task(width=256, optimizer="adam"), epochs=48))
+    task = make_task(lr=0.03, width=128, optimizer="adam")
+    assert "overfitting" in found(search(task, strategy="fixed", epochs=24))

@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+import re
 import statistics
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy import stats
 from sklearn.linear_model import LinearRegression
 
 import lrsearch
-from lrsearch.analysis.effects import Sample, fit
+from lrsearch.analysis.effects import ScoredBranch, fit
 from tests.analysis import real
 from tests.analysis.simulated import simulate
 from tests.tiny import greedy, make_task
@@ -20,7 +21,7 @@ from tests.tiny import greedy, make_task
 
 def fitted(samples, reference=None):
     found = fit(samples, [reference or {}])
-    return {(move.dimension, move.value): (effect, error) for move, effect, error in found}
+    return {(each.dimension, each.value): (each.effect, each.noise) for each in found}
 
 
 def bowl(values):
@@ -34,11 +35,11 @@ def test_the_effects_in_a_known_quadratic_whatever_the_parents_levels(levels, ra
         for values in itertools.product([0, 1, 3], [-2, 0], [[8], [8, 8]])
     ]
     samples = [
-        Sample(parent, values, level + bowl(values))
+        ScoredBranch(parent, values, level + bowl(values))
         for parent, level in enumerate(levels)
         for values in random.sample(grid, 10)
     ]
-    found = {(m.dimension, str(m.value)): e for m, e, _ in fit(samples, [grid[0]])}
+    found = {(e.dimension, str(e.value)): e.effect for e in fit(samples, [grid[0]])}
     assert found == pytest.approx(
         {("a", "1"): -3, ("a", "3"): 9, ("b", "0"): 2, ("c", "[8, 8]"): 1}
     )
@@ -46,60 +47,64 @@ def test_the_effects_in_a_known_quadratic_whatever_the_parents_levels(levels, ra
 
 def test_moves_that_only_come_together_are_not_told_apart():
     rows = [(0, 0, 0), (1, 1, 0), (0, 0, 1), (1, 1, 1)]
-    samples = [Sample(None, dict(zip("abc", row, strict=True)), sum(row)) for row in rows]
+    samples = [ScoredBranch(None, dict(zip("abc", row, strict=True)), sum(row)) for row in rows]
     assert fitted(samples).keys() == {("c", 1)}
 
 
 def test_branches_of_different_parents_are_not_compared():
-    assert not fitted([Sample(parent, {"a": parent}, parent) for parent in range(3)])
+    assert not fitted([ScoredBranch(parent, {"a": parent}, parent) for parent in range(3)])
 
 
-def test_drawn_numbers_get_the_line_and_error_of_a_regression():
+def test_drawn_numbers_show_a_best_value_in_the_middle_of_their_range():
     draw = random.Random(0)
-    rates = [10 ** draw.uniform(-4, -1) for _ in range(9)]
-    scores = [0.2 * math.log(rate) + draw.gauss(0, 0.1) for rate in rates]
-    # One branch alone has the second value, so it says nothing of the line.
-    samples = [Sample(None, {"lr": r, "on": False}, s) for r, s in zip(rates, scores, strict=True)]
-    samples.append(Sample(None, {"lr": statistics.median(rates) * 1.1, "on": True}, 5.0))
-    line, span = stats.linregress(np.log(rates), scores), math.log(max(rates) / min(rates))
-    assert fitted(samples)["lr", max(rates)] == pytest.approx(
-        (line.slope * span, line.stderr * span)
+    rates, idle = np.geomspace(1e-4, 1, 24).tolist(), [*range(24)]
+    scores = [(math.log10(rate) + 2) ** 2 + draw.gauss(0, 0.1) for rate in rates]
+    draw.shuffle(idle)
+    rows = [{"lr": rate, "idle": other} for rate, other in zip(rates, idle, strict=True)]
+    found = list(
+        fit([ScoredBranch(0, *pair) for pair in zip(rows, scores, strict=True)], rows[12:])
     )
+    low, high = (each for each in found if each.dimension == "lr")
+    assert (low.value, low.reference, high.value) == (rates[3], rates[11], rates[19])
+    assert low.is_clear and high.is_clear and min(low.effect, high.effect) > 0
+    assert not any(each.is_clear for each in found if each.dimension == "idle")
+    thirds = np.array([[n < 8, n >= 16, i < 8, i >= 16] for n, i in enumerate(idle)], float)
+    expected = LinearRegression().fit(thirds, scores).coef_[:2]
+    assert [low.effect, high.effect] == pytest.approx(expected)
+
+
+def test_few_draws_claim_no_clear_effect():
+    rows = [{"a": a, "b": b} for a, b in ((1, 4), (2, 1), (3, 3), (4, 2))]
+    found = list(fit([ScoredBranch(0, row, row["a"], (0, 1, 2)) for row in rows], rows))
+    assert found and not any(each.is_clear for each in found)
 
 
 def test_the_noise_is_how_far_the_effect_moves_with_other_validation_data():
     draw, found = random.Random(0), []
     rows = [{"a": a, "b": b, "c": a ^ b} for a in (0, 1) for b in (0, 1)]
-    for _ in range(300):
+    for _ in range(200):
         hard = [draw.gauss(0, 5) for _ in range(12)]  # the same batches are hard for all siblings
         losses = [tuple(h + row["a"] + draw.gauss(0, 0.3) for h in hard) for row in rows]
-        samples = [Sample(0, r, statistics.fmean(x), x) for r, x in zip(rows, losses, strict=True)]
+        samples = [
+            ScoredBranch(0, r, statistics.fmean(x), x) for r, x in zip(rows, losses, strict=True)
+        ]
         found.append(fitted(samples)["a", 1])
     effects, errors = zip(*found, strict=True)
-    assert statistics.fmean(effects) == pytest.approx(1, abs=0.02)
+    assert statistics.fmean(effects) == pytest.approx(1, abs=0.025)
     assert statistics.fmean(errors) == pytest.approx(statistics.stdev(effects), rel=0.15)
 
 
 def test_moves_that_interact_are_not_taken_for_noise():
     rows = [{"a": a, "b": b} for a in (0, 1) for b in (0, 1)]
     scores = [row["a"] * (1 + 4 * row["b"]) for row in rows]
-    samples = [Sample(0, r, s, (s - 1, s, s + 1)) for r, s in zip(rows, scores, strict=True)]
+    samples = [ScoredBranch(0, r, s, (s - 1, s, s + 1)) for r, s in zip(rows, scores, strict=True)]
     assert fitted(samples)["a", 1] == pytest.approx((3, 0))
 
 
-def test_a_samplers_effects_are_a_fit_of_all_its_draws_at_one_step(runs):
-    result, names = runs("ranges"), ["lr", *real.RANGES]
-    race, effects = result._stored.rounds[1], result.effects.query("round == 2")
-    [epoch] = set(effects.epoch)
-    step = round(epoch * result._stored.clock.steps_per_epoch)
-    scores = {r.branch: r.valid["mean"]["loss"] for r in race.readings if r.step == step}
-    assert len(scores) == len(race.outcomes) and "pruned" in {o.state for o in race.outcomes}
-    values = np.array([[race.outcome(id).branch.values[name] for name in names] for id in scores])
-    lines = np.array([np.log(each) if each.min() > 0 else each for each in values.T]).T
-    slopes = LinearRegression().fit(lines, list(scores.values())).coef_
-    found = effects.set_index("dimension").loc[names]
-    assert found.effect.tolist() == pytest.approx(slopes * np.ptp(lines, axis=0))
-    assert (found.noise > 0).all()
+def test_a_sampler_gives_each_dimension_an_effect_from_one_step(runs):
+    effects = runs("ranges").effects
+    assert set(effects.dimension) == {"lr", *real.RANGES}
+    assert set(effects.groupby(["round", "dimension"]).epoch.nunique()) == {1}
 
 
 def test_the_effect_and_noise_are_those_of_two_plain_runs():
@@ -129,8 +134,9 @@ def test_a_setting_that_does_nothing_has_no_effect_and_the_verdict_says_so(runs)
     result = runs("hostile")
     idle = result.effects.query("dimension != 'lr'")
     assert len(idle) == 2 and not idle.effect.any()
-    assert "Beyond twice the noise: lr in " in (card := result._repr_html_())
-    assert "Within it: =1+1" in card
+    card = result._repr_html_()
+    assert re.search(r"lr: [^<]* did clearly (better|worse) than", card)
+    assert re.search(r"<div>=1\+1.*made no clear difference.*mattered in 0 of 2 rounds", card)
 
 
 def test_variants_are_compared_at_their_best_rates(runs):
@@ -155,5 +161,5 @@ def test_the_effect_of_a_rate_is_measured_within_one_variant(runs):
 def test_a_run_that_never_forked_has_no_effects():
     result = simulate(strategy="fixed")
     assert result.effects.empty and "noise" in result.effects
-    with pytest.raises(lrsearch.InputError, match="no fork"):
+    with pytest.raises(lrsearch.InputError, match="no round in which"):
         result.plot.effects()

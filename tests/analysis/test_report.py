@@ -24,7 +24,14 @@ def test_the_verdict_comes_first_and_the_environment_last():
     result = simulate(overfit=0.03)
     page = body(result.report())
     parts = (
-        *("What won", "The model overfits", "The search tree", "Learning curves", "The schedule"),
+        *(
+            "What won",
+            "The model overfits",
+            "<h2>What mattered",
+            "The search tree",
+            "Learning curves",
+        ),
+        "The schedule",
         *("Sensitivity", "Where the compute went", "The study", "The environment"),
     )
     places = [page.index(part) for part in parts]
@@ -41,9 +48,9 @@ def figures(page, title):
 def test_the_report_of_a_real_run_shows_every_dimension(runs):
     page = body(runs("spaced").report("spaced.html"))
     titles = [tree["layout"]["yaxis"]["title"]["text"] for tree in figures(page, "The search tree")]
-    assert titles == ["searched rate", *real.SPACE]
+    assert titles == ["lr", *real.SPACE]
     [effects] = figures(page, "What mattered")
-    assert set(effects["layout"]["yaxis"]["ticktext"]) == {"lr", *real.SPACE}
+    assert {row.split()[0] for row in effects["layout"]["yaxis"]["ticktext"]} == {"lr", *real.SPACE}
     assert runs("spaced").best_study in html.unescape(page)
     assert "The variants" not in page
     [variants] = figures(body(runs("widths").report("widths.html")), "The variants")
@@ -154,7 +161,7 @@ def test_a_browser_draws_every_figure_with_no_error_and_no_request(browser, runs
 def test_a_browser_shows_hostile_names_as_text_even_on_hover(browser):
     with visit(browser, hostile().report().resolve().as_uri()) as seen:
         wait_for_figures(seen.page, 6)
-        tree = seen.page.locator(".plot").first
+        tree = seen.page.locator("section", has_text="The search tree").locator(".plot")
         tree.locator(".scatterlayer .point").first.hover(force=True)
         details = tree.locator(".hovertext").text_content()
         assert details.startswith("branch ") and '<img src="x"' in details and "$x$" in details

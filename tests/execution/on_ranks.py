@@ -144,12 +144,14 @@ def a_share_may_have_no_weight():
 
 
 @scenario
-def ignored_targets_and_function_metrics_count_over_all_ranks():
+def ignored_targets_class_weights_and_function_metrics_count_over_all_ranks():
     def median(predictions, targets):
         return predictions[:, 0].median()
 
     data = [(x, y.where(y > 0, -100)) for x, y in batches(70, 16, 0)]
-    assert_as_alone(replace(make_task(), train_loader=data, valid_loader=data), metrics=[median])
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 0.2, 5.0]))
+    task = replace(make_task(), loss=loss, train_loader=data, valid_loader=data)
+    assert_as_alone(task, metrics=[median])
 
 
 @scenario

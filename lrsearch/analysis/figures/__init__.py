@@ -1,1 +1,5 @@
-"""Plotly figures. Each module computes plain data first, and then draws it."""
+"""Plotly figures of a run. Each module first computes plain data, and then draws it."""
+
+from lrsearch.analysis.figures.plots import Plots
+
+__all__ = ["Plots"]

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from plotly.graph_objects import Figure
 
 from lrsearch.analysis import winners
-from lrsearch.analysis.effects import measure_effects
-from lrsearch.analysis.figures import cost, curves, effects, schedules, sensitivity, tree, variants
+from lrsearch.analysis.figures import cost, curves, effect_bars, sensitivity, tree, value_paths
 from lrsearch.store.reader import StoredRun
 
 
 class Plots:
-    """Each method returns a new Plotly figure, to show, restyle or save."""
+    """Each method returns a new Plotly figure, to show, restyle or save.
+
+    It raises `InputError` if the run has nothing to show in that figure.
+    """
 
     def __init__(self, run: StoredRun) -> None:
         winners.require_a_round(run)
@@ -22,25 +24,25 @@ class Plots:
         return tree.draw(self._run, dimension)
 
     def curves(self, metric: str | None = None) -> Figure:
-        """A history column, by default the monitor, of the winning lineage and its siblings."""
+        """A history column, by default the monitor, of the winning path and the other branches."""
         return curves.draw(self._run, metric)
 
     def variants(self, metric: str | None = None) -> Figure:
         """The same for each variant of the task, such as each architecture or optimizer."""
-        return variants.draw(self._run, metric)
+        return curves.draw_variants(self._run, metric)
 
     def effects(self) -> Figure:
-        """What each dimension's moves did to the score, between siblings, with the noise."""
-        return effects.draw(self._run, measure_effects(self._run))
+        """What each value did to the score, among comparable branches, with the noise."""
+        return effect_bars.draw(self._run)
 
     def schedule(self) -> Figure:
-        """Each searched hyperparameter along the winning lineage, and up to the best weights."""
-        return schedules.draw(self._run)
+        """Each searched value along the winning path, and up to the best weights."""
+        return value_paths.draw(self._run)
 
     def sensitivity(self, rounds: Iterable[int] | None = None) -> Figure:
-        """Score against rate in these rounds; by default the probes and the forks."""
+        """Score against rate in these rounds; by default, in those that compared rates."""
         return sensitivity.draw(self._run, rounds)
 
     def cost(self) -> Figure:
-        """Where the compute went, and what pruning saved."""
+        """Where the training went, and what pruning saved."""
         return cost.draw(self._run)

@@ -1,124 +1,76 @@
-"""Score against rate: a panel for the probes, and one for each fork."""
+"""Score against rate, in one panel for each round."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
-from lrsearch.analysis.figures.style import STYLES
 from lrsearch.core.errors import InputError
-from lrsearch.core.records import Outcome, Round
+from lrsearch.core.records import Round
+from lrsearch.core.words import counted, distinct
 from lrsearch.store.reader import StoredRun
 
-_MAX_PANELS = 12
-_MAX_COLUMNS = 4
+_MOST_PANELS, _MOST_COLUMNS = 12, 4
 
 
-@dataclass(frozen=True)
-class Panel:
-    """One round. `untrained` is the loss at the initial weights, which probes have to beat."""
-
-    round: Round
-    title: str
-    points: list[Outcome]
-    untrained: float | None = None
-
-    @property
-    def finished(self) -> list[Outcome]:
-        """Branches that ran the whole round. Pruned ones were scored earlier, on less data."""
-        return [p for p in self.points if p.state in ("won", "lost")]
-
-
-def compute(run: StoredRun, rounds: Iterable[int] | None = None) -> list[Panel]:
-    """A panel for each of `rounds`. By default: those that compared rates, thinned if many."""
-    if rounds is not None:
-        return [_panel(run, number) for number in rounds]
-    every = [*filter(None, [winners.bracket(run)]), *winners.forks(run)]
-    chosen = [r for r in every if len({o.branch.lr for o in r.outcomes}) > 1] or every
-    return [_panel(run, round.index) for round in style.thinned(chosen, _MAX_PANELS)]
-
-
-def draw(run: StoredRun, rounds: Iterable[int] | None = None) -> go.Figure:
-    if not (panels := compute(run, rounds)):
-        raise InputError(f"{run.folder} has no probes and no fork, so no rates were compared.")
-    across = min(_MAX_COLUMNS, len(panels))
-    down = math.ceil(len(panels) / across)
-    figure = make_subplots(
-        rows=down,
-        cols=across,
-        subplot_titles=[panel.title for panel in panels],
-        horizontal_spacing=0.065,
-        vertical_spacing=0.33 / down,
-    )
-    figure.update_annotations(font_size=13)
-    for place, panel in enumerate(panels):
-        _draw_panel(figure, panel, {"row": place // across + 1, "col": place % across + 1})
-    figure.update_yaxes(title=style.label(run.info.objective.monitor), col=1)
-    if panels[0].untrained is not None:
-        figure.update_yaxes(title="score", col=1, row=1)
-    figure.update_xaxes(title="searched rate", row=down)
+def draw(run: StoredRun, numbers: Iterable[int] | None = None) -> go.Figure:
+    if not (rounds := _chosen(run, numbers)):
+        raise InputError(f"{run.folder} has no round that compared rates.")
+    across = min(_MOST_COLUMNS, len(rounds))
+    down = math.ceil(len(rounds) / across)
+    titles = [
+        f"round {round.index}, trials of {counted(round.end, 'step')}"
+        if round.phase == "probe"
+        else f"round {round.index}, to epoch {round.end / run.clock.steps_per_epoch:.3g}"
+        for round in rounds
+    ]
+    spacing = {"horizontal_spacing": 0.08, "vertical_spacing": 0.33 / down}
+    figure = make_subplots(down, across, subplot_titles=titles, **spacing)
+    for place, round in enumerate(rounds):
+        _draw_panel(figure, round, {"row": place // across + 1, "col": place % across + 1})
+    figure.update_annotations(font_size=13).update_xaxes(title="lr", row=down)
+    figure.update_yaxes(title="score", col=1)
     height = 130 + 210 * down
     figure.update_layout(margin_t=72, legend_y=1 + 34 / (height - 120))
-    return style.themed(style.named_once(figure), height)
+    return style.finished(figure, height)
 
 
-def _draw_panel(figure: go.Figure, panel: Panel, cell: dict[str, int]) -> None:
-    rates = [p.branch.lr for p in panel.points if p.score is not None] or [1.0]
-    scores = [p.score for p in panel.points if p.score is not None] or [1.0]
-    # A rate that diverged far beyond the others is drawn at the panel's edge.
-    tried = [p.branch.lr for p in panel.points]
-    near = [lr for lr in tried if min(rates) / 1e3 <= lr <= max(rates) * 1e3] or rates
-    low, high = math.log10(min(near)), math.log10(max(near))
-    room = max(0.1, (high - low) / 10)
-    left, right = 10 ** (low - 0.9 * room), 10 ** (high + 0.9 * room)
-    x, y = [p.branch.lr for p in panel.finished], [p.score for p in panel.finished]
-    others = winners.distinct(p.branch.values | {"lr": None} for p in panel.finished)
-    if len(set(x)) == len(x) and len(others) == 1:  # join them only if just their rates differ
+def _chosen(run: StoredRun, numbers: Iterable[int] | None) -> list[Round]:
+    if numbers is None:
+        rounds = [r for r in winners.contests(run) if len({o.branch.lr for o in r.outcomes}) > 1]
+        return style.thinned(rounds, _MOST_PANELS)
+    known, numbers = {round.index: round for round in run.rounds}, list(numbers)
+    if unknown := [number for number in numbers if number not in known]:
+        raise InputError(f"The run has rounds 1 to {len(known)}, and no round {unknown[0]!r}.")
+    return [known[number] for number in numbers]
+
+
+def _draw_panel(figure: go.Figure, round: Round, cell: dict[str, int]) -> None:
+    outcomes = sorted(round.outcomes, key=lambda outcome: outcome.branch.lr)
+    scored = [(o.branch.lr, o.score) for o in outcomes if o.score is not None] or [(1.0, 1.0)]
+    rates, scores = zip(*scored, strict=True)
+    # Pruned branches were scored earlier. The others are joined if just their rates differ.
+    whole = [outcome for outcome in outcomes if outcome.state in ("won", "lost")]
+    if len(distinct(outcome.branch.values | {"lr": None} for outcome in whole)) == 1:
+        x, y = [outcome.branch.lr for outcome in whole], [outcome.score for outcome in whole]
         figure.add_scatter(x=x, y=y, mode="lines", line_color=style.GREY, hoverinfo="skip", **cell)
-    if panel.untrained is not None:
-        figure.add_scatter(
-            x=[min(rates), max(rates)],
-            y=[panel.untrained] * 2,
-            mode="lines",
-            line={"color": style.MUTED, "dash": "dot", "width": 1},
-            name="initial weights",
-            hoverinfo="name+y",
-            **cell,
-        )
-    for state, drawn in STYLES.items():
-        if points := [p for p in panel.points if p.state == state]:
-            symbol, size = ("diamond", 12) if state == "won" else (drawn.symbol, 8)
-            figure.add_scatter(
-                x=[min(max(p.branch.lr, left), right) for p in points],
-                y=[max(scores) if p.score is None else p.score for p in points],
+    for state, (colour, symbol, _) in style.STATES.items():
+        is_fault = state in ("diverged", "failed")
+        if own := [o for o in outcomes if o.state == state and (is_fault or o.score is not None)]:
+            figure.add_scatter(  # one with no score sits at the top, and not too far to the right
+                x=[min(outcome.branch.lr, 100 * max(rates)) for outcome in own],
+                y=[max(scores) if outcome.score is None else outcome.score for outcome in own],
                 mode="markers",
-                marker={"color": drawn.colour, "symbol": symbol, "size": size},
+                marker={"color": colour, "symbol": symbol, "size": 12 if state == "won" else 8},
                 name=state,
-                legendgroup=state,
                 legendrank=1 if state == "won" else 2,
-                hovertext=[style.details(panel.round, p) for p in points],
+                hovertext=[style.details(round, outcome) for outcome in own],
                 hoverinfo="text",
-                cliponaxis=False,
                 **cell,
             )
-    ticks = [float(f"{10 ** (low + share * (high - low)):.2g}") for share in (0, 0.5, 1)]
-    figure.update_xaxes(type="log", range=[low - room, high + room], **cell)
-    figure.update_xaxes(tickvals=ticks, tickformat=style.tick_format(ticks), tickangle=0, **cell)
-    figure.update_yaxes(**style.score_axis(scores), **cell)
-
-
-def _panel(run: StoredRun, number: int) -> Panel:
-    if number not in range(1, len(run.rounds) + 1):
-        raise InputError(f"The run has rounds 1 to {len(run.rounds)}, and no round {number!r}.")
-    round = run.rounds[number - 1]
-    shown = (o for o in round.outcomes if o.score is not None or o.state in ("diverged", "failed"))
-    points = sorted(shown, key=lambda outcome: outcome.branch.lr)
-    if round.phase == "probe":
-        title = "probes (scored by the loss)"
-        return Panel(round, title, points, winners.untrained(run, "valid_loss"))
-    epoch = round.end / run.info.clock.steps_per_epoch
-    return Panel(round, f"round {round.index}, to epoch {epoch:.3g}", points)
+    ticks = style.thinned(sorted(set(rates)), 3)
+    figure.update_xaxes(type="log", tickvals=ticks, ticktext=[f"{t:.2g}" for t in ticks], **cell)
+    figure.update_yaxes(**style.axis_for(scores), **cell)

@@ -4,99 +4,96 @@ import html
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import plotly.graph_objects as go
 
 from lrsearch.core.records import Outcome, Round
-from lrsearch.core.words import brief, listed, printable
+from lrsearch.core.words import brief, distinct, is_number, listed, printable
 
 T = TypeVar("T")
+Line = list[tuple[float, float]]
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PURPLE = "#56B4E9", "#CC79A7"
-INK, MUTED, GREY, FAINT, WASH = "#1C2430", "#566170", "#8E98A5", "#E6E9EE", "#F4F6F9"
+INK, GREY, FAINT = "#1C2430", "#8E98A5", "#E6E9EE"
 
-WINNING = "winning lineage"
-
-
-@dataclass(frozen=True)
-class StateStyle:
-    colour: str
-    symbol: str
-    dash: str = "solid"
-
-
-STYLES = {
-    "lost": StateStyle(GREY, "circle"),
-    "skipped": StateStyle(GREY, "circle-open", "dot"),
-    "pruned": StateStyle(ORANGE, "x"),
-    "diverged": StateStyle(VERMILION, "triangle-up", "dash"),
-    "failed": StateStyle(PURPLE, "square", "dash"),
-    "running": StateStyle(SKY, "triangle-right", "dot"),
-    "won": StateStyle(BLUE, "circle-open"),
-    WINNING: StateStyle(BLUE, "circle"),
+WINNING = "winning path"
+STATES = {
+    "lost": (GREY, "circle", "solid"),
+    "skipped": (GREY, "circle-open", "dot"),
+    "pruned": (ORANGE, "x", "solid"),
+    "diverged": (VERMILION, "triangle-up", "dash"),
+    "failed": (PURPLE, "square", "dash"),
+    "running": (SKY, "triangle-right", "dot"),
+    "won": (BLUE, "diamond", "solid"),
+    WINNING: (BLUE, "circle", "solid"),
 }
-"""The style of each branch state, in drawing order."""
+"""The colour, symbol and dash of each branch state, in drawing order."""
 
-_AXIS = {
-    "gridcolor": FAINT,
-    "linecolor": GREY,
-    "zeroline": False,
-    "automargin": True,
-    "ticklabelstandoff": 5,
-    "title": {"font": {"size": 13}, "standoff": 8},
-    "tickfont": {"color": MUTED, "size": 12},
-}
+_AXIS = {"gridcolor": FAINT, "linecolor": GREY, "zeroline": False, "automargin": True}
 _LAYOUT = {
     "font": {"family": "system-ui, Segoe UI, Helvetica, Arial, sans-serif", "color": INK},
-    "paper_bgcolor": "white",
-    "plot_bgcolor": "white",
-    "hovermode": "closest",
     "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
-    "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "font": {"size": 13}},
+    "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
     "margin": {"l": 64, "r": 20, "t": 44, "b": 48},
-    "xaxis": _AXIS,
-    "yaxis": _AXIS,
+    "xaxis": _AXIS | {"showgrid": False},
+    "yaxis": _AXIS | {"ticklabelstandoff": 5},
 }
 
 
-def themed(figure: go.Figure, height: int) -> go.Figure:
-    return figure.update_layout(template={"layout": _LAYOUT}, height=height)
-
-
-def named_once(figure: go.Figure) -> go.Figure:
-    """Give traces that share a name one entry in the legend, and those with none, none."""
+def finished(figure: go.Figure, height: int) -> go.Figure:
+    """Apply the theme. Traces that share a name get one entry in the legend, which hides all."""
     named = set()
     for trace in figure.data:
         trace.showlegend = bool(trace.name) and trace.name not in named
+        trace.legendgroup = trace.legendgroup or trace.name
         named.add(trace.name)
-    return figure
+    return figure.update_layout(template={"layout": _LAYOUT}, height=height, showlegend=True)
 
 
-def lines() -> Iterator[tuple[str, str]]:
+class Scale:
+    """An axis for a dimension. Numbers stand for themselves, and other values at 0, 1, 2..."""
+
+    def __init__(self, name: str, values: Iterable[Any]) -> None:
+        self._name, self._values = name, distinct(values)
+        self._is_numeric = all(map(is_number, self._values))
+
+    def place(self, value: Any) -> float:
+        return value if self._is_numeric else self._values.index(value)
+
+    def axis(self) -> dict[str, Any]:
+        """Plotly's settings. A few values are each given a tick."""
+        places = [self.place(value) for value in self._values]
+        axis = axis_for(places, log_from=0 if self._name == "lr" else 5)
+        if not self._is_numeric or len(places) <= 4:
+            axis |= {"tickvals": places, "ticktext": [label(brief(v, 3)) for v in self._values]}
+        return axis | {"title": label(self._name)}
+
+
+def axis_for(values: Sequence[float], log_from: float = 5) -> dict[str, Any]:
+    """A log axis if the values span more than a factor of `log_from`, otherwise a linear one."""
+    if not values or min(values) <= 0 or (span := max(values) / min(values)) <= log_from:
+        return {"type": "linear"}
+    # Plotly's default ticks would label 0.002 as a bare "2".
+    ticks = {} if span < 3 or span > 1e8 else {"dtick": "D2" if span < 100 else 1}
+    return {"type": "log", "tickformat": ".2~e" if min(values) < 1e-4 else ".3~g", **ticks}
+
+
+def line_styles() -> Iterator[dict[str, str]]:
     """Colours and dashes for any number of curves."""
-    colours = (BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY)
-    dashes = ("solid", "dash", "dot", "dashdot", "longdash")
-    return zip(itertools.cycle(colours), itertools.cycle(dashes))
+    colours = itertools.cycle((BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY))
+    dashes = itertools.cycle(("solid", "dash", "dot", "dashdot", "longdash"))
+    return ({"color": colour, "dash": dash} for colour, dash in zip(colours, dashes, strict=False))
 
 
 def star(x: float, y: float) -> go.Scatter:
     """The mark of the best weights."""
-    return go.Scatter(
-        x=[x],
-        y=[y],
-        mode="markers",
-        marker={"symbol": "star", "size": 17, "color": "white"},
-        marker_line={"width": 1.6, "color": INK},
-        name="best weights",
-        legendgroup="best weights",
-        hoverinfo="skip",  # keep the hover text of what is under the star
-        cliponaxis=False,
-    )
+    marker = {"symbol": "star", "size": 17, "color": "white", "line": {"width": 1.6, "color": INK}}
+    shown = {"mode": "markers", "name": "best weights", "hoverinfo": "skip", "cliponaxis": False}
+    return go.Scatter(x=[x], y=[y], marker=marker, **shown)
 
 
 def thinned(items: Sequence[T], most: int) -> list[T]:
@@ -104,24 +101,6 @@ def thinned(items: Sequence[T], most: int) -> list[T]:
     if len(items) <= most:
         return list(items)
     return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
-
-
-def log_axis(values: Iterable[float]) -> dict[str, Any]:
-    """A log axis with full tick labels. Plotly's default labels 0.002 as a bare "2"."""
-    known = list(values) or [1.0]
-    span = max(known) / min(known)
-    ticks = {} if span < 3 or span > 1e8 else {"dtick": "D2" if span < 300 else 1}
-    return {"type": "log", "tickformat": tick_format(known), **ticks}
-
-
-def tick_format(values: Sequence[float]) -> str:
-    return ".2~e" if min(values) < 1e-4 else ".3~g"
-
-
-def score_axis(values: Sequence[float]) -> dict[str, Any]:
-    """A log axis if the values span more than a factor of 5, otherwise a linear one."""
-    is_steep = bool(values) and min(values) > 0 and max(values) > 5 * min(values)
-    return log_axis(values) if is_steep else {"type": "linear"}
 
 
 def label(text: object) -> str:
@@ -133,19 +112,14 @@ def details(round: Round, outcome: Outcome) -> str:
     """The hover text of a branch."""
     branch = outcome.branch
     parent = "the initial weights" if branch.parent is None else f"branch {branch.parent}"
-    lines = [
-        f"<b>branch {branch.id}: {outcome.state}</b>",
-        f"round {round.index}, from {parent}, gamma {branch.gamma:.3g}",
-        label(listed(branch.values)),
-    ]
+    lines = [f"<b>branch {branch.id}: {outcome.state}</b>", f"round {round.index}, from {parent}"]
+    lines.append(label(listed(branch.values)))
     if outcome.score is not None:
         lines.append(f"score {brief(outcome.score)} after {outcome.steps:,} steps")
-    if outcome.state == "won":
-        lines.append(f"<i>{label(round.reason)}</i>")
     return "<br>".join(lines)
 
 
-def joined(lines: Iterable[Iterable[tuple[float, float]]]) -> dict[str, Any]:
+def as_one_trace(lines: Iterable[Line]) -> dict[str, Any]:
     """Many lines as the x and y of one trace. A trace for each would stall the browser."""
     points = [point for line in lines for point in (*line, (math.nan, math.nan))]
     x, y = np.array(points).reshape(-1, 2).T  # Plotly checks a list item by item, an array at once

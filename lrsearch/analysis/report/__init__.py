@@ -1,1 +1,10 @@
-"""HTML: the report, the page of a comparison, and what a notebook shows."""
+"""The report, the comparison page and their versions for notebooks, as HTML."""
+
+from lrsearch.analysis.report.pages import (
+    comparison_card,
+    comparison_page,
+    report_page,
+    result_card,
+)
+
+__all__ = ["comparison_card", "comparison_page", "report_page", "result_card"]

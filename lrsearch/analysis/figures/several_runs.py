@@ -7,18 +7,19 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from lrsearch.analysis import winners
-from lrsearch.analysis.figures import schedules, style
+from lrsearch.analysis.figures import style
+from lrsearch.analysis.figures.value_paths import optimizer_rates
 from lrsearch.store.reader import StoredRun
 
 
-def best_so_far(run: StoredRun) -> list[tuple[float, float]]:
+def best_so_far(run: StoredRun) -> style.Line:
     """(cost in epochs, value) for each new best, then a last point at the run's total cost."""
-    objective, per_epoch = run.info.objective, run.info.clock.steps_per_epoch
-    points: list[tuple[float, float]] = []
+    objective, per_epoch = run.info.objective, run.clock.steps_per_epoch
+    points: style.Line = []
     before = 0
     for round in run.rounds:
         reached: dict[int, int] = {}
-        # Siblings train side by side, so a score's cost includes their steps up to that point.
+        # Branches train side by side, so a score's cost includes the others' steps up to there.
         for _, together in itertools.groupby(round.readings, lambda result: result.step):
             results = list(together)
             reached |= {result.branch: result.step - round.start for result in results}
@@ -31,29 +32,16 @@ def best_so_far(run: StoredRun) -> list[tuple[float, float]]:
 
 
 def draw(runs: Mapping[str, StoredRun]) -> go.Figure:
-    figure = make_subplots(cols=2, column_widths=[0.58, 0.42], horizontal_spacing=0.1)
-    values = []
-    lines = style.lines()
-    for place, ((name, run), (colour, dash)) in enumerate(zip(runs.items(), lines, strict=False)):
+    figure, values = make_subplots(cols=2, column_widths=[0.58, 0.42], horizontal_spacing=0.1), []
+    for (name, run), look in zip(runs.items(), style.line_styles(), strict=False):
         points = best_so_far(run) if winners.is_validated(run) else []
-        rates = schedules.compute(run).optimizer_lr
         values += [value for _, value in points]
-        for col, line, shape in ((1, points, "hv"), (2, rates, "linear")):
-            figure.add_scatter(
-                **style.joined([line]),
-                mode="lines",
-                line={"color": colour, "dash": dash, "width": 2.5, "shape": shape},
-                name=style.label(name),
-                legendgroup=str(place),
-                showlegend=col == 2,
-                hoverinfo="x+y+name",
-                hoverlabel_namelength=-1,
-                row=1,
-                col=col,
-            )
+        for col, line, shape in ((1, points, "hv"), (2, optimizer_rates(run), "linear")):
+            shown = {"line": look | {"shape": shape}, "name": style.label(name), "mode": "lines"}
+            figure.add_scatter(**style.as_one_trace([line]), **shown, row=1, col=col)
     monitor = style.label(max(runs.values(), key=winners.is_validated).info.objective.monitor)
     figure.update_xaxes(title="cost in epochs, over all branches", rangemode="tozero", col=1)
-    figure.update_yaxes(title=f"best {monitor} so far", col=1, **style.score_axis(values))
+    figure.update_yaxes(title=f"best {monitor} so far", col=1, **style.axis_for(values))
     figure.update_xaxes(title="epoch", col=2)
     figure.update_yaxes(title="the optimizer's rate", col=2, type="log", tickformat="~e", dtick=1)
-    return style.themed(figure.update_xaxes(showgrid=False), 420)
+    return style.finished(figure, 420)

@@ -1,0 +1,49 @@
+"""What mattered: a bar for each value that was tried in place of another, with its noise."""
+
+import plotly.graph_objects as go
+
+from lrsearch.analysis.effects import by_dimension, measure_effects, measured_by
+from lrsearch.analysis.figures import style
+from lrsearch.core.errors import InputError
+from lrsearch.core.words import brief
+from lrsearch.store.reader import StoredRun
+
+_MOST_ROUNDS, _MOST_MOVES = 3, 6
+_COLOURS = {"clearly better": style.BLUE, "clearly worse": style.VERMILION, "unclear": style.GREY}
+
+
+def draw(run: StoredRun) -> go.Figure:
+    objective, figure = measured_by(run), go.Figure()
+    shown = [
+        effect
+        for rounds in by_dimension(measure_effects(run)).values()
+        for moves in style.thinned(rounds, _MOST_ROUNDS)
+        for effect in style.thinned(moves, _MOST_MOVES)
+    ]
+    if not shown:
+        raise InputError(f"{run.folder} has no round in which the effect of one value can be told.")
+    sides = [
+        "clearly worse" if objective.badness(e.effect) > 0 else "clearly better" for e in shown
+    ]
+    kinds = [side if e.is_clear else "unclear" for e, side in zip(shown, sides, strict=True)]
+    for kind, colour in _COLOURS.items():
+        if rows := [row for row, own in enumerate(kinds) if own == kind]:
+            figure.add_bar(
+                x=[shown[row].effect for row in rows],
+                y=rows,
+                error_x={"array": [2 * (shown[row].noise or 0) for row in rows], "thickness": 1.2},
+                orientation="h",
+                width=0.6,
+                marker_color=colour,
+                name=kind,
+                hovertemplate="%{x:+.3~g}<extra></extra>",
+            )
+    names = [
+        f"{e.dimension} {brief(e.value, 3)} in place of {brief(e.reference, 3)} (round {e.round})"
+        for e in shown
+    ]
+    figure.update_yaxes(tickvals=list(range(len(shown))), ticktext=list(map(style.label, names)))
+    figure.update_yaxes(autorange="reversed", showgrid=False)
+    title = f"change in {style.label(objective.monitor)}"
+    figure.update_xaxes(title=title, showgrid=True, zeroline=True, zerolinecolor=style.INK)
+    return style.finished(figure, 110 + 30 * len(shown))

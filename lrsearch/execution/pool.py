@@ -1,3 +1,0 @@
-"""The executor of workers."""
-
-from lrsearch.execution.workers import PoolExecutor as PoolExecutor
