@@ -1,7 +1,7 @@
 """The values that a run's best weights trained with.
 
 They need not be the last winner's: the best weights may come from an earlier round, from a branch
-that lost, from a probe, or from before any training.
+that lost, from a short trial, or from before any training.
 """
 
 import itertools
@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lrsearch.analysis import winners
+from lrsearch.analysis.tuning import tuned_params
 from lrsearch.core.lineage import Recipe
-from lrsearch.core.records import Values
+from lrsearch.core.records import CheckpointRef, Values
 from lrsearch.core.words import brief, printable
 from lrsearch.store.reader import StoredRun
 
@@ -21,14 +22,21 @@ SHAPED = "before warm-up and decay"
 _MOST_STRETCHES = 6
 
 
+def best_mark(run: StoredRun) -> CheckpointRef | None:
+    """Where the best weights are. The trials of a script leave no weights."""
+    return None if run.info.script else run.marks.get("best")
+
+
 def best_recipe(run: StoredRun) -> Recipe | None:
     """What leads to the best weights, or None if there are none or they are the starting ones."""
-    best = run.marks.get("best")
+    best = best_mark(run)
     return run.recipe(best) if best and best.step else None
 
 
 def best_params(run: StoredRun) -> Values:
     """The best weights' rate, and those of their other values that the search has chosen."""
+    if run.info.script:
+        return tuned_params(run)
     unchosen = never_varied(run).keys() - {"lr"}
     return {name: value for name, value in _best_values(run).items() if name not in unchosen}
 
@@ -42,7 +50,7 @@ def never_varied(run: StoredRun) -> Values:
 
 def _best_values(run: StoredRun) -> Values:
     """The starting weights trained with nothing, so they have only their variant's values."""
-    if not (best := run.marks.get("best")):
+    if not (best := best_mark(run)):
         return {}
     values = run.values_of("best")
     return dict(values) if best.step else run.info.variant_of(values)
@@ -88,7 +96,7 @@ def is_rate_shaped(run: StoredRun) -> bool:
 
 def origin(run: StoredRun) -> str | None:
     """Where the best weights come from, if the last round's winner would mislead about that."""
-    best, path = run.marks.get("best"), winners.lineage(run)
+    best, path = best_mark(run), winners.lineage(run)
     if best is None:
         return None
     if not best.step:
@@ -96,7 +104,7 @@ def origin(run: StoredRun) -> str | None:
     round = run.rounds[best.round - 1]
     outcome = round.outcome(best.branch)
     if round.phase == "probe":
-        return f"a probe of {run.recipe(best).segments[0].end} steps, which no round has beaten"
+        return f"a trial of {run.recipe(best).segments[0].end} steps, which no round has beaten"
     if not round.survivors:
         return f"branch {best.branch} of round {round.index}, which is not decided yet"
     if outcome.branch.values == path[-1][1].branch.values:

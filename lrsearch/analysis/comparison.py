@@ -95,6 +95,8 @@ class Comparison:
 
 def _difference(one: StoredRun, other: StoredRun) -> str | None:
     """Why a better score would not make one of two runs the better one."""
+    if one.info.script or other.info.script:
+        return "may differ in the length, data or loss of their trials"
     losses = {run.info.fingerprint.get("loss") for run in (one, other)} - {None}
     if one.info.objective.monitor == "valid_loss" and len(losses) > 1:
         return "have different losses"

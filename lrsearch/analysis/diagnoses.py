@@ -40,7 +40,7 @@ class Diagnosis:
 
 
 def diagnose(run: StoredRun) -> list[Diagnosis]:
-    if not winners.is_validated(run):
+    if run.info.script or not winners.is_validated(run):
         return []
     curve = winners.learning_curve(run)
     # After any of these, other advice would be beside the point.

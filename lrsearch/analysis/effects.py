@@ -65,10 +65,10 @@ def measure_effects(run: StoredRun) -> list[Effect]:
 
 
 def measured_by(run: StoredRun) -> Objective:
-    """The validation loss, since rounds record its noise; for a task without one, the monitor."""
+    """The validation loss, since rounds record its noise. Without one, the monitor."""
     results = (result for round in run.rounds for result in round.readings)
     has_loss = any("loss" in scores for result in results for scores in result.valid.values())
-    return Objective() if has_loss else run.info.objective
+    return Objective() if has_loss and not run.info.script else run.info.objective
 
 
 def by_dimension(effects: Sequence[Effect]) -> dict[str, list[list[Effect]]]:
@@ -177,7 +177,8 @@ def _scores_at_ends(
     for result in round.readings:
         score = objective.value(result, kind) if kind in result.valid else None
         if result.step in ends and not result.fault and score is not None:
-            branch, losses = branches[result.branch], result.batch_losses.get(kind, ())
+            branch = branches[result.branch]
+            losses = result.batch_losses.get(kind, ()) if objective == Objective() else ()
             scored = ScoredBranch(branch.parent, branch.values, score, losses)
             found[result.step, not result.partial].append(scored)
     return found

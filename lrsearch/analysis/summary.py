@@ -5,15 +5,16 @@ from dataclasses import asdict
 from statistics import fmean, stdev
 from typing import Any
 
-from lrsearch.analysis.best import best_params, best_path, never_varied
+from lrsearch.analysis.best import best_mark, best_params, best_path, never_varied
 from lrsearch.analysis.diagnoses import diagnose
+from lrsearch.analysis.tuning import tuned_summary
 from lrsearch.core.records import CheckpointRef, Scores
 from lrsearch.core.stopwatch import ACTIVITIES, BOOKKEEPING, plain_run_seconds
 from lrsearch.store.reader import StoredRun
 
 
 def summarize(run: StoredRun) -> dict[str, Any]:
-    info, clock, best = run.info, run.clock, run.marks.get("best")
+    info, clock, best = run.info, run.clock, best_mark(run)
     decided = [round for round in run.rounds if round.survivors]
     trained = [round for round in decided if round.phase == "train"]
     steps = sum(round.steps for round in run.rounds)
@@ -53,6 +54,7 @@ def summarize(run: StoredRun) -> dict[str, Any]:
         "test": run.progress.results.get("test"),
         "average": run.progress.results.get("average"),
         "diagnoses": [asdict(diagnosis) for diagnosis in diagnose(run)],
+        **(tuned_summary(run) if info.script else {}),
     }
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from lrsearch.analysis import rows, winners
 from lrsearch.analysis.best import best_params, best_path, never_varied, origin, path_text
+from lrsearch.analysis.tuning import tuned_verdict
 from lrsearch.core.records import Objective
 from lrsearch.core.words import brief, counted, is_number, joined, listed, printable, what_was_tried
 from lrsearch.store.reader import StoredRun
@@ -24,6 +25,9 @@ def verdict(run: StoredRun) -> dict[str, list[str]]:
     """The sentences under each of the report's opening headings."""
     if not run.commits:
         return {"So far": ["No round has finished yet."]}
+    if run.info.script:
+        told = {question: [text] for question, text in tuned_verdict(run).items()}
+        return told | ({"What mattered": found} if (found := list(_mattered(run))) else {})
     answers = {"What was tried": _tried(run), "What won": _won(run)}
     answers |= {"What mattered": _mattered(run), "How sure": _sure(run)}
     return {question: found for question, each in answers.items() if (found := list(each))}

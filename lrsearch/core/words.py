@@ -8,6 +8,7 @@ from lrsearch.core.records import RunInfo, Values
 
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 _MOST_LISTED = 5
+_SCRIPT_SCORES = {"valid_loss": "training loss", "valid_metric": "metric"}
 
 
 def printable(text: object) -> str:
@@ -75,6 +76,11 @@ def run_length(info: RunInfo) -> str:
     if info.is_open_ended:
         return f"as many epochs of {steps} as the budget allows"
     return f"{counted(info.clock.epochs, 'epoch')} of {steps}"
+
+
+def score_name(info: RunInfo, column: str) -> str:
+    """A history column for a reader. A script's trials keep their scores in the valid_ columns."""
+    return _SCRIPT_SCORES.get(column, column) if info.script else printable(column)
 
 
 def shares(parts: Mapping[str, float]) -> str:

@@ -18,7 +18,7 @@ from lrsearch.config.secrets import scrub_record
 from lrsearch.core.protocols import Observer, Position, RunStart
 from lrsearch.core.records import Round
 from lrsearch.core.stopwatch import plain_run_seconds
-from lrsearch.core.words import duration, listed
+from lrsearch.core.words import duration, listed, score_name
 from lrsearch.tracking import wording
 
 _STYLES = {"running": "cyan", "pruned": "dim", "skipped": "dim", "diverged": "red", "failed": "red"}
@@ -125,7 +125,8 @@ class Display(Observer):
         # What is taller than the terminal cannot be erased again.
         room = max(1, min(_MOST_ROWS, self._console.height - 4))
         shown = sorted(round.outcomes, key=lambda outcome: outcome.state != "running")[:room]
-        score = "loss" if round.phase == "probe" else self._info.objective.monitor
+        is_by_loss = round.phase == "probe" and not self._info.script
+        score = score_name(self._info, "valid_loss" if is_by_loss else self._info.objective.monitor)
         table = Table(box=None, pad_edge=False)
         for heading in ("branch", "values", "train_loss", score, "state", "progress"):
             table.add_column(Text(heading), no_wrap=heading != "values")
@@ -155,6 +156,9 @@ class Display(Observer):
         spent = self._spent + sum(steps.values())
         reached = round.start + max(steps.values()) if round.phase == "train" else 0
         where = wording.place(round, reached, self._info)
+        if self._info.script:  # its last run is no part of the rounds
+            done = sum(outcome.state != "running" for outcome in round.outcomes)
+            return f"{where}: {done} of {len(round.outcomes)} have ended"
         if self._info.is_open_ended:  # the clock holds only a limit to the run's length
             return f"{where}: {spent / clock.steps_per_epoch:.1f} epochs spent so far"
         status = f"{where}: the cost so far is {spent / clock.total:.2f} runs"

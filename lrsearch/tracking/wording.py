@@ -8,6 +8,8 @@ from lrsearch.core.words import counted, duration, listed, printable, what_was_t
 
 def place(round: Round, step: int, info: RunInfo) -> str:
     """Such as "Round 2, epoch 2.5 of 10" or "Round 1, trials of 20 steps"."""
+    if info.script and info.script.takes_whole_runs:
+        return f"Round {round.index}, trials of a whole run"
     if round.phase == "probe":
         return f"Round {round.index}, trials of {counted(round.end - round.start, 'step')}"
     reached = f"{step / info.clock.steps_per_epoch:.2f}".rstrip("0").rstrip(".")

@@ -5,7 +5,7 @@ import plotly.graph_objects as go
 from lrsearch.analysis.effects import by_dimension, measure_effects, measured_by
 from lrsearch.analysis.figures import style
 from lrsearch.core.errors import InputError
-from lrsearch.core.words import brief
+from lrsearch.core.words import brief, score_name
 from lrsearch.store.reader import StoredRun
 
 _MOST_ROUNDS, _MOST_MOVES = 3, 6
@@ -44,6 +44,6 @@ def draw(run: StoredRun) -> go.Figure:
     ]
     figure.update_yaxes(tickvals=list(range(len(shown))), ticktext=list(map(style.label, names)))
     figure.update_yaxes(autorange="reversed", showgrid=False)
-    title = f"change in {style.label(objective.monitor)}"
+    title = f"change in {style.label(score_name(run.info, objective.monitor))}"
     figure.update_xaxes(title=title, showgrid=True, zeroline=True, zerolinecolor=style.INK)
     return style.finished(figure, 110 + 30 * len(shown))

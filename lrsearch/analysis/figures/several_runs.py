@@ -9,6 +9,7 @@ from plotly.subplots import make_subplots
 from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
 from lrsearch.analysis.figures.value_paths import optimizer_rates
+from lrsearch.core.words import score_name
 from lrsearch.store.reader import StoredRun
 
 
@@ -39,7 +40,8 @@ def draw(runs: Mapping[str, StoredRun]) -> go.Figure:
         for col, line, shape in ((1, points, "hv"), (2, optimizer_rates(run), "linear")):
             shown = {"line": look | {"shape": shape}, "name": style.label(name), "mode": "lines"}
             figure.add_scatter(**style.as_one_trace([line]), **shown, row=1, col=col)
-    monitor = style.label(max(runs.values(), key=winners.is_validated).info.objective.monitor)
+    info = max(runs.values(), key=winners.is_validated).info
+    monitor = style.label(score_name(info, info.objective.monitor))
     figure.update_xaxes(title="cost in epochs, over all branches", rangemode="tozero", col=1)
     figure.update_yaxes(title=f"best {monitor} so far", col=1, **style.axis_for(values))
     figure.update_xaxes(title="epoch", col=2)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import plotly.graph_objects as go
 
 from lrsearch.analysis import winners
+from lrsearch.analysis.best import best_mark
 from lrsearch.analysis.figures import style
 from lrsearch.analysis.figures.style import WINNING, Line, Scale
 from lrsearch.core.errors import InputError, did_you_mean
@@ -83,7 +84,7 @@ def draw(run: StoredRun, dimension: str = "lr") -> go.Figure:
                 hovertext=["<br><br>".join(ending_at[edge.line[-1]][:4]) for edge in own],
                 hoverinfo="text",
             )
-    if (best := run.marks.get("best")) and best.step:
+    if (best := best_mark(run)) and best.step:
         [(end, height)] = (edge.line[-1] for edge in edges if edge.branch == best.branch)
         figure.add_trace(style.star(min(best.step / run.clock.steps_per_epoch, end), height))
     figure.update_layout(xaxis_title="epoch", yaxis=scale.axis())

@@ -21,7 +21,7 @@ from lrsearch.analysis.verdict import verdict
 from lrsearch.config import yaml
 from lrsearch.core.errors import InputError
 from lrsearch.core.version import __version__
-from lrsearch.core.words import brief, counted, duration, printable, shares
+from lrsearch.core.words import brief, counted, duration, printable, score_name, shares
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.verification import Verification
 
@@ -85,6 +85,7 @@ def _opening(summary: Summary, run: StoredRun, verified: Verification | None) ->
     answers = {} if folds else verdict(run)
     return {
         "summary": summary,
+        "monitor": score_name(run.info, summary["monitor"]),
         "first_diagnoses": LEARNED_NOTHING,
         "tiles": list(_score_tiles(summary, run)),
         "values": list(_value_tiles(summary, run)),
@@ -98,7 +99,9 @@ def _opening(summary: Summary, run: StoredRun, verified: Verification | None) ->
 
 def _score_tiles(summary: Summary, run: StoredRun) -> Iterator[Tile]:
     monitor, best = summary["monitor"], summary["best_value"]
-    if best is not None:
+    if best is not None and run.info.script:
+        yield score_name(run.info, monitor), brief(best), "of the best trial"
+    elif best is not None:
         where = f"at epoch {summary['best_epoch']} of {summary['epochs']}"
         if folds := summary.get("folds"):
             where = f"± {brief(summary['best_value_std'], 2)} over {counted(len(folds), 'fold')}"
