@@ -25,7 +25,7 @@ from lrsearch.store.extended_folder import last_before_the_decay, winners_snapsh
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
 from lrsearch.store.lock import lock
 from lrsearch.store.pace import LARGE_BYTES, Pace, size_of
-from lrsearch.store.reader import StoredRun, is_run
+from lrsearch.store.reader import StoredRun, fold_count, is_run
 
 KeptWeights = Mapping[str, CheckpointRef]
 Exports = Mapping[CheckpointRef, Export]
@@ -55,6 +55,16 @@ def check_is_free(folder: Path) -> None:
             f"{folder} is not a run folder of this kind, or has lost its {layout.MANIFEST}. A run "
             f"would overwrite its {', '.join(taken)}. Choose another output folder."
         )
+
+
+def mark_as_folded(folder: Path, folds: int) -> None:
+    """Make this the folder of a run for each fold, unless it is one already."""
+    if not fold_count(folder):
+        check_is_free(folder)
+        with writing(folder, InputError):
+            folder.mkdir(parents=True, exist_ok=True)
+            record = {"format": layout.FORMAT, "folds": folds}
+            files.write_text(folder / layout.FOLDS, files.to_json(record))
 
 
 class RunWriter:
@@ -185,6 +195,16 @@ class RunWriter:
         self._write_held()
         self._submit(write)
         self._wait()
+
+    @property
+    def lost_branches(self) -> list[str]:
+        """A line for each branch that has made a GPU unusable in this run."""
+        path = files.inside(self.folder, layout.QUARANTINE)
+        return path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
+
+    def note_lost(self, branch: str) -> None:
+        text = "".join(f"{line}\n" for line in (*self.lost_branches, branch))
+        files.write_text(files.inside(self.folder, layout.QUARANTINE), text)
 
     def flush(self) -> None:
         """Return once every commit is on disk, and raise the error of one that failed."""
