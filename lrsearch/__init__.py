@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lrsearch.adapters.huggingface import from_trainer as from_trainer
     from lrsearch.adapters.lightning import from_lightning as from_lightning
     from lrsearch.api.comparing import compare as compare
+    from lrsearch.api.exporting import export as export
     from lrsearch.api.extending import extend as extend
     from lrsearch.api.predicting import predict as predict
     from lrsearch.api.profiling import profile as profile
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "adapters.huggingface": ("from_trainer",),
     "adapters.lightning": ("from_lightning",),
+    "api.exporting": ("export",),
     "api.extending": ("extend",),
     "api.verifying": ("verify",),
     "core.schedule": ("Schedule",),
