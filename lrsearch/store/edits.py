@@ -4,7 +4,6 @@ import itertools
 import logging
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from lrsearch.config import yaml
 from lrsearch.config.secrets import hidden
@@ -71,16 +70,6 @@ def _is_its_best(run: StoredRun, path: Path) -> bool:
     with suppress(InputError):
         weights = files.read_tensors(path)
         for best in (record.marks.get("best") for record in records if record):
-            if best and _are_equal(weights, run.checkpoint(layout.weights_name(best))["model"]):
+            if best and files.are_equal(weights, run.kept(best)["model"]):
                 return True
     return False
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    import torch
-
-    try:
-        torch.testing.assert_close(one, other, rtol=0, atol=0, equal_nan=True)
-    except (AssertionError, TypeError):
-        return False
-    return True

@@ -8,7 +8,7 @@ import os
 import time
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -143,6 +143,22 @@ def read_tensors(path: Path) -> Any:
         raise DamagedError(
             f"{path} is damaged, or holds more than tensors and plain data."
         ) from error
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    """Whether two trees of tensors and plain values hold the same."""
+    import torch
+
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(are_equal(one[key], other[key]) for key in one)
+    if type(one) is not type(other):
+        return False
+    if isinstance(one, list | tuple):
+        return len(one) == len(other) and all(map(are_equal, one, other))
+    if isinstance(one, torch.Tensor):
+        is_alike = one.dtype == other.dtype and one.layout == other.layout == torch.strided
+        return is_alike and torch.equal(one, other)
+    return one == other
 
 
 def to_json(record: Any, indent: int | None = None) -> str:

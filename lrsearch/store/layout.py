@@ -66,6 +66,11 @@ def weights_name(ref: CheckpointRef) -> str:
     return f"{ref.kind}-branch{ref.branch}-step{ref.step}.pt"
 
 
+def snapshot_beside(ref: CheckpointRef) -> str:
+    """The snapshot of the same branch and step. The best weights' file may leave parts to it."""
+    return snapshot_name(ref.branch, ref.step)
+
+
 def fold_name(fold: int) -> str:
     return f"fold-{fold + 1}"
 

@@ -175,6 +175,18 @@ class StoredRun:
             raise InputError(f"{self.folder} has no finished round of training yet.")
         return self.checkpoint(layout.snapshot_name(trained[-1].survivors[0], trained[-1].end))
 
+    def kept(self, ref: CheckpointRef) -> Export:
+        """The file of some kept weights, with the parts that it leaves to the snapshot beside it.
+
+        Weights that are no longer the best may have lost that snapshot, and so their optimizer.
+        """
+        found, name = self.checkpoint(layout.weights_name(ref)), layout.snapshot_beside(ref)
+        parts = found.pop("in_snapshot", ())
+        if "model" in parts or (parts and name in self._records[-1].checksums):
+            snapshot = self.checkpoint(name)
+            found |= {part: snapshot[part] for part in parts}
+        return found
+
     def export(self, label: str) -> Export:
         """The full weights with this label, and the optimizer's state if it was kept with them."""
         if label == "average" and "average" in self.progress.results:
@@ -184,7 +196,7 @@ class StoredRun:
         if label == "latest":
             found = self.latest()
         elif label in self.marks:
-            found = self._kept(self.marks[label])
+            found = self._kept_or_rescued(self.marks[label])
         elif label == "best":
             raise InputError(f"{self.folder} has no validated weights yet.")
         else:
@@ -210,8 +222,10 @@ class StoredRun:
 
     def is_in_best_pt(self, checkpoint: str) -> bool:
         """Whether best.pt is intact and holds the weights of this checkpoint."""
-        is_best = self._is_best_exported and checkpoint == layout.weights_name(self.marks["best"])
-        return is_best and layout.BEST not in self.damaged_weights()
+        if not self._is_best_exported:
+            return False
+        names = layout.weights_name(self.marks["best"]), layout.snapshot_beside(self.marks["best"])
+        return checkpoint in names and layout.BEST not in self.damaged_weights()
 
     def values_of(self, label: str) -> Values:
         """The hyperparameters that the weights with this label were trained with."""
@@ -261,12 +275,11 @@ class StoredRun:
             files.verify_archive(path)
         return path
 
-    def _kept(self, ref: CheckpointRef) -> Export:
-        name = layout.weights_name(ref)
+    def _kept_or_rescued(self, ref: CheckpointRef) -> Export:
         try:
-            return self.checkpoint(name)
+            return self.kept(ref)
         except DamagedError as error:
-            if self.is_in_best_pt(name):
+            if self.is_in_best_pt(layout.weights_name(ref)):
                 log.warning("%s Using best.pt, which lacks the optimizer's state.", error)
                 return {"model": files.read_tensors(self.folder / layout.BEST)}
             problems = " ".join(map(str, [error, *self.damaged_weights().values()]))

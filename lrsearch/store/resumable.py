@@ -63,14 +63,15 @@ def check_no_records_lost(run: StoredRun) -> None:
 def _has_lost_records(run: StoredRun) -> bool:
     """One unrecorded round is no loss: a kill in the middle of a commit leaves just that."""
     on_disk = layout.disposable_checkpoints(run.folder)
+    recorded = {name for commit in run.commits for name in commit.checksums}
+    if len({layout.snapshot_step(name) for name in on_disk if name not in recorded} - {0}) > 1:
+        return True
     trained = [commit.round for commit in run.commits if commit.round.phase == "train"]
-    step = trained[-1].end if trained else 0
-    if trained and layout.snapshot_name(trained[-1].survivors[0], step) in on_disk:
-        return False  # the writer deletes that snapshot two rounds later
+    if trained and layout.snapshot_name(trained[-1].survivors[0], trained[-1].end) in on_disk:
+        return False  # the run can go on from there
     # A failed run may have counted rounds that it could not write.
     counted = 0 if run.progress.status == "failed" else run.progress.rounds
-    later_ends = {end for name in on_disk if (end := layout.snapshot_step(name)) > step}
-    if len(later_ends) > 1 or counted > len(run.commits) + bool(trained):
+    if counted > len(run.commits) + bool(trained):
         return True
     if run.rounds:
         return False
@@ -86,6 +87,7 @@ def _damage(run: StoredRun, record: Commit | OpenRound) -> DamagedError | None:
         try:
             files.verify(files.inside(run.folder, layout.CHECKPOINTS, name), checksum)
         except DamagedError as error:
-            if not run.is_in_best_pt(name):
+            is_trained_from = layout.snapshot_step(name) == record.round.end
+            if is_trained_from or not run.is_in_best_pt(name):
                 return error
     return None

@@ -2,8 +2,9 @@
 
 A commit writes the new checkpoints atomically, appends the round's record, updates `best.pt`, and
 then deletes the checkpoints that the last two records do not need, except the last snapshot before
-the rate's decay, which `extend` may go back to. A kill at any point leaves a folder that resumes.
-Commits run on a background thread, one at a time, while training goes on.
+the rate's decay, which `extend` may go back to. A finished run keeps those of its last record only.
+A kill at any point leaves a folder that resumes. Commits run on a background thread, one at a time,
+while training goes on.
 """
 
 import os
@@ -29,6 +30,9 @@ from lrsearch.store.reader import StoredRun, fold_count, is_run
 
 KeptWeights = Mapping[str, CheckpointRef]
 Exports = Mapping[CheckpointRef, Export]
+
+_SPARE_BYTES = 4 * 2**20
+"""Fewer bytes than this are not worth losing a finished run's fallback for a damaged last round."""
 
 
 @contextmanager
@@ -71,6 +75,7 @@ class RunWriter:
     """Holds the folder's lock until `close`. `changed` is called after each commit."""
 
     _clock: Clock
+    _can_be_extended: bool
 
     def __init__(self, folder: Path, changed: Callable[[], None] = lambda: None) -> None:
         self.folder, self._changed = folder, changed
@@ -86,6 +91,7 @@ class RunWriter:
         self._undecayed: Round | None = None
         self._frozen: Callable[[], dict[str, Any]] = dict
         self._best_waits = False
+        self._best_needs_snapshot = True  # after a resume, it may
         self._pace = Pace()
         self._held: list[Commit] = []
         self._held_snapshots: dict[str, Snapshot] = {}
@@ -116,6 +122,7 @@ class RunWriter:
             self._truncate_rounds(len(run.commits))
             self._commits, self._open = list(run.resumable[-2:]), run.open_round
             self._clock = manifest.info.clock
+            self._can_be_extended = not manifest.study["search"]["schedule"]
             self._undecayed = last_before_the_decay(self._clock, [c.round for c in run.resumable])
             # best.pt holds the frozen weights too, so with many of them it is written at the end.
             frozen = [initial["model"].get(name) for name in manifest.frozen]
@@ -123,6 +130,7 @@ class RunWriter:
                 self._frozen, self._best_waits = run.frozen, size_of(frozen) >= LARGE_BYTES
             if best := run.marks.get("best"):
                 self._export_best(run.marks, {best: run.export("best")})
+            _delete(self._unneeded())  # what a kill in the middle of a commit has left
         return run
 
     def revise(self, run: StoredRun) -> None:
@@ -190,6 +198,11 @@ class RunWriter:
             if average:
                 self._write_weights(layout.AVERAGE, average)
             self._write(layout.STATUS, replace(progress, checksums=self._checksums))
+            if progress.status == "finished":
+                self._commits = self._commits[-1:]
+                spare = self._unneeded()
+                if sum(path.stat().st_size for path in spare) >= _SPARE_BYTES:
+                    _delete(spare)
             self._changed()
 
         self._write_held()
@@ -263,27 +276,51 @@ class RunWriter:
 
     def _store(self, named: dict[str, Any], marks: KeptWeights, exports: Exports) -> dict[str, int]:
         """This empties `named`, so that each snapshot's memory is freed once it is written."""
-        written = {n: self._write_checkpoint(n, named.pop(n)) for n in list(named)}
-        known = self._referenced()
-        for ref, export in exports.items():
-            name = layout.weights_name(ref)
-            known[name] = self._write_checkpoint(name, export)
-        return written | {name: known[name] for name in map(layout.weights_name, marks.values())}
+        weights = {layout.weights_name(ref): export for ref, export in exports.items()}
+        best = marks.get("best")
+        if best and (name := layout.weights_name(best)) in weights:
+            parts = self._repeated_parts(weights[name], marks, named)
+            weights[name] = weights[name] | dict.fromkeys(parts) | {"in_snapshot": parts}
+            self._best_needs_snapshot = bool(parts)
+        snapshots = {name: self._write_checkpoint(name, named.pop(name)) for name in list(named)}
+        known = self._referenced() | snapshots
+        known |= {name: self._write_checkpoint(name, each) for name, each in weights.items()}
+        needed = [*snapshots, *map(layout.weights_name, marks.values())]
+        if best and self._best_needs_snapshot and layout.snapshot_beside(best) in known:
+            needed.append(layout.snapshot_beside(best))
+        return {name: known[name] for name in needed}
+
+    def _repeated_parts(
+        self, export: Export, marks: KeptWeights, snapshots: Mapping[str, Snapshot]
+    ) -> list[str]:
+        """The parts of the best weights' file that it can leave to the snapshot beside it."""
+        best = marks["best"]
+        snapshot = snapshots.get(layout.snapshot_beside(best))
+        if snapshot is None or not files.are_equal(export["optimizer"], snapshot["optimizer"]):
+            return []
+        # Weights with a second label may outlive the snapshot, which stays only for the best.
+        names = [layout.weights_name(ref) for ref in marks.values()]
+        is_only_best = names.count(layout.weights_name(best)) == 1
+        if is_only_best and files.are_equal(export["model"], snapshot["model"]):
+            return ["optimizer", "model"]
+        return ["optimizer"] if best.step == self._clock.total else []  # the last one stays anyway
 
     def _finish_commit(self, marks: KeptWeights, exports: Exports) -> None:
         if not self._best_waits:
             self._export_best(marks, exports)
-        needed = {*self._referenced(), self._undecayed and winners_snapshot(self._undecayed)}
-        for name in layout.disposable_checkpoints(self.folder):
-            if name not in needed:
-                with suppress(PermissionError):  # open in a reader on Windows: retry next commit
-                    self._checkpoint(name).unlink()
+        _delete(self._unneeded())
         self._changed()
+
+    def _unneeded(self) -> list[Path]:
+        needed = set(self._referenced())
+        if self._undecayed and self._can_be_extended:
+            needed.add(winners_snapshot(self._undecayed))
+        on_disk = layout.disposable_checkpoints(self.folder)
+        return [self._checkpoint(name) for name in on_disk if name not in needed]
 
     def _export_best(self, marks: KeptWeights, exports: Exports) -> None:
         if (best := marks.get("best")) and best != self._exported:
-            path = self._checkpoint(layout.weights_name(best))
-            weights = exports.get(best) or files.read_tensors(path)
+            weights = exports.get(best) or StoredRun.read(self.folder).kept(best)
             self._write_weights(layout.BEST, self._frozen() | weights["model"])
             self._exported = best
 
@@ -314,3 +351,9 @@ class RunWriter:
 
     def _write(self, name: str, record: Any, indent: int | None = 2) -> None:
         files.write_text(self.folder / name, files.to_json(record, indent) + "\n")
+
+
+def _delete(paths: list[Path]) -> None:
+    for path in paths:
+        with suppress(PermissionError):  # it is open in a reader on Windows
+            path.unlink()
