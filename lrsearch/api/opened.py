@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 from lrsearch.config.resolved import needs_python
 from lrsearch.config.search import without_search
 from lrsearch.config.source import StudySource
-from lrsearch.config.study import TASK_KEYS
+from lrsearch.config.study import TASK_KEYS, Study
 from lrsearch.config.tracking import TrackingSettings
+from lrsearch.config.variant_keys import varied
 from lrsearch.core.errors import InputError
+from lrsearch.core.protocols import Export
+from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun
 
 if TYPE_CHECKING:
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 
     from lrsearch.task import Task
 
-_OF_THE_OCCASION = ("device", "workers", "devices", "cluster", "max_time")
+_PER_LAUNCH_KEYS = ("device", "workers", "devices", "cluster", "max_time")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,32 @@ class OpenedRun:
     task: Task | None = None
     model: nn.Module | None = None
     trust: bool = False
+
+    def trusted(self, trust: bool) -> OpenedRun:
+        return replace(self, trust=trust or self.trust)
+
+    @property
+    def code_folder(self) -> Path | None:
+        """Where the code that the study names is. None if that code may not be run."""
+        if self.source:
+            return self.source.base
+        return self._study_dir() if self.trust else None
+
+    def export(self, weights: str) -> Export:
+        """The weights with this label, and what was kept with them."""
+        try:
+            return self.stored.export(weights)
+        except DamagedError:
+            # A run that is still going may have replaced the checkpoint since it was read.
+            if (newer := StoredRun.read(self.stored.folder)).rounds == self.stored.rounds:
+                raise
+            return newer.export(weights)
+
+    def variant(self, weights: str) -> tuple[Study, dict[str, Any]]:
+        """The study that trained these weights, and what the run recorded about its data."""
+        info, values = self.stored.info, self.stored.values_of(weights)
+        study = varied(self.source_to_rerun().validate(), info.variant_of(values))
+        return study, info.about_of(values)
 
     def source_to_rerun(self, task: Any = None) -> StudySource:
         """The run's study, to be run again: on this machine, without its search and trackers."""
@@ -64,7 +93,7 @@ class OpenedRun:
                 f"{self.stored.folder} was made from Python objects, which a folder cannot hold. "
                 "Pass them again as task=lrsearch.Task(...), or name a study file."
             )
-        left_out = {*_OF_THE_OCCASION, *TrackingSettings.model_fields}
+        left_out = {*_PER_LAUNCH_KEYS, *TrackingSettings.model_fields}
         kept = {k: v for k, v in data.items() if k not in left_out and not needs_python(v)}
         return StudySource(kept, base)
 

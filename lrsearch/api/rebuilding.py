@@ -7,10 +7,9 @@ from torch import nn
 
 from lrsearch.api.opened import OpenedRun
 from lrsearch.config import imports
-from lrsearch.config.variant_keys import varied
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
-from lrsearch.core.records import OPTIMIZER
+from lrsearch.core.records import OPTIMIZER, Values
 from lrsearch.engine.automatic import with_optimizer
 from lrsearch.engine.jobs import TaskMaker
 from lrsearch.task import BranchState, PreparedTask, Task
@@ -27,24 +26,18 @@ from lrsearch.training.state import (
 
 
 @imports.scope()
-def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Task | None]:
-    """The model with these weights, and if the task is at hand, its optimizer and loss as well."""
-    stored, values = run.stored, run.stored.values_of("best")
+def rebuild(run: OpenedRun, weights: str) -> tuple[nn.Module, Task | None]:
+    """A model with these weights, and if the task is at hand, its optimizer and loss as well."""
+    stored, values = run.stored, run.stored.values_of(weights)
+    export = run.export(weights)
     with preserved_randomness():
-        task = _task(run)
-        own = task.model if task else copy.deepcopy(run.model)
-        model = _built_in(run) if own is None else own
-    state = BranchState(model, task and task.optimizer, task and task.loss)  # type: ignore[arg-type]
-    device = next(model.parameters(), torch.empty(0)).device
-    try:
-        set_mode(state, training=False)  # first, since a LoRA layer merges its weights in `eval`
-        ExtraState(state, device).load_export(export)
-    except RuntimeError as error:
-        raise InputError(
-            f"The model does not fit the weights in {stored.folder}. {error}"
-        ) from None
+        task = _task(run, values)
     if task is None:
-        return model, None
+        if run.model is None:
+            return built_in_model(run, weights), None
+        return _loaded(run, export, copy.deepcopy(run.model)), None
+    model = _loaded(run, export, task.model, task)
+    state = BranchState(model, task.optimizer, task.loss)
     attributes = {name: value for name, value in values.items() if name.startswith("model.")}
     space = stored.study["search"]["space"]
     applied = {
@@ -53,16 +46,42 @@ def rebuild(run: OpenedRun, export: Export) -> tuple[nn.Module, Task | None]:
     HyperparameterSetter(state, {}, 1, stored.info.root_keys).apply(
         state, {n: v for n, v in attributes.items() if n not in applied}
     )
-    if export["optimizer"]:
+    if export.get("optimizer"):
         if export.get("groups"):  # the starting weights have the task's own
             regroup(task.optimizer, export["groups"], named_parameters(task))
         load_optimizer(task.optimizer, export["optimizer"])
     return model, task
 
 
-def _task(run: OpenedRun) -> Task | None:
-    stored = run.stored
-    arguments = stored.info.variant_of(stored.values_of("best"))
+def built_in_model(run: OpenedRun, weights: str) -> nn.Module:
+    """The model that the study names, with these weights. It reads no data."""
+    from lrsearch.zoo.build import rebuild_model
+
+    if run.stored.study.get("task") is not None:
+        raise InputError(
+            "This run's model is defined by its user's code, which opening a folder never runs. "
+            "Use state_dict(), or pass load(..., model=model); or, if you trust the folder as you "
+            "would a script, trust=True (on the command line: --trust)."
+        )
+    model = rebuild_model(*run.variant(weights), run.code_folder)
+    return _loaded(run, run.export(weights), model)
+
+
+def _loaded(
+    run: OpenedRun, export: Export, model: nn.Module, task: Task | None = None
+) -> nn.Module:
+    state = BranchState(model, task and task.optimizer, task and task.loss)  # type: ignore[arg-type]
+    try:
+        set_mode(state, training=False)  # first, since a LoRA layer merges its weights in `eval`
+        ExtraState(state, next(model.parameters(), torch.empty(0)).device).load_export(export)
+    except RuntimeError as error:
+        message = f"The model does not fit the weights in {run.stored.folder}. {error}"
+        raise InputError(message) from None
+    return model
+
+
+def _task(run: OpenedRun, values: Values) -> Task | None:
+    stored, arguments = run.stored, run.stored.info.variant_of(values)
     if isinstance(run.task, Task) and not (run.source and stored.differs_from_the_first(arguments)):
         task = run.task
         name = arguments[OPTIMIZER] if stored.chooses_optimizer else None
@@ -74,18 +93,3 @@ def _task(run: OpenedRun) -> Task | None:
         return None
     source = run.source_to_rerun()
     return TaskMaker.of(source.validate(), source.base, stored.info.fold, stored.info)(arguments)
-
-
-def _built_in(run: OpenedRun) -> nn.Module:
-    from lrsearch.zoo.build import rebuild_model
-
-    stored = run.stored
-    if stored.study.get("task") is not None:
-        raise InputError(
-            "This run's model is defined by its user's code, which opening a folder never runs. "
-            "Use state_dict(), or pass load(..., model=model); or, if you trust the folder as you "
-            "would a script, load(..., trust=True)."
-        )
-    values = stored.values_of("best")
-    study = varied(run.source_to_rerun().validate(), stored.info.variant_of(values))
-    return rebuild_model(study, stored.info.about_of(values), None)

@@ -20,7 +20,6 @@ from lrsearch.core.words import printable
 from lrsearch.store import files, layout
 from lrsearch.store.consistency import read_checked
 from lrsearch.store.edits import REPORT, keep_unlisted_report
-from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun, fold_count, is_run
 from lrsearch.store.verification import Verification, read_verification
 
@@ -169,7 +168,7 @@ class Result:
 
     def state_dict(self, weights: str = "best") -> dict[str, Any]:
         """Weights for plain PyTorch: "best", "latest", "average", "epoch-5", "best-valid_f1"..."""
-        return self._export(weights)["model"]
+        return self._opened.export(weights)["model"]
 
     @property
     def model(self) -> nn.Module:
@@ -209,16 +208,7 @@ class Result:
     def _trained(self) -> tuple[nn.Module, Task | None]:
         from lrsearch.api.rebuilding import rebuild
 
-        return rebuild(self._opened, self._export("best"))
-
-    def _export(self, label: str) -> dict[str, Any]:
-        try:
-            return self._stored.export(label)
-        except DamagedError:
-            # A run that is still going may have replaced the checkpoint since it was read.
-            if (newer := StoredRun.read(self._stored.folder)).rounds == self._stored.rounds:
-                raise
-            return newer.export(label)
+        return rebuild(self._opened, "best")
 
 
 class FoldedResult(Result):

@@ -29,7 +29,7 @@ for command in (
     *(studies.init, studies.check, studies.schema, running.run, running.find_lr),
     *(running.verify, running.extend, running.replay),
     *(viewing.show, viewing.report, viewing.compare, viewing.dashboard),
-    *(inference.test, inference.predict, inference.profile),
+    *(inference.test, inference.predict, inference.export, inference.profile),
 ):
     app.command()(command)
 

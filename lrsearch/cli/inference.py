@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lrsearch.cli.options import AsJson, Device, RunFolder, Weights, output_option
+from lrsearch.cli.options import AsJson, Device, RunFolder, Trust, Weights, output_option
 from lrsearch.core.words import printable
 
 
@@ -33,7 +33,7 @@ def predict(
     output: Annotated[Path | None, output_option("FILE.csv", "By default, print it.")] = None,
     weights: Weights = "best",
     device: Device = "auto",
-    trust: Annotated[bool, typer.Option("--trust", help="Run code that the study names.")] = False,
+    trust: Trust = False,
 ) -> None:
     """Predict for new files or rows, preprocessed as in training."""
     from lrsearch.api import predicting
@@ -45,6 +45,22 @@ def predict(
         print(f"Wrote {len(table)} predictions to {output}.", file=sys.stderr)
     else:
         print(predicting.as_csv(table), end="")
+
+
+def export(
+    folder: RunFolder,
+    output: Annotated[Path | None, output_option("DIR", "By default DIR-export.")] = None,
+    weights: Weights = "best",
+    trust: Trust = False,
+) -> None:
+    """Write the model into a folder that works without lrsearch."""
+    from lrsearch.api import exporting
+    from lrsearch.cli.printing import shell_line
+
+    written = exporting.export(folder, output, weights=weights, trust=trust)
+    print(f"Wrote {written}.")
+    if (script := written / "predict.py").exists():
+        print(f"Predict with: {shell_line('python', script, 'INPUT')} > predictions.csv")
 
 
 def profile(

@@ -14,6 +14,7 @@ Assignments = Annotated[
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Run the code that the study names.")]
 Weights = Annotated[str, typer.Option(help="best, latest, average, epoch-N or best-COLUMN.")]
 
 

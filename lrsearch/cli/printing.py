@@ -44,8 +44,12 @@ _MAX_STUDY_LINES = 30
 
 
 def command(*words: object) -> str:
+    return shell_line("lrsearch", *words)
+
+
+def shell_line(*words: object) -> str:
     """A command line that is safe to paste, whatever the names in it."""
-    arguments = ["lrsearch", *map(str, words)]
+    arguments = list(map(str, words))
     return subprocess.list2cmdline(arguments) if os.name == "nt" else shlex.join(arguments)
 
 

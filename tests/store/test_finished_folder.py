@@ -62,12 +62,17 @@ def test_a_damaged_snapshot_costs_only_the_optimizers_state(result, caplog):
 
 @pytest.mark.parametrize("keys", [{}, {"average_best": 2, "keep_epochs": [1]}])
 def test_early_best_weights_keep_their_optimizer_through_later_rounds_and_a_resume(keys):
-    def run(epochs):
-        return tiny.greedy(tiny.make_task(lr=1), gammas=[1.5], epochs=epochs, output="run", **keys)
+    class Ruin(lrsearch.Callback):
+        def on_step_end(self, state):
+            if state.epoch > 2:
+                state.model[0].weight.data.zero_()
 
-    first = run(5)
+    def run(epochs):
+        return tiny.greedy(callbacks=[Ruin()], gammas=[1], epochs=epochs, output="run", **keys)
+
+    first = run(4)
     best = StoredRun.read(first.folder).export("best")
-    assert first.summary["best_epoch"] < 4 and best["optimizer"]["state"]
-    later = StoredRun.read(run(8).folder)
+    assert first.summary["best_epoch"] <= 2 and best["optimizer"]["state"]
+    later = StoredRun.read(run(7).folder)
     torch.testing.assert_close(later.export("best")["optimizer"], best["optimizer"])
     assert all(later.export(label)["model"] for label in later.marks)

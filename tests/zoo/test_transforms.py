@@ -85,7 +85,7 @@ def test_masks_move_with_their_images(tmp_path, transform):
     ("keys", "message"),
     [
         ({"transforms": [{"name": "ColorJitter", "brightnes": 1}]}, "did you mean 'brightness'"),
-        ({"transforms": ["RandomRotation"]}, r"data.transforms\[0\]: missing .* 'degrees'"),
+        ({"transforms": ["RandomRotation"]}, r"transforms\[0\]: .*missing .* 'degrees'"),
         ({"transforms": [{"name": "RandomCrop", "size": "big"}]}, "size: should be a side"),
         ({"transforms": [{"name": "RandomHorizontalFlip", "p": 3}]}, "RandomHorizontalFlip: `p`"),
         ({"normalize": {"mean": [0, 0], "std": 1}}, "data.normalize: needs one number"),

@@ -19,9 +19,11 @@ from lrsearch.zoo.data.loader import DataSource, Rows
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.data.targets import Targets
-from lrsearch.zoo.data.tensors import TensorSource, send
-from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
-from lrsearch.zoo.images.steps import ImageBatch, TorchvisionTransform
+from lrsearch.zoo.data.tensors import TensorSource
+from lrsearch.zoo.images.pipeline import Pipeline
+from lrsearch.zoo.images.preprocessing import ExpectedInput, Preprocessing
+from lrsearch.zoo.images.steps import FixedTransform, ImageBatch
+from lrsearch.zoo.transfers import send
 
 _TORCHVISION = {
     "mnist": "MNIST",
@@ -48,7 +50,7 @@ class ImageTensorSource(DataSource):
 
     def finish(self, fetched: Rows, seed: int, device: torch.device) -> tuple[Tensor, Tensor]:
         # torchvision's transforms run on the host, which would have to wait for a GPU's images.
-        on_host = any(isinstance(step, TorchvisionTransform) for step in self.pipeline.steps)
+        on_host = any(isinstance(step, FixedTransform) for step in self.pipeline.steps)
         images, targets = self.tensors.finish(
             fetched, seed, torch.device("cpu") if on_host else device
         )

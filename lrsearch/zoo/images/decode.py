@@ -1,6 +1,6 @@
-"""Image and mask files as tensors, the way that a viewer shows them."""
+"""Reading image and mask files the way that a viewer shows them, and writing masks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -85,3 +85,14 @@ def read_mask(path: Path) -> Tensor:
             colour = COLOURS + (red << 16 | green << 8 | blue)
             values = np.where((red == green) & (green == blue), red, colour)
     return torch.from_numpy(values)[None, None]
+
+
+def write_mask(indices: Tensor, values: Sequence[int], path: Path) -> None:
+    """Save class indices as a PNG that holds the values, or colours, of the training masks."""
+    if max(values) >= COLOURS:
+        codes = [each - COLOURS if each >= COLOURS else each * 0x010101 for each in values]
+        table = np.array([list(code.to_bytes(3)) for code in codes], dtype=np.uint8)
+    else:
+        table = np.array(values, dtype=np.uint8 if max(values) < 256 else np.uint16)
+    path.parent.mkdir(exist_ok=True)
+    Image.fromarray(table[indices.numpy()]).save(path)

@@ -24,14 +24,15 @@ from lrsearch.zoo.data.prepared import (
 )
 from lrsearch.zoo.data.splits import Splits, Splitter, check_classes
 from lrsearch.zoo.data.targets import IGNORE, Targets, index_labels
-from lrsearch.zoo.data.tensors import send
 from lrsearch.zoo.images import listing
 from lrsearch.zoo.images.decode import read_image, read_mask, size_of
 from lrsearch.zoo.images.masks import MaskClasses, Pixels, count_pixels
-from lrsearch.zoo.images.pipeline import ExpectedInput, Pipeline, Preprocessing
+from lrsearch.zoo.images.pipeline import Pipeline
+from lrsearch.zoo.images.preprocessing import ExpectedInput, Preprocessing
 from lrsearch.zoo.images.steps import Draws, ImageBatch, Size
 from lrsearch.zoo.messages import raise_all
 from lrsearch.zoo.tables.labelled import read_labelled
+from lrsearch.zoo.transfers import send
 
 _SAMPLE = 64
 """How many training images are used to find the usual size and the channels' statistics."""

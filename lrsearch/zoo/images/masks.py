@@ -8,15 +8,14 @@ from typing import Self
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from lrsearch.config.data import ImageMasks
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.data.targets import IGNORE
-from lrsearch.zoo.data.tensors import constant
 from lrsearch.zoo.images.decode import COLOURS
 from lrsearch.zoo.messages import listed
+from lrsearch.zoo.transfers import constant
 
 _MOST_CLASSES = 200
 """More values than this suggest blurred or resampled masks, which hold nearly every grey level."""
@@ -104,20 +103,6 @@ def _is_255_unlabelled(
         f"class or mean unlabelled. Set data.ignore_index: 255, or give data.classes a name for "
         f"each of the values {listed(values, 12)}"
     )
-
-
-def write_mask(indices: Tensor, values: Sequence[int], path: Path) -> None:
-    """Save class indices as a PNG that holds the values, or colours, of the training masks."""
-    if max(values) >= COLOURS:
-        codes = [each - COLOURS if each >= COLOURS else each * 0x010101 for each in values]
-        table = np.array([list(code.to_bytes(3)) for code in codes], dtype=np.uint8)
-    else:
-        table = np.array(values, dtype=np.uint8 if max(values) < 256 else np.uint16)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(table[indices.numpy()]).save(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def _name(value: int) -> str:

@@ -1,36 +1,16 @@
 """Steps in order, then normalization: everything between decoded images and a model's input."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lrsearch.config.data import ImageData, Transform
-from lrsearch.config.resolved import plain
-from lrsearch.core.errors import StudyError
-from lrsearch.zoo.data.tensors import constant
 from lrsearch.zoo.images.steps import DRAWS, Draws, Fit, ImageBatch, Resize, Size, Step
-from lrsearch.zoo.images.transforms import build_steps, size_named_in
-from lrsearch.zoo.images.validation import without_randomness
-
-_MAX_NATIVE_SIDE = 256
-_DEFAULT_SIZE = (224, 224)
-
-
-@dataclass(frozen=True)
-class ExpectedInput:
-    """What a model expects of images, where it has a preference."""
-
-    rgb: bool = False
-    size: Size | None = None
-    mean: Sequence[float] = ()
-    std: Sequence[float] = ()
+from lrsearch.zoo.transfers import constant
 
 
 @dataclass(frozen=True)
@@ -93,91 +73,3 @@ class Pipeline:
         floats = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         mean, std = (constant(each, images.device)[:, None, None] for each in (self.mean, self.std))
         return floats.div_(255).sub_(mean).div_(std)
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """The pipelines for training and validation. `about` records the latter for prediction."""
-
-    train: Pipeline
-    valid: Pipeline
-    valid_transforms: Sequence[Transform]
-    shape: Sequence[int] = ()
-
-    @classmethod
-    def plan(
-        cls,
-        settings: ImageData,
-        expected: ExpectedInput,
-        native: Size | None,
-        masks: bool,
-        base: Path,
-        examples: Iterable[ImageBatch],
-    ) -> Self:
-        """`native` is the images' common size, if any. Transforms are tried on `examples`."""
-        size = (
-            settings.size
-            or size_named_in(settings.transforms)
-            or size_named_in(settings.valid_transforms or ())
-            or expected.size
-            or (native if native and max(native) <= _MAX_NATIVE_SIDE else _DEFAULT_SIZE)
-        )
-        train = build_steps(settings.transforms, size, masks, base, ("data", "transforms"))
-        fixed = settings.valid_transforms
-        if fixed is None:
-            fixed = tuple(without_randomness(settings.transforms, train, examples))
-        valid = build_steps(fixed, size, masks, base, ("data", "valid_transforms"))
-        return cls(Pipeline(train, size, expected.rgb), Pipeline(valid, size, expected.rgb), fixed)
-
-    def calibrated(
-        self, settings: ImageData, expected: ExpectedInput, sample: Iterable[ImageBatch]
-    ) -> Self:
-        """Add the normalization and input shape, measured on some decoded training images."""
-        shown = []
-        for each in sample:
-            shown.append(self.valid.normalized(self.valid.apply([each]).images))
-        pixels = torch.cat(shown).transpose(0, 1).flatten(1).double()
-        trained = self.train.normalized(self.train.apply([each.singles()[0]]).images)
-        if trained.shape[1] != len(pixels):
-            message = f"give {len(pixels)} channels, but data.transforms give {trained.shape[1]}"
-            raise StudyError.at(("data", "valid_transforms"), message)
-        given = settings.normalize or expected
-        mean = tuple(given.mean or pixels.mean(1).round(decimals=4).tolist())
-        std = tuple(given.std or [each or 1.0 for each in pixels.std(1).round(decimals=4).tolist()])
-        if not {len(mean), len(std)} <= {1, len(pixels)}:
-            message = f"needs one number, or one for each of the {len(pixels)} channels"
-            raise StudyError.at(("data", "normalize"), message)
-        train, valid = (replace(each, mean=mean, std=std) for each in (self.train, self.valid))
-        return replace(self, train=train, valid=valid, shape=[len(pixels), *valid.size])
-
-    def of(self, split: str) -> Pipeline:
-        return self.train if split == "train" else self.valid
-
-    def about(self, grey: bool) -> dict[str, Any]:
-        valid = self.valid
-        images = {"size": valid.size, "grey": grey, "rgb": valid.rgb}
-        return {
-            "images": plain(images | {"transforms": self.valid_transforms}),
-            "normalize": {"mean": valid.mean, "std": valid.std},
-        }
-
-    @property
-    def note(self) -> str:
-        height, width = self.valid.size
-        names = ", ".join(each.name for each in self.valid_transforms)
-        ending = f"; validation uses {names}." if names else "."
-        return f"The model sees images of {width}x{height} pixels{ending}"
-
-
-def for_prediction(about: Mapping[str, Any], base: Path | None) -> Pipeline:
-    """The validation pipeline, from what `Preprocessing.about` recorded."""
-    images, masks = about["images"], about["kind"] == "segmentation"
-    size = (images["size"][0], images["size"][1])
-    transforms = [Transform.model_validate(each) for each in images["transforms"]]
-    made = build_steps(transforms, size, masks, base, ("data", "valid_transforms"))
-    if masks and any(each.name in ("CenterCrop", "Pad") for each in transforms):
-        # A predicted mask covers the whole image, at the scale of the crops it learnt from.
-        pairs = zip(transforms, made[-1 - len(transforms) :], strict=False)
-        made = [step for each, step in pairs if each.name not in ("CenterCrop", "Pad")]
-    mean, std = (tuple(about["normalize"][key]) for key in ("mean", "std"))
-    return Pipeline(made, size, images["rgb"], mean, std)

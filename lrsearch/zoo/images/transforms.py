@@ -1,21 +1,21 @@
 """Turns the transforms that a study names into steps, adding the resizing that it leaves out."""
 
 import inspect
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from lrsearch.config import imports
-from lrsearch.config.data import Transform
-from lrsearch.config.settings import is_import_path
-from lrsearch.core.errors import InputError, Key, StudyError
+from lrsearch.core.errors import InputError, Key, StudyError, did_you_mean
 from lrsearch.zoo.data.targets import IGNORE
 from lrsearch.zoo.images import steps
 from lrsearch.zoo.images.steps import Size, Step
-from lrsearch.zoo.trust import untrusted
+
+Named = Mapping[str, Any]
+"""A transform's "name" with its arguments, such as {"name": "Resize", "size": 256}."""
+Importer = Callable[[Named, Key], Callable[..., Any]]
+"""Makes a transform of the user's own, whose name is an import path."""
 
 _FIXED = {"Resize", "CenterCrop", "Pad", "Grayscale"}
 _TAKING_SIZE = {"Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop"}
@@ -23,21 +23,22 @@ _FLIPS = {"RandomHorizontalFlip": -1, "RandomVerticalFlip": -2}
 _RESCALING = {"RandomResizedCrop", "RandomResize", "RandomShortestSize", "ScaleJitter"}
 
 
-def size_named_in(transforms: Sequence[Transform]) -> Size | None:
-    sizes = [_size(each.arguments.get("size")) for each in transforms if each.name in _TAKING_SIZE]
+def is_users_own(transform: Named) -> bool:
+    return not transform["name"].isidentifier()
+
+
+def size_named_in(transforms: Sequence[Named]) -> Size | None:
+    sizes = [_size(each.get("size")) for each in transforms if each["name"] in _TAKING_SIZE]
     return next(filter(None, reversed(sizes)), None)
 
 
 def build_steps(
-    transforms: Sequence[Transform], size: Size, masks: bool, base: Path | None, key: Key
+    transforms: Sequence[Named], size: Size, masks: bool, importer: Importer, key: Key
 ) -> list[Step]:
-    """Steps that end in `size`. Unless a transform sets a size, images are brought to it first.
-
-    With no `base`, a transform that is an import path is refused.
-    """
+    """Steps that end in `size`. Unless a transform sets a size, images are brought to it first."""
     fit = steps.Resize(size) if masks else steps.Fit(size)  # cropping would drop labelled pixels
-    sized = size_named_in(transforms) or any(each.name in _RESCALING for each in transforms)
-    made = [_step(each, size, base, (*key, index)) for index, each in enumerate(transforms)]
+    sized = size_named_in(transforms) or any(each["name"] in _RESCALING for each in transforms)
+    made = [_step(each, size, importer, (*key, index)) for index, each in enumerate(transforms)]
     return [*made, fit] if sized or not made else [fit, *made, fit]
 
 
@@ -48,19 +49,19 @@ def _size(value: Any) -> Size | None:
     return None
 
 
-def _step(transform: Transform, size: Size, base: Path | None, key: Key) -> Step:
-    name, arguments = transform.name, transform.arguments
+def _step(transform: Named, size: Size, importer: Importer, key: Key) -> Step:
+    name = transform["name"]
     if name in _TAKING_SIZE:
-        arguments = {"size": size} | arguments
-        if not _size(arguments["size"]):
+        transform = {"size": size, **transform}
+        if not _size(transform["size"]):
             raise StudyError.at((*key, "size"), "should be a side, or [height, width]")
-    if batched := _batched_step(name, arguments):
+    if batched := _batched_step(name, _arguments(transform)):
         return batched
-    kind = steps.TorchvisionTransform if name in _FIXED else steps.RandomTransform
+    kind = steps.FixedTransform if name in _FIXED else steps.RandomTransform
     try:
-        step = kind(_build_transform(transform.model_copy(update=arguments), base, key))
-        if not is_import_path(name):  # torchvision checks some arguments only when it is called
-            side = max(_size(arguments.get("size")) or size)
+        step = kind(_build_transform(transform, importer, key))
+        if not is_users_own(transform):  # torchvision checks some arguments only when it is called
+            side = max(_size(transform.get("size")) or size)
             blank = torch.zeros(1, 3, side, side, dtype=torch.uint8, device="cpu")
             step(steps.ImageBatch(blank), np.zeros((1, steps.DRAWS)))
     except InputError:
@@ -68,6 +69,10 @@ def _step(transform: Transform, size: Size, base: Path | None, key: Key) -> Step
     except (TypeError, ValueError) as error:
         raise StudyError.at(key, f"{name}: {error}") from error
     return step
+
+
+def _arguments(transform: Named) -> dict[str, Any]:
+    return {key: value for key, value in transform.items() if key != "name"}
 
 
 def _batched_step(name: str, arguments: dict[str, Any]) -> Step | None:
@@ -96,25 +101,24 @@ def _is_range(value: Any) -> bool:
     return np.shape(value) == (2,) and all(type(x) in (int, float) and x > 0 for x in value)
 
 
-def _build_transform(transform: Transform, base: Path | None, key: Key) -> Any:
+def _build_transform(transform: Named, importer: Importer, key: Key) -> Any:
     from torchvision import tv_tensors
     from torchvision.transforms import v2
 
-    arguments = transform.arguments
-    if is_import_path(transform.name):
-        if base is None:
-            raise untrusted(f"the transform {transform.name} is code")
-        return imports.instantiate(transform, base, key)
-
-    kind = getattr(v2, transform.name)
+    if is_users_own(transform):
+        return importer(transform, key)
+    kind, arguments = getattr(v2, transform["name"]), _arguments(transform)
+    known = inspect.signature(kind).parameters
+    for name in sorted(arguments.keys() - known):
+        raise StudyError.at((*key, name), f"unknown key{did_you_mean(name, known)}")
     choices = {"interpolation": v2.InterpolationMode, "policy": v2.AutoAugmentPolicy}
     for name in arguments.keys() & choices.keys():
         arguments[name] = choices[name](str(arguments[name]).lower())
-    if "fill" in inspect.signature(kind).parameters:  # padded pixels get no label
+    if "fill" in known:  # padded pixels get no label
         arguments["fill"] = {tv_tensors.Mask: IGNORE, "others": arguments.get("fill", 0)}
     if "transforms" in arguments:
         arguments["transforms"] = [
-            _build_transform(Transform.model_validate(inner), base, (*key, "transforms", index))
+            _build_transform(inner, importer, (*key, "transforms", index))
             for index, inner in enumerate(arguments["transforms"])
         ]
-    return imports.call(kind, arguments, key)
+    return kind(**arguments)

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lrsearch.config.data import Transform
-from lrsearch.config.settings import is_import_path
 from lrsearch.core.errors import StudyError
-from lrsearch.zoo.data.loader import seeded
 from lrsearch.zoo.images.steps import DRAWS, ImageBatch, RandomTransform, Step
+from lrsearch.zoo.images.transforms import Named, is_users_own
+from lrsearch.zoo.seeding import seeded
 
 _IMAGES, _TRIES = 4, 24
 _SHIFT = 32
@@ -21,24 +20,24 @@ _SHIFT = 32
 
 
 def without_randomness(
-    transforms: Sequence[Transform], steps: Sequence[Step], examples: Iterable[ImageBatch]
-) -> list[Transform]:
+    transforms: Sequence[Named], steps: Sequence[Step], examples: Iterable[ImageBatch]
+) -> list[Named]:
     """The default for validation: what training does to every image, and nothing random.
 
     `steps` are those that `build_steps` made of `transforms`.
     """
     images = list(itertools.islice(examples, _IMAGES))
-    kept = []
+    kept: list[Named] = []
     # The last step, and perhaps the first, only fit images to the model's size.
     for index, step in enumerate(steps[:-1], start=len(transforms) + 1 - len(steps)):
         each = transforms[index] if index >= 0 else None
-        if each and each.name == "RandomCrop":
-            if size := each.arguments.get("size"):
-                kept.append(Transform.model_validate({"name": "CenterCrop", "size": size}))
+        if each and each["name"] == "RandomCrop":
+            if size := each.get("size"):
+                kept.append({"name": "CenterCrop", "size": size})
         elif each and not (step.random and _is_random(step, images)):
             kept.append(each)
-        elif each and is_import_path(each.name):
-            _check_only_augments(step, images, each.name)
+        elif each and is_users_own(each):
+            _check_only_augments(step, images, each["name"])
         images = [step(image, np.full((1, DRAWS), 0.5)) for image in images]
     return kept
 
