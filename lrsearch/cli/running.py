@@ -136,7 +136,7 @@ def find_lr(
 
 
 def _train_and_print(train: Callable[[], "Result"]) -> None:
-    from lrsearch.cli.printing import closing_text
+    from lrsearch.cli.closing import closing_text
     from lrsearch.engine.ranks import follow_silently, is_follower
     from lrsearch.engine.stopping import Interrupted
 

@@ -23,7 +23,8 @@ def show(
 ) -> None:
     """Print a run's rounds, its best values and its warnings."""
     from lrsearch.api.result import load
-    from lrsearch.cli.printing import closing_text, rounds_text
+    from lrsearch.cli.closing import closing_text
+    from lrsearch.cli.printing import rounds_text
 
     if as_json + as_study + bool(table) > 1:
         raise InputError("Give only one of --json, --csv and --study.")
@@ -37,7 +38,7 @@ def show(
     elif table is not None:
         print(result.to_csv(table), end="")
     else:
-        print(f"{rounds_text(result)}\n\n{closing_text(result)}")
+        print(f"{rounds_text(result)}\n\n{closing_text(result, in_full=True)}")
 
 
 def report(
