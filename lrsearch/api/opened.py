@@ -14,6 +14,7 @@ from lrsearch.config.tracking import TrackingSettings
 from lrsearch.config.variant_keys import varied
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
+from lrsearch.core.script import refuse_a_script
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun
 
@@ -36,6 +37,9 @@ class OpenedRun:
     model: nn.Module | None = None
     trust: bool = False
 
+    def refuse_a_script(self) -> None:
+        refuse_a_script(self.stored.info.script, self.stored.folder, "That")
+
     def trusted(self, trust: bool) -> OpenedRun:
         return replace(self, trust=trust or self.trust)
 
@@ -48,6 +52,7 @@ class OpenedRun:
 
     def export(self, weights: str) -> Export:
         """The weights with this label, and what was kept with them."""
+        self.refuse_a_script()
         try:
             return self.stored.export(weights)
         except DamagedError:
@@ -74,6 +79,7 @@ class OpenedRun:
 
     def source_to_continue(self, task: Any = None) -> StudySource:
         """The same with its search, less whatever came from Python and is no longer at hand."""
+        self.refuse_a_script()
         if self.source:
             brought = {key: self.stored.study[key] for key in TASK_KEYS}
             data, base = brought | dict(self.source.data), self.source.base

@@ -55,4 +55,5 @@ def predict(
 
 
 def knows_its_inputs(run: OpenedRun) -> bool:
+    run.refuse_a_script()
     return run.stored.study.get("task") is None and can_describe(run.stored.info.about)

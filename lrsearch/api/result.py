@@ -160,6 +160,7 @@ class Result:
     @property
     def schedule(self) -> Schedule:
         """The winning lineage."""
+        self._opened.refuse_a_script()
         return Schedule(self._stored.recipe())
 
     @property

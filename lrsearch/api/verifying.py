@@ -1,9 +1,8 @@
 """Finding out whether a search's result beats the settings that it started from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from lrsearch.analysis.summary import summarize
 from lrsearch.api.launching import check_finished
 from lrsearch.api.result import Result, as_result, opened, stored_runs
 from lrsearch.api.searching import PathLike
@@ -11,10 +10,8 @@ from lrsearch.config import imports
 from lrsearch.config.resolved import HARMLESS, needs_python
 from lrsearch.config.study import ExecutionSettings
 from lrsearch.core.errors import Fault, InputError, StudyError
-from lrsearch.core.words import counted, duration
 from lrsearch.engine.ranks import rank_and_size
 from lrsearch.engine.stopping import Interrupted
-from lrsearch.store.reader import StoredRun
 from lrsearch.store.verification import Verification, read_verification
 from lrsearch.tracking import make_console, messages_on
 
@@ -51,14 +48,12 @@ def verify(
     ]
     progress = make_console()
     progress.quiet = quiet
-    # Only now is torch imported.
-    from lrsearch.engine.verification.baselines import Baseline
-    from lrsearch.engine.verification.pairs import Verifier
+    from lrsearch.engine.verification import Baseline, Verifier  # only now is torch imported
 
     verifier = Verifier(result.folder, runs, sources, Baseline.parse(baseline or {}), progress)
     with imports.scope(), messages_on(make_console(), quiet=True):
         try:
-            return verifier.run(seeds, lambda done: _cost(runs, done, seeds))
+            return verifier.run(seeds)
         except StudyError as error:  # the baseline's values are trained as those of a space
             raise StudyError(*(_of_the_baseline(each, baseline) for each in error.faults)) from None
         except Interrupted:
@@ -93,17 +88,3 @@ def _check_request(result: Result, settings: Mapping[str, Any], has_baseline: bo
                 f"verify trains with the run's own settings, so it takes no {key}. It takes where "
                 "to train, such as device, and the Python objects that the search was given."
             )
-
-
-def _cost(runs: Sequence[StoredRun], done: int, seeds: int) -> str:
-    """By the pace of the search itself."""
-    summaries = [summarize(runs[number % len(runs)]) for number in range(done, seeds)]
-    lengths = [each["epochs_run"] + each["epochs"] for each in summaries]
-    paces = (each["seconds"] / each["cost_epochs"] for each in summaries)
-    seconds = sum(epochs * pace for epochs, pace in zip(lengths, paces, strict=True))
-    reused = f", beside {counted(done, 'seed')} from before" if done else ""
-    return (
-        f"This will cost {2 * len(summaries)} runs, or {sum(lengths):.0f} epochs, in about "
-        f"{duration(seconds)}: the found schedule and the original recipe on "
-        f"{counted(len(summaries), 'new seed')}{reused}."
-    )

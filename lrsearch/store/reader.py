@@ -258,6 +258,8 @@ class StoredRun:
     @property
     def _is_best_exported(self) -> bool:
         """Whether best.pt must hold the weights that the records call the best."""
+        if self.info.script:  # a tuned script keeps its own weights
+            return False
         # It may be ahead of the records if one was lost, or behind them if a kill came between a
         # commit and the update of best.pt.
         if not (best := self.marks.get("best")) or self.progress.rounds > len(self.commits):

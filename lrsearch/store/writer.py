@@ -76,6 +76,7 @@ class RunWriter:
 
     _clock: Clock
     _can_be_extended: bool
+    _has_weights: bool
 
     def __init__(self, folder: Path, changed: Callable[[], None] = lambda: None) -> None:
         self.folder, self._changed = folder, changed
@@ -123,6 +124,7 @@ class RunWriter:
             self._commits, self._open = list(run.resumable[-2:]), run.open_round
             self._clock = manifest.info.clock
             self._can_be_extended = not manifest.study["search"]["schedule"]
+            self._has_weights = not manifest.info.script  # a tuned script keeps its own
             self._undecayed = last_before_the_decay(self._clock, [c.round for c in run.resumable])
             # best.pt holds the frozen weights too, so with many of them it is written at the end.
             frozen = [initial["model"].get(name) for name in manifest.frozen]
@@ -296,7 +298,8 @@ class RunWriter:
         """The parts of the best weights' file that it can leave to the snapshot beside it."""
         best = marks["best"]
         snapshot = snapshots.get(layout.snapshot_beside(best))
-        if snapshot is None or not files.are_equal(export["optimizer"], snapshot["optimizer"]):
+        state = export.get("optimizer")
+        if not (snapshot and state and files.are_equal(state, snapshot["optimizer"])):
             return []
         # Weights with a second label may outlive the snapshot, which stays only for the best.
         names = [layout.weights_name(ref) for ref in marks.values()]
@@ -321,7 +324,8 @@ class RunWriter:
     def _export_best(self, marks: KeptWeights, exports: Exports) -> None:
         if (best := marks.get("best")) and best != self._exported:
             weights = exports.get(best) or StoredRun.read(self.folder).kept(best)
-            self._write_weights(layout.BEST, self._frozen() | weights["model"])
+            if self._has_weights:
+                self._write_weights(layout.BEST, self._frozen() | weights["model"])
             self._exported = best
 
     def _write_checkpoint(self, name: str, content: Mapping[str, Any]) -> int:

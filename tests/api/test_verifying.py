@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import lrsearch
 from lrsearch import InputError
-from lrsearch.analysis.paired import judged, sample_noise
+from lrsearch.engine.verification.significance import judged, sample_noise
 from lrsearch.store.verification import SeedPair, Verification
 from lrsearch.task import Task
 from tests import tiny

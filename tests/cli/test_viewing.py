@@ -19,12 +19,13 @@ VIEWERS = ("show", "report", "compare", "dashboard")
 
 def test_show_has_a_line_for_each_round_then_the_summary_and_warnings():
     result = simulate(overfit=0.03)
-    table, summary, warning, study = command("show", "run").out.split("\n\n")
+    table, summary, warning, steps = command("show", "run").out.split("\n\n")
     for line, reason in zip(table.splitlines()[1:], result.rounds.reason, strict=True):
         assert reason in line
     assert summary.startswith("simulated: finished")
     assert warning.startswith("  ! The model overfits")
-    assert study == result.best_study
+    assert "lrsearch show run --study" in steps
+    assert command("show", "run", "--study").out == result.best_study
 
 
 def test_show_leaves_out_the_middle_of_a_long_run():
@@ -59,7 +60,7 @@ def test_a_narrow_terminal_cuts_no_name_and_no_command(monkeypatch):
     name = "[bold]:smile:-" + "long-" * 30
     simulate(name, epochs=2)
     assert f"\n{name}  lookahead  finished" in command("compare", name).out
-    assert f"  next    lrsearch report '{name}'" in command("show", name).out
+    assert f"  lrsearch report '{name}'" in command("show", name).out
 
 
 def test_report_prints_where_it_wrote():

@@ -1,1 +1,6 @@
-"""Whether a run's found schedule beats the original recipe, on new seeds."""
+"""`verify`: the found schedule against the user's own recipe, trained on the same new seeds."""
+
+from lrsearch.engine.verification.baselines import Baseline
+from lrsearch.engine.verification.verifier import Verifier
+
+__all__ = ["Baseline", "Verifier"]

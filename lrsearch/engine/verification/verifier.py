@@ -3,7 +3,7 @@
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -11,16 +11,17 @@ from pathlib import Path
 
 from rich.console import Console
 
-from lrsearch.analysis.paired import judged, sample_noise
+from lrsearch.analysis.summary import summarize
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Objective
-from lrsearch.core.words import brief, printable
+from lrsearch.core.words import brief, counted, duration, printable
 from lrsearch.engine.stopping import Stopper
 from lrsearch.engine.verification.baselines import Baseline
 from lrsearch.engine.verification.descriptions import describe_recipe, describe_seeds
 from lrsearch.engine.verification.rivals import CONSTANT, Rival, found_and_original
-from lrsearch.engine.verification.training import Scored, study_for, train
+from lrsearch.engine.verification.seed_runs import Scored, study_for, train
+from lrsearch.engine.verification.significance import judged, sample_noise
 from lrsearch.store import files, layout
 from lrsearch.store.lock import lock
 from lrsearch.store.reader import StoredRun
@@ -51,8 +52,8 @@ class Verifier:
     baseline: Baseline
     console: Console
 
-    def run(self, seeds: int, cost: Callable[[int], str]) -> Verification:
-        """Add pairs until there are `seeds`. `cost(done)` words what the missing ones will take."""
+    def run(self, seeds: int) -> Verification:
+        """Add pairs until there are `seeds`."""
         max_time = self.sources[0].validate().max_time
         stopper = Stopper(None if max_time is None else time.monotonic() + max_time)
         rivals_of = lru_cache(1)(
@@ -64,7 +65,7 @@ class Verifier:
             raise InputError("The run was scored on test data, which this task lacks.")
         if len((record := self._so_far(first)).pairs) >= seeds:
             return record
-        self._say(cost(len(record.pairs)))
+        self._say(_cost(self.runs, len(record.pairs), seeds))
         self._say(f"To compare with: {record.recipe}.")
         if record.lacks_scheduler:
             self._say(_NO_SCHEDULER)
@@ -145,3 +146,17 @@ def _compared(stored: StoredRun, task: Task) -> Objective:
     if column not in stored.progress.results.get("test", [column]):
         return Objective("test_loss")
     return replace(objective, monitor=column)
+
+
+def _cost(runs: Sequence[StoredRun], done: int, seeds: int) -> str:
+    """What the missing seeds will take, judged by the pace of the search itself."""
+    summaries = [summarize(runs[number % len(runs)]) for number in range(done, seeds)]
+    lengths = [each["epochs_run"] + each["epochs"] for each in summaries]
+    paces = (each["seconds"] / each["cost_epochs"] for each in summaries)
+    seconds = sum(epochs * pace for epochs, pace in zip(lengths, paces, strict=True))
+    reused = f", beside {counted(done, 'seed')} from before" if done else ""
+    return (
+        f"This will cost {2 * len(summaries)} runs, or {sum(lengths):.0f} epochs, in about "
+        f"{duration(seconds)}: the found schedule and the original recipe on "
+        f"{counted(len(summaries), 'new seed')}{reused}."
+    )
