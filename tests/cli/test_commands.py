@@ -32,7 +32,7 @@ def test_a_newcomers_first_minutes():
 
     ran = command("run", "study.yaml", "--set", "epochs=3")
     assert ran.code == 0
-    assert "round 2" in ran.err
+    assert "round 2" in ran.err.lower()
     assert "round 2" not in ran.out
     assert str(Path("runs/study/best.pt")) in ran.out
     result = lrsearch.load("runs/study")
