@@ -57,6 +57,7 @@ def export(
     names = [f"model-{n}.pt2" for n in range(1, len(runs) + 1)] if result.folds else ["model.pt2"]
     with outputs.drafting_export(folder) as draft, preserved_randomness():
         files = [draft / name for name in names]
+        description: dict[str, Any] | None
         if knows_its_inputs(runs[0]):
             description = _with_predictor(runs, weights, files)
         else:
