@@ -18,7 +18,7 @@ from lrsearch.core.errors import InputError, StudyError
 from lrsearch.task import PreparedTask
 from lrsearch.training.randomness import global_state, set_global_state
 from lrsearch.zoo.data import imported
-from lrsearch.zoo.data.loader import Loader, seeded
+from lrsearch.zoo.data.loader import Loader
 from lrsearch.zoo.data.prepared import PreparedData, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.images import bundled, files
@@ -29,6 +29,7 @@ from lrsearch.zoo.models.assemble import assemble, is_pretrained
 from lrsearch.zoo.models.heads import WithHead
 from lrsearch.zoo.models.main_output import is_softmax, log_softmax_hook, main_and_auxiliary
 from lrsearch.zoo.optimizers import build_optimizer
+from lrsearch.zoo.seeding import seeded
 from lrsearch.zoo.tables.prepare import prepare_table
 
 

@@ -6,5 +6,5 @@ from lrsearch.core.errors import InputError
 def untrusted(what: str) -> InputError:
     return InputError(
         f"In this run's study, {what}, which is not run unasked. If you trust the folder as you "
-        "would a script, pass trust=True (to lrsearch predict: --trust)."
+        "would a script, pass trust=True (on the command line: --trust)."
     )

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lrsearch.core.errors import InputError
-from lrsearch.zoo.predict import Trained, as_csv, predict
+from lrsearch.zoo.serving.description import describe
+from lrsearch.zoo.serving.predictions import Predictor, as_csv
 from lrsearch.zoo.tables import delimited
-from lrsearch.zoo.unlabelled import Unlabelled
 from tests.tiny import command
 from tests.zoo.samples import build, everything, fit, houses, same, study_of
 
@@ -43,9 +43,7 @@ def frame():
 
 def predicted(task, rows, **keys):
     study = study_of(data={"name": "table", "path": "x.csv", "target": "price"}, **keys)
-    inputs = Unlabelled.read(rows, study, task.about)
-    trained = Trained(task.model, study, task.about)
-    return predict([trained], inputs, device=torch.device("cpu"), batch_size=64)
+    return Predictor(describe([(study, task.about)]), [task.model.eval()], importer=None)(rows)
 
 
 def workbook(startrow=0, **sheets):

@@ -16,10 +16,11 @@ from lrsearch.config import imports
 from lrsearch.config.data import ImportedData
 from lrsearch.core.errors import StudyError
 from lrsearch.training.data import transformed_like
-from lrsearch.zoo.data.loader import DataSource, Rows, seeded
+from lrsearch.zoo.data.loader import DataSource, Rows
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import SPLITS, Splitter
 from lrsearch.zoo.data.targets import IGNORE, Targets
+from lrsearch.zoo.seeding import seeded
 
 _NAME = ("data", "name")
 

@@ -1,11 +1,9 @@
 """The loader of all built-in data. It picks each batch's rows, and a source builds the batch."""
 
 import itertools
-import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,18 +96,3 @@ def prefetch(work: Callable[[int], Any], items: range, threads: int) -> Iterator
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global CPU generators of torch, NumPy and Python, and restore them afterwards."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    torch.default_generator.manual_seed(seed)
-    np.random.seed(seed)
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lrsearch.zoo.data.tensors import constant
+from lrsearch.zoo.transfers import constant
 
 IGNORE = -100
 """The target of an unlabelled pixel. Torch's losses skip this value unless told otherwise."""

@@ -1,12 +1,12 @@
 """Data that is held as tensors, on the training device if there is room."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lrsearch.zoo.data.loader import DataSource, Rows
+from lrsearch.zoo.transfers import send
 
 _DEVICE_SHARE = 0.2
 """The most of a device's memory that data may take; the rest is for branches."""
@@ -33,22 +33,6 @@ class TensorSource(DataSource):
 
     def leave_device(self) -> None:
         self._placed.clear()
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a host tensor without making the host wait for a GPU's queue."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-@functools.lru_cache(maxsize=64)
-def constant(
-    values: tuple[float, ...], device: torch.device, dtype: torch.dtype = torch.float32
-) -> Tensor:
-    """A few numbers on a device, sent there once and not at every step."""
-    with torch.inference_mode(False):
-        return torch.tensor(values, dtype=dtype, device=device)
 
 
 def _memory_of(device: torch.device) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lrsearch.config.model import LibraryModel, ModelSettings, TimmModel
 from lrsearch.core.errors import StudyError, did_you_mean, import_extra
-from lrsearch.zoo.images.pipeline import ExpectedInput
+from lrsearch.zoo.images.preprocessing import ExpectedInput
 from lrsearch.zoo.models import heads
 
 _WEIGHTS = ("model", "weights")

@@ -15,7 +15,7 @@ from lrsearch.core.errors import StudyError
 from lrsearch.zoo.data.loader import Rows
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
-from lrsearch.zoo.data.tensors import TensorSource, constant
+from lrsearch.zoo.data.tensors import TensorSource
 from lrsearch.zoo.tables.columns import (
     ANY_NUMBER,
     CATEGORY,
@@ -34,6 +34,7 @@ from lrsearch.zoo.tables.features import (
 from lrsearch.zoo.tables.identifiers import numbers_the_rows
 from lrsearch.zoo.tables.labelled import LabelledRows, mean_and_std, read_labelled
 from lrsearch.zoo.tables.sheet import Sheet
+from lrsearch.zoo.transfers import constant
 
 _MOST_ONE_HOT, _MOST_EMBEDDED = 100, 10_000
 """The most levels of one category that a model tells apart."""
