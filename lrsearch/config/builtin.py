@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from lrsearch.config.data import Data, ImageMasks, ImportedData, Table
-from lrsearch.config.model import CheckpointSettings, ImportedModel, Mlp, Model
+from lrsearch.config.model import CheckpointSettings, ImportedModel, Mlp, Model, Tabular
 from lrsearch.config.objective import LossSettings, OptimizerSettings
 from lrsearch.config.settings import Count, Settings
 from lrsearch.core.errors import Fault
@@ -47,10 +47,12 @@ class BuiltinSettings(Settings):
 
 
 def _mismatch(model: Model, data: Data) -> str | None:
+    if isinstance(model, Tabular):
+        return None if isinstance(data, Table) else "it is for data of the name table"
     if isinstance(data, ImportedData) or isinstance(model, ImportedModel):
         return None
     if isinstance(data, Table):
-        return None if isinstance(model, Mlp) else "a table needs mlp or your own model"
+        return None if isinstance(model, Mlp) else "a table needs tabular, mlp or your own model"
     if isinstance(data, ImageMasks):
         return None if model.segments else "masks need a model such as unet or fcn_resnet50"
     return "it is for segmentation, but the data has no masks" if model.segments else None

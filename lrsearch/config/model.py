@@ -76,6 +76,14 @@ class Mlp(ModelSettings):
     dropout: Dropout = 0.0
 
 
+class Tabular(ModelSettings):
+    name: Literal["tabular"]
+    hidden: Widths = (128, 128)
+    dropout: Dropout = 0.1
+    members: Count = 8
+    """The size of the ensemble, whose members share most of their weights."""
+
+
 class Cnn(ModelSettings):
     name: Literal["cnn"]
     channels: Annotated[Widths, Field(min_length=1)] = (16, 32)
@@ -131,7 +139,7 @@ class ImportedModel(ModelSettings, Spec):
 Model = Annotated[
     ModelSettings,
     by_name(
-        names_of(Mlp, Cnn, Unet) | dict.fromkeys(TORCHVISION, TorchvisionModel),
+        names_of(Mlp, Tabular, Cnn, Unet) | dict.fromkeys(TORCHVISION, TorchvisionModel),
         lambda name: (
             TimmModel if name.startswith("timm/") and ".py:" not in name else ImportedModel
         ),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lrsearch.config import data as sections
-from lrsearch.config.model import ImportedModel, LibraryModel
+from lrsearch.config.model import ImportedModel, LibraryModel, Tabular
 from lrsearch.config.objective import LossSettings, OptimizerSettings
 from lrsearch.config.resolved import plain
 from lrsearch.config.study import Study
@@ -18,16 +18,15 @@ from lrsearch.core.errors import InputError, StudyError
 from lrsearch.task import PreparedTask
 from lrsearch.training.randomness import global_state, set_global_state
 from lrsearch.zoo.data import imported
-from lrsearch.zoo.data.loader import Loader
 from lrsearch.zoo.data.prepared import PreparedData, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.images import bundled, files
 from lrsearch.zoo.losses import build_loss, compares_probabilities
-from lrsearch.zoo.messages import listed
 from lrsearch.zoo.models import libraries
 from lrsearch.zoo.models.assemble import assemble, is_pretrained
 from lrsearch.zoo.models.heads import WithHead
 from lrsearch.zoo.models.main_output import is_softmax, log_softmax_hook, main_and_auxiliary
+from lrsearch.zoo.models.tabular import TabularNetwork
 from lrsearch.zoo.optimizers import build_optimizer
 from lrsearch.zoo.seeding import seeded
 from lrsearch.zoo.tables.prepare import prepare_table
@@ -59,8 +58,8 @@ def build_task(
         keys = {key: value for key, value in study.data if value is not None} | dict(read_with)
         study = study.model_copy(update={"data": study.data.model_validate(keys)})
     assert study.model
-    data = _read_once(study, {} if kept is None else kept, lambda: _prepare(study, base, fold))
-    targets, notes = data.targets, (*_summary(data), *data.notes)
+    data = _read_once(study, {} if kept is None else kept, lambda: prepare_data(study, base, fold))
+    targets, notes = data.targets, tuple(data.summary())
     about = {
         "kind": targets.kind,
         "targets": asdict(targets),
@@ -71,6 +70,8 @@ def build_task(
         **({"read_with": read_with} if read_with else {}),
     }
     model, head = _model(study, about, base, download=True)
+    if isinstance(model, TabularNetwork):
+        model.fit(data.training_inputs())
     output = _trial_output(study, model, data)
     several_outputs = not isinstance(output, Tensor | None)
     loss = study.loss or LossSettings(name=targets.default_loss)
@@ -119,7 +120,14 @@ def _read_once(
     # The user's own function may take the batch size.
     ignored = {} if isinstance(settings, sections.ImportedData) else {"batch_size": None}
     kind = study.loss and study.loss.kind
-    key = repr([plain(settings) | ignored, kind, libraries.expected_by(study.model)])
+    key = repr(
+        [
+            plain(settings) | ignored,
+            kind,
+            libraries.expected_by(study.model),
+            study.model.name == "tabular",
+        ]
+    )
     if key not in kept:
         data = read()
         if not kept:
@@ -136,7 +144,8 @@ def _read_once(
     return replace(data, loaders=loaders)
 
 
-def _prepare(study: Study, base: Path, fold: int | None) -> PreparedData:
+def prepare_data(study: Study, base: Path, fold: int | None = None) -> PreparedData:
+    """Read and split the study's data, in the form that its model takes."""
     assert study.data and study.model
     splitter = Splitter(study.data, study.seed, study.folds, fold)
     kind = study.loss.kind if study.loss else None
@@ -148,15 +157,14 @@ def _prepare(study: Study, base: Path, fold: int | None) -> PreparedData:
             found = files.index_images(data, base, splitter, kind)
             return files.prepare(data, base, found, expected)
         case sections.Table() as data:
-            return prepare_table(data, base, splitter, kind, embedded=False)
+            return prepare_table(data, base, splitter, kind, isinstance(study.model, Tabular))
     assert isinstance(study.data, sections.ImportedData)
     return imported.prepare(study.data, base, splitter)
 
 
 def _model(study: Study, about: Mapping[str, Any], base: Path | None, download: bool) -> WithHead:
     assert study.model
-    outputs = len(about["targets"]["names"])
-    model, head = assemble(study.model, about["input_shape"], outputs, base, download)
+    model, head = assemble(study.model, about, base, download)
     wants_logs = study.loss and study.loss.name.endswith(("nll", "NLLLoss", "nll_loss"))
     if wants_logs and not isinstance(study.model, ImportedModel):
         model.register_forward_hook(log_softmax_hook)
@@ -193,20 +201,3 @@ def _trial_forward(model: nn.Module, inputs: Tensor) -> Any:
     for buffer, before in buffers:
         buffer.copy_(before)
     return output
-
-
-def _summary(data: PreparedData) -> list[str]:
-    sizes = [
-        f"{len(loader.rows if isinstance(loader, Loader) else loader.dataset):,} {split}"  # type: ignore[attr-defined]
-        for split, loader in data.loaders.items()
-    ]
-    notes = [f"Samples: {', '.join(sizes)}."]
-    if counts := data.class_counts.get("train"):
-        unit = "pixels" if data.targets.kind == "segmentation" else "samples"
-        classes = listed([f"{name} ({count:,})" for name, count in counts.items()], 12)
-        notes.append(f"{len(counts)} classes, with their training {unit}: {classes}.")
-        usual = sorted(counts.values())[len(counts) // 2]
-        if rare := [repr(name) for name, count in counts.items() if count <= 1 < usual / 2]:
-            notes.append(f"At most one training sample, so perhaps misspelt: {listed(rare)}.")
-        return notes
-    return [*notes, f"Regression of {listed(data.targets.names)}."]

@@ -80,8 +80,9 @@ def test_the_listed_names_are_those_of_the_libraries():
 )
 def test_every_output_layer_is_replaced(name, heads):
     data = {"name": "image_masks", "path": "x"} if name.startswith("lraspp") else "digits"
+    about = {"input_shape": (3, 64, 64), "targets": {"names": "abcdefg"}}
     with torch.device("meta"):
-        model, found = assemble(study_of(data=data, model=name).model, (3, 64, 64), 7, None, False)
+        model, found = assemble(study_of(data=data, model=name).model, about, None, False)
     assert found == heads
     assert {len(model.get_submodule(head).weight) for head in heads} == {7}
 

@@ -137,7 +137,7 @@ def test_columns_take_the_roles_they_are_given(table):
 
 
 def test_a_column_that_is_left_out_is_reported(table):
-    assert "different in every row: name." in table(CLEAN.replace("id", "name")).notes[-1]
+    assert "different in nearly every row: name." in table(CLEAN.replace("id", "name")).notes[-1]
 
 
 def test_whole_numbers_are_classes_unless_said_otherwise(table):
@@ -243,7 +243,7 @@ def test_the_notes_say_how_each_column_was_read(table):
     assert notes[-2].startswith(
         "Not learnt from: id (names the rows), town (data.ignore), house_id"
     )
-    assert notes[-1].endswith("different in every row: agent.")
+    assert notes[-1].endswith("different in nearly every row: agent.")
     warned = [note.split()[1] for note in notes if note.startswith("Warning:")]
     assert warned == ["grade"]
 

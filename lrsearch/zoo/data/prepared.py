@@ -8,13 +8,14 @@ from typing import Any
 
 import joblib
 import numpy as np
+import torch
 from torch import Tensor
 
 from lrsearch.config.data import DataSettings
 from lrsearch.core.errors import Key, StudyError, did_you_mean
 from lrsearch.zoo.data.loader import DataSource, Loader, Rows
 from lrsearch.zoo.data.targets import Targets
-from lrsearch.zoo.messages import listed, raise_all  # noqa: F401
+from lrsearch.zoo.messages import listed
 
 _VALID_BATCHES = 8
 """A rung validates on only some of the batches, so even a small split is cut into this many."""
@@ -31,6 +32,29 @@ class PreparedData:
     digest: str
     notes: Sequence[str] = ()
     about: Mapping[str, Any] = field(default_factory=dict)
+
+    def training_inputs(self) -> Tensor:
+        """All of them at once, in the split's own order. This is for tables."""
+        loader = self.loaders["train"]
+        assert isinstance(loader, Loader)
+        return loader.source.finish(loader.rows, 0, torch.device("cpu"))[0]
+
+    def summary(self) -> list[str]:
+        """What the user is told of the data: its sizes and classes, and then the `notes`."""
+        sizes = [
+            f"{len(loader.rows if isinstance(loader, Loader) else loader.dataset):,} {split}"  # type: ignore[attr-defined]
+            for split, loader in self.loaders.items()
+        ]
+        lines = [f"Samples: {', '.join(sizes)}."]
+        if not (counts := self.class_counts.get("train")):
+            return [*lines, f"Regression of {listed(self.targets.names)}.", *self.notes]
+        unit = "pixels" if self.targets.kind == "segmentation" else "samples"
+        classes = listed([f"{name} ({count:,})" for name, count in counts.items()], 12)
+        lines.append(f"{len(counts)} classes, with their training {unit}: {classes}.")
+        usual = sorted(counts.values())[len(counts) // 2]
+        if rare := [repr(name) for name, count in counts.items() if count <= 1 < usual / 2]:
+            lines.append(f"At most one training sample, so perhaps misspelt: {listed(rare)}.")
+        return [*lines, *self.notes]
 
 
 def loader_for(

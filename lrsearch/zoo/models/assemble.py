@@ -2,24 +2,40 @@
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from lrsearch.config import imports
-from lrsearch.config.model import Cnn, Head, ImportedModel, LibraryModel, Mlp, ModelSettings, Unet
+from lrsearch.config.model import (
+    Cnn,
+    Head,
+    ImportedModel,
+    LibraryModel,
+    Mlp,
+    ModelSettings,
+    Tabular,
+    Unet,
+)
 from lrsearch.core.errors import StudyError
 from lrsearch.zoo.models import heads, libraries, small
+from lrsearch.zoo.models.tabular import TabularNetwork
+from lrsearch.zoo.tables.features import Feature, level_counts
 from lrsearch.zoo.trust import untrusted
 
 _NAME = ("model", "name")
 
 
 def assemble(
-    settings: ModelSettings, shape: Sequence[int], outputs: int, base: Path | None, download: bool
+    settings: ModelSettings, about: Mapping[str, Any], base: Path | None, download: bool
 ) -> heads.WithHead:
-    """With no `base`, whatever would run the study's code or read its files is refused."""
+    """The model for the data that `about` describes.
+
+    With no `base`, whatever would run the study's code or read its files is refused.
+    """
+    shape, outputs = about["input_shape"], len(about["targets"]["names"])
     if isinstance(settings, Cnn | Unet | LibraryModel) and len(shape) != 3:
         message = f"{settings.name} takes images, but the inputs have the shape {list(shape)}"
         raise StudyError.at(_NAME, message)
@@ -28,6 +44,9 @@ def assemble(
     match settings:
         case Mlp():
             model = small.MLP(shape, outputs, settings.hidden, settings.dropout)
+        case Tabular():
+            levels = level_counts([Feature(**each) for each in about["table"]["features"]])
+            model = TabularNetwork(levels, about["training_rows"], outputs, settings)
         case Cnn():
             model = small.CNN(shape, outputs, settings.channels, settings.hidden, settings.dropout)
         case Unet():

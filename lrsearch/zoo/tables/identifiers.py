@@ -4,9 +4,11 @@ Row numbers say nothing about new rows. Yet in a table that is sorted by its tar
 target away, in validation too, so a model that learns from them looks far better than it is.
 """
 
+import re
+from typing import Literal
+
 import numpy as np
 
-from lrsearch.core.errors import StudyError
 from lrsearch.zoo.tables.columns import ColumnType, read_values
 from lrsearch.zoo.tables.labelled import LabelledRows
 from lrsearch.zoo.tables.numbers import Numbers, matches
@@ -15,32 +17,36 @@ _FEWEST_ROWS = 20
 _YEARS = (1500, 2100)
 
 
-def numbers_the_rows(rows: LabelledRows, name: str, held: ColumnType) -> bool:
-    """Whether to leave a column out. One that could be either, and would matter, is refused."""
+def is_named_like_an_id(name: str) -> bool:
+    """As patient_id and PassengerId are. An id that repeats has values like any other column's."""
+    return bool(
+        re.search(r"(?i:(^|[\W_])(id|uid|uuid|guid|identifier)$|^id[\W_])|[a-z]I[dD]$", name)
+    )
+
+
+def numbers_the_rows(
+    rows: LabelledRows, name: str, held: ColumnType
+) -> Literal["yes", "no", "perhaps"]:
+    """The answer is "perhaps" for what could also be a measurement that the target follows."""
     sheet = rows.sheets.main
     head = sheet.cells(name)[:1000].cast("string")
     if held != ColumnType("number", "") or matches(head, r"\.\d*[1-9]\d{3}").any():
-        return False  # the pattern spares reading most columns of fractions twice
+        return "no"  # the pattern spares reading most columns of fractions twice
     values = read_values(sheet, name, held, "list the column under data.categorical")
     known = np.flatnonzero(~np.isnan(values))
     values = values[known]
     if len(values) < _FEWEST_ROWS or (values % 1).any() or abs(values).max() >= 2**63:
-        return False
+        return "no"
     if _YEARS[0] <= values.min() and values.max() <= _YEARS[1]:
-        return False
+        return "no"
 
     targets = rows.values.numpy()[known[np.argsort(values, kind="stable")]]
     is_quantity = rows.targets.kind == "regression"
     if _is_a_count(values):
-        if not is_quantity or _is_sorted(targets) or not _has_a_trend(targets):
-            return True
-    elif not (_is_monotonic(values) and _is_sorted(targets, by_class=not is_quantity)):
-        return False
-    raise StudyError.at(
-        ("data", "ignore"),
-        f"{name!r} seems to number the rows, and the target goes along with it. If it is an "
-        "identifier, list it here; if new rows have it as a measurement, under data.numeric",
-    )
+        follows = is_quantity and not _is_sorted(targets) and _has_a_trend(targets)
+        return "perhaps" if follows else "yes"
+    follows = _is_monotonic(values) and _is_sorted(targets, by_class=not is_quantity)
+    return "perhaps" if follows else "no"
 
 
 def _is_a_count(values: Numbers) -> bool:

@@ -1,6 +1,5 @@
 """From a study's table to loaders, with notes that say how each column was read."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -31,14 +30,13 @@ from lrsearch.zoo.tables.features import (
     one_hot,
     one_hot_layout,
 )
-from lrsearch.zoo.tables.identifiers import numbers_the_rows
+from lrsearch.zoo.tables.identifiers import is_named_like_an_id, numbers_the_rows
 from lrsearch.zoo.tables.labelled import LabelledRows, mean_and_std, read_labelled
 from lrsearch.zoo.tables.sheet import Sheet
 from lrsearch.zoo.transfers import constant
 
-_MOST_ONE_HOT, _MOST_EMBEDDED = 100, 10_000
-"""The most levels of one category that a model tells apart."""
-_NAMED_ID = re.compile(r"(?i:(^|[\W_])(id|uid|uuid|guid|identifier)$|^id[\W_])|[a-z]I[dD]$")
+_MOST_LEVELS = {False: 100, True: 10_000}
+"""The most levels of one category that a model tells apart, by whether it embeds them."""
 
 
 class OneHotSource(TensorSource):
@@ -63,15 +61,14 @@ def prepare_table(
     stated = {sheet.find(name): ANY_NUMBER for name in settings.numeric or ()}
     stated |= {sheet.find(name): CATEGORY for name in settings.categorical}
     names, left_out = _inputs(sheet, settings)
-    most_levels = _MOST_EMBEDDED if embedded else _MOST_ONE_HOT
     features, columns, warnings = [], [], []
     for name in names:
         held, fitted = stated.get(name) or infer_type(sheet, name), None
-        if len(names) > 1 and not settings.features and numbers_the_rows(rows, name, held):
+        if len(names) > 1 and not settings.features and _is_row_number(rows, name, held):
             left_out[name] = "numbers the rows; data.numeric brings it back"
             continue
         if held.type == "category":
-            fitted = _fit_category(rows, name, most_levels, keep_constant=name in stated)
+            fitted = _fit_category(rows, name, embedded, keep_constant=name in stated)
         else:
             fitted = _fit_number(rows, name, held, robust=embedded)
         if fitted:
@@ -79,7 +76,7 @@ def prepare_table(
             columns.append(fitted[1])
         if name not in stated:
             warnings += _warnings(sheet, name, held, fitted and fitted[0])
-    notes = _notes(sheet, features, left_out, most_levels)
+    notes = _notes(sheet, features, left_out, _MOST_LEVELS[embedded])
     if not features:
         message = " ".join([f"{sheet.path} has no column to learn from.", *notes])
         raise StudyError.at(("data", "path"), message)
@@ -101,7 +98,7 @@ def prepare_table(
         rows.targets.count(rows.values, splits),
         digest_of(encoded, rows.values, *map(torch.from_numpy, splits.values())),
         [*rows.notes, *warnings, *notes],
-        {"table": table, "labels": rows.labels},
+        {"table": table, "labels": rows.labels, "training_rows": len(splits["train"])},
     )
 
 
@@ -124,15 +121,26 @@ def _inputs(sheet: Sheet, settings: Table) -> tuple[list[str], dict[str, str]]:
     return names, {name: roles.get(name, "not among the features") for name in others}
 
 
+def _is_row_number(rows: LabelledRows, name: str, held: ColumnType) -> bool:
+    if (answer := numbers_the_rows(rows, name, held)) == "perhaps":
+        raise StudyError.at(
+            ("data", "ignore"),
+            f"{name!r} seems to number the rows, and the target goes along with it. If it is an "
+            "identifier, list it here; if new rows have it as a measurement, under data.numeric",
+        )
+    return answer == "yes"
+
+
 def _fit_category(
-    rows: LabelledRows, name: str, most_levels: int, keep_constant: bool
+    rows: LabelledRows, name: str, embedded: bool, keep_constant: bool
 ) -> tuple[Feature, Encoded] | None:
     """The most common levels of the training rows. None if they can teach nothing."""
     texts, indices = rows.sheets.distinct(name, level_of)
     codes, seen = pd.factorize(indices[np.sort(rows.splits["train"])])  # the first wins a tie
     counts = np.bincount(codes)
-    common = np.argsort(-counts, kind="stable")[:most_levels]
-    levels = sorted(texts[seen[each]] for each in common if counts[each] > 1)
+    common = np.argsort(-counts, kind="stable")[: _MOST_LEVELS[embedded]]
+    fewest = np.clip(len(codes) // 100, 2, 5) if embedded else 2
+    levels = sorted(texts[seen[each]] for each in common if counts[each] >= fewest)
     if not any(levels) or (len(seen) == 1 and not keep_constant):
         return None
     feature = Feature(**vars(CATEGORY), name=name, levels=levels)
@@ -158,8 +166,7 @@ def _fit_number(
 
 
 def _warnings(sheet: Sheet, name: str, held: ColumnType, feature: Feature | None) -> list[str]:
-    # The values of a customer's number, say, are like those of any other number or category.
-    if feature and _NAMED_ID.search(name) and not 0 < len(feature.levels) < 20:
+    if feature and is_named_like_an_id(name) and not 0 < len(feature.levels) < 20:
         return [
             f"Warning: {name} looks like an identifier. If new rows will have other values, "
             "make it data.group, or list it under data.ignore."
@@ -192,7 +199,7 @@ def _notes(
             each.name for each in features if len(each.levels) == most_levels
         ],
         "Not learnt from": [f"{k} ({why})" for k, why in left_out.items() if why != "the target"],
-        "Not used, being empty, constant, unnamed or different in every row": [
+        "Not used, being empty, constant, unnamed or different in nearly every row": [
             name for name in sheet.columns if name not in explained
         ],
     }
