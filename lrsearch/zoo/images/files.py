@@ -188,6 +188,7 @@ def prepare(
         counts = {split: classes.count(masks) for split, masks in pixels.items()}
         about |= {"ignore_index": IGNORE, "mask_values": list(classes.values)}
         if classes.ignored is not None:
+            about["ignored_mask_value"] = classes.ignored
             notes.append(f"Pixels with the mask value {classes.ignored} are ignored.")
     else:
         assert found.targets and found.values is not None

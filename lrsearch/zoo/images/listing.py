@@ -118,6 +118,12 @@ def list_classes(roots: Mapping[str, Path]) -> Listing:
     return listing
 
 
+def has_masks(root: Path) -> bool:
+    """Whether a folder, or the folder of its training split, holds folders of images and masks."""
+    inside = Listing().split_folders({"train": root})["train"]
+    return bool(_child(inside, _IMAGE_FOLDERS) and _child(inside, _MASK_FOLDERS))
+
+
 def list_masks(roots: Mapping[str, Path]) -> Listing:
     """Pair root/images with root/masks. Split folders may be above or below those two."""
     listing, problems = Listing(), []
