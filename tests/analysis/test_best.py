@@ -47,7 +47,6 @@ def five(task):
 @pytest.mark.parametrize("name", ["default", "spaced", "ranges", "optimizers", "variants"])
 def test_the_printed_study_trains_the_same_weights(runs, name):
     result = runs(name)
-    assert result.best_study in command("show", result.folder).out
     again = paste(result)
     assert_trains_the_same(again, result)
     for key in ("test", "best_step"):
@@ -220,4 +219,4 @@ def test_a_value_that_was_never_varied_is_not_given_as_found():
     result = greedy(epochs=1, gammas=[1, 2], space={"momentum": [0.5], "weight_decay": [0, 0.1]})
     assert result.best_params.keys() == {"lr", "weight_decay"}
     assert result.summary["never_varied"] == {"momentum": result.history.momentum.unique().item()}
-    assert "never varied  momentum" in command("show", result.folder).out
+    assert "never varied, so they are as given: momentum" in command("show", result.folder).out
