@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from lrsearch.config.model import Cnn, LibraryModel, Mlp, ModelSettings, Unet
+from lrsearch.config.model import Cnn, LibraryModel, Mlp, ModelSettings, Tabular, Unet
 from lrsearch.config.objective import LOSSES, OPTIMIZERS
 from lrsearch.config.resolved import plain
 from lrsearch.config.settings import faults_of
@@ -18,7 +18,7 @@ BATCH_SIZE = "data.batch_size"
 CLIPPING = ("clip_norm", "clip_value")
 SECTIONS = ("data", "model", "optimizer", "loss")
 
-SMALL_MODEL_KEYS = {key for kind in (Mlp, Cnn, Unet) for key in kind.model_fields}
+SMALL_MODEL_KEYS = {key for kind in (Mlp, Tabular, Cnn, Unet) for key in kind.model_fields}
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def _model_takes(name: Any, key: str) -> bool:
         return True
     if issubclass(kind, LibraryModel):
         return key not in SMALL_MODEL_KEYS
-    return not issubclass(kind, Mlp | Cnn | Unet) and key != "weights"
+    return not issubclass(kind, Mlp | Tabular | Cnn | Unet) and key != "weights"
 
 
 def _carries_over(section: str, given: Any, name: Any, key: str) -> bool:

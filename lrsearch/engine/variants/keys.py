@@ -3,7 +3,7 @@
 import difflib
 
 from lrsearch.config.data import DataSettings, ImageMasks, ImportedData
-from lrsearch.config.model import Cnn, Mlp, ModelSettings, Unet
+from lrsearch.config.model import Cnn, Mlp, ModelSettings, Tabular, Unet
 from lrsearch.config.objective import LOSSES, OPTIMIZERS
 from lrsearch.config.study import Study
 from lrsearch.config.variant_keys import BATCH_SIZE, CLIPPING, SECTIONS, SMALL_MODEL_KEYS
@@ -38,7 +38,7 @@ def is_root_key(study: Study, name: str) -> bool | None:
     if section == "model":
         if key in ModelSettings.model_fields or path in ("weights", "head", "head.hidden"):
             return True
-        if isinstance(study.model, Mlp | Cnn | Unet):
+        if isinstance(study.model, Mlp | Tabular | Cnn | Unet):
             return key in SMALL_MODEL_KEYS - {"dropout"}
         return None if path in (key, "head.dropout") else False
     if section == "optimizer":
