@@ -11,6 +11,8 @@ from lrsearch.store.last_run import read_last_run
 from lrsearch.store.lock import is_locked
 from lrsearch.store.reader import StoredRun
 
+_MOST_RATES = 3
+
 
 def deciding_round(run: StoredRun) -> Round | None:
     """The race, once it is over."""
@@ -83,32 +85,31 @@ def tuned_verdict(run: StoredRun) -> dict[str, str]:
     length = "a whole run" if script.takes_whole_runs else f"up to {counted(race.end, 'step')}"
     return {
         "What was tried": f"{counted(trials, 'trial')} of {length} each.",
-        "What won": f"{chosen_rate(run)}. {evidence(run)}.",
-        "How to keep it": f"{advice(run)}.",
+        "What won": f"{chosen_rate(run)}. {evidence(run)}",
+        "How to keep it": advice(run),
     }
 
 
 def chosen_rate(run: StoredRun) -> str:
     script, values = _script(run), tuned_params(run)
-    factor = values.pop("lr_factor", None)
-    if factor is None:
+    if (factor := values.pop("lr_factor", None)) is None:
         return listed(values)
-    own = f"{factor:.3g} times the script's own {script.own_rate:.3g}"
-    return f"{listed(values)} ({'the own rate of the script' if factor == 1 else own})"
+    if factor == 1:
+        return f"{listed(values)} (the script's own rate)"
+    return f"{listed(values)} ({factor:g} times the script's own {script.own_rate:.3g})"
 
 
 def evidence(run: StoredRun) -> str:
-    """The winner's score, beside that of the script as it was written."""
+    """The winner's score, beside that of the script as it was written, or else of the runner-up."""
     race = deciding_round(run)
     assert race
-    name = "Its metric" if run.study["metric"] else "Its training loss"
-    text = f"{name} was {race.winner.score:.4g}"
-    if not _script(run).takes_whole_runs:
-        text += f" after {counted(race.winner.steps, 'step')}"
+    text = f"its {'metric' if run.study['metric'] else 'training loss'} was {race.winner.score:.4g}"
+    when = "At the end" if _script(run).takes_whole_runs else f"After {race.winner.steps:,} steps"
     rivals = [o for o in race.outcomes if o.state == "lost" and o.score is not None]
     own = [o for o in rivals if o.branch.values == run.info.start]
-    rival = min(own or rivals, key=lambda o: _badness(run, o), default=None)
-    return f"{text}, against {rival.score:.4g} at {listed(rival.branch.values)}" if rival else text
+    if rival := min(own or rivals, key=lambda outcome: _badness(run, outcome), default=None):
+        text += f", against {rival.score:.4g} at {listed(rival.branch.values)}"
+    return f"{when} {text}."
 
 
 def advice(run: StoredRun) -> str:
@@ -116,15 +117,18 @@ def advice(run: StoredRun) -> str:
     script, values = _script(run), tuned_params(run)
     factor, steps = values.get("lr_factor", 1), []
     own = list(dict.fromkeys(rate for rates in script.peaks for rate in rates if rate))
-    if factor != 1:
-        new = (f"{rate * values['lr'] / script.own_rate:.3g} for {rate:.3g}" for rate in own[:4])
-        steps.append(f"write the rate {joined(new)} in the script")
-        if len(own) > 4 or script.warms_up:
-            steps[-1] += f", and multiply any other, such as a floor, by {factor:.3g}"
+    if factor != 1 and len(own) > _MOST_RATES:
+        steps.append(f"multiply each of the script's rates by {factor:g}")
+    elif factor != 1:
+        new = (
+            f"{rate * values['lr'] / script.own_rate:.3g} in place of {rate:.3g}" for rate in own
+        )
+        floor = f" (and scale any floor by {factor:g})" if script.warms_up else ""
+        steps.append(f"write {joined(new)} in the script{floor}")
     if (words := filled(run.study["command"], values)) != list(run.study["command"]):
-        steps.append(f"run {printable(shlex.join(words))}")
-    text = "; ".join(steps) or "the script is right as it is"
-    return text[0].upper() + text[1:]
+        steps.append(f"run: {printable(shlex.join(words))}")
+        return f"To keep it, {', and '.join(steps)}"
+    return f"To keep it, {steps[0]}." if steps else "The script needs no change."
 
 
 def _badness(run: StoredRun, outcome: Outcome) -> float:

@@ -194,7 +194,7 @@ class Trial:
 
     def answer(self, kind: str, content: dict[str, Any]) -> Any:
         if kind == "change":
-            is_allowed = self._workspace.may_change(content["how"], [content["path"]])
+            is_allowed = self._workspace.may_change(content["how"], content["paths"])
         elif kind == "stop":
             return self._next_order(content)
         else:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import time
+from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -13,7 +14,8 @@ def main():
     parser.add_argument("rate", type=float)
     parser.add_argument("--workers", default="fork")
     arguments = parser.parse_args()
-    os.makedirs(folder := f"outputs/{time.time_ns()}")
+    folder = Path("outputs", str(time.time_ns()))
+    folder.mkdir(parents=True)
     os.chdir(folder)
     torch.manual_seed(0)
     x = torch.randn(192, 8)

@@ -1,8 +1,8 @@
 """Rates set by hand, accumulation, GradScaler, fused AdamW; it validates, saves and resumes."""
 
 import math
-import os
 import sys
+from pathlib import Path
 
 import torch
 
@@ -13,8 +13,8 @@ y = x[:, :4].mul(x[:, 4:]).sum(1, keepdim=True)
 model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.GELU(), torch.nn.Linear(32, 1))
 optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
 scaler, first = torch.amp.GradScaler("cpu", growth_interval=3), 0
-os.makedirs("out", exist_ok=True)
-if os.path.exists("out/checkpoint.pt"):
+Path("out").mkdir(exist_ok=True)
+if Path("out/checkpoint.pt").exists():
     saved = torch.load("out/checkpoint.pt")
     model.load_state_dict(saved["model"])
     first = saved["step"] + 1
@@ -24,7 +24,7 @@ for step in range(first, steps):
         group["lr"] = rate * min(1, (step + 1) / warm_up) * decay
     if step % 20 == 0:
         torch.save({"model": model.state_dict(), "step": step}, "out/checkpoint.pt")
-        with torch.no_grad(), open("log.txt", "a") as log:
+        with torch.no_grad(), Path("log.txt").open("a") as log:
             print(f"val {(model(x) - y).square().mean():.5f}", file=log)
     whole = 0.0
     for _ in range(2):

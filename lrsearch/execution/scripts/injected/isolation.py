@@ -132,8 +132,9 @@ def _announce_event(event: str, args: tuple[Any, ...]) -> None:
             _announce("write", name + suffix)
     elif event in _CHANGING_EVENTS:
         how, *places = _CHANGING_EVENTS[event]
-        for path, handle in places:
-            _announce(how, args[path], -1 if handle is None else args[handle])
+        _announce(
+            how, *(_in_folder(args[path], handle and args[handle]) for path, handle in places)
+        )
 
 
 def _announce_call(write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -147,11 +148,17 @@ def _announce_h5(open: Callable[..., Any], name: Any, mode: str, *args: Any, **k
     return open(name, mode, *args, **kwargs)
 
 
-def _announce(how: str, path: Any, folder_handle: int | None = -1) -> None:
-    """Wait until lrsearch has kept what is at a path."""
-    if _is_path(path):
-        folder = os.getcwd() if folder_handle in (-1, None) else _folder_of(folder_handle)
-        ask("change", how=how, path=os.path.join(folder, os.fsdecode(path)))
+def _announce(how: str, *paths: Any) -> None:
+    """Wait until lrsearch has kept what is at these paths."""
+    names = [os.path.join(os.getcwd(), os.fsdecode(path)) for path in paths if _is_path(path)]
+    if names:
+        ask("change", how=how, paths=names)
+
+
+def _in_folder(path: Any, handle: int | None) -> Any:
+    if handle in (None, -1) or not _is_path(path):
+        return path
+    return os.path.join(_folder_of(handle), os.fsdecode(path))
 
 
 def _folder_of(handle: Any) -> str:

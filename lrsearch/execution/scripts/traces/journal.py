@@ -10,7 +10,7 @@ import os
 import shutil
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -231,14 +231,22 @@ class Journal:
             yield f"What it held before the trial is in {kept}."
 
 
-def paths_changed_by(path: str, how: How) -> list[Path]:
-    """The real paths behind one that a trial names."""
-    folder, name = os.path.split(path.rstrip("/") or path)
-    if how == "write" or name in (".", ".."):
-        return [Path(os.path.realpath(path))]
-    real = Path(os.path.realpath(folder), name)
-    is_tree = how == "move" and PathState.of(real).kind == "folder"
-    return [real, *real.rglob("*")] if is_tree else [real]
+def paths_changed_by(how: How, names: Sequence[str]) -> list[Path]:
+    """The real paths behind those that a trial names in one call."""
+    paths = []
+    for name in names:
+        folder, last = os.path.split(name.rstrip("/") or name)
+        follows = how == "write" or last in (".", "..")
+        paths.append(
+            Path(os.path.realpath(name)) if follows else Path(os.path.realpath(folder), last)
+        )
+    folders = (path for path in paths if how == "move" and PathState.of(path).kind == "folder")
+    contents = [inner.relative_to(folder) for folder in folders for inner in folder.rglob("*")]
+    # Under a link, which a move replaces and does not follow, a path would be another one.
+    return [
+        *paths,
+        *(path / inner for path in paths if not path.is_symlink() for inner in contents),
+    ]
 
 
 def is_within(path: Path, folders: Collection[Path]) -> bool:

@@ -84,17 +84,15 @@ class Workspace:
 
     def may_change(self, how: How, names: Sequence[str]) -> bool:
         """Keep what is at the paths that a trial is about to change."""
-        for name in names:
-            try:
-                for path in paths_changed_by(name, how) if not _is_the_systems(name) else ():
-                    self._before_change(path, how)
-            except InputError as error:
-                self.refusal = self.refusal or str(error)
-            except (OSError, ValueError) as error:
-                self.refusal = self.refusal or (
-                    f"The script would change {name}, which cannot be kept ({error}). "
-                    f"{_WAY_OUT} {name}"
-                )
+        path: Path | str = names[0] if names else ""
+        try:
+            for path in paths_changed_by(how, [n for n in names if not _is_the_systems(n)]):
+                self._before_change(path, how)
+        except InputError as error:
+            self.refusal = self.refusal or str(error)
+        except (OSError, ValueError) as error:
+            why = f"The script would change {path}, which cannot be kept ({error})."
+            self.refusal = self.refusal or f"{why} {_WAY_OUT} {path}"
         return not self.refusal
 
     def _before_change(self, path: Path, how: How) -> None:
