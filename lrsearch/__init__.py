@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lrsearch.api.searching import run as run
     from lrsearch.api.searching import search as search
     from lrsearch.api.testing import test as test
+    from lrsearch.api.tuning import tune as tune
     from lrsearch.api.verifying import verify as verify
     from lrsearch.core.errors import InputError as InputError
     from lrsearch.core.errors import RunError as RunError
@@ -44,6 +45,7 @@ _HOMES = {
     "api.searching": ("run", "search"),
     "engine.stopping": ("Interrupted",),
     "api.testing": ("test",),
+    "api.tuning": ("tune",),
     "core.errors": ("InputError", "RunError"),
     "task": ("Callback", "Task"),
 }
