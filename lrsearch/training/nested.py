@@ -1,4 +1,8 @@
-"""The one walker of nested tuples, lists, mappings and dataclasses, such as batches."""
+"""Walking nested tuples, lists, mappings and dataclasses, such as batches.
+
+torch's pytrees are private, and enter only registered types. A batch may be any mapping or
+dataclass of the user's, and registering those would change the caller's process.
+"""
 
 import copy
 from collections import deque
@@ -12,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+SEQUENCES = (list, tuple)
 _ATOMS = (str, bytes, int, float, type(None))
 
 
@@ -27,11 +32,11 @@ def map_tensors(
     """
     if isinstance(tree, Tensor):
         return function(tree)
-    if isinstance(tree, _ATOMS):
-        return tree
-    if isinstance(tree, list | tuple) and not (is_leaf and is_leaf(tree)):
+    if isinstance(tree, SEQUENCES) and not (is_leaf and is_leaf(tree)):
         items = [map_tensors(function, item, other, is_leaf) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if isinstance(tree, _ATOMS):
+        return tree
     if isinstance(tree, Mapping):
         mapped = {key: map_tensors(function, item, other, is_leaf) for key, item in tree.items()}
         if type(tree) is dict or not isinstance(tree, MutableMapping):
@@ -66,7 +71,7 @@ def _with_attributes(holder: Any, attributes: Mapping[str, Any]) -> Any:
 def tensors_in(tree: Any) -> Iterator[Tensor]:
     if isinstance(tree, Tensor):
         yield tree
-    elif isinstance(tree, list | tuple | Mapping):
+    elif isinstance(tree, (*SEQUENCES, Mapping)):
         for item in tree.values() if isinstance(tree, Mapping) else tree:
             yield from tensors_in(item)
     elif _is_record(tree):
@@ -75,7 +80,7 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
 
 def leaves_by_path(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf with the indexing that reaches it. This also enters graphs."""
-    if isinstance(tree, Mapping | list | tuple):
+    if isinstance(tree, (*SEQUENCES, Mapping)):
         for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from leaves_by_path(item, f"{path}[{key!r}]")
     elif _is_record(tree) or hasattr(tree, "num_graphs"):
@@ -92,7 +97,7 @@ def is_equal(one: Any, other: Any) -> bool:
         return is_alike and torch.equal(one.to_dense().to(other.device), other.to_dense())
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return is_equal(list(one.items()), list(other.items()))
-    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+    if isinstance(one, SEQUENCES) and isinstance(other, SEQUENCES):
         return len(one) == len(other) and all(map(is_equal, one, other))
     return type(one) is type(other) and bool(one == other)
 
@@ -165,12 +170,12 @@ def size_in_bytes(tree: Any) -> int:
 
 def sample_count(batch: Any) -> int:
     """How many samples a batch holds. Unless it says otherwise, its first tensor tells."""
-    first = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    first = batch[0] if isinstance(batch, SEQUENCES) and batch else batch
     if type(first) is Tensor and first is not batch and type(batch[-1]) is Tensor and first.dim():
         return first.shape[0]  # the usual batch; this runs in every step
     if hasattr(first, "num_graphs"):
         return first.num_graphs
-    if isinstance(first, list | tuple) and isinstance(labels := batch[-1], Tensor) and labels.dim():
+    if isinstance(first, SEQUENCES) and isinstance(labels := batch[-1], Tensor) and labels.dim():
         return len(labels)
     if _is_detection_batch(batch):
         return len(batch[-1])
@@ -179,8 +184,8 @@ def sample_count(batch: Any) -> int:
 
 def _is_detection_batch(batch: Any) -> bool:
     """Whether this is a list of images with a list of dicts, as torchvision's detectors take."""
-    last = batch[-1] if isinstance(batch, list | tuple) and batch else None
-    return isinstance(last, list | tuple) and bool(last) and isinstance(last[0], Mapping)
+    last = batch[-1] if isinstance(batch, SEQUENCES) and batch else None
+    return isinstance(last, SEQUENCES) and bool(last) and isinstance(last[0], Mapping)
 
 
 def holds_samples(items: list[Any] | tuple[Any, ...], count: int) -> bool:
@@ -191,7 +196,7 @@ def holds_samples(items: list[Any] | tuple[Any, ...], count: int) -> bool:
 
 def is_plain(tree: Any) -> bool:
     """Whether a checkpoint that holds `tree` loads with `weights_only`."""
-    if type(tree) in (list, tuple, set):
+    if type(tree) in (*SEQUENCES, set):
         return all(map(is_plain, tree))
     if type(tree) is dict:
         return all(map(is_plain, tree.items()))

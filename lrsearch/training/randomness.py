@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+_CPU = torch.device("cpu")
 _LOADER_PARTS = ("dataset", "datasets", "transform", "transforms", "sampler", "batch_sampler")
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -23,9 +24,11 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
-    if device is not None and device.type == "cuda":
+    if device is None or device == _CPU:
+        return
+    if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
-    elif device is not None and device.type == "mps":
+    elif device.type == "mps":
         torch.mps.manual_seed(seed)
 
 
@@ -33,13 +36,14 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
 def seeded_for_construction(seed: int, on_gpus: bool) -> Iterator[None]:
     """Seed the CPU, and for the time being each GPU, since a task may be made on any of them."""
     seed_globals(seed)
+    gpus = []
+    if on_gpus and torch.cuda.is_initialized():
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    elif on_gpus and torch.backends.mps.is_available():
+        gpus = [torch.device("mps")]
     with ExitStack() as stack:
-        if on_gpus and torch.cuda.is_initialized():
-            for index in range(torch.cuda.device_count()):
-                stack.enter_context(preserved_device_randomness(gpu := torch.device("cuda", index)))
-                seed_globals(seed, gpu)
-        elif on_gpus and torch.backends.mps.is_available():
-            stack.enter_context(preserved_device_randomness(gpu := torch.device("mps")))
+        for gpu in gpus:
+            stack.enter_context(preserved_device_randomness(gpu))
             seed_globals(seed, gpu)
         yield
 

@@ -34,6 +34,7 @@ class Replica:
     """A model, optimizer, loss and callbacks. A fork loads a snapshot into them in place."""
 
     branch: Branch
+    accumulate: int
 
     def __init__(self, task: Task, job: Job, setter: HyperparameterSetter) -> None:
         self._task, self._job, self.setter = task, job, setter
@@ -44,9 +45,9 @@ class Replica:
         self._structure = Structure(task)
         self.shared = SharedParameters(task.model, SharedWeights(task.model, ()))
         self.extra = states.ExtraState(task, job.runtime.device)
-        self.forward = Forward(task, job.findings)
+        self.forward = Forward(task, job)
         self.updater = Updater(task.optimizer, self._parameters, job)
-        self.rates = GroupRates(task.optimizer, setter.own_value("lr"), job.findings)
+        self.rates = GroupRates(task.optimizer, setter.own_value("lr"), job.warn)
         self.net: Any = compiled(task.model, job) if job.study.compile else task.model
         self.meter = Meter(job.train_metrics, task.postprocess, job, is_training=True)
         self.valid_meter = Meter(job.valid_metrics, task.postprocess, job, is_training=False)
@@ -85,37 +86,27 @@ class Replica:
             hook(self.state)
         if event == "on_run_start":
             self._structure.accept_hooks()
-        if (
-            self._hooks[event] and event in _BETWEEN_STEPS
-        ):  # one may have left the model in eval mode
+        if self._hooks[event] and event in _BETWEEN_STEPS:  # a hook may have left it in eval mode
             self._note_modes()
             states.start_training(self._task, self._in_eval)
 
     def train_step(self, batch: Any, window: tuple[int, int] | None) -> None:
-        """One batch: forward, backward and, once enough are accumulated, the optimizer's step."""
+        """One batch: forward, backward and, once enough are accumulated, the optimizer's step.
+
+        The weights count towards their mean if the step lies in the `window`.
+        """
         state, job, updater = self.state, self._job, self.updater
-        per_epoch = job.clock.steps_per_epoch
-        state.batch, state.epoch = batch, state.step // per_epoch + 1
+        epochs_done, in_epoch = divmod(state.step, job.clock.steps_per_epoch)
+        state.batch, state.epoch = batch, epochs_done + 1
         self.rates.write(job.clock.factor(state.step, self.branch.ramp))
-        if state.step % per_epoch == 0:
+        if not in_epoch:
             self.call_hooks("on_epoch_start")
         self.call_hooks("on_batch_start")
-        output = self._learn()
-        self.mean.observe(state.step, window)
-        if updater.scaler.is_enabled():  # a batch that overflowed was skipped: it did not diverge
-            output = output | {"weight": output["weight"] * output["loss"].detach().isfinite()}
-        self.meter.add(output, self.forward.sums, state.step - 1)
-        self.call_hooks("on_batch_end")
-        state.batch, state.output = None, {}
-
-    def _learn(self) -> dict[str, Any]:
-        """Take `state.batch` in, count it in `state.step`, and return the step's output."""
-        state, job, updater = self.state, self._job, self.updater
-        untouched = cloned(state.batch) if job.findings.needs_closure else None
+        untouched = cloned(state.batch) if job.needs.closure else None
         state.output = output = self.train_forward(state.batch)
         updater.backward(output["loss"], output["weight"], self.accumulate)
         state.step += 1
-        if updater.held >= self.accumulate or state.step % job.clock.steps_per_epoch == 0:
+        if updater.held >= self.accumulate or in_epoch + 1 == job.clock.steps_per_epoch:
             updater.prepare()
             self.call_hooks("on_step_start")
             self._copy_unfrozen()
@@ -123,11 +114,22 @@ class Replica:
             if job.study.ema:
                 self.ema.observe(job.study.ema)
             self.call_hooks("on_step_end")
-        return output
+        self.mean.observe(state.step, window)
+        if updater.is_scaled:  # a batch that overflowed was skipped: it did not diverge
+            output = output | {"weight": output["weight"] * output["loss"].detach().isfinite()}
+        self.meter.add(output, self.forward.sums, state.step - 1)
+        self.call_hooks("on_batch_end")
+        state.batch, state.output = None, {}
 
-    @property
-    def accumulate(self) -> int:
-        return self.branch.values.get("accumulate", self._job.study.accumulate)
+    def eval_step(self, batch: Any, split: str) -> Any:
+        """Add a batch to the `valid_meter`, and give its loss if it has one."""
+        state = self.state
+        state.batch, state.split = batch, split
+        self.call_hooks("on_eval_batch_start")
+        state.output = output = self.eval_forward(state.batch)
+        self.valid_meter.add(output, self.forward.sums)
+        self.call_hooks("on_eval_batch_end")
+        return output.get("loss")
 
     def train_forward(self, batch: Any) -> dict[str, Any]:
         with self._job.runtime.autocast():
@@ -137,8 +139,8 @@ class Replica:
         """In full precision, so that the scores are those of the model that is returned."""
         job = self._job
         with (
-            job.runtime.autocast() if job.findings.validation_needs_autocast else nullcontext(),
-            torch.set_grad_enabled(job.findings.validation_needs_gradients),
+            job.runtime.autocast() if job.needs.autocast_in_validation else nullcontext(),
+            torch.set_grad_enabled(job.needs.gradients_in_validation),
         ):
             return self.forward.evaluate(self.state.model, batch)
 
@@ -162,7 +164,7 @@ class Replica:
         if loss is not None:
             self.diverged |= not math.isfinite(loss)
         elif "loss" in meter.sums:  # no batch had a loss
-            self.diverged |= self.updater.scaler.is_enabled() or self.has_exploded()
+            self.diverged |= self.updater.is_scaled or self.has_exploded()
 
     def has_exploded(self) -> bool:
         return any(p.numel() and not p.detach().abs().max() < _HUGE for p in self._learned.values())
@@ -275,6 +277,7 @@ class Replica:
     def start(self, branch: Branch, is_new: bool = True) -> None:
         """Train as this branch from here on."""
         self.branch, self.state.branch, self.state.values = branch, branch.id, branch.values
+        self.accumulate = branch.values.get("accumulate", self._job.study.accumulate)
         self.rates.use(branch.lr, self.setter.rates(branch.values))
         if is_new:
             self.rates.write(self._job.clock.factor(self.state.step, branch.ramp))

@@ -24,11 +24,13 @@ from lrsearch.training.branches.residency import Residency
 from lrsearch.training.branches.stacking import Stack, can_stack
 from lrsearch.training.data.batch_source import BatchSource
 from lrsearch.training.data.variant_batches import Batches, Pace, VariantBatches
-from lrsearch.training.device.memory import keep_freed_memory
+from lrsearch.training.device.memory import reserve_heap
 from lrsearch.training.job import Job
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 
+_COPIES = 20
+"""A search on the CPU holds about so many times the weights at its peak."""
 _EARLY_CHECKS = (4, 16, 64)
 _CHECK_EVERY = 256
 """The loss is checked only at these steps after a fork, since reading it makes a GPU wait."""
@@ -53,7 +55,7 @@ class Runner:
     ) -> None:
         self._job, self._sources = job, VariantBatches(job, batch_source, self._divided)
         self.branches = Residency(job, make_replica)
-        keep_freed_memory()
+        self._heap = reserve_heap(_COPIES * job.model_bytes)
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         own = [Pace.of(self._job, branch.values).branch(branch) for branch in branches]
@@ -97,10 +99,9 @@ class Runner:
 
         may_stack = job.runtime.stack and all(other is job for other in others)
         stack = Stack(wave, job) if may_stack and can_stack(wave) else None
-        for step in steps:
-            with job.stopwatch.on("data"):
-                batch = batches.training.training(step)
-            seed = derive_seed(job.study.seed, "model", step)
+        seeds = [derive_seed(job.study.seed, "model", step) for step in steps]
+        loaded = job.stopwatch.loading(map(batches.training.training, steps))
+        for step, seed, batch in zip(steps, seeds, loaded, strict=True):
             if stack:
                 stack.train_step(batch, seed, window)
             else:
@@ -201,6 +202,7 @@ class Runner:
     def close(self) -> None:
         self.branches.close()
         self._sources.close()
+        self._heap = None
 
     def replica(self, branch: int) -> Replica:
         return next(self.branches.waves([branch]))[0]

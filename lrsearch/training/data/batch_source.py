@@ -21,13 +21,15 @@ from lrsearch.training.data.loaders import (
     skim,
 )
 from lrsearch.training.data.subset import representative_batches
-from lrsearch.training.nested import cloned, size_in_bytes, to_device
+from lrsearch.training.nested import SEQUENCES, cloned, size_in_bytes, to_device
 from lrsearch.training.randomness import generator_state, own_generators, set_generator_state
 
 log = logging.getLogger(__name__)
 
 CACHE_BYTES = 512 * 2**20
 """How much validation data is kept in memory after its first pass."""
+_MOST_AHEAD, _AHEAD_BYTES = 31, 2**19
+"""At most so many batches and bytes of training data are loaded before they are needed."""
 _COUNT_LIMIT, _COUNT_SECONDS = 50_000, 120
 """A pass that goes on for so many batches or seconds beyond its `len` is taken to have no end."""
 
@@ -192,7 +194,7 @@ class BatchSource:
                 batches = self._pass(number, start)
                 if (now := length_of(self._task.train_loader)) != length:
                     raise _changed_length(length, now or 0)
-                yield from itertools.islice(batches, length - start)
+                yield from self._read_ahead(itertools.islice(batches, length - start))
                 start = 0
         for number in itertools.count():
             start = self._skippable(number, step)
@@ -200,11 +202,28 @@ class BatchSource:
                 step -= start
                 continue
             taken = start
-            for taken, batch in enumerate(self._pass(number, start), start + 1):
+            for taken, batch in enumerate(self._read_ahead(self._pass(number, start)), start + 1):
                 if taken > step:
                     yield batch
             self._note_length(number, taken)
             step = max(0, step - taken)
+
+    def _read_ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The same batches. On the CPU, small ones are loaded several at a time.
+
+        That is a few times quicker than between steps, which push the loader's code out of the
+        processor's caches. It is not done beside code that might change the data set in a step.
+        """
+        task, count = self._task, 0
+        is_safe = not (task.callbacks or task.step or isinstance(task.train_loader, SEQUENCES))
+        for batch in batches:
+            if not (is_safe and self._device.type == "cpu" and (size := size_in_bytes(batch))):
+                yield batch
+                continue
+            more = itertools.islice(batches, min(count, _AHEAD_BYTES // size))
+            # A loader may write each batch into the same tensor.
+            yield from [cloned(batch), *map(cloned, more)] if size < _AHEAD_BYTES else [batch]
+            count = min(2 * count + 1, _MOST_AHEAD)
 
     def _skippable(self, number: int, count: int) -> int:
         """How many of a pass's first `count` batches are known to exist without loading them."""

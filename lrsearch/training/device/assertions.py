@@ -5,8 +5,6 @@ note in host memory of which branch it has got to.
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -31,21 +29,10 @@ def _notes(device: torch.device) -> tuple[Tensor, Tensor]:
         return on_host, torch.empty_like(on_host, device=device)
 
 
-def _note(device: torch.device, branch: int) -> None:
-    """This joins the GPU's queue, so it arrives only if all work before it has succeeded."""
+def note_branch(device: torch.device, branch: int = _NO_BRANCH) -> None:
+    """Say whose work comes next. The note is queued, so it arrives only if all before it worked."""
     on_host, on_device = _notes(device)
     on_host.copy_(on_device.fill_(branch), non_blocking=True)
-
-
-def on_behalf_of(branch: int, device: torch.device) -> AbstractContextManager[None]:
-    return _noting(device, branch) if device.type == "cuda" else nullcontext()
-
-
-@contextmanager
-def _noting(device: torch.device, branch: int) -> Iterator[None]:
-    _note(device, branch)
-    yield
-    _note(device, _NO_BRANCH)
 
 
 def last_branch_on(device: torch.device) -> int | None:

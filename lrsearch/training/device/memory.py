@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import psutil
 import torch
 
 from lrsearch.core.protocols import Snapshot
 
+_BLOCK_BYTES, _MOST_RESERVED = 31 * 2**20, 4 * 2**30
 _CGROUP_NAMES = {
     "": ("memory.max", "anon", "shmem"),
     "memory": ("memory.limit_in_bytes", "total_rss", "total_shmem"),
@@ -112,10 +114,16 @@ def wait_for(device: torch.device) -> None:
         getattr(torch, device.type).synchronize()
 
 
-def keep_freed_memory() -> None:
-    """Make glibc keep freed memory, so that a step's activations cause no page faults.
+def reserve_heap(size: int) -> object:
+    """Spare about `size` bytes of the host's memory their page faults, while the result is held.
 
-    glibc hands freed memory back to the system at once, until it has seen a large block freed
-    (up to 32 MiB). From then on it keeps twice that much. With other allocators this does nothing.
+    Page faults take five times as long as copying does. glibc hands the end of its heap back to the
+    system whenever it is free, and has to fault it in again. So the heap is grown by blocks that
+    are never written, and only the last is kept. They are NumPy's, which asks for huge pages. Other
+    allocators just free the blocks.
     """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+    np.empty(_BLOCK_BYTES, np.uint8)  # once such a block was freed, glibc takes them from its heap
+    count = min(size, _MOST_RESERVED, psutil.virtual_memory().available // 2) // _BLOCK_BYTES
+    with suppress(MemoryError):  # the address space may be limited
+        return [np.empty(_BLOCK_BYTES, np.uint8) for _ in range(count)][-1:]
+    return None

@@ -59,7 +59,7 @@ class Meter:
         job: Job,
         is_training: bool,
     ) -> None:
-        self._device, self._findings = job.runtime.device, job.findings
+        self._device, self._warn = job.runtime.device, job.warn
         self.metrics = {
             n: deepcopy(m).to(self._device) for n, m in metrics.items() if is_stateful(m)
         }
@@ -164,7 +164,7 @@ class Meter:
         way_out = "Use postprocess to shrink or pad what it gets, or give a torchmetrics metric."
         if not self._is_training:
             raise InputError(f"{problem}. {way_out}")
-        self._findings.warn(f"{problem} in training, so it has no value there. {way_out}")
+        self._warn(f"{problem} in training, so it has no value there. {way_out}")
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()

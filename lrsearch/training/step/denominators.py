@@ -7,8 +7,7 @@ weights, the graphs in the batch or the tokens under a mask.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,33 +17,55 @@ from torch.overrides import TorchFunctionMode
 
 from lrsearch.training.device import assertions
 
-_BY_CLASS = {"cross_entropy", "nll_loss"}
-_BY_ELEMENT = {
-    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "gaussian_nll_loss"),
+STOCK_LOSSES: dict[type, str] = {
+    nn.CrossEntropyLoss: "cross_entropy",
+    nn.NLLLoss: "nll_loss",
+    nn.MSELoss: "mse_loss",
+    nn.L1Loss: "l1_loss",
+    nn.SmoothL1Loss: "smooth_l1_loss",
+    nn.HuberLoss: "huber_loss",
+    nn.BCEWithLogitsLoss: "binary_cross_entropy_with_logits",
 }
+"""Modules that are one call of such a function, so that they need no watching, which is slow."""
+
+_BY_CLASS = {"cross_entropy", "nll_loss"}
+_LOSSES = {"kl_div", "poisson_nll_loss", "gaussian_nll_loss", "binary_cross_entropy"}
+_LOSSES |= {*STOCK_LOSSES.values()}
 _ADDITIONS = {"add", "add_", "__radd__", "__iadd__", "sub", "sub_", "__rsub__", "__isub__"}
-_PRODUCTS = {"mul", "mul_", "__rmul__", "__imul__"}
-_SCALINGS = {*_PRODUCTS, "neg", "float", "double", "to", "squeeze", "detach", "clone"}
 _DIVISIONS = {"div", "div_", "__truediv__", "__itruediv__", "true_divide"}
-_WATCHED = _BY_CLASS | _BY_ELEMENT | _ADDITIONS | _SCALINGS | _DIVISIONS | {"mean", "sum"}
-_ARITHMETIC = _ADDITIONS | _PRODUCTS | _DIVISIONS
+_ARITHMETIC = _ADDITIONS | _DIVISIONS | {"mul", "mul_", "__rmul__", "__imul__"}
+_CONVERSIONS = {"neg", "float", "double", "to", "squeeze", "detach", "clone"}
+_WATCHED = _LOSSES | _ARITHMETIC | _CONVERSIONS | {"mean", "sum"}
 
 Term = tuple[Any, Any]
 """A part of a total, and what it is a mean over. That is None for a penalty or a constant."""
 
 
-@dataclass(frozen=True)
-class Reduction:
-    """How one number was made from many: a mean over `count`, or with no count, a sum.
+class Reduction(NamedTuple):
+    """How one number was made from many: a mean over `size`, or with no size, a sum.
 
     `function` names the loss function of torch that did it, if one did.
     """
 
-    count: Any = None
+    size: Any = None
     function: str | None = None
     ignore_index: int | None = None
     is_ratio: bool = False
+
+
+def reduction_by(name: str, inputs: Any, targets: Any, option: Callable[[str], Any]) -> Reduction:
+    """What torch's loss function of this name does. `option` looks up its other arguments."""
+    ignored = option("ignore_index") if name in _BY_CLASS else None
+    if (how := option("reduction")) != "mean":
+        return Reduction(len(inputs) if how == "batchmean" else None, name, ignored)
+    if name not in _BY_CLASS:
+        return Reduction(max(inputs.numel(), targets.numel()), name)
+    if targets.is_floating_point():  # probabilities of the classes
+        return Reduction(inputs.numel() // inputs.shape[min(1, inputs.dim() - 1)], name)
+    is_counted = targets.ne(ignored)  # sizes stay tensors, since reading one would make a GPU wait
+    if (weights := option("weight")) is None:
+        return Reduction(is_counted.count_nonzero(), name, ignored)
+    return Reduction((weights[targets.long() * is_counted] * is_counted).sum(), name, ignored)
 
 
 class ReductionWatcher(TorchFunctionMode):
@@ -79,34 +100,25 @@ class ReductionWatcher(TorchFunctionMode):
                 self._found.pop(id(result), None)
         return result
 
-    def cross_entropy(self, loss: nn.CrossEntropyLoss, scores: Tensor, targets: Any) -> Tensor:
-        """Call the commonest loss, and note what watching it would find. This is quicker."""
-        result = loss(scores, targets)
-        options = {name: getattr(loss, name) for name in ("weight", "ignore_index", "reduction")}
-        if reduction := self._follow("cross_entropy", result, (scores, targets), options):
-            self._found[id(result)] = result, reduction
-        return result
-
     def _follow(self, name: str, result: Tensor, args: Any, kwargs: Any) -> Reduction | None:
-        if name in _BY_CLASS or name in _BY_ELEMENT:
-            reduction = _of_loss(name, args, kwargs)
+        first, other = args[0], args[1] if len(args) > 1 else None
+        if name in _LOSSES:
+            reduction = reduction_by(name, first, other, kwargs.get)
             self.first_loss = self.first_loss or reduction
             return None if result.dim() else reduction
         if result.dim():
             if name in ("mean", "sum"):  # a later mean would be over classes, say, not over rows
-                dims = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
+                dims = kwargs.get("dim", kwargs.get("axis", other))
                 self._rows_are_gone |= 0 in (dims if isinstance(dims, Sequence) else [dims])
             return None
-        own = self.reduction_of(args[0])
-        if name in ("mean", "sum") and args[0].dim():
-            count = args[0].numel() if name == "mean" else None
-            return None if self._rows_are_gone else Reduction(count)
-        other = args[1] if len(args) > 1 else None
+        if name in ("mean", "sum") and first.dim():
+            size = first.numel() if name == "mean" else None
+            return None if self._rows_are_gone else Reduction(size)
+        own, theirs = self.reduction_of(first), self.reduction_of(other)
         if name in _DIVISIONS:
             return _divided(own, other)
-        if name in _ADDITIONS and isinstance(other, Tensor) and isinstance(args[0], Tensor):
-            return _added(own, self.reduction_of(other))
-        theirs = self.reduction_of(other)
+        if name in _ADDITIONS and isinstance(first, Tensor) and isinstance(other, Tensor):
+            return _added(own, theirs)
         return None if own and theirs else own or theirs
 
     @contextmanager
@@ -160,6 +172,32 @@ def _around(
             hook.remove()
 
 
+def _divided(own: Reduction | None, divisor: Any) -> Reduction | None:
+    """A sum over a count is a mean. A mean over anything is still a mean over the same."""
+    if own is None or (own.size is not None and not own.is_ratio):
+        return own
+    if isinstance(divisor, Tensor):
+        divisor = divisor.detach()
+    elif not isinstance(divisor, int | float | np.number):
+        return None
+    return own._replace(size=divisor if own.size is None else own.size * divisor, is_ratio=True)
+
+
+def _added(one: Reduction | None, other: Reduction | None) -> Reduction | None:
+    """A total goes by its main term. The others are taken for penalties, as on the weights."""
+    if one and other and one.size is None and other.size is None:
+        return one if one.function else other
+    means = [each for each in (one, other) if each and each.size is not None]
+    if main := [m for m in means if m.function] or [m for m in means if m.is_ratio]:
+        return main[0]._replace(is_ratio=False)
+    if not (one and other):
+        return None
+    first, last = means[0].size, means[-1].size
+    is_on_gpu = any(isinstance(size, Tensor) and not size.is_cpu for size in (first, last))
+    is_same = first is last if is_on_gpu else first == last  # comparing would make a GPU wait
+    return means[0] if is_same else None
+
+
 class TermWatcher(ReductionWatcher):
     """Also keeps a total's terms apart, since each head of a model may have its own labels."""
 
@@ -172,7 +210,7 @@ class TermWatcher(ReductionWatcher):
             return self._terms[id(value)][1]
         found = self.reduction_of(value)
         number = value.detach().clone() if isinstance(value, Tensor) else value
-        return [(number, found.count if found else None)]
+        return [(number, found.size if found else None)]
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -183,7 +221,7 @@ class TermWatcher(ReductionWatcher):
         if name in _ARITHMETIC and len(args) == 2 and not kwargs and all(map(_is_number, args)):
             terms = _combined(name, *map(self.terms_of, args))  # first, as it may work in place
         result = super().__torch_function__(function, types, args, kwargs)
-        if terms and any(count is not None for _, count in terms):
+        if terms and any(size is not None for _, size in terms):
             self._terms[id(result)] = result, terms
         elif name.endswith("_") and not name.startswith("__get"):  # changed in place
             self._terms.pop(id(result), None)
@@ -195,54 +233,11 @@ def _is_number(value: Any) -> bool:
 
 
 def _combined(name: str, left: list[Term], right: list[Term]) -> list[Term] | None:
+    """The terms of a sum or a difference, or of a sum that is scaled by a single number."""
     if name in _ADDITIONS:
         left, right = (right, left) if name == "__rsub__" else (left, right)
-        return left + [(-value if "sub" in name else value, count) for value, count in right]
+        return left + [(-value if "sub" in name else value, size) for value, size in right]
     if name in _DIVISIONS:
         return [(v / right[0][0], n) for v, n in left] if len(left) > 1 == len(right) else None
     few, many = sorted((left, right), key=len)
     return [(v * few[0][0], n) for v, n in many] if len(many) > 1 == len(few) else None
-
-
-def _of_loss(name: str, args: Any, kwargs: Any) -> Reduction:
-    inputs, targets = args[:2]
-    ignored = kwargs.get("ignore_index")
-    if (how := kwargs.get("reduction")) != "mean":
-        return Reduction(len(inputs) if how == "batchmean" else None, name, ignored)
-    if name in _BY_ELEMENT:
-        return Reduction(max(inputs.numel(), targets.numel()), name)
-    if targets.is_floating_point():  # probabilities of the classes
-        return Reduction(inputs.numel() // inputs.shape[min(1, inputs.dim() - 1)], name)
-    if (weights := kwargs.get("weight")) is not None:
-        is_counted = targets != ignored
-        return Reduction((weights[targets.long() * is_counted] * is_counted).sum(), name, ignored)
-    count = targets.ne(ignored).count_nonzero()  # a tensor, since reading it would make a GPU wait
-    return Reduction(count, name, ignored)
-
-
-def _divided(own: Reduction | None, divisor: Any) -> Reduction | None:
-    """A sum over a count is a mean. A mean over anything is still a mean over the same."""
-    if own is None or (own.count is not None and not own.is_ratio):
-        return own
-    if isinstance(divisor, Tensor):
-        divisor = divisor.detach()
-    elif not isinstance(divisor, int | float | np.number):
-        return None
-    return replace(own, count=divisor if own.count is None else own.count * divisor, is_ratio=True)
-
-
-def _added(one: Reduction | None, other: Reduction | None) -> Reduction | None:
-    """A total goes by its main term. The others are taken for penalties, as on the weights."""
-    if one and other and one.count is None and other.count is None:
-        return one if one.function else other
-    means = [each for each in (one, other) if each and each.count is not None]
-    if main := [m for m in means if m.function] or [m for m in means if m.is_ratio]:
-        return replace(main[0], is_ratio=False)
-    if not (one and other):
-        return None
-    return means[0] if _is_same_count(means[0].count, means[-1].count) else None
-
-
-def _is_same_count(one: Any, other: Any) -> bool:
-    is_on_gpu = any(isinstance(count, Tensor) and not count.is_cpu for count in (one, other))
-    return one is other if is_on_gpu else bool(one == other)  # comparing would make a GPU wait

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
-from lrsearch.training.job import Findings
+from lrsearch.training.job import Job
+from lrsearch.training.nested import SEQUENCES
 
 _INPUTS = ("x", "input", "inputs", "image", "images", "features", "data")
 TARGETS = ("y", "target", "targets", "label", "labels")
@@ -32,7 +33,8 @@ class Call:
         """The predictions and the targets."""
         targets = _at(batch, self.target)
         arguments = [_at(batch, each) for each in self.arguments]
-        return model(*arguments, **_at(batch, list(self.keywords))), targets
+        keywords = _at(batch, list(self.keywords)) if self.keywords else {}
+        return model(*arguments, **keywords), targets
 
     def unused(self, batch: Any, path: Path = ()) -> Iterator[Path]:
         used = [self.target, *self.keywords]
@@ -40,7 +42,8 @@ class Call:
         if not any(each[: len(path)] == path for each in used):
             yield path
         elif path not in used:
-            for key in _keys(_at(batch, path)):
+            entry = _at(batch, path)
+            for key in entry if isinstance(entry, Mapping) else range(len(entry)):
                 yield from self.unused(batch, (*path, key))
 
 
@@ -64,13 +67,13 @@ class ModelCaller:
     A batch that can be read in two ways is refused, since the wrong one may train without error.
     """
 
-    def __init__(self, task: Task, findings: Findings) -> None:
-        self._task, self._findings = task, findings
+    def __init__(self, task: Task, job: Job) -> None:
+        self._task, self._job = task, job
 
     def __call__(self, model: Callable[..., Any], batch: Any) -> tuple[Any, Any]:
         """The predictions and the targets."""
         shape = (type(self._task.model).__name__, _shape_of(batch))
-        if call := self._findings.calls.get(shape):
+        if call := self._job.model_calls.get(shape):
             return call(model, batch)
         errors, signature = [], _signature(self._task.model)
         for call in _calls(batch, signature):
@@ -80,7 +83,7 @@ class ModelCaller:
                 errors.append(error)
                 continue
             self._refuse_lost_inputs(call, batch, signature)
-            self._findings.calls[shape] = call
+            self._job.model_calls[shape] = call
             self._name_unused(call, batch)
             return result
         if "forward()" in str(errors[0]) and " argument" in str(errors[0]):
@@ -111,9 +114,7 @@ class ModelCaller:
         if self._task.callbacks:  # a tuple's later entries are for them
             unused = [path for path in unused if isinstance(path[0], str) or path[0] < 2]
         if unused:
-            self._findings.warn(
-                f"The model is not given {_named(unused)}. If it needs that, {_HOW}."
-            )
+            self._job.warn(f"The model is not given {_named(unused)}. If it needs that, {_HOW}.")
 
 
 def optional_target(model: nn.Module) -> str | None:
@@ -139,17 +140,14 @@ def _at(batch: Any, path: Path | list[Path]) -> Any:
     return batch
 
 
-def _keys(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, Mapping) else list(range(len(value)))
-
-
 def _shape_of(batch: Any, depth: int = 2) -> Any:
+    """The keys and lengths of the two outer levels of containers. This runs in every step."""
     if isinstance(batch, Tensor) or not depth:
         return None
+    if isinstance(batch, SEQUENCES):
+        return tuple([_shape_of(item, depth - 1) for item in batch]) if depth > 1 else len(batch)
     if isinstance(batch, Mapping):
-        return tuple((key, _shape_of(item, depth - 1)) for key, item in batch.items())
-    if isinstance(batch, list | tuple):
-        return tuple(_shape_of(item, 1) for item in batch) if depth == 2 else len(batch)
+        return tuple([(key, _shape_of(item, depth - 1)) for key, item in batch.items()])
     return None
 
 
@@ -174,7 +172,7 @@ def _signature(model: nn.Module) -> _Signature:
 
 def _calls(batch: Any, signature: _Signature) -> Iterator[Call]:
     """The ways to call the model that could be meant, the likeliest first."""
-    if isinstance(batch, list | tuple) and len(batch) >= 2:
+    if isinstance(batch, SEQUENCES) and len(batch) >= 2:
         for call in _with_inputs(batch, (0,), (1,), signature):
             yield _with_extras(call, batch, (2,) if len(batch) == 3 else None, signature)
         if 1 < signature.required == len(batch) - 1:  # (a, b, y) for forward(a, b)
@@ -216,7 +214,7 @@ def _with_inputs(batch: Any, path: Path, target: Path, signature: _Signature) ->
         named = list(_by_name(batch, [(*path, key) for key in inputs], target, signature))
         is_named = inputs.keys() & signature.names and inputs.keys() >= {*signature.names[:1]}
         yield from named + whole if is_named or signature.required != 1 else whole + named
-    elif isinstance(inputs, list | tuple):
+    elif isinstance(inputs, SEQUENCES):
         unpacked = [Call(target, tuple((*path, index) for index in range(len(inputs))))]
         fits = len(inputs) <= len(signature.names) or signature.takes_more
         yield from unpacked if signature.required > 1 else whole + unpacked * fits

@@ -1,11 +1,9 @@
 """Writing the searched rate into an optimizer's groups, while honouring what callbacks set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
-
-from lrsearch.training.job import Findings
 
 
 class GroupRates:
@@ -14,8 +12,8 @@ class GroupRates:
     It then changes by the same factor. So does a group that was added in mid-run.
     """
 
-    def __init__(self, optimizer: Optimizer, own_rate: float, findings: Findings) -> None:
-        self._optimizer, self._own_rate, self._findings = optimizer, own_rate, findings
+    def __init__(self, optimizer: Optimizer, own_rate: float, warn: Callable[[str], None]) -> None:
+        self._optimizer, self._own_rate, self._warn = optimizer, own_rate, warn
         # By group: the rate that was set, the search's rate then, and if the envelope applies.
         self._overrides: dict[int, tuple[float, float, bool]] = {}
         self.lr, self.searched = own_rate, [group["lr"] for group in optimizer.param_groups]
@@ -36,10 +34,10 @@ class GroupRates:
         for index, group in enumerate(self._optimizer.param_groups):
             if index in self._overrides:
                 rate, then, is_shaped = self._overrides[index]
-                group["lr"] = rate * (self._base(index) / then) * (factor if is_shaped else 1)
+                rate = rate * (self._base(index) / then) * (factor if is_shaped else 1)
             else:
-                group["lr"] = self.searched[index] * factor
-        self.note_written()
+                rate = self.searched[index] * factor
+            group["lr"] = self._written[index] = rate
 
     def note_written(self) -> None:
         self._written = [group["lr"] for group in self._optimizer.param_groups]
@@ -66,7 +64,7 @@ class GroupRates:
                 self._overrides[index] = float(rate), then, True
             elif rate != self._written[index]:
                 self._overrides[index] = float(rate), self._base(index), False
-                self._findings.warn(
+                self._warn(
                     "A callback, or other code of yours, sets the learning rate. That rate is used "
                     "in place of the envelope, and the search only scales it at each fork. "
                     "optimizer_lr in the history shows it."

@@ -19,22 +19,26 @@ from lrsearch.training.state.optimizer_state import (
 
 
 class Updater:
-    """Owns a branch's optimizer. Accumulated gradients are part of its state."""
+    """Owns a branch's optimizer. Accumulated gradients are part of its state.
+
+    Attributes:
+        held: The batches whose gradients wait for the optimizer's step.
+        recomputed: How often the optimizer has asked for a loss to be computed again.
+    """
 
     def __init__(
         self, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], job: Job
     ) -> None:
-        self.optimizer, self._study, self._findings = optimizer, job.study, job.findings
+        self.optimizer, self._study, self._needs_closure = optimizer, job.study, job.needs.closure
         self._named, self._device = parameters, job.runtime.device
-        self._scaling = _needs_scaler(job, self._parameters)
-        self.scaler = torch.amp.GradScaler(self._device.type, enabled=self._scaling)
+        self.is_scaled = _needs_scaler(job, self._parameters)
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=self.is_scaled)
         self._clears_itself = type(optimizer).zero_grad is not Optimizer.zero_grad
         self._is_fused_sgd = type(optimizer) is torch.optim.SGD and any(
             group.get("fused") for group in optimizer.param_groups
         )
         self._moves_before_asking = False
-        self.held = 0
-        self.recomputed = 0
+        self.held = self.recomputed = 0
         self._divisor: Any = 1
         self._weight: Any = None
 
@@ -45,14 +49,13 @@ class Updater:
     def backward(self, loss: Tensor, weight: Any, accumulate: int) -> None:
         """Accumulate gradients by each batch's weight, as if the batches were one large batch."""
         if not self.held:
-            self._weight = None
+            self._weight = 0 if accumulate > 1 else None
+            self._divisor = _or_one(weight) * accumulate if accumulate > 1 else 1
         if self.held or accumulate > 1:
-            if not self.held:
-                self._divisor, self._weight = _or_one(weight) * accumulate, 0
             loss = loss * (weight / self._divisor)
             self._weight = self._weight + weight
         self.held += 1
-        (self.scaler.scale(loss) if self._scaling else loss).backward()
+        (self.scaler.scale(loss) if self.is_scaled else loss).backward()
 
     def prepare(self) -> None:
         """Make the gradients what the optimizer should see: unscaled first, then clipped."""
@@ -65,7 +68,7 @@ class Updater:
         self._clip()
 
     def unscale(self) -> None:
-        if self._scaling:
+        if self.is_scaled:
             self.scaler.unscale_(self.optimizer)
 
     def _clip(self) -> None:
@@ -75,22 +78,19 @@ class Updater:
             nn.utils.clip_grad_value_(self._parameters, self._study.clip_value)
 
     def step(self, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
-        self.move(self._closure(loss, recompute) if self._findings.needs_closure else None)
+        """Move the weights, and clear the gradients. `recompute` gives the batch's loss again."""
+        if self._is_fused_sgd:
+            self._start_momentum()
+        if self.is_scaled:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        elif self._needs_closure:
+            self.optimizer.step(self._closure(loss, recompute))
+        else:
+            self.optimizer.step()
         if self._clears_itself:
             self.optimizer.zero_grad()
         self.clear()
-
-    def move(self, closure: Callable[[], Any] | None, **keywords: Any) -> None:
-        """The optimizer's step alone. It leaves the gradients as they are."""
-        if self._is_fused_sgd:
-            self._start_momentum()
-        if self._scaling:
-            self.scaler.step(self.optimizer, **keywords)
-            self.scaler.update()
-        elif closure:
-            self.optimizer.step(closure, **keywords)
-        else:
-            self.optimizer.step(**keywords)
 
     def _start_momentum(self) -> None:
         """Start each momentum at zero, which without dampening gives the usual first step.
@@ -150,9 +150,9 @@ class Updater:
         if state["groups"]:  # otherwise they are the task's own
             regroup(self.optimizer, state["groups"], self._named)
         load_optimizer(self.optimizer, state["optimizer"])
-        if self._scaling:
+        if self.is_scaled:
             self.scaler = torch.amp.GradScaler(self._device.type)
-            self.scaler.load_state_dict(state["scaler"] or self.scaler.state_dict())
+            self.scaler.load_state_dict(state["scaler"] or self._scaler.state_dict())
         self.clear()
         if state["waiting"]:
             waiting = map_tensors(lambda t: t.to(self._device, copy=True), state["waiting"])
@@ -172,7 +172,7 @@ def _needs_scaler(job: Job, parameters: list[Tensor]) -> bool:
         )
     if job.runtime.precision == "bf16" and job.runtime.device.type == "cuda":
         is_recurrent = any(isinstance(module, nn.RNNBase) for module in job.task.model.modules())
-        return is_recurrent and types == {torch.float32} and not job.findings.needs_closure
+        return is_recurrent and types == {torch.float32} and not job.needs.closure
     return job.runtime.precision == "fp16"
 
 
