@@ -1,7 +1,7 @@
 """The values that a run's best weights trained with.
 
 They need not be the last winner's: the best weights may come from an earlier round, from a branch
-that lost, from a short trial, or from before any training.
+that lost, from a probe, or from before any training.
 """
 
 import itertools
@@ -104,7 +104,7 @@ def origin(run: StoredRun) -> str | None:
     round = run.rounds[best.round - 1]
     outcome = round.outcome(best.branch)
     if round.phase == "probe":
-        return f"a trial of {run.recipe(best).segments[0].end} steps, which no round has beaten"
+        return f"a probe of {run.recipe(best).segments[0].end} steps, which no round has beaten"
     if not round.survivors:
         return f"branch {best.branch} of round {round.index}, which is not decided yet"
     if outcome.branch.values == path[-1][1].branch.values:

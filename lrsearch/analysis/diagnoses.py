@@ -84,27 +84,43 @@ def _flat_monitor(run: StoredRun, curve: Curve) -> Iterator[Diagnosis]:
 def _stalled(run: StoredRun, curve: Curve) -> Iterator[Diagnosis]:
     """A model at chance may beat its start by a hair, or by as much as its first steps gain."""
     losses, start = _column(curve, "valid_loss"), winners.untrained(run, "valid_loss")
-    if not losses or start is None or run.progress.status != "finished":
+    is_over = run.progress.status == "finished"
+    if not (losses and is_over) or start is None or run.rounds[0].is_outdated:
         return
     best, first, fits = min(losses), run.rounds[0], _column(curve[1:], "train_loss")
     is_level = len(fits) > 1 and max(fits) - min(fits) < 0.01 * abs(min(fits))
     probed = first.winner.score if first.phase == "probe" and is_level else None
-    if first.is_outdated:
-        return
-    if abs(start - best) < 0.005 * abs(best):
+    # The best of many scores is flattered by the noise, so twice the noise is not enough here.
+    if abs(start - best) < max(0.005 * abs(start), min(3 * _noise_of_gain(run), 0.1 * abs(start))):
         finding = (
             f"The model learned next to nothing: the validation loss went from {start:.4g} to "
             f"{best:.4g}."
         )
     elif probed is not None and abs(probed - best) < 0.005 * abs(best):
         finding = (
-            f"The whole run got no further than a trial of {first.end} steps. Unless the task is "
+            f"The whole run got no further than a probe of {first.end} steps. Unless the task is "
             "that easy, the model is stuck and has learned nothing."
         )
     else:
         return
-    advice = "Raise epochs, set the optimizer to auto, or check the model's initialization."
+    advice = (
+        "Check that the inputs and targets belong together, and the model's initialization. If the "
+        "model needs long to get going, raise epochs, or set the optimizer to auto."
+    )
     yield Diagnosis("stalled", finding, advice, "epochs")
+
+
+def _noise_of_gain(run: StoredRun) -> float:
+    """The standard error of a winner's gain over the starting weights, or 0 if it is unknown."""
+    starts = {r.partial: r.batch_losses for r in run.rounds[0].readings if not r.step}
+    for round in reversed(winners.contests(run)):
+        for result in (r for r in round.readings if r.step and r.branch == round.survivors[0]):
+            for kind, after in result.batch_losses.items():
+                before, count = starts.get(result.partial, {}).get(kind, ()), len(after)
+                if 2 < count <= len(before):  # a round's record pools its batches in this way
+                    gains = (statistics.fmean(before[n::count]) - after[n] for n in range(count))
+                    return statistics.stdev(gains) / count**0.5
+    return 0.0
 
 
 def _collapse(run: StoredRun) -> Iterator[Diagnosis]:

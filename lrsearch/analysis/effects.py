@@ -71,6 +71,11 @@ def measured_by(run: StoredRun) -> Objective:
     return Objective() if has_loss and not run.info.script else run.info.objective
 
 
+def when(run: StoredRun, effect: Effect) -> str:
+    """Where an effect was measured. Early in a run, a high rate looks better than it will end."""
+    return f"in round {effect.round}" if run.info.script else f"at epoch {effect.epoch:.3g}"
+
+
 def by_dimension(effects: Sequence[Effect]) -> dict[str, list[list[Effect]]]:
     """Each dimension's effects, round by round. The one with the largest median effect is first."""
     found: dict[str, dict[int, list[Effect]]] = defaultdict(lambda: defaultdict(list))

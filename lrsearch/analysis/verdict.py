@@ -79,15 +79,15 @@ def _won(run: StoredRun) -> Iterator[str]:
 
 def _mattered(run: StoredRun) -> Iterator[str]:
     # Imported here, so that `show` does not wait for NumPy.
-    from lrsearch.analysis.effects import by_dimension, measure_effects, measured_by
+    from lrsearch.analysis.effects import by_dimension, measure_effects, measured_by, when
 
     measured = by_dimension(measure_effects(run))
     for name, rounds in measured.items():
         moves = max(rounds, key=len)  # not by their size, which would pick out chance results
-        text = f"{printable(name)}: {_compared(moves, measured_by(run))}"
+        text = f"{printable(name)}, {when(run, moves[0])}: {_compared(moves, measured_by(run))}"
         if len(rounds) > 1:
             clear = sum(any(effect.is_clear for effect in own) for own in rounds)
-            text += f" in round {moves[0].round}. It mattered in {clear} of {len(rounds)} rounds"
+            text += f". It mattered in {clear} of {len(rounds)} rounds"
         yield f"{text}."
     varied = (name for name in winners.dimensions(run) if len(winners.tried(run, name)) > 1)
     if others := [printable(name) for name in varied if name not in measured]:

@@ -83,6 +83,11 @@ def score_name(info: RunInfo, column: str) -> str:
     return _SCRIPT_SCORES.get(column, column) if info.script else printable(column)
 
 
+def probes_name(info: RunInfo) -> str:
+    """What the short runs from the starting weights are called."""
+    return "trials" if info.script else "probes"
+
+
 def shares(parts: Mapping[str, float]) -> str:
     total = sum(parts.values()) or 1
     return ", ".join(f"{part / total:.0%} {name}" for name, part in parts.items())

@@ -3,15 +3,15 @@
 from collections import Counter
 
 from lrsearch.core.records import Round, RunInfo
-from lrsearch.core.words import counted, duration, listed, printable, what_was_tried
+from lrsearch.core.words import counted, duration, listed, printable, probes_name, what_was_tried
 
 
 def place(round: Round, step: int, info: RunInfo) -> str:
-    """Such as "Round 2, epoch 2.5 of 10" or "Round 1, trials of 20 steps"."""
+    """Such as "Round 2, epoch 2.5 of 10" or "Round 1, probes of 20 steps"."""
     if info.script and info.script.takes_whole_runs:
         return f"Round {round.index}, trials of a whole run"
     if round.phase == "probe":
-        return f"Round {round.index}, trials of {counted(round.end - round.start, 'step')}"
+        return f"Round {round.index}, {probes_name(info)} of {counted(round.end, 'step')}"
     reached = f"{step / info.clock.steps_per_epoch:.2f}".rstrip("0").rstrip(".")
     whole = "" if info.is_open_ended else f" of {info.clock.epochs}"
     return f"Round {round.index}, epoch {reached}{whole}"
@@ -20,14 +20,13 @@ def place(round: Round, step: int, info: RunInfo) -> str:
 def round_line(round: Round, info: RunInfo) -> str:
     """What a decided round tried, what it chose, and why."""
     winner, candidates = round.winner, [outcome.branch.values for outcome in round.outcomes]
+    reason, chosen = printable(round.reason), listed(winner.branch.values | round.next_values)
     if len(candidates) == 1 and round.phase == "train":
-        score = f"{printable(info.objective.monitor)} {winner.score:.4g}"
-        story = f"trained with {listed(winner.branch.values)}, to {score}"
-        if round.reason:
-            story += f"; {printable(round.reason)}"
+        story = (
+            f"{reason}. With {chosen}, {printable(info.objective.monitor)} is {winner.score:.4g}"
+        )
     else:
-        chosen = listed(winner.branch.values | round.next_values)
-        story = f"tried {what_was_tried(candidates)}. Chose {chosen}: {printable(round.reason)}"
+        story = f"tried {what_was_tried(candidates)}; {reason}. Chose {chosen}"
     states = Counter(o.state for o in round.outcomes if o.state not in ("won", "lost"))
     effort = [*(f"{count} {state}" for state, count in states.items()), duration(round.seconds)]
     return f"{place(round, round.end, info)}: {story}. ({', '.join(effort)})"

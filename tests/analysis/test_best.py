@@ -125,7 +125,7 @@ def test_the_best_weights_of_a_probe():
     result = search(epochs=2, bracket={"length": 1, "start": 1e-4}, gammas=[1], budget=6)
     probes = result.branches.query("phase == 'probe'")
     assert result.best_params == {"lr": probes.lr[probes.score.idxmin()]}
-    assert_headlines_agree(result, "a trial of 12 steps")
+    assert_headlines_agree(result, "a probe of 12 steps")
     assert_trains_the_same(paste_call(result, **five(make_task())), result)
 
 

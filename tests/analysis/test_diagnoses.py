@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import lrsearch
 from tests.analysis import real
@@ -125,3 +126,18 @@ def test_folds_share_what_most_of_them_have():
 def test_a_real_network_that_learns_its_noise_by_heart_overfits():
     task = make_task(lr=0.03, width=128, optimizer="adam")
     assert "overfitting" in found(search(task, strategy="fixed", epochs=24))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_search_on_random_labels_says_first_that_it_learned_nothing(seed):
+    def coin_flips(count):
+        draw = {"generator": torch.Generator().manual_seed(count + seed)}
+        return [(torch.randn(32, 8, **draw), torch.randint(3, (32,), **draw)) for _ in range(count)]
+
+    result = search(replace(make_task(), train_loader=coin_flips(12), valid_loader=coin_flips(10)))
+    [diagnosis] = result.summary["diagnoses"]
+    assert diagnosis["name"] in ("stalled", "never improved")
+    opening = " ".join(diagnosis["finding"].split()[:4])
+    closing, card = command("show", result.folder).out, result._repr_html_()
+    assert closing.index(opening) < closing.index(": finished")
+    assert card.index(opening) < card.index("best valid_loss")

@@ -36,7 +36,7 @@ def lines(server):
 @pytest.mark.parametrize(
     ("event", "words"),
     [
-        ("round", "Round 1, epoch 1 of 5: tried lr 0.05, 5, 10 and 15. Chose lr 0.05: "),
+        ("round", "Round 1, epoch 1 of 5: tried lr 0.05, 5, 10 and 15; "),
         ("skip", "Round 1 skipped lr"),
         ("early_stop", "Stopping early after round 2: the score has stopped improving."),
         ("end", "finished: patience ran out; best valid_loss"),

@@ -6,6 +6,7 @@ import plotly.graph_objects as go
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
+from lrsearch.core.words import probes_name
 from lrsearch.store.reader import StoredRun
 
 
@@ -15,7 +16,7 @@ def compute(run: StoredRun) -> tuple[dict[str, float], dict[str, float]]:
     for round in run.rounds:
         for outcome in round.outcomes:
             use = style.WINNING if outcome.branch.id in lineage else outcome.state
-            use = "trials" if round.phase == "probe" else use
+            use = probes_name(run.info) if round.phase == "probe" else use
             spent[use] += outcome.steps
             if outcome.state in ("pruned", "skipped"):
                 saved[use] += round.end - round.start - outcome.steps

@@ -2,7 +2,7 @@
 
 import plotly.graph_objects as go
 
-from lrsearch.analysis.effects import by_dimension, measure_effects, measured_by
+from lrsearch.analysis.effects import by_dimension, measure_effects, measured_by, when
 from lrsearch.analysis.figures import style
 from lrsearch.core.errors import InputError
 from lrsearch.core.words import brief, score_name
@@ -39,7 +39,7 @@ def draw(run: StoredRun) -> go.Figure:
                 hovertemplate="%{x:+.3~g}<extra></extra>",
             )
     names = [
-        f"{e.dimension} {brief(e.value, 3)} in place of {brief(e.reference, 3)} (round {e.round})"
+        f"{e.dimension} {brief(e.value, 3)} in place of {brief(e.reference, 3)}, {when(run, e)}"
         for e in shown
     ]
     figure.update_yaxes(tickvals=list(range(len(shown))), ticktext=list(map(style.label, names)))

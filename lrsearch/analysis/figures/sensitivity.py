@@ -10,7 +10,7 @@ from lrsearch.analysis import winners
 from lrsearch.analysis.figures import style
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Round
-from lrsearch.core.words import counted, distinct
+from lrsearch.core.words import counted, distinct, probes_name
 from lrsearch.store.reader import StoredRun
 
 _MOST_PANELS, _MOST_COLUMNS = 12, 4
@@ -22,7 +22,7 @@ def draw(run: StoredRun, numbers: Iterable[int] | None = None) -> go.Figure:
     across = min(_MOST_COLUMNS, len(rounds))
     down = math.ceil(len(rounds) / across)
     titles = [
-        f"round {round.index}, trials of {counted(round.end, 'step')}"
+        f"round {round.index}, {probes_name(run.info)} of {counted(round.end, 'step')}"
         if round.phase == "probe"
         else f"round {round.index}, to epoch {round.end / run.clock.steps_per_epoch:.3g}"
         for round in rounds

@@ -36,6 +36,7 @@ STATES = {
 _AXIS = {"gridcolor": FAINT, "linecolor": GREY, "zeroline": False, "automargin": True}
 _LAYOUT = {
     "font": {"family": "system-ui, Segoe UI, Helvetica, Arial, sans-serif", "color": INK},
+    "plot_bgcolor": "white",
     "hoverlabel": {"bgcolor": "white", "font": {"color": INK}, "align": "left"},
     "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
     "margin": {"l": 64, "r": 20, "t": 44, "b": 48},
@@ -70,7 +71,8 @@ class Scale:
         axis = axis_for(places, log_from=0 if self._name == "lr" else 5)
         if not self._is_numeric or len(places) <= 4:
             axis |= {"tickvals": places, "ticktext": [label(brief(v, 3)) for v in self._values]}
-        return axis | {"title": label(self._name)}
+        whole = {"include": [min(places), max(places)]}
+        return axis | {"title": label(self._name), "autorangeoptions": whole}
 
 
 def axis_for(values: Sequence[float], log_from: float = 5) -> dict[str, Any]:
