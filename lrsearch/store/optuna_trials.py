@@ -3,11 +3,10 @@
 import json
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime, timedelta
-from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from lrsearch.core.errors import InputError, import_extra
 from lrsearch.core.protocols import RunStart
-from lrsearch.core.records import Outcome, Round, RunInfo
+from lrsearch.core.records import Outcome, Round, RunInfo, Values
 from lrsearch.core.trackers import Alive, RunState
 from lrsearch.core.words import is_number
 from lrsearch.store import files, layout
@@ -51,82 +50,70 @@ def as_study(
     run: StoredRun, storage: BaseStorage | None = None, name: str | None = None
 ) -> optuna.Study:
     """A new Optuna study of the finished rounds, in memory unless a `storage` is given."""
-    trials = list(_trials([commit.round for commit in run.commits], run.info, run.study))
-    _fit_ranges(trials)
     study = _open_study(run.info, storage, name or run.info.name)
-    study.add_trials(trials)
+    study.add_trials(_trials([commit.round for commit in run.commits], run.info, run.study))
     return study
 
 
-def _fit_ranges(trials: list[FrozenTrial]) -> None:
-    """Fit each range to the values tried. Optuna scales importances and axes by the range."""
-    tried: dict[tuple[str, bool], list[float]] = {}
-    for trial in trials:
-        for name, distribution in trial.distributions.items():
-            if isinstance(distribution, FloatDistribution):
-                tried.setdefault((name, distribution.log), []).append(trial.params[name])
-    ranges = {n: FloatDistribution(min(v), max(v), log=log) for (n, log), v in tried.items()}
-    for trial in trials:
-        trial.distributions = {
-            name: ranges[name] if isinstance(own, FloatDistribution) else own
-            for name, own in trial.distributions.items()
-        }
-
-
 def _trials(
-    rounds: Sequence[Round], info: RunInfo, study: Mapping[str, Any], skip: int = 0
+    rounds: Sequence[Round], info: RunInfo, study: Mapping[str, Any], known: Container[int] = ()
 ) -> Iterator[FrozenTrial]:
-    """One trial per branch, in order, but for the first `skip` rounds."""
-    started = datetime.fromisoformat(info.created).replace(tzinfo=None)
-    starts = accumulate((round.seconds for round in rounds), initial=0.0)
-    for round, before in islice(zip(rounds, starts, strict=False), skip, None):
+    """One trial per branch, in order, but for the `known` branches."""
+    space, started = study["search"]["space"], datetime.fromisoformat(info.created)
+    distributions = _distributions(rounds, space if isinstance(space, dict) else {})
+    for round in rounds:
+        ended = started + timedelta(seconds=round.seconds)
         for outcome in round.outcomes:
-            trial = _trial(round, outcome, info, study)
-            trial.datetime_start = started + timedelta(seconds=before)
-            trial.datetime_complete = trial.datetime_start + timedelta(seconds=round.seconds)
-            yield trial
+            if outcome.branch.id not in known:
+                trial = _trial(round, outcome, info, distributions)
+                trial.datetime_start = started.replace(tzinfo=None)
+                trial.datetime_complete = ended.replace(tzinfo=None)
+                yield trial
+        started = ended
 
 
-def _trial(round: Round, outcome: Outcome, info: RunInfo, study: Mapping[str, Any]) -> FrozenTrial:
+def _trial(
+    round: Round, outcome: Outcome, info: RunInfo, distributions: Mapping[str, BaseDistribution]
+) -> FrozenTrial:
     branch, state = outcome.branch, _STATES.get(outcome.state, TrialState.FAIL)
     # A score on part of the validation data counts too, unless one on all of it follows.
     own = (replace(r, partial=False) for r in round.readings if r.branch == branch.id)
     curve = {result.step: best[1] for result in own if (best := info.objective.best_of(result))}
     if state == TrialState.COMPLETE and not curve:
         state = TrialState.FAIL
-    params, distributions, others = _parameters(outcome, study)
+    params = {n: _scalar(v) for n, v in branch.values.items() if _fits(v, distributions.get(n))}
+    others = {name: value for name, value in branch.values.items() if name not in params}
     facts = {"round": round.index, "phase": round.phase, "state": outcome.state}
     origin = {"branch": branch.id, "parent": branch.parent, "gamma": branch.gamma}
     return create_trial(
         state=state,
         value=curve[max(curve)] if state == TrialState.COMPLETE else None,
         params=params,
-        distributions=distributions,
+        distributions={name: distributions[name] for name in params},
         intermediate_values=curve,
-        user_attrs={**facts, **origin, **others},
+        user_attrs=others | facts | origin,
     )
 
 
-def _parameters(
-    outcome: Outcome, study: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, BaseDistribution], dict[str, Any]]:
-    """Optuna's params and distributions for a branch, and the values that fit no distribution."""
-    search = study["search"]
-    space = search["space"] if isinstance(search["space"], dict) else {}
-    params: dict[str, Any] = {}
-    distributions: dict[str, BaseDistribution] = {}
-    for name, value in outcome.branch.values.items():
+def _distributions(rounds: Sequence[Round], space: Values) -> dict[str, BaseDistribution]:
+    """A range covers the values tried so far, since Optuna scales importances and axes by it."""
+    tried = [outcome.branch.values for round in rounds for outcome in round.outcomes]
+    found: dict[str, BaseDistribution] = {}
+    for name in {name for values in tried for name in values}:
         dimension = space.get(name) or {}
-        choices = [_scalar(choice) for choice in dimension.get("choices") or ()]
-        if name != "lr" and _scalar(value) in choices:
-            params[name], distributions[name] = _scalar(value), CategoricalDistribution(choices)
-        elif is_number(value):
-            is_log = name == "lr" or bool(dimension.get("log") or dimension.get("gammas"))
-            low, high = (1e-30, 1e30) if is_log else (-1e30, 1e30)
-            if low <= value <= high:
-                params[name], distributions[name] = value, FloatDistribution(low, high, log=is_log)
-    others = {name: value for name, value in outcome.branch.values.items() if name not in params}
-    return params, distributions, others
+        log = name == "lr" or bool(dimension.get("log") or dimension.get("gammas"))
+        numbers = [v for values in tried if is_number(v := values.get(name)) and (v > 0 or not log)]
+        if name != "lr" and dimension.get("choices"):
+            found[name] = CategoricalDistribution(list(map(_scalar, dimension["choices"])))
+        elif numbers:
+            found[name] = FloatDistribution(min(numbers), max(numbers), log=log)
+    return found
+
+
+def _fits(value: Any, distribution: BaseDistribution | None) -> bool:
+    if isinstance(distribution, FloatDistribution):
+        return is_number(value) and value >= distribution.low
+    return _scalar(value) in getattr(distribution, "choices", ())
 
 
 def _scalar(value: Any) -> Any:
@@ -171,17 +158,17 @@ class OptunaTracker:
     def __init__(self, url: str | None = None) -> None:
         self._url = url
         self._study: optuna.Study | None = None
-        self._rounds = 0
+        self._known: set[int] = set()
 
     def __call__(self, state: RunState, alive: Alive) -> None:
         opening = state.opening
         # After a failure nobody knows what arrived, so the storage is asked again.
         study, self._study = self._study or self._connect(opening), None
-        for trial in _trials(state.rounds, opening.info, opening.study, skip=self._rounds):
-            if trial.user_attrs["branch"] not in self._known:
-                study.add_trial(trial)
-                alive()
-        self._study, self._rounds = study, len(state.rounds)
+        for trial in _trials(state.rounds, opening.info, opening.study, self._known):
+            study.add_trial(trial)
+            self._known.add(trial.user_attrs["branch"])
+            alive()
+        self._study = study
 
     def _connect(self, opening: RunStart) -> optuna.Study:
         info = opening.info
@@ -194,6 +181,5 @@ class OptunaTracker:
             lock: Any = threading.Lock()  # Optuna's own lock is a file, which would outlive a kill
             journal = JournalStorage(JournalFileBackend(str(path), lock_obj=lock))
             study = _open_study(info, journal, info.name)
-        self._known = {trial.user_attrs.get("branch") for trial in study.get_trials(deepcopy=False)}
-        self._rounds = 0
+        self._known = {t.user_attrs.get("branch", -1) for t in study.get_trials(deepcopy=False)}
         return study

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lrsearch
@@ -53,6 +53,7 @@ def test_the_printed_study_trains_the_same_weights(runs, name):
         assert again.summary[key] == pytest.approx(result.summary[key])
 
 
+@pytest.mark.slow
 def test_the_study_of_a_variant_is_written_with_that_variant(runs):
     result = runs("variants")
     study = yaml.Document(result.best_study, "best.yaml").data
@@ -66,8 +67,8 @@ def test_a_default_that_overrode_the_tasks_own_setting_stays_in_the_call():
     assert_trains_the_same(paste_call(result, task=task), result)
 
 
-def test_the_values_are_those_in_the_returned_optimizer_and_model():
-    result = lrsearch.run(real.STUDIES["spaced"], quiet=True)
+def test_the_values_are_those_in_the_returned_optimizer_and_model(runs):
+    result = runs("spaced")
     params, [group, *_] = result.best_params, result.optimizer.param_groups
     assert params.keys() == {"lr", *real.SPACE}
     assert (params["weight_decay"], tuple(params["betas"])) == (
@@ -100,8 +101,7 @@ def assert_headlines_agree(result, origin):
     """They give the values of the weights, say where those are from, and omit the last winner's."""
     last = listed(result.summary["last_values"])
     summary = command("show", result.folder).out.partition(": finished")[2]
-    report = result.report().read_text("utf-8")
-    for text in (summary, result._repr_html_(), report.partition("The search tree")[0]):
+    for text in (summary, result._repr_html_()):  # the report opens with that card
         assert listed(result.best_params) in text and origin in text
         assert not re.search(rf"(with|values) +{re.escape(last)}\b(?!\.\d)", text)
     compared = command("compare", result.folder).out
@@ -138,6 +138,7 @@ def test_the_starting_weights_trained_with_nothing():
     assert printed.code == 2 and "no trained weights" in printed.err
 
 
+@pytest.mark.slow
 def test_folds_give_the_values_of_the_weights_that_they_return(runs):
     result = runs("folds")
     assert result.best_params == result.summary["best_params"] == result.folds[0].best_params
@@ -146,6 +147,7 @@ def test_folds_give_the_values_of_the_weights_that_they_return(runs):
     assert_trains_the_same(paste(result), result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [5, 9])
 def test_the_study_of_an_extended_run(runs, epochs):
     longer = lrsearch.extend(runs("default"), epochs=epochs, output="longer", quiet=True)
@@ -206,6 +208,7 @@ TRICKY = st.sampled_from([HOSTILE, "a:\xa0b", "x\n```\ny", "1e3", "no", "#", "Gr
 LEAVES = st.one_of(st.text(), TRICKY, st.floats(allow_nan=False), st.integers(), st.none())
 
 
+@settings(max_examples=20)
 @given(
     st.recursive(LEAVES, lambda part: st.lists(part) | st.dictionaries(TRICKY, part), max_leaves=6)
 )

@@ -60,7 +60,7 @@ def test_a_replay_on_all_the_data_is_listed_and_claims_no_validation_score(runs)
     assert comparison.table.best_value.isna().tolist() == [True, False]
     assert comparison.table.test_loss.notna().all()
     assert comparison.plot().layout.yaxis.title.text == "best valid_loss so far"
-    report = final.report().read_text("utf-8").partition("The search tree")[0]
+    report = final.report().read_text("utf-8").partition("<h2>")[0]
     for text in (command("show", "final").out, final._repr_html_(), report):
         assert "no validation score" in text and "valid_loss" not in text
 
@@ -83,13 +83,14 @@ def test_what_cannot_be_compared_is_refused():
         lrsearch.compare()
 
 
+@pytest.mark.slow
 def test_the_test_scores_of_a_real_run_keep_their_names_everywhere(runs):
     result = lrsearch.load(shutil.copytree(runs("folds").folder, "real"))
     expected = [lrsearch.test(fold)["test_loss"] for fold in result.folds]
     comparison = lrsearch.compare(result)
     for table in (comparison.table, result.fold_scores):
         assert table.test_loss.tolist() == pytest.approx(expected)
-    pages = [result.folds[0].report(), result.report(), comparison.report("both.html")]
-    texts = [page.read_text("utf-8") for page in pages]
+    pages = [result.folds[0], result, comparison]
+    texts = [page._repr_html_() for page in pages]
     for text in [*texts, command("compare", "real").out, command("show", "real").out]:
         assert "test_loss" in text and "test_test" not in text

@@ -57,6 +57,7 @@ def test_the_report_of_a_real_run_shows_every_dimension(runs):
     assert [line["name"] for line in variants["data"]] == ["task.width 16 (won)", "task.width 2"]
 
 
+@pytest.mark.slow
 def test_a_verification_joins_the_summary_the_report_and_show():
     result = search(epochs=1)
     assert result.summary["verification"] is None
@@ -79,7 +80,7 @@ def test_a_report_replaces_its_own_file_and_no_other():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
 def test_a_report_is_not_written_through_a_link():
-    result = simulate(epochs=2)
+    result = simulate(epochs=2, strategy="fixed")
     Path("run/report.html").symlink_to(Path("elsewhere.html").resolve())
     with pytest.raises(lrsearch.InputError, match="left alone"):
         result.report()

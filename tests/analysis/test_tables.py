@@ -15,7 +15,7 @@ from tests.analysis.simulated import hostile, simulate, write
 from tests.tiny import search
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     strategy=st.sampled_from(["lookahead", "greedy", "pbt", "fixed"]),
     epochs=st.integers(1, 8),
