@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lrsearch.api.launching import default_folder, start
 from lrsearch.api.result import Result
+from lrsearch.api.tuning import checked, tune_source
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError
 from lrsearch.task import Task
@@ -63,7 +64,10 @@ def run(
     Keywords override the study's keys. The folder is `runs/<name>` unless `output` is given.
     """
     source = source_from_study(study).with_keywords(settings)
-    return start(source, Path(output) if output else None, resume=resume, quiet=quiet)
+    folder = Path(output) if output else None
+    if source.data.get("command"):
+        return checked(tune_source(source, folder, resume=resume, quiet=quiet))
+    return start(source, folder, resume=resume, quiet=quiet)
 
 
 def source_from_study(study: PathLike | Mapping[str, Any]) -> StudySource:

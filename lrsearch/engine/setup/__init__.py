@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager
 
 from lrsearch.engine.setup.base import Fingerprint, Setup, SetupRequest
+from lrsearch.engine.setup.script import open_script
 from lrsearch.engine.setup.task import TaskSetup, open_task
 from lrsearch.engine.setup.timing import time_steps
 
@@ -18,4 +19,4 @@ __all__ = [
 
 
 def open_setup(request: SetupRequest) -> AbstractContextManager[Setup]:
-    return open_task(request)
+    return open_script(request) if request.study.command else open_task(request)
