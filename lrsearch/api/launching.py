@@ -28,11 +28,14 @@ def start(
     if is_alone:
         source.validate()  # a study with a typo should not have to wait for torch's import
     from lrsearch.engine.launch import Launch, launch
-    from lrsearch.engine.torchrun import launch_on_ranks
 
     folder = output or default_folder(str(source.data.get("name", "study")))
     order = Launch(source, folder if resume else unused_beside(folder), resume, **options)
-    return result_of(launch(order) if is_alone else launch_on_ranks(order), source)
+    if is_alone:
+        return result_of(launch(order), source)
+    from lrsearch.engine.torchrun import launch_on_ranks
+
+    return result_of(launch_on_ranks(order), source)
 
 
 def result_of(launched: "Launched", source: StudySource) -> Result:

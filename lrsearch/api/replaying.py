@@ -14,7 +14,6 @@ from lrsearch.config.search import Bracket, following, without_search
 from lrsearch.config.source import StudySource
 from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import InputError
-from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import OPTIMIZER
 from lrsearch.core.schedule import Schedule
 from lrsearch.engine.origin import Replay
@@ -54,7 +53,7 @@ def replay(
             f"Each fold has its own schedule: replay one, such as {result.folds[0].folder}."
         )
     chosen = opened(typical_fold(result))
-    stored, recipe = chosen.stored, _recipe(chosen.stored, to)
+    stored, schedule = chosen.stored, _schedule(chosen.stored, to)
     source = (
         chosen.source_to_rerun(task)
         if study is None
@@ -62,10 +61,10 @@ def replay(
     )
     # The same runtime options give the same bits. A replay has no siblings to stack.
     runtime = {name: stored.info.choices[name].value for name in ("channels_last", "fused")}
-    given = following(Schedule(recipe).to_dict()) | settings
+    given = following(schedule.to_dict()) | settings
     source = source.with_keywords(runtime | given if study is None else given)
     checked = source.validate()
-    if recipe.kind == "ema" and not checked.ema:
+    if schedule.kind == "ema" and not checked.ema:
         raise InputError("The best weights are a moving average, so the study needs `ema`.")
     fold = stored.info.fold if checked.folds else None
     if study is None and stored.study["search"].get("all_data"):
@@ -85,13 +84,13 @@ def replay(
     return start(source, folder, quiet=quiet, beginnings=beginnings, fold=fold)
 
 
-def _recipe(stored: StoredRun, to: str) -> Recipe:
+def _schedule(stored: StoredRun, to: str) -> Schedule:
     best = stored.marks.get("best") if to == "best" else None
     if best and not best.step:
         raise InputError(f"The best weights of {stored.folder} are those that it started from.")
-    if not (recipe := stored.recipe(best)).segments:
+    if not (schedule := stored.recipe(best)).segments:
         raise InputError(f"{stored.folder} has no finished round of training to replay.")
-    return recipe
+    return schedule
 
 
 def _unsearched(source: StudySource, stored: StoredRun) -> StudySource:

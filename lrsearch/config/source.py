@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -70,6 +71,10 @@ class StudySource:
         return replace(self, data=with_keywords(self.data, taken), awaits_task=False)
 
     def validate(self) -> Study:
+        return self._study
+
+    @cached_property
+    def _study(self) -> Study:
         hidden(self.data)  # so that `scrub` knows its secrets, before any message can quote one
         with self.locating():
             try:

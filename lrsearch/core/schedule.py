@@ -200,9 +200,6 @@ def parse_schedule(data: Any) -> Schedule:
     return schedule
 
 
-parse_recipe = parse_schedule  # TRANSITION
-
-
 def _check_keys(given: Any, known: Any) -> None:
     """A schedule that is pasted into a study gets edited, and a misspelt key would do nothing."""
     if isinstance(given, Mapping) and isinstance(known, dict):

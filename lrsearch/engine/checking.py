@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import RunInfo
+from lrsearch.engine.jobs import time_steps
 from lrsearch.engine.plan import RunPlan, plan_run
-from lrsearch.engine.setup import TaskSetup, time_steps
+from lrsearch.engine.setup import TaskSetup
 from lrsearch.tracking import build_trackers
 from lrsearch.training.checks import (
     Footprint,
-    free_on_host,
     plan_memory,
 )
 from lrsearch.training.device import MemoryPlan, free_bytes
@@ -61,7 +61,7 @@ def check(source: StudySource) -> Estimate:
             seconds=seconds,
             footprint=footprint,
             free=free,
-            plan=plan_memory(job, footprint, free, free_on_host()) if footprint else None,
+            plan=plan_memory(job, footprint, free) if footprint else None,
         )
 
 

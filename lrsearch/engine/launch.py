@@ -20,12 +20,11 @@ from lrsearch.engine import resuming
 from lrsearch.engine.loop import Engine
 from lrsearch.engine.origin import Beginning, Extend, New, Resume, origin_in
 from lrsearch.engine.plan import plan_run
-from lrsearch.engine.setup import TaskSetup
 from lrsearch.engine.stopping import Interrupted, Stopper
-from lrsearch.store import files, layout
+from lrsearch.store import layout
 from lrsearch.store.mirror import open_mirror
 from lrsearch.store.reader import StoredRun, fold_count, is_run
-from lrsearch.store.writer import check_is_free, writing
+from lrsearch.store.writer import mark_as_folded
 from lrsearch.task import Task
 from lrsearch.tracking import Display, build_trackers, complete_copies, make_console, messages_on
 
@@ -104,13 +103,15 @@ def _run(
         mirror = locks.enter_context(open_mirror(study, base, fold, folder, order.resume))
         observers += build_trackers(study, base, mirror, lambda: stopper.signal)
     if is_one_of_many and is_run(folder):  # it may just have come from the mirror
-        _mark_as_folded(folder.parent, study)
+        mark_as_folded(folder.parent, study.folds or 0)
     if order.beginnings:
         beginning = order.beginnings[fold or 0]
     else:
         beginning = New(StoredRun.read(folder.parent / layout.fold_name(0)).info if fold else None)
     origin = origin_in(folder, beginning)
-    with plan_run(order.source, origin, order.fold, open_executor) as plan:
+    with ExitStack() as setup:
+        with resuming.reassuring(origin):
+            plan = setup.enter_context(plan_run(order.source, origin, order.fold, open_executor))
         if isinstance(origin, Resume) and resuming.has_finished(plan, origin.run):
             message = "%s is already finished; this is its result. To train again, %s."
             log.info(message, folder, start_anew())
@@ -119,15 +120,6 @@ def _run(
             if isinstance(origin, Extend):
                 resuming.start_extension(plan, origin.run, folder)
             if is_one_of_many:
-                _mark_as_folded(folder.parent, study)
+                mark_as_folded(folder.parent, study.folds or 0)
             Engine(plan, folder, observers, stopper).run(order.probes_only)
-        return plan.setup.job.task if isinstance(plan.setup, TaskSetup) else None
-
-
-def _mark_as_folded(folder: Path, study: Study) -> None:
-    if not fold_count(folder):
-        check_is_free(folder)
-        with writing(folder, InputError):
-            folder.mkdir(parents=True, exist_ok=True)
-            record = {"format": layout.FORMAT, "folds": study.folds}
-            files.write_text(folder / layout.FOLDS, files.to_json(record))
+        return plan.setup.task

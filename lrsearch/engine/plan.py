@@ -11,9 +11,9 @@ from lrsearch.config import imports
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.controller import Controller, Parts
-from lrsearch.core.lineage import Recipe
 from lrsearch.core.protocols import Executor
 from lrsearch.core.records import Objective, RunInfo
+from lrsearch.core.schedule import Schedule
 from lrsearch.engine.objectives import objectives_for
 from lrsearch.engine.origin import New, Origin, inherited_from
 from lrsearch.engine.setup import Setup, SetupRequest, open_setup
@@ -23,7 +23,7 @@ from lrsearch.engine.setup import Setup, SetupRequest, open_setup
 class RunPlan:
     """A run that is ready to start. For each of its `objectives`, the best weights are kept.
 
-    A run that follows a `recipe` keeps that one's last weights as its best. `base` is where the
+    A run that follows a `schedule` keeps that one's last weights as its best. `base` is where the
     study's relative paths start.
     """
 
@@ -32,7 +32,7 @@ class RunPlan:
     controller: Controller
     info: RunInfo
     objectives: Mapping[str, Objective]
-    recipe: Recipe | None
+    recipe: Schedule | None
     base: Path
 
     @property
@@ -57,7 +57,7 @@ def plan_run(
             study, known = setup.study, inherited.task.objective if inherited.task else None
             objectives = objectives_for(study, setup.columns, known)
             objective = objectives["best"]
-            recipe = request.recipe.stretched(setup.clock) if request.recipe else None
+            schedule = request.schedule.stretched(setup.clock) if request.schedule else None
             info = RunInfo(
                 name=study.name,
                 strategy=study.search.strategy,
@@ -82,10 +82,10 @@ def plan_run(
                 setup.starts,
                 Parts.of(study.search, source.base),
                 defaults=setup.optimizer_settings,
-                recipe=recipe,
+                recipe=schedule,
                 may_screen=setup.may_screen(objective),
                 has_valid_loss="valid_loss" in setup.columns,
                 trials_only=not setup.forks_in_mid_run,
             )
             setup.check_candidates([candidate.values for candidate in controller.preview()])
-            yield RunPlan(origin, setup, controller, info, objectives, recipe, source.base)
+            yield RunPlan(origin, setup, controller, info, objectives, schedule, source.base)

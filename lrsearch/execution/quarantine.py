@@ -1,16 +1,14 @@
 """Keeping a branch that killed the GPU from being played again."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, cast
 
 from lrsearch.core.errors import RunError
 from lrsearch.core.protocols import Executor, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, TrainRequest
-from lrsearch.store import files, layout
 from lrsearch.training.device import RuntimeOptions, is_device_lost, last_branch_on
 from lrsearch.training.job import Job
 
@@ -20,17 +18,19 @@ _UNSTACKED = "stack: false"
 """The line that is listed if no branch could be blamed, because a stack runs them all at once."""
 
 
-def unstacked_if_listed(job: Job, folder: Path) -> Job:
-    if not (job.runtime.stack and _UNSTACKED in _listed(folder)):
+def without_a_lost_stack(job: Job, listed: Sequence[str]) -> Job:
+    if not (job.runtime.stack and _UNSTACKED in listed):
         return job
     log.warning("Branches are not stacked, so that one that kills the GPU again can be named.")
     return replace(job, runtime=replace(job.runtime, stack=False))
 
 
 @contextmanager
-def quarantining(executor: Executor, folder: Path, runtime: RuntimeOptions) -> Iterator[Executor]:
-    """If the device is lost in this block, note in the folder which branch is to blame."""
-    guarded, device = _Quarantine(executor, _listed(folder)), runtime.device
+def quarantining(
+    executor: Executor, runtime: RuntimeOptions, listed: Sequence[str], add: Callable[[str], None]
+) -> Iterator[Executor]:
+    """If the device is lost in this block, `add` the branch that is to blame to the list."""
+    guarded, device = _Quarantine(executor, listed), runtime.device
     try:
         yield cast(Executor, guarded)
     except Exception as error:
@@ -41,20 +41,20 @@ def quarantining(executor: Executor, folder: Path, runtime: RuntimeOptions) -> I
             "index that is out of range; `device: cpu` names it."
         )
         if branch := guarded.to_blame(id := last_branch_on(device)):
-            _add_to_list(folder, _description(branch))
+            add(_description(branch))
             advice = (
                 f"It was running branch {branch.id} (lr {branch.lr:.3g}), which may have diverged. "
                 "The same command resumes the run without that branch. Outside torchrun, "
                 "`workers: 1` lets a run go on by itself."
             )
         elif id is None and runtime.stack:
-            _add_to_list(folder, _UNSTACKED)
+            add(_UNSTACKED)
         cause = str(error).partition("\n")[0]
         raise RunError(f"This process can no longer use the GPU ({cause}). {advice}") from error
 
 
 class _Quarantine:
-    """An executor on which the branches that are listed in a file fail without training."""
+    """An executor on which the branches that are listed fail without training."""
 
     def __init__(self, executor: Executor, listed: Sequence[str]) -> None:
         self._executor, self._listed = executor, listed
@@ -100,16 +100,6 @@ class _Quarantine:
     def _without_failed(self, request: TrainRequest) -> TrainRequest:
         ids = tuple(id for id in request.branches if id not in self._failed_at)
         return replace(request, branches=ids)
-
-
-def _listed(folder: Path) -> list[str]:
-    path = files.inside(folder, layout.QUARANTINE)
-    return path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
-
-
-def _add_to_list(folder: Path, line: str) -> None:
-    text = "".join(f"{each}\n" for each in (*_listed(folder), line))
-    files.write_text(files.inside(folder, layout.QUARANTINE), text)
 
 
 def _description(branch: Branch) -> str:

@@ -144,7 +144,7 @@ def test_folds_in_time_order_give_one_model_on_all_rows_but_the_test_rows():
     assert np.abs(errors).mean() == pytest.approx(final.summary["test"]["test_mae"], rel=1e-4)
 
 
-def test_a_table_run_of_the_first_release_keeps_its_reading():
+def test_a_table_run_of_format_1_keeps_its_reading():
     shutil.copytree(tiny.ROOT / "tests/zoo/format-1", ".", dirs_exist_ok=True)
     found = lrsearch.run("study.yaml", output="run", quiet=True)
     final = lrsearch.replay("run", all_data=True, quiet=True)

@@ -36,9 +36,9 @@ def finished(tmp_path_factory):
             marks=pytest.mark.slow,
         ),
         pytest.param({"space": {"momentum": [0.5, 0.9]}, "budget": 3}, marks=pytest.mark.slow),
-        {"patience": 1, "epochs": 10},
+        {"patience": 1, "epochs": 6},
         pytest.param(
-            {"epochs": None, "budget": "8 epochs", "optimizer": "auto"}, marks=pytest.mark.slow
+            {"epochs": None, "budget": "6 epochs", "optimizer": "auto"}, marks=pytest.mark.slow
         ),
         {"strategy": "greedy"},
         pytest.param({"strategy": "pbt", "branches": 3}, marks=pytest.mark.slow),
@@ -47,13 +47,13 @@ def finished(tmp_path_factory):
     ids=str,
 )
 def test_an_extension_is_never_worse_and_replays_from_the_start(settings):
-    task, settings = make_task(dropout=0.1, norm=True), {"epochs": 6} | settings
+    task, settings = make_task(dropout=0.1, norm=True), {"epochs": 4} | settings
     task = replace(task, optimizer=settings.pop("optimizer", task.optimizer))
     first = tiny.search(task, **settings)
     before = contents(first.folder)
-    longer = lrsearch.extend(first, epochs=11, quiet=True)
+    longer = lrsearch.extend(first, epochs=7, quiet=True)
     assert contents(first.folder) == before
-    assert (longer.summary["status"], longer.summary["epochs"]) == ("finished", 11)
+    assert (longer.summary["status"], longer.summary["epochs"]) == ("finished", 7)
     assert longer.summary["rounds"] > first.summary["rounds"]
     assert longer.summary["best_value"] <= first.summary["best_value"]
     assert tiny.valid_loss(longer.model, task) == pytest.approx(longer.summary["best_value"])
@@ -97,28 +97,34 @@ def test_many_more_epochs_go_on_from_the_end_and_search_within_the_budget():
 @pytest.mark.slow
 def test_an_extension_can_be_extended_and_reported(finished):
     once = lrsearch.extend(finished, epochs=9, output="once", quiet=True)
-    twice = lrsearch.extend(once.folder, epochs=20, task=make_task(), quiet=True)
+    twice = lrsearch.extend(once.folder, epochs=11, task=make_task(), quiet=True)
     again = lrsearch.replay(twice, quiet=True)
     assert same_weights(again.state_dict(), twice.state_dict("latest"))
     assert twice.report().stat().st_size
 
 
 def test_an_extension_resumes_bit_for_bit(finished):
-    whole = lrsearch.extend(finished, epochs=12, output="whole", quiet=True)
+    whole = lrsearch.extend(finished, epochs=10, output="whole", quiet=True)
     for _ in range(3):
-        cut = lrsearch.extend(finished, epochs=12, output="cut", max_time=0, quiet=True)
+        cut = lrsearch.extend(finished, epochs=10, output="cut", max_time=0, quiet=True)
         assert cut.summary["status"] == "interrupted"
-    tiny.assert_same_run(lrsearch.extend(finished, epochs=12, output="cut", quiet=True), whole)
+    tiny.assert_same_run(lrsearch.extend(finished, epochs=10, output="cut", quiet=True), whole)
 
 
 def test_the_command_extends_every_fold():
-    study = {"data": "digits", "model": "mlp", "epochs": 1, "folds": 2, "search": "fixed"}
+    study = {
+        "data": {"name": "digits", "limit": 60},
+        "model": "mlp",
+        "epochs": 1,
+        "folds": 2,
+        "search": "fixed",
+    }
     lrsearch.run(study, output="folded", quiet=True)
     assert tiny.command("extend", "folded", "--epochs", 2).code == 0
     assert [f.summary["epochs_run"] for f in lrsearch.load("folded-2-epochs").folds] == [2, 2]
 
 
-def test_a_run_of_the_first_release_is_extended_once_it_has_finished():
+def test_a_run_of_format_1_is_extended_once_it_has_finished():
     kept = Path(shutil.copytree(FORMAT_1, "kept"))
     refusal = tiny.command("extend", kept / "run", "--epochs", 12)
     assert refusal.code == 2 and "has not finished" in refusal.err

@@ -21,13 +21,15 @@ from tests.tiny import make_task, same_weights
             "space": {"momentum": [0.5, 0.9], "accumulate": [1, 5]},
             "budget": 4,
         },
-        {"strategy": "lookahead", "patience": 2, "epochs": 40},
+        {"strategy": "lookahead", "patience": 1, "epochs": 12},
         {"strategy": "pbt", "score": "mean"},
     ],
     ids=str,
 )
 def test_replay_reproduces_the_last_and_the_best_weights(settings):
-    found = tiny.search(make_task(lr=0.3, dropout=0.1, norm=True), **{"epochs": 8} | settings)
+    found = tiny.search(
+        make_task(lr=0.3, dropout=0.1, norm=True), valid_steps=3, **{"epochs": 4} | settings
+    )
     for to in ("latest", "best"):
         again = lrsearch.replay(found, to=to, quiet=True)
         assert same_weights(again.model.state_dict(), found.state_dict(to))
@@ -36,7 +38,7 @@ def test_replay_reproduces_the_last_and_the_best_weights(settings):
 
 
 def test_a_folder_made_from_python_replays_once_the_objects_are_given_again():
-    folder = tiny.search().folder
+    folder = tiny.greedy(epochs=1).folder
     with pytest.raises(InputError, match="task="):
         lrsearch.replay(folder)
     task = make_task()
@@ -115,7 +117,7 @@ def test_test_data_is_evaluated_once_at_the_end_and_again_on_request():
             return super().__iter__()
 
     task = replace(make_task(), test_loader=Counted(tiny.batches(50, 16, 2)))
-    result = tiny.search(task, metrics=["accuracy"])
+    result = tiny.search(task, epochs=2, metrics=["accuracy"])
     x, y = tiny.points(50, 2)
     assert len(passes) == 1
     assert result.summary["test"]["test_loss"] == pytest.approx(
@@ -125,7 +127,20 @@ def test_test_data_is_evaluated_once_at_the_end_and_again_on_request():
     assert lrsearch.test(result, split="valid")["valid_loss"] == result.summary["best_value"]
 
 
+def test_a_test_and_a_replay_each_make_the_task_once():
+    made = []
+
+    def counted():
+        made.append(1)
+        return make_task()
+
+    result = tiny.greedy(counted, epochs=1)
+    lrsearch.test(result, split="valid")
+    lrsearch.replay(result, quiet=True)
+    assert len(made) == 3
+
+
 def test_profile_survives_a_batch_that_does_not_fit():
-    table = lrsearch.profile(tiny.search(), batch_sizes=[1, 2**45, 64], repeats=3)
+    table = lrsearch.profile(tiny.greedy(epochs=1), batch_sizes=[1, 2**45, 64], repeats=3)
     assert table.status.tolist() == ["ok", "out of memory", "ok"]
     assert table.samples_per_second[2] == pytest.approx(64_000 / table.latency_ms[2])

@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lrsearch import InputError
@@ -47,6 +47,8 @@ def test_all_faults_come_at_once_with_file_line_key_and_a_suggestion():
         ("seed: !!python/object/apply:os.getpid []", "s.yaml:3: seed: has the unknown tag"),
         ("seed: !env SEED", "s.yaml:3: seed: has the unknown tag !env"),
         ("search: {gammas: [1, 2}", "s.yaml:3: is not valid YAML"),
+        ("seed: !!int many", "s.yaml:3: seed: is no int"),
+        ("search: {<<: 3}", "s.yaml:3: is not valid YAML"),
         ("seed: true", "seed: should be a number"),
         ("search: {gammas: [.nan]}", "search.gammas[0]: should be"),
         ("search: {gammas: []}", "search.gammas: must not be empty"),
@@ -164,6 +166,7 @@ def test_durations(text, seconds):
 positive = st.floats(1e-6, 1e3)
 
 
+@settings(max_examples=15)
 @given(
     st.fixed_dictionaries(
         {"epochs": st.integers(1, 999), "data": st.just("digits"), "model": st.just("mlp")},

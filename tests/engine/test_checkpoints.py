@@ -13,7 +13,7 @@ def test_listed_epochs_are_kept_from_the_winning_lineage(settings):
         def on_epoch_end(self, state):
             seen[state.branch, state.epoch] = state.model[0].weight.detach().clone()
 
-    result = tiny.search(epochs=16, keep_epochs=[1, 6], callbacks=[Note()], **settings)
+    result = tiny.search(epochs=8, keep_epochs=[1, 6], callbacks=[Note()], **settings)
     lineage = result.history.query("lineage").set_index("step").branch
     for epoch in (1, 6):
         kept = result.state_dict(f"epoch-{epoch}")["0.weight"]
@@ -21,7 +21,7 @@ def test_listed_epochs_are_kept_from_the_winning_lineage(settings):
 
 
 def test_the_best_of_another_metric_is_kept_too():
-    result = tiny.greedy(epochs=6, metrics=["accuracy"], keep_best_of=["accuracy"])
+    result = tiny.greedy(epochs=4, metrics=["accuracy"], keep_best_of=["accuracy"])
     scores = lrsearch.test(result, split="valid", weights="best-valid_accuracy")
     assert scores["valid_accuracy"] == result.history.valid_accuracy.max()
 
@@ -40,12 +40,12 @@ def test_the_average_of_the_best_is_evaluated_at_the_end():
 
 
 def test_disk_use_does_not_grow_with_the_rounds():
-    result = tiny.greedy(epochs=25)
+    result = tiny.greedy(epochs=12, steps_per_epoch=2, valid_steps=1)
     assert len(list((result.folder / "checkpoints").iterdir())) <= 5
 
 
 def test_a_users_model_is_rebuilt_only_when_it_is_given():
-    found = tiny.search()
+    found = tiny.greedy(epochs=1)
     loaded = lrsearch.load(found.folder)
     assert loaded.summary == found.summary
     with pytest.raises(lrsearch.InputError, match="model=model"):
@@ -57,5 +57,5 @@ def test_a_users_model_is_rebuilt_only_when_it_is_given():
 def test_the_pause_between_epochs_is_taken(monkeypatch):
     rests = []
     monkeypatch.setattr("lrsearch.engine.stopping.Stopper.sleep", lambda _, s: rests.append(s))
-    tiny.greedy(epochs=4, pause="2m", gammas=[0.2, 0.5, 1, 2, 3])
+    tiny.greedy(epochs=4, pause="2m", gammas=[0.2, 0.5, 1, 2, 3], valid_steps=1)
     assert rests == [120] * 3

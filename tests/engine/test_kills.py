@@ -1,7 +1,6 @@
 """SIGKILL at seeded random moments. LRSEARCH_KILLS=100 runs the full set."""
 
 import contextlib
-import multiprocessing
 import os
 import random
 import signal
@@ -24,10 +23,7 @@ SHARES = {name: 0.04 if name == "parallel workers" else 0.24 for name in victims
 
 def kill_after(name, folder, delay):
     """Whether the search was still going when the kill came."""
-    context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
-    context.set_forkserver_preload(
-        ["lrsearch.engine.torchrun", "lrsearch.tracking.from_study", "torch._dynamo"]
-    )
+    context = victims.processes()
     began = context.Event()
     victim = context.Process(target=victims.search_in_own_group, args=(name, folder, began))
     victim.start()

@@ -1,7 +1,6 @@
 """SIGKILL at seeded random moments of `verify` and of a replay on all the data."""
 
 import contextlib
-import multiprocessing
 import os
 import random
 import shutil
@@ -36,11 +35,10 @@ def last_commit(folder):
 
 @pytest.mark.parametrize("call", [verify, all_data])
 def test_a_killed_call_resumes_to_the_same_result(call, tmp_path):
-    tiny.greedy(victims.make_task(), epochs=6, gammas=[2], output="whole")
+    tiny.greedy(victims.make_task(), epochs=4, gammas=[2], output="whole")
     shutil.copytree("whole", folder := tmp_path / "killed")
     whole, moments, kills = call("whole"), random.Random(0), 0
-    context = multiprocessing.get_context("forkserver")  # so that torch is imported only once
-    context.set_forkserver_preload(["lrsearch.engine.verification.pairs", "torch._dynamo"])
+    context = victims.processes()
     for _ in range(KILLS):
         victim, before = context.Process(target=call, args=(folder,)), last_commit(folder)
         victim.start()

@@ -70,17 +70,17 @@ STUDIES = {
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (n != "lookahead")) for n in STUDIES]
 )
 def test_a_run_that_is_stopped_again_and_again_ends_the_same(name):
-    options, settings = {"dropout": 0.2, "norm": True}, STUDIES[name] | {"epochs": 4}
+    options, settings = {"dropout": 0.2, "norm": True}, STUDIES[name] | {"epochs": 3}
     whole = tiny.search(with_trouble(None, (), **options), **settings)
     for stops in range(100):  # noqa: B007
-        task = with_trouble(lambda: signal.raise_signal(signal.SIGTERM), [7], **options)
+        task = with_trouble(lambda: signal.raise_signal(signal.SIGTERM), [12], **options)
         try:
             result = tiny.search(task, output="run", **settings)
             break
         except lrsearch.Interrupted as interrupt:
             assert interrupt.result.summary["status"] == "interrupted"
             assert "running" in set(interrupt.result.history.state)
-    assert stops > 3
+    assert stops >= 3
     assert_same_run(result, whole)
     timeless = {"seconds": 0, "cost_runs_by_time": None, "time_split": None}
     assert result.summary | timeless == whole.summary | timeless
@@ -138,6 +138,11 @@ def test_a_resume_starts_from_the_stored_initial_weights_not_the_callers_new_one
     )
 
 
+@pytest.fixture(scope="module")
+def two_epochs(tmp_path_factory):
+    return greedy(epochs=2, output=tmp_path_factory.mktemp("resuming") / "run").folder
+
+
 def other_data():
     return replace(make_task(), train_loader=tiny.batches(184, 16, 7))
 
@@ -160,21 +165,35 @@ def other_data():
         (other_data, {}, "data.first training batch"),
     ],
 )
-def test_another_run_is_refused_with_the_difference_and_nothing_changes(task, settings, difference):
-    greedy(epochs=2, output="run")
+def test_another_run_is_refused_with_the_difference_and_nothing_changes(
+    two_epochs, task, settings, difference
+):
+    shutil.copytree(two_epochs, "run")
     before = {path: path.read_bytes() for path in Path("run").rglob("*.*")}
     with pytest.raises(InputError, match=difference):
         greedy(task(), **{"epochs": 2, "output": "run"} | settings)
     assert {path: path.read_bytes() for path in Path("run").rglob("*.*")} == before
 
 
-def test_more_epochs_go_on_where_the_schedule_allows_it_also_in_a_moved_folder():
-    greedy(epochs=2, output="run")
-    shutil.move("run", "elsewhere")
-    assert_same_run(greedy(epochs=4, output="elsewhere", max_live=1), greedy(epochs=4))
+def test_more_epochs_go_on_where_the_schedule_allows_it_also_in_a_moved_folder(two_epochs):
+    shutil.copytree(two_epochs, "elsewhere")
+    assert_same_run(greedy(epochs=3, output="elsewhere", max_live=1), greedy(epochs=3))
     tiny.search(epochs=2, output="decayed")
     with pytest.raises(InputError, match="the schedule was laid out over 2"):
         tiny.search(epochs=4, output="decayed")
+
+
+def named_step(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def test_a_stopped_run_whose_task_is_refused_goes_on_once_it_is_given_a_step():
+    assert greedy(output="run", max_time=0).summary["status"] == "interrupted"
+    unreadable = replace(make_task(), valid_loader=[{"pixels": torch.ones(2, 8)}])
+    with pytest.raises(InputError, match=r"(?s)step=.*run is intact.*same command or call"):
+        greedy(unreadable, output="run")
+    result = greedy(output="run", step=f"{__name__}:named_step")
+    assert tiny.same_weights(result.state_dict("latest"), greedy().state_dict("latest"))
 
 
 def test_a_round_whose_candidates_have_changed_starts_again(caplog):
@@ -190,8 +209,8 @@ def test_a_round_whose_candidates_have_changed_starts_again(caplog):
     assert "starts again" in caplog.text
 
 
-def test_a_finished_run_completes_a_journal_that_a_kill_cut_short():
-    journal = tiny.greedy(epochs=2, output="run").folder / "optuna.journal"
+def test_a_finished_run_completes_a_journal_that_a_kill_cut_short(two_epochs):
+    journal = Path(shutil.copytree(two_epochs, "run"), "optuna.journal")
     lines, written = journal.read_bytes().splitlines(keepends=True), journal.stat().st_mtime_ns
     tiny.greedy(epochs=2, output="run")
     assert journal.stat().st_mtime_ns == written

@@ -14,6 +14,7 @@ import pytest
 import lrsearch
 from lrsearch.store.writer import RunWriter
 from tests import tiny
+from tests.engine import victims
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals and limits")
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(tiny.ROOT)}
@@ -41,22 +42,19 @@ def test_a_signal_checkpoints_in_mid_epoch_and_leaves_nothing_behind(name):
     Path("train.py").write_text(SLOW_TASK)
     Path("study.yaml").write_text(STUDY)
     Path("dawdle").touch()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "lrsearch", "run", "study.yaml"],
-        env=ENVIRONMENT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
+    process = victims.processes().Process(
+        target=victims.command_in_own_group, args=("run", "study.yaml")
     )
+    process.start()
     while not Path("reached").exists():
-        assert process.poll() is None, process.stdout.read()
+        assert process.is_alive(), Path("printed.txt").read_text()
         time.sleep(0.05)
     children = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, getattr(signal, name))  # as a terminal or a scheduler sends it
-    printed = process.communicate(timeout=60)[0]
+    process.join(60)
+    printed = Path("printed.txt").read_text()
 
-    assert process.returncode == 130
+    assert process.exitcode == 130
     assert "same command" in printed
     assert "Traceback" not in printed
     assert children

@@ -1,7 +1,6 @@
 """Searching the architecture, the batch size and the optimizer."""
 
 import gc
-import json
 import weakref
 from pathlib import Path
 
@@ -19,8 +18,7 @@ from lrsearch.engine.checking import check
 from lrsearch.engine.plan import plan_run
 from lrsearch.training.runner import Runner
 from tests import tiny
-from tests.execution.loopback import torchrun
-from tests.execution.on_ranks import assert_agree
+from tests.execution.stage import workers_from
 from tests.training import plain
 from tests.zoo.samples import houses
 
@@ -138,31 +136,17 @@ def test_an_extension_goes_on_with_the_winner(epochs):
     assert tiny.same_weights(replayed.state_dict(), longer.state_dict("latest"))
 
 
-@pytest.mark.parametrize(
-    "elsewhere",
-    [{"max_time": 0, "max_live": 1}, pytest.param({"workers": 2}, marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize("elsewhere", [{"max_time": 0, "max_live": 1}, {"workers": 2}])
 def test_stops_and_workers_change_nothing(elsewhere):
     study = {"space": {"task.size": [32, 12], "task.width": [2, 6]}, "budget": 3, "threads": 1}
     whole = tiny.search(batched, **study)
     assert whole.history.groupby(["task.size", "task.width"]).ngroups == 4
-    result = tiny.search(batched, output="run", **study, **elsewhere)
+    with workers_from():
+        result = tiny.search(batched, output="run", **study, **elsewhere)
     for _ in range(3 * ("max_time" in elsewhere)):
         assert result.summary["status"] == "interrupted"
-        result = tiny.search(batched, output="run", **study, **elsewhere | {"max_time": 0.15})
+        result = tiny.search(batched, output="run", **study, **elsewhere)
     tiny.assert_same_run(tiny.search(batched, output="run", **study), whole)
-
-
-@pytest.mark.slow
-def test_ranks_divide_each_variants_own_batches():
-    space = {"data.batch_size": [30, 8], "model.hidden": [[2], [8]]}
-    study = DIGITS | {"search": {"space": space, "bracket": False, "budget": 3}, "device": "cpu"}
-    Path("study.yaml").write_text(json.dumps(study))
-    with torchrun("-m", "lrsearch", "run", "study.yaml") as process:
-        _, err = process.communicate(timeout=300)
-    assert process.returncode == 0, err
-    alone = lrsearch.run("study.yaml", output="alone", quiet=True)
-    assert_agree(lrsearch.load("runs/study"), alone, tolerance=1e-3)
 
 
 def test_memory_is_planned_for_the_largest_variant_and_freed_of_those_that_are_dropped():

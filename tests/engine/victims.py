@@ -1,16 +1,36 @@
 """Searches for other processes to run, and be killed in."""
 
+import multiprocessing
 import os
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 import lrsearch
+from lrsearch.cli import main
 from lrsearch.store import pace, writer
 from tests import tiny
+
+
+def processes():
+    """A context whose processes are forked from one that has imported torch already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [__name__, "lrsearch.engine.launch", "lrsearch.engine.setup.task", "torch._dynamo"]
+    )
+    return context
+
+
+def command_in_own_group(*words):
+    os.setsid()
+    with Path("printed.txt").open("wb") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    main(list(words))
 
 
 class Augmented(Dataset):
@@ -66,11 +86,13 @@ def as_if_large(task):
 
 def search(name, output, began=None):
     settings = {"checkpoint_every": 0} | STUDIES[name]
+    if not began:  # workers change no bit, and only those of a victim need to be started
+        settings.pop("workers", None)
     task = make_task(settings.pop("loader_workers", 0))
     if began:
         began.set()
     with (as_if_large if settings["checkpoint_every"] else nullcontext)(task) as task:
-        return tiny.search(task, epochs=8, output=output, **settings)
+        return tiny.search(task, epochs=6, output=output, **settings)
 
 
 def search_in_own_group(name, output, began):

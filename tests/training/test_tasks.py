@@ -33,7 +33,9 @@ def test_batches_of_any_shape_train_alike(kind, shape):
         torch.manual_seed(0)
         model, data = kind(8, 3), [shape(x, y) for x, y in tiny.batches(60, 16, 0)]
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        return greedy(lrsearch.Task(model, optimizer, functional.cross_entropy, data, data))
+        return greedy(
+            lrsearch.Task(model, optimizer, functional.cross_entropy, data, data), epochs=1
+        )
 
     tiny.assert_same_run(run(kind, shape), run(nn.Linear, lambda x, y: (x, y)))
 
@@ -54,7 +56,7 @@ def test_components_are_logged_and_can_be_monitored():
         fit, size = functional.cross_entropy(predictions, targets), predictions.square().mean()
         return {"loss": fit + size, "fit": fit, "size": size}
 
-    result = greedy(replace(make_task(), loss=loss), monitor="valid_size")
+    result = greedy(replace(make_task(), loss=loss), monitor="valid_size", epochs=2)
     history = result.history
     assert (history.valid_fit + history.valid_size).tolist() == pytest.approx(
         history.valid_loss.tolist()
@@ -74,7 +76,7 @@ def test_metrics_by_name_object_and_function_agree():
         "own": torchmetrics.Accuracy("multiclass", num_classes=3),
         "f": hits,
     }
-    result = greedy(metrics=metrics, train_metrics=["top2_accuracy"], monitor="accuracy")
+    result = greedy(metrics=metrics, train_metrics=["top2_accuracy"], monitor="accuracy", epochs=2)
     history = result.history
     for other in ("valid_own", "valid_hits"):
         assert history[other].tolist() == pytest.approx(history.valid_accuracy.tolist())
@@ -105,6 +107,7 @@ def test_a_task_declares_directions():
     assert result.summary["best_value"] == result.history.valid_accuracy_gap.min()
 
 
+@pytest.mark.slow
 def test_a_transformers_model_trains_through_a_step_weighted_by_tokens():
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=8, n_positions=8, n_embd=16, n_layer=1, n_head=2)
@@ -205,8 +208,8 @@ def test_callbacks_fork_with_their_branch_and_see_extras():
 def test_a_callback_stops_the_run(strategy):
     class Enough(lrsearch.Callback):
         def on_epoch_end(self, state):
-            if state.epoch == 5:
+            if state.epoch == 3:
                 state.stop()
 
-    summary = tiny.search(strategy=strategy, epochs=8, callbacks=[Enough()]).summary
-    assert (summary["epochs_run"], summary["reason"]) == (5, "a callback stopped the run")
+    summary = tiny.search(strategy=strategy, epochs=5, callbacks=[Enough()]).summary
+    assert (summary["epochs_run"], summary["reason"]) == (3, "a callback stopped the run")

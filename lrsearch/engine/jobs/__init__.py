@@ -6,14 +6,17 @@ from lrsearch.engine.jobs.envelopes import build_envelope
 from lrsearch.engine.jobs.maker import TaskMaker
 from lrsearch.engine.jobs.opening import open_job, pass_growth
 from lrsearch.engine.jobs.staleness import check_same_data, open_stored
+from lrsearch.engine.jobs.timing import clock_for, time_steps
 
 __all__ = [
     "OpenJob",
     "TaskMaker",
     "build_envelope",
     "check_same_data",
+    "clock_for",
     "open_job",
     "open_stored",
     "pass_growth",
     "staleness",
+    "time_steps",
 ]

@@ -55,10 +55,10 @@ class CheckpointSelector:
         self, round: Round, results: Sequence[EvalResult], objective: Objective, label: str = ""
     ) -> list[CheckpointRef]:
         """The best weights of each branch, sorted by loss, which breaks ties of the objective."""
-        if label == "best" and (recipe := self.plan.recipe):  # a replay keeps its last weights
-            end = recipe.segments[-1].end
+        if label == "best" and (schedule := self.plan.recipe):  # a replay keeps its last weights
+            end = schedule.segments[-1].end
             final = (r for r in results if (r.step == end or r.wants_stop) and not r.fault)
-            kinds = ((r, recipe.kind if recipe.kind in r.valid else "raw") for r in final)
+            kinds = ((r, schedule.kind if schedule.kind in r.valid else "raw") for r in final)
             return [_ref(round, r, kind, objective.value(r, kind)) for r, kind in kinds]
         found = [(r, best) for r in results if (best := objective.best_of(r))]
         is_search = self.plan.study.search.forks

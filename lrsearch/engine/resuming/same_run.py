@@ -2,15 +2,16 @@
 
 import logging
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from lrsearch.config.resolved import differences, resolved
 from lrsearch.core.caller import phrase, start_anew
-from lrsearch.core.errors import InputError, refusal
+from lrsearch.core.errors import InputError, StudyError, refusal
 from lrsearch.core.records import RunInfo
-from lrsearch.engine.origin import given_weights
+from lrsearch.engine.origin import Origin, Resume, given_weights
 from lrsearch.engine.plan import RunPlan
 from lrsearch.store import layout
 from lrsearch.store.reader import StoredRun, is_run
@@ -21,6 +22,21 @@ from lrsearch.store.writer import RunWriter
 log = logging.getLogger(__name__)
 
 _RATE_TOLERANCE = 1e-5
+
+
+@contextmanager
+def reassuring(origin: Origin) -> Iterator[None]:
+    """If the task of an unfinished run is refused in this block, say how the run goes on."""
+    try:
+        yield
+    except InputError as error:
+        is_unfinished = isinstance(origin, Resume) and origin.run.progress.status != "finished"
+        if not is_unfinished or isinstance(error, StudyError):
+            raise
+        raise InputError(
+            f"{error}\nThe stopped run is intact. Once that is mended, the same command or call "
+            "goes on from its last finished round."
+        ) from error
 
 
 def has_finished(plan: RunPlan, stored: StoredRun) -> bool:
@@ -86,6 +102,8 @@ def run_differences(plan: RunPlan, stored: StoredRun) -> list[str]:
     study = resolved(plan.study)
     if stored.study["search"]["envelope"]["name"] == "auto":  # the clocks show what it came to
         study["search"]["envelope"] = stored.study["search"]["envelope"]
+    if stored.progress.status != "finished":  # a step that is added is code, which is measured
+        study |= {key: None for key in ("step", "eval_step") if not stored.study[key]}
     found = list(differences(stored.study, study | {"epochs": study["epochs"] and before.epochs}))
     old, new = stored.info.fingerprint, plan.info.fingerprint
     for key in new:

@@ -1,22 +1,30 @@
-"""The ways to train, each tried and made ready behind one interface: `Setup`."""
+"""The ways to train, each tried and made ready behind one interface: `Setup`.
+
+That of a task is imported only when it is asked for, since a script's set-up needs no torch.
+"""
 
 from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from lrsearch.engine.setup.base import Fingerprint, Setup, SetupRequest
+from lrsearch.engine.setup.base import Setup, SetupRequest
 from lrsearch.engine.setup.script import open_script
-from lrsearch.engine.setup.task import TaskSetup, open_task
-from lrsearch.engine.setup.timing import time_steps
 
-__all__ = [
-    "Fingerprint",
-    "Setup",
-    "SetupRequest",
-    "TaskSetup",
-    "open_setup",
-    "open_task",
-    "time_steps",
-]
+if TYPE_CHECKING:
+    from lrsearch.engine.setup.task import TaskSetup, open_task
+
+__all__ = ["Setup", "SetupRequest", "TaskSetup", "open_setup", "open_task"]
 
 
 def open_setup(request: SetupRequest) -> AbstractContextManager[Setup]:
-    return open_script(request) if request.study.command else open_task(request)
+    if request.study.command:
+        return open_script(request)
+    from lrsearch.engine.setup.task import open_task
+
+    return open_task(request)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(name)
+    return getattr(import_module(f"{__name__}.task"), name)

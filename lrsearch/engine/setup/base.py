@@ -12,14 +12,14 @@ from lrsearch.config.study import Study
 from lrsearch.controller import Space
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import StudyError
-from lrsearch.core.lineage import Recipe
 from lrsearch.core.protocols import Executor, Export
 from lrsearch.core.records import Columns, Objective, RunInfo, Scores, Timing, Values, Variant
-from lrsearch.core.schedule import Schedule, parse_recipe
+from lrsearch.core.schedule import Schedule, parse_schedule
 from lrsearch.core.stopwatch import Stopwatch
 from lrsearch.engine.origin import Inherited
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import RunWriter
+from lrsearch.task import Task
 
 Fingerprint = Mapping[str, Any]
 """JSON values by which a stored run notices that its task has changed."""
@@ -27,7 +27,7 @@ Fingerprint = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class SetupRequest:
-    """What to set up. `recipe` is a schedule to follow in place of a search.
+    """What to set up. `schedule` is a schedule to follow in place of a search.
 
     `open_executor(job, batch_source, info)` replaces the executor that the study asks for.
     """
@@ -36,7 +36,7 @@ class SetupRequest:
     study: Study
     inherited: Inherited
     fold: int | None = None
-    recipe: Recipe | None = None
+    schedule: Schedule | None = None
     open_executor: Callable[..., Executor] | None = None
 
     @classmethod
@@ -48,16 +48,16 @@ class SetupRequest:
         open_executor: Callable[..., Executor] | None = None,
     ) -> Self:
         study = source.validate()
-        return cls(source, study, inherited, fold, _recipe(study, source), open_executor)
+        return cls(source, study, inherited, fold, _schedule(study, source), open_executor)
 
 
-def _recipe(study: Study, source: StudySource) -> Recipe | None:
+def _schedule(study: Study, source: StudySource) -> Schedule | None:
     if (given := study.search.schedule) is None:
         return None
     try:
         if isinstance(given, str | os.PathLike):
             given = Schedule.from_json(source.base / given)
-        return parse_recipe(given.to_dict() if isinstance(given, Schedule) else given)
+        return parse_schedule(given.to_dict() if isinstance(given, Schedule) else given)
     except ValueError as error:
         raise StudyError.at(("search", "schedule"), str(error)) from None
 
@@ -73,6 +73,7 @@ class Setup(ABC):
         optimizer_settings: The optimizer's own, for users' proposers to read.
         timing: The speed of a step, if the run's length is a duration.
         forks_in_mid_run: Whether a branch can have more than one child.
+        task: lrsearch's copy, from which the result's model is made.
         sample: One training batch, for trackers to show.
         frozen: The weights that never change, which only the first checkpoint holds.
         snapshot_bytes: About what it takes to store one branch.
@@ -88,6 +89,7 @@ class Setup(ABC):
     timing: Timing | None = None
     variants: tuple[Variant, ...] = ()
     forks_in_mid_run: bool = True
+    task: Task | None = None
     sample: Any = None
     frozen: frozenset[str] = frozenset()
     snapshot_bytes: int = 0

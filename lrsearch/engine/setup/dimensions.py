@@ -14,7 +14,7 @@ from lrsearch.engine.jobs import OpenJob
 from lrsearch.engine.variants import why_not_in_mid_run
 from lrsearch.task import Task
 from lrsearch.training.branches import setter_for
-from lrsearch.training.checks import STEPS
+from lrsearch.training.checks import ValueTrials
 from lrsearch.training.job import Job
 from lrsearch.training.optimizers import is_decay_rate
 from lrsearch.training.state import is_stock
@@ -53,9 +53,10 @@ def refuse_ignored(opened: OpenJob, space: Space, candidates: Sequence[Values]) 
     # One value may switch another on, as momentum does dampening.
     ends = [{name: values[end] for name, values in options.items()} for end in (0, -1)]
     message = (
-        f"makes no difference in {STEPS} steps of training. If it is only read as the model is "
-        "built, search an argument of the task's function (task.NAME), or the attribute that the "
-        "layers use, such as model.dropout. If it acts only later, set it with `apply`"
+        f"makes no difference in {ValueTrials.STEPS} steps of training. If it is only read as "
+        "the model is built, search an argument of the task's function (task.NAME), or the "
+        "attribute that the layers use, such as model.dropout. If it acts only later, set it with "
+        "`apply`"
     )
     faults = []
     with opened.value_trials() as trials:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,14 +15,20 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor, Export
 from lrsearch.core.records import Objective, RunInfo, Scores, Values
 from lrsearch.engine.automatic import added_dimensions
-from lrsearch.engine.jobs import OpenJob, TaskMaker, build_envelope, open_job, staleness
+from lrsearch.engine.jobs import (
+    OpenJob,
+    TaskMaker,
+    clock_for,
+    open_job,
+    staleness,
+    time_steps,
+)
 from lrsearch.engine.setup.averaging import average_of_the_best
 from lrsearch.engine.setup.base import Fingerprint, Setup, SetupRequest
 from lrsearch.engine.setup.dimensions import own_values, refuse_ignored, with_limits
-from lrsearch.engine.setup.timing import clock_for, time_steps
 from lrsearch.engine.variants import Survey, find_root_keys, survey_variants, variants_of
 from lrsearch.execution import choice
-from lrsearch.execution.quarantine import quarantining, unstacked_if_listed
+from lrsearch.execution.quarantine import quarantining, without_a_lost_stack
 from lrsearch.store.pace import LARGE_BYTES, size_of
 from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import RunWriter
@@ -59,7 +65,7 @@ class TaskSetup(Setup):
     def facts(self) -> dict[str, Any]:
         task, earlier = self.job.task, self.request.inherited.task
         data = self.opened.data_fingerprint | {"steps per epoch": self.survey.counted_steps}
-        is_replay = earlier and self.request.recipe
+        is_replay = earlier and self.request.schedule
         return {
             "choices": self.survey.choices,
             "notes": (*task.notes, *self.survey.notes),
@@ -73,19 +79,21 @@ class TaskSetup(Setup):
 
     @contextmanager
     def executor(self, info: RunInfo, writer: RunWriter) -> Iterator[Executor]:
-        job, own = unstacked_if_listed(self.job, writer.folder), self.request.open_executor
-        source = self.batch_source
+        job, source = without_a_lost_stack(self.job, writer.lost_branches), self.batch_source
+        own = self.request.open_executor
         with closing(own(job, source, info) if own else choice.open_executor(job, source)) as inner:
             if choice.uses_workers(job.study):  # a pool replaces a worker whose device is lost
                 yield inner
                 return
-            with quarantining(inner, writer.folder, job.runtime) as guarded:
+            with quarantining(
+                inner, job.runtime, writer.lost_branches, writer.note_lost
+            ) as guarded:
                 yield guarded
 
     def check_candidates(self, candidates: Sequence[Values]) -> None:
         for values in candidates:
             own_values(self.job, self.job.task, values, {})
-        if not (self.request.inherited.task or self.request.recipe):
+        if not (self.request.inherited.task or self.request.schedule):
             refuse_ignored(self.opened, self.space, [self.starts[0], *candidates])
 
     def may_screen(self, objective: Objective) -> bool:
@@ -142,41 +150,33 @@ class TaskSetup(Setup):
 @contextmanager
 def open_task(request: SetupRequest) -> Iterator[TaskSetup]:
     """Build and try each variant of the task, and lay out the space and the length of its run."""
-    source, recipe, inherited = request.source, request.recipe, request.inherited
+    source, schedule, inherited = request.source, request.schedule, request.inherited
     began = time.monotonic()
     maker = TaskMaker.of(request.study, source.base, request.fold, inherited.task)
-    root_keys = find_root_keys(maker, recipe)
-    variants = variants_of(request.study, Space(request.study.search, None, root_keys), recipe)
+    root_keys = find_root_keys(maker, schedule)
+    variants = variants_of(request.study, Space(request.study.search, None, root_keys), schedule)
     width, envelope = _width(request.study, root_keys), _envelope(request)
 
-    def open_variant(values: Values) -> Any:
+    def open_variant(values: Values) -> AbstractContextManager[OpenJob]:
         return open_job(source, values, inherited, maker, envelope=envelope, width=width)
 
     with open_variant(variants[0]) as first:
         if inherited.data_of:
             staleness.check_same_data(inherited.data_of, source, first)
         study, task = first.job.study, first.job.task  # with the settings that the task brings
-        added = added_dimensions(task, study, bool(recipe), len(variants) > 1)
+        added = added_dimensions(task, study, bool(schedule), len(variants) > 1)
         space = Space(with_limits(first), added, root_keys)
-        roots = variants_of(study, space, recipe)  # `optimizer: auto` has added to them
+        roots = variants_of(study, space, schedule)  # `optimizer: auto` has added to them
         found = survey_variants(first, roots if space.has_variants else roots[:1], open_variant)
 
-        job, starts = found.job, []
-        frozen = job.frozen
-        for root in roots:
-            own = task if root is roots[0] else job.for_variant(root).task
-            starts.append(space.start(own_values(job, own, space.movable, root)) | root)
-            frozen &= frozen if own is task else frozen_in_all(job, own)
-
-        clock, timing = job.clock, None
-        if not study.epochs and (seconds := study.search.budget_seconds):
+        starts, frozen = _starts(found.job, space, roots)
+        clock, timing = found.job.clock, None
+        if not study.epochs and study.search.budget_seconds:
             timing = inherited.task.timing if inherited.task else None
-            timing = timing or time_steps(replace(first, job=job), roots, began)
-            clock = clock_for(seconds, timing, clock)
-            shape = build_envelope(study.search.envelope, clock.epochs, clock.steps_per_epoch)
-            clock = replace(clock, envelope=envelope or shape)
+            timing = timing or time_steps(replace(first, job=found.job), roots, began)
+            clock = clock_for(study, timing, clock.steps_per_epoch, envelope)
 
-        job = replace(job, clock=clock, frozen=frozen)
+        job = replace(found.job, clock=clock, frozen=frozen)
         frozen_bytes = size_of([t for n, t in task.model.state_dict().items() if n in frozen])
         yield TaskSetup(
             study=study,
@@ -192,16 +192,28 @@ def open_task(request: SetupRequest) -> Iterator[TaskSetup]:
             snapshot_bytes=_STATE_SIZE * (job.model_bytes - frozen_bytes),
             is_best_whole=first.stores_a_large_base or frozen_bytes < LARGE_BYTES,
             stopwatch=job.stopwatch,
+            task=task,
             request=request,
             opened=replace(first, job=job),
             survey=found,
         )
 
 
+def _starts(job: Job, space: Space, roots: Sequence[Values]) -> tuple[list[Values], frozenset[str]]:
+    """The values that each variant starts from, and the weights that are frozen in them all."""
+    starts, frozen = [], job.frozen
+    for root in roots:
+        task = job.task if root is roots[0] else job.for_variant(root).task
+        starts.append(space.start(own_values(job, task, space.movable, root)) | root)
+        if task is not job.task:
+            frozen &= frozen_in_all(job, task)
+    return starts, frozen
+
+
 def _envelope(request: SetupRequest) -> Envelope | None:
     """The envelope of the schedule or of the run that goes on, if that replaces the study's."""
-    if request.recipe:
-        envelope = request.recipe.clock.envelope
+    if request.schedule:
+        envelope = request.schedule.clock.envelope
         # A schedule may leave out its table of factors, which the study's envelope then fills.
         return None if envelope.shape == "table" and not envelope.table else envelope
     inherited, is_auto = request.inherited, request.study.search.envelope.name == "auto"

@@ -13,8 +13,8 @@ from lrsearch.config.study import Study
 from lrsearch.config.variant_keys import CLIPPING, varied
 from lrsearch.controller import Space
 from lrsearch.core.errors import Fault, StudyError
-from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import Values, is_root
+from lrsearch.core.schedule import Schedule
 from lrsearch.engine.jobs import TaskMaker
 from lrsearch.engine.variants.keys import is_root_key, why_not_at_the_root
 from lrsearch.task import BranchState, Task
@@ -25,10 +25,10 @@ from lrsearch.training.randomness import preserved_randomness
 _PLAIN = (int, float, str, list, tuple, type(None))
 
 
-def find_root_keys(maker: TaskMaker, recipe: Recipe | None) -> tuple[str, ...]:
-    """Those of the study's space, or of the `recipe`. Keys that cannot be searched are refused."""
+def find_root_keys(maker: TaskMaker, schedule: Schedule | None) -> tuple[str, ...]:
+    """Those of the space, or of the `schedule`. Keys that cannot be searched are refused."""
     study, dimensions = maker.study, maker.study.search.dimensions
-    options = _options(study, recipe)
+    options = _options(study, schedule)
     if earlier := maker.earlier:
         return tuple(name for name in options if is_root(name, earlier.root_keys))
     names = [name for name in options if not (name in dimensions and dimensions[name].apply)]
@@ -50,13 +50,13 @@ def find_root_keys(maker: TaskMaker, recipe: Recipe | None) -> tuple[str, ...]:
     return tuple(found)
 
 
-def variants_of(study: Study, space: Space, recipe: Recipe | None) -> list[Values]:
-    """Each combination of the values at the root, or the one that a `recipe` has.
+def variants_of(study: Study, space: Space, schedule: Schedule | None) -> list[Values]:
+    """Each combination of the values at the root, or the one that a `schedule` has.
 
     Those that make the same study count once, as an MLP does for any `model.channels`.
     """
-    if recipe:
-        return [space.variant_of(recipe.segments[0].values)]
+    if schedule:
+        return [space.variant_of(schedule.segments[0].values)]
     roots = space.roots()
     first: dict[str, Values] = {}
     for root in roots:
@@ -71,10 +71,10 @@ def variants_of(study: Study, space: Space, recipe: Recipe | None) -> list[Value
     return kept
 
 
-def _options(study: Study, recipe: Recipe | None) -> dict[str, list[Any]]:
+def _options(study: Study, schedule: Schedule | None) -> dict[str, list[Any]]:
     """A few values for each name that might be one of the root."""
-    if recipe:
-        first, *later = (segment.values for segment in recipe.segments)
+    if schedule:
+        first, *later = (segment.values for segment in schedule.segments)
         return {n: [v] for n, v in first.items() if all(each.get(n) == v for each in later)}
     space = Space(study.search, root_keys=study.search.dimensions)
     return {name: space.outline(name) for name in study.search.dimensions}

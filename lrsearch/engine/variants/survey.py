@@ -16,7 +16,7 @@ from lrsearch.engine.variants.comparability import (
     is_split_anew,
     shared_loaders,
 )
-from lrsearch.training.checks import parameter_shapes
+from lrsearch.training.checks import settings_fingerprint
 from lrsearch.training.device import RuntimeOptions
 from lrsearch.training.job import Job, TriedVariant
 
@@ -64,7 +64,7 @@ def survey_variants(
             records.append(replace(_record(first, other, root), borrows_loaders=borrows))
             choices |= _lowered(choices, other.choices, changes)
             job = replace(job, frozen=job.frozen & other.job.frozen)
-            shapes[listed(root)] = parameter_shapes(other.job.task)
+            shapes[listed(root)] = settings_fingerprint(other.job.task)["model"]
     clock = replace(job.clock, steps_per_epoch=max(each.steps_per_epoch for each in tried))
     job = replace(job, clock=clock, runtime=RuntimeOptions.of(choices), variants=tuple(tried))
     notes.insert(0, f"{len(roots)} variants of {', '.join(roots[0])} start, and one is chosen.")

@@ -32,18 +32,14 @@ second of a large one."""
 _SCORED_BATCHES = 4
 
 
-def parameter_shapes(task: Task) -> dict[str, str]:
-    state = task.model.state_dict()
-    return {name: str(list(t.shape)) for name, t in state.items() if isinstance(t, Tensor)}
-
-
 def settings_fingerprint(task: Task) -> dict[str, Any]:
     """What snapshots are laid out by, and so cannot change while a run goes on."""
     settings, loss = optimizer_settings(task.optimizer), type(task.loss)
+    state = task.model.state_dict()
     optimizer = {"class": type(task.optimizer).__name__, "lr": own_rates(task.optimizer)}
     return plain(
         {
-            "model": parameter_shapes(task),
+            "model": {n: str(list(t.shape)) for n, t in state.items() if isinstance(t, Tensor)},
             "frozen": [n for n, p in task.model.named_parameters() if not p.requires_grad],
             "optimizer": optimizer
             | {k: v for k, v in settings.items() if k not in _IMPLEMENTATION_FLAGS},

@@ -58,9 +58,12 @@ class Footprint:
         return self.frozen + self.branch - self.mean + self.gradients + self.activations
 
 
-def plan_memory(job: Job, footprint: Footprint, on_device: int | None, on_host: int) -> MemoryPlan:
+def plan_memory(
+    job: Job, footprint: Footprint, on_device: int | None, on_host: int | None = None
+) -> MemoryPlan:
     """The plan for so many free bytes. Those of the device may be unknown."""
     most, is_cpu = job.study.max_live or math.inf, job.runtime.device.type == "cpu"
+    on_host = free_on_host() if on_host is None else on_host
     waiting = int(on_host * _HOST_SHARE) // max(1, footprint.branch)
     if on_device is None:
         return MemoryPlan(most, waiting)

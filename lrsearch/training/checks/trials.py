@@ -1,5 +1,7 @@
 """All the trials of a task that the runner will train, in their order."""
 
+import math
+import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,9 +19,10 @@ from lrsearch.training.checks.footprint import explaining_a_lack_of_memory
 from lrsearch.training.checks.frozen import frozen_parameters
 from lrsearch.training.checks.rehearsal import self_check, undoing_trials
 from lrsearch.training.data import BatchSource
-from lrsearch.training.device import RuntimeOptions, configured
+from lrsearch.training.device import RuntimeOptions, configured, wait_for
 from lrsearch.training.job import Job, Needs
 from lrsearch.training.metrics import Meter, Sample, build_metrics, for_metrics
+from lrsearch.training.nested import cloned
 from lrsearch.training.step import components
 
 
@@ -55,6 +58,19 @@ def try_on_the_runner(
             if trains:
                 check_batch(trial, validation, "valid", 0)
             return replace(trial, frozen=frozen_parameters(trial, source)), choices, columns
+
+
+def runners_steps(job: Job, source: BatchSource, count: int) -> tuple[float, list[float]]:
+    """Train a throwaway replica. Returns its mean loss, and the seconds of each step."""
+    with explaining_a_lack_of_memory(job, source):
+        replica, seconds = scratch_replica(job), []
+        for step in range(count):
+            began = time.perf_counter()
+            replica.train_step(cloned(source.training(step)), None)
+            wait_for(job.runtime.device)
+            seconds.append(time.perf_counter() - began)
+    loss = replica.meter.mean("loss")
+    return math.nan if loss is None else loss, seconds
 
 
 def _with_metrics(

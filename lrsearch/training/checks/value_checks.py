@@ -1,8 +1,9 @@
 """Trying a searched value in advance: whether training reads it, and whether it can pass 1."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -10,15 +11,16 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from lrsearch.core.records import Branch, Values
 from lrsearch.core.seeds import derive_seed
-from lrsearch.training.branches.scratch import scratch_replica
+from lrsearch.training.branches.scratch import scratch_replica, simplified
+from lrsearch.training.checks.rehearsal import undoing_trials
+from lrsearch.training.data import BatchSource
 from lrsearch.training.job import Job
 from lrsearch.training.nested import cloned, copied, is_equal, tensors_in, to_host
 from lrsearch.training.randomness import seed_globals
 from lrsearch.training.replica import Replica
 from lrsearch.training.state.attributes import named_modules, named_parameters
 
-STEPS = 32
-"""Enough for an optimizer's later phase, or for code that runs in one step out of a few."""
+_BATCHES = 4
 
 
 class _Unusable:
@@ -40,6 +42,15 @@ class ValueTrials:
     training: Sequence[Any]
     validation: Any
 
+    STEPS: ClassVar[int] = 32
+    """Enough for an optimizer's later phase, or for code that runs in one step out of a few."""
+
+    @classmethod
+    @contextmanager
+    def on_the_runner(cls, job: Job, source: BatchSource) -> Iterator[Self]:
+        with undoing_trials(job.task):
+            yield cls(simplified(job), source.opening(_BATCHES), source.first_validation())
+
     def fails_above_one(self, name: str) -> bool:
         """Whether a step works with a value of 0.5 but not with 1.5, as for a probability."""
         return not self._works({name: 1.5}) and self._works({name: 0.5})
@@ -56,7 +67,7 @@ class ValueTrials:
             values = [_Unusable(), *values]
         except Exception:  # it is checked as it is set
             pass
-        for steps in (2, STEPS):
+        for steps in (2, self.STEPS):
             first = None
             for value in values:
                 try:

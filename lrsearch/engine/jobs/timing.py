@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from lrsearch.core.envelope import Clock
+from lrsearch.config.study import Study
+from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.records import Timing, Values
-from lrsearch.engine.jobs import OpenJob
+from lrsearch.engine.jobs.base import OpenJob
+from lrsearch.engine.jobs.envelopes import build_envelope
 from lrsearch.training.data import VariantBatches
 
 _TIMED_STEPS = 5
@@ -37,7 +39,9 @@ def time_steps(opened: OpenJob, roots: Sequence[Values], began: float) -> Timing
     return Timing(time.monotonic() - began, seconds)
 
 
-def clock_for(seconds: float, timing: Timing, clock: Clock) -> Clock:
-    """A clock with more epochs than the run will need."""
-    steps = _HEADROOM * seconds / min(timing.step_seconds.values())
-    return replace(clock, epochs=math.ceil(steps / clock.steps_per_epoch))
+def clock_for(study: Study, timing: Timing, per_epoch: int, envelope: Envelope | None) -> Clock:
+    """A clock with more epochs than the run will need. `envelope` replaces the study's."""
+    steps = _HEADROOM * (study.search.budget_seconds or 0) / min(timing.step_seconds.values())
+    epochs = math.ceil(steps / per_epoch)
+    envelope = envelope or build_envelope(study.search.envelope, epochs, per_epoch)
+    return Clock(epochs, per_epoch, envelope)
