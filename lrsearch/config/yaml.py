@@ -9,6 +9,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
@@ -73,11 +74,15 @@ class Document:
         text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
         self._yaml = yaml = YAML(typ="safe", pure=True)
         try:
+            depth = 0
+            for event in yaml.parse(text):  # first, since composing recurses
+                depth += isinstance(event, CollectionStartEvent)
+                depth -= isinstance(event, CollectionEndEvent)
+                if depth > MAX_DEPTH:
+                    raise self._refuse(event.start_mark.line, f"is nested over {MAX_DEPTH} deep")
             if root := yaml.compose(text):
                 self._check(root, ())
             self.data = yaml.constructor.construct_document(root) if root else None
-        except RecursionError:
-            raise self._refuse(0, f"is nested over {MAX_DEPTH} deep") from None
         except MarkedYAMLError as error:
             line, opened = error.problem_mark.line, error.context_mark
             if re.match(r"[^#]*\t", "".join(text.splitlines()[line : line + 1])):

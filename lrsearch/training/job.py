@@ -84,13 +84,6 @@ class Job:
             self._warnings.add(message)
             log.warning("%s", message)
 
-    # TRANSITION
-    findings = property(lambda self: self)
-    calls = property(lambda self: self.model_calls)
-    needs_closure = property(lambda self: self.needs.closure)
-    validation_needs_gradients = property(lambda self: self.needs.gradients_in_validation)
-    validation_needs_autocast = property(lambda self: self.needs.autocast_in_validation)
-
     @property
     def root_keys(self) -> tuple[str, ...]:
         return tuple(self.arguments)
@@ -120,6 +113,3 @@ class Job:
             return job
         clock = replace(self.clock, steps_per_epoch=tried.steps_per_epoch)
         return replace(job, clock=clock, needs=tried.needs, model_calls=tried.model_calls)
-
-
-Findings = Job  # TRANSITION

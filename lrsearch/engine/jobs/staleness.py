@@ -80,7 +80,8 @@ def check_same_data(stored: StoredRun, source: StudySource, opened: OpenJob | No
             not opened
             or changed
             or any(getattr(opened.job.study, key) != value for key, value in kept.items())
-            or (opened.job.study.search.all_data, opened.maker.fold) != (all_data, info.fold)
+            or bool(opened.job.study.search.all_data) != all_data
+            or opened.maker.fold != info.fold
             or stored.differs_from_the_first(opened.job.arguments)
         ):
             if changed:

@@ -103,7 +103,7 @@ def run_differences(plan: RunPlan, stored: StoredRun) -> list[str]:
     if stored.study["search"]["envelope"]["name"] == "auto":  # the clocks show what it came to
         study["search"]["envelope"] = stored.study["search"]["envelope"]
     if stored.progress.status != "finished":  # a step that is added is code, which is measured
-        study |= {key: None for key in ("step", "eval_step") if not stored.study[key]}
+        study |= {key: None for key in ("step", "eval_step") if not stored.study.get(key)}
     found = list(differences(stored.study, study | {"epochs": study["epochs"] and before.epochs}))
     old, new = stored.info.fingerprint, plan.info.fingerprint
     for key in new:

@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lrsearch.engine.setup.base import Setup, SetupRequest
-from lrsearch.engine.setup.script import open_script
+from lrsearch.engine.setup.script import open_script, source_hashes
 
 if TYPE_CHECKING:
     from lrsearch.engine.setup.task import TaskSetup, open_task
 
-__all__ = ["Setup", "SetupRequest", "TaskSetup", "open_setup", "open_task"]
+__all__ = ["Setup", "SetupRequest", "TaskSetup", "open_setup", "open_task", "source_hashes"]
 
 
 def open_setup(request: SetupRequest) -> AbstractContextManager[Setup]:

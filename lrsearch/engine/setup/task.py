@@ -14,15 +14,8 @@ from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Executor, Export
 from lrsearch.core.records import Objective, RunInfo, Scores, Values
+from lrsearch.engine import jobs
 from lrsearch.engine.automatic import added_dimensions
-from lrsearch.engine.jobs import (
-    OpenJob,
-    TaskMaker,
-    clock_for,
-    open_job,
-    staleness,
-    time_steps,
-)
 from lrsearch.engine.setup.averaging import average_of_the_best
 from lrsearch.engine.setup.base import Fingerprint, Setup, SetupRequest
 from lrsearch.engine.setup.dimensions import own_values, refuse_ignored, with_limits
@@ -51,7 +44,7 @@ class TaskSetup(Setup):
     """`opened` holds the job of the whole run, with all the variants of the `survey`."""
 
     request: SetupRequest
-    opened: OpenJob
+    opened: jobs.OpenJob
     survey: Survey
 
     @property
@@ -106,17 +99,17 @@ class TaskSetup(Setup):
         return is_dear and self.opened.can_score_a_part()
 
     def data_differences(self, stored: StoredRun, now: Fingerprint) -> list[str]:
-        return staleness.data_differences(self.opened, stored, now)
+        return jobs.data_differences(self.opened, stored, now)
 
     def load_start(self, given: Export | None, stored: StoredRun | None) -> Export:
-        staleness.load_start(self.job, given, stored)
+        jobs.load_start(self.job, given, stored)
         return initial_state(self.job.task)
 
     def code_fingerprint(self) -> Fingerprint:
-        return staleness.code_fingerprint(self.opened)
+        return jobs.code_fingerprint(self.opened)
 
     def code_differences(self, stored: StoredRun, now: Fingerprint, is_final: bool) -> list[str]:
-        return staleness.code_differences(self.opened, stored, now, is_final)
+        return jobs.code_differences(self.opened, stored, now, is_final)
 
     def validate(self, stored: StoredRun, label: str) -> Scores:
         return self.opened.score(stored, label, "valid") if self.opened.can_validate else {}
@@ -152,17 +145,17 @@ def open_task(request: SetupRequest) -> Iterator[TaskSetup]:
     """Build and try each variant of the task, and lay out the space and the length of its run."""
     source, schedule, inherited = request.source, request.schedule, request.inherited
     began = time.monotonic()
-    maker = TaskMaker.of(request.study, source.base, request.fold, inherited.task)
+    maker = jobs.TaskMaker.of(request.study, source.base, request.fold, inherited.task)
     root_keys = find_root_keys(maker, schedule)
     variants = variants_of(request.study, Space(request.study.search, None, root_keys), schedule)
     width, envelope = _width(request.study, root_keys), _envelope(request)
 
-    def open_variant(values: Values) -> AbstractContextManager[OpenJob]:
-        return open_job(source, values, inherited, maker, envelope=envelope, width=width)
+    def open_variant(values: Values) -> AbstractContextManager[jobs.OpenJob]:
+        return jobs.open_job(source, values, inherited, maker, envelope=envelope, width=width)
 
     with open_variant(variants[0]) as first:
         if inherited.data_of:
-            staleness.check_same_data(inherited.data_of, source, first)
+            jobs.check_same_data(inherited.data_of, source, first)
         study, task = first.job.study, first.job.task  # with the settings that the task brings
         added = added_dimensions(task, study, bool(schedule), len(variants) > 1)
         space = Space(with_limits(first), added, root_keys)
@@ -173,8 +166,8 @@ def open_task(request: SetupRequest) -> Iterator[TaskSetup]:
         clock, timing = found.job.clock, None
         if not study.epochs and study.search.budget_seconds:
             timing = inherited.task.timing if inherited.task else None
-            timing = timing or time_steps(replace(first, job=found.job), roots, began)
-            clock = clock_for(study, timing, clock.steps_per_epoch, envelope)
+            timing = timing or jobs.time_steps(replace(first, job=found.job), roots, began)
+            clock = jobs.clock_for(study, timing, clock.steps_per_epoch, envelope)
 
         job = replace(found.job, clock=clock, frozen=frozen)
         frozen_bytes = size_of([t for n, t in task.model.state_dict().items() if n in frozen])
