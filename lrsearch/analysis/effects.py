@@ -55,11 +55,11 @@ class ScoredBranch:
 
 
 def measure_effects(run: StoredRun) -> list[Effect]:
-    """The effects in every fork. Probes are short, so they count only in a run without forks."""
+    """The effects in every fork. Without one, those of the last and longest probes or trials."""
     objective, values = measured_by(run), winners.values_by_branch(run)
     return [
         effect
-        for round in winners.forks(run) or winners.contests(run)
+        for round in winners.forks(run) or winners.contests(run)[-1:]
         for effect in _in_round(run, round, objective, values.get(round.winner.branch.parent, {}))
     ]
 
@@ -73,7 +73,8 @@ def measured_by(run: StoredRun) -> Objective:
 
 def when(run: StoredRun, effect: Effect) -> str:
     """Where an effect was measured. Early in a run, a high rate looks better than it will end."""
-    return f"in round {effect.round}" if run.info.script else f"at epoch {effect.epoch:.3g}"
+    step = effect.epoch * run.clock.steps_per_epoch
+    return f"at step {step:.0f}" if run.info.script else f"at epoch {effect.epoch:.3g}"
 
 
 def by_dimension(effects: Sequence[Effect]) -> dict[str, list[list[Effect]]]:

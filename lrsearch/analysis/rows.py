@@ -105,6 +105,8 @@ def score_row(summary: Row) -> Row:
     keys = ("strategy", "status", "best_value", "best_epoch", "epochs_run", "cost_runs", "seconds")
     valid = {k: v for k, v in summary["best_scores"].items() if k.startswith("valid_")}
     values = {f"best_{k}": v for k, v in summary["best_params"].items() if f"best_{k}" not in keys}
+    if "script" in summary:
+        valid = {"trial_score": summary["best_value"]}
     values["last_lr"] = (summary["last_values"] or {}).get("lr")
     return {key: summary[key] for key in keys} | values | valid | (summary["test"] or {})
 

@@ -36,7 +36,8 @@ def verdict(run: StoredRun) -> dict[str, list[str]]:
 def unspent_budget(run: StoredRun) -> str:
     """Why a finished search left more than a run of its budget, if it did."""
     budget = run.study["search"].get("budget")
-    if run.progress.status != "finished" or not isinstance(budget, float) or run.info.extension:
+    is_whole = run.progress.status == "finished" and not (run.info.extension or run.info.script)
+    if not is_whole or not isinstance(budget, float):
         return ""
     if (left := budget - sum(round.steps for round in run.rounds) / run.clock.total) <= 1:
         return ""

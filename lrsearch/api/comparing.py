@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from lrsearch.analysis.comparison import Comparison
+from lrsearch.analysis import Comparison
 from lrsearch.api.result import Result, as_result, opened
 from lrsearch.store.reader import StoredRun
 

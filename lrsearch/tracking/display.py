@@ -18,7 +18,7 @@ from lrsearch.config.secrets import scrub_record
 from lrsearch.core.protocols import Observer, Position, RunStart
 from lrsearch.core.records import Round
 from lrsearch.core.stopwatch import plain_run_seconds
-from lrsearch.core.words import duration, listed, score_name
+from lrsearch.core.words import duration, listed, score_name, what_was_tried
 from lrsearch.tracking import wording
 
 _STYLES = {"running": "cyan", "pruned": "dim", "skipped": "dim", "diverged": "red", "failed": "red"}
@@ -60,7 +60,7 @@ class Display(Observer):
         self._live: Live | None = None
         self._cell: Any = None
         self._since: tuple[float, int] | None = None
-        self._printed = time.monotonic()
+        self._printed, self._last_line = time.monotonic(), ""
 
     def run_started(self, opening: RunStart) -> None:
         self._info, self._stopwatch = opening.info, opening.stopwatch
@@ -83,7 +83,7 @@ class Display(Observer):
             self._live.update(self._view(so_far, positions, status), refresh=True)
         elif self._console.is_jupyter:
             self._show_in_notebook(self._view(so_far, positions, status))
-        elif time.monotonic() - self._printed > _PLAIN_EVERY:
+        elif time.monotonic() - self._printed > _PLAIN_EVERY or self._has_news(status):
             self._print(status)
 
     def round_ended(self, round: Round) -> None:
@@ -108,8 +108,12 @@ class Display(Observer):
         elif self._console.is_jupyter:
             self._show_in_notebook(Text(f"{summary['status']}: {summary['reason']}"))
 
+    def _has_news(self, status: str) -> bool:
+        """A script's status changes only with its trials, and each of those takes seconds."""
+        return bool(self._info.script) and status != self._last_line
+
     def _print(self, line: str) -> None:
-        self._printed = time.monotonic()
+        self._printed, self._last_line = time.monotonic(), line
         self._console.print(line, soft_wrap=True)
 
     def _show_in_notebook(self, content: Text | Table) -> None:
@@ -157,8 +161,8 @@ class Display(Observer):
         reached = round.start + max(steps.values()) if round.phase == "train" else 0
         where = wording.place(round, reached, self._info)
         if self._info.script:  # its last run is no part of the rounds
-            done = sum(outcome.state != "running" for outcome in round.outcomes)
-            return f"{where}: {done} of {len(round.outcomes)} have ended"
+            running = [o.branch.values for o in round.outcomes if o.state == "running"]
+            return f"{where}: trying {what_was_tried(running)}" if running else where
         if self._info.is_open_ended:  # the clock holds only a limit to the run's length
             return f"{where}: {spent / clock.steps_per_epoch:.1f} epochs spent so far"
         status = f"{where}: the cost so far is {spent / clock.total:.2f} runs"

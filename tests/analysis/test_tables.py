@@ -49,7 +49,7 @@ def test_a_real_run_with_another_dimension_has_a_column_for_it():
     result = search(strategy="greedy", epochs=2, space={"momentum": [0.5, 0.9]})
     assert set(result.branches.momentum) == {0.5, 0.9}
     assert result.rounds.momentum.tolist() == result.lineage.momentum.tolist()
-    assert result.rounds.reason.str.startswith("the best valid_loss").all()
+    assert result.rounds.reason.str.contains("the best valid_loss").all()
 
 
 def test_a_dimension_does_not_take_the_place_of_a_column():

@@ -96,7 +96,7 @@ def test_a_pipe_gets_plain_lines_and_word_of_a_long_round(monkeypatch, capsys):
     run("run", quiet=False, name="[bold]mine :smile:")
     out, err = capsys.readouterr()
     assert out == "" and "\x1b" not in err and "\r" not in err
-    assert err.startswith("[bold]mine :smile:: greedy")
+    assert err.startswith("[bold]mine :smile:: ")
     assert [f"Round {n}, epoch {n} of 3: tried lr" in err for n in (1, 2, 3)] == [True] * 3
     [by_time] = re.findall(r"epoch 1.5 of 3: the cost so far is 1.00 runs \((\S+) by time\)", err)
     assert float(by_time) > 1  # validation and bookkeeping take time, and no steps

@@ -20,7 +20,7 @@ def compute(run: StoredRun) -> tuple[dict[str, float], dict[str, float]]:
             spent[use] += outcome.steps
             if outcome.state in ("pruned", "skipped"):
                 saved[use] += round.end - round.start - outcome.steps
-    per_epoch = run.clock.steps_per_epoch
+    _, per_epoch = style.time_unit(run)
     return (
         {use: steps / per_epoch for use, steps in spent.most_common()},
         {use: steps / per_epoch for use, steps in saved.items() if steps},
@@ -38,6 +38,6 @@ def draw(run: StoredRun) -> go.Figure:
         rows = [names[use] for use in saved]
         figure.add_bar(y=rows, x=list(saved.values()), marker=hatched, name="saved by pruning")
     figure.update_traces(orientation="h", width=0.6, hovertemplate="%{x:,.4~r}<extra></extra>")
-    figure.update_xaxes(title="epochs of training", showgrid=True)
+    figure.update_xaxes(title=f"{style.time_unit(run)[0]}s of training", showgrid=True)
     figure.update_yaxes(autorange="reversed", showgrid=False)
     return style.finished(figure.update_layout(barmode="stack"), 110 + 38 * len(spent))

@@ -1,5 +1,7 @@
 """What mattered: a bar for each value that was tried in place of another, with its noise."""
 
+import statistics
+
 import plotly.graph_objects as go
 
 from lrsearch.analysis.effects import by_dimension, measure_effects, measured_by, when
@@ -45,5 +47,9 @@ def draw(run: StoredRun) -> go.Figure:
     figure.update_yaxes(tickvals=list(range(len(shown))), ticktext=list(map(style.label, names)))
     figure.update_yaxes(autorange="reversed", showgrid=False)
     title = f"change in {style.label(score_name(run.info, objective.monitor))}"
+    # One value that blew up must not flatten the other bars, so its own may run off the figure.
+    reaches = [abs(effect.effect) + 2 * (effect.noise or 0) for effect in shown]
+    limit = 5 * statistics.median(reaches) or None
+    figure.update_xaxes(autorangeoptions={"clipmin": limit and -limit, "clipmax": limit})
     figure.update_xaxes(title=title, showgrid=True, zeroline=True, zerolinecolor=style.INK)
     return style.finished(figure, 110 + 30 * len(shown))

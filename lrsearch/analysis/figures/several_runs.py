@@ -35,7 +35,7 @@ def best_so_far(run: StoredRun) -> style.Line:
 def draw(runs: Mapping[str, StoredRun]) -> go.Figure:
     figure, values = make_subplots(cols=2, column_widths=[0.58, 0.42], horizontal_spacing=0.1), []
     for (name, run), look in zip(runs.items(), style.line_styles(), strict=False):
-        points = best_so_far(run) if winners.is_validated(run) else []
+        points = best_so_far(run) if winners.is_validated(run) and not run.info.script else []
         values += [value for _, value in points]
         for col, line, shape in ((1, points, "hv"), (2, optimizer_rates(run), "linear")):
             shown = {"line": look | {"shape": shape}, "name": style.label(name), "mode": "lines"}

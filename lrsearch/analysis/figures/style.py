@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 
 from lrsearch.core.records import Outcome, Round
 from lrsearch.core.words import brief, distinct, is_number, listed, printable
+from lrsearch.store.reader import StoredRun
 
 T = TypeVar("T")
 Line = list[tuple[float, float]]
@@ -71,8 +72,10 @@ class Scale:
         axis = axis_for(places, log_from=0 if self._name == "lr" else 5)
         if not self._is_numeric or len(places) <= 4:
             axis |= {"tickvals": places, "ticktext": [label(brief(v, 3)) for v in self._values]}
-        whole = {"include": [min(places), max(places)]}
-        return axis | {"title": label(self._name), "autorangeoptions": whole}
+        ends = min(places), max(places)
+        low, high = map(math.log10, ends) if axis["type"] == "log" else ends
+        room = (high - low) / 12 or 0.3
+        return axis | {"title": label(self._name), "range": [low - room, high + room]}
 
 
 def axis_for(values: Sequence[float], log_from: float = 5) -> dict[str, Any]:
@@ -82,6 +85,11 @@ def axis_for(values: Sequence[float], log_from: float = 5) -> dict[str, Any]:
     # Plotly's default ticks would label 0.002 as a bare "2".
     ticks = {} if span < 3 or span > 1e8 else {"dtick": "D2" if span < 100 else 1}
     return {"type": "log", "tickformat": ".2~e" if min(values) < 1e-4 else ".3~g", **ticks}
+
+
+def time_unit(run: StoredRun) -> tuple[str, int]:
+    """What the length of training is counted in, and its steps. A script has no known epochs."""
+    return ("step", 1) if run.info.script else ("epoch", run.clock.steps_per_epoch)
 
 
 def line_styles() -> Iterator[dict[str, str]]:

@@ -41,7 +41,7 @@ def compute(run: StoredRun, dimension: str = "lr") -> tuple[list[Edge], Scale]:
         low, high = min(won) / _MAX_RATIO, max(won) * _MAX_RATIO
         values = {id: min(max(lr or low, low), high) for id, lr in values.items()}
     scale, lineage = Scale(dimension, values.values()), set(winners.lineage_ids(run))
-    per_epoch, has_strip, edges = run.clock.steps_per_epoch, _has_strip(run), []
+    per_epoch, has_strip, edges = style.time_unit(run)[1], _has_strip(run), []
     for round in run.rounds:
         start, slope = round.start / per_epoch, 0.2 * (round.end - round.start) / per_epoch
         for outcome in round.outcomes:
@@ -87,7 +87,7 @@ def draw(run: StoredRun, dimension: str = "lr") -> go.Figure:
     if (best := best_mark(run)) and best.step:
         [(end, height)] = (edge.line[-1] for edge in edges if edge.branch == best.branch)
         figure.add_trace(style.star(min(best.step / run.clock.steps_per_epoch, end), height))
-    figure.update_layout(xaxis_title="epoch", yaxis=scale.axis())
+    figure.update_layout(xaxis_title=style.time_unit(run)[0], yaxis=scale.axis())
     if _has_strip(run):
         left = -_STRIP * run.clock.epochs
         figure.update_xaxes(range=[left, 1.02 * run.clock.epochs])
