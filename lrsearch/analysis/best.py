@@ -10,8 +10,8 @@ from typing import Any
 
 from lrsearch.analysis import winners
 from lrsearch.analysis.tuning import tuned_params
-from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import CheckpointRef, Values
+from lrsearch.core.schedule import Schedule
 from lrsearch.core.words import brief, printable
 from lrsearch.store.reader import StoredRun
 
@@ -27,7 +27,7 @@ def best_mark(run: StoredRun) -> CheckpointRef | None:
     return None if run.info.script else run.marks.get("best")
 
 
-def best_recipe(run: StoredRun) -> Recipe | None:
+def best_recipe(run: StoredRun) -> Schedule | None:
     """What leads to the best weights, or None if there are none or they are the starting ones."""
     best = best_mark(run)
     return run.recipe(best) if best and best.step else None
@@ -63,7 +63,7 @@ def best_path(run: StoredRun) -> dict[str, list[Stretch]]:
     return {name: path for name, path in paths.items() if len(path) > 1}
 
 
-def paths_of(recipe: Recipe) -> dict[str, list[Stretch]]:
+def paths_of(recipe: Schedule) -> dict[str, list[Stretch]]:
     """The course of each value. It is None until a proposer first sets it."""
     per_epoch = recipe.clock.steps_per_epoch
     paths: dict[str, list[Stretch]] = {name: [] for s in recipe.segments for name in s.values}

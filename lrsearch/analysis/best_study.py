@@ -15,9 +15,8 @@ from lrsearch.config.tracking import TrackingSettings
 from lrsearch.config.variant_keys import varied
 from lrsearch.core.envelope import Envelope
 from lrsearch.core.errors import StudyError
-from lrsearch.core.lineage import Recipe, Segment
 from lrsearch.core.records import Values
-from lrsearch.core.schedule import FORMAT
+from lrsearch.core.schedule import FORMAT, Schedule, Segment
 from lrsearch.store.reader import StoredRun
 
 Section = dict[str, Any]
@@ -50,7 +49,7 @@ def best_study(run: StoredRun) -> str | None:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _search(run: StoredRun, recipe: Recipe) -> Section:
+def _search(run: StoredRun, recipe: Schedule) -> Section:
     stored, envelope = run.study["search"], recipe.clock.envelope
     space = stored["space"]
     is_function = isinstance(space, dict) and OBJECT in space

@@ -10,7 +10,7 @@ from lrsearch.analysis.best import Stretch, best_recipe, paths_of
 from lrsearch.analysis.figures import style
 from lrsearch.analysis.figures.style import Line, Scale
 from lrsearch.core.errors import InputError
-from lrsearch.core.lineage import recipe_of
+from lrsearch.core.lineage import schedule_of
 from lrsearch.store.reader import StoredRun
 
 _SAMPLES = 400
@@ -20,7 +20,7 @@ def optimizer_rates(run: StoredRun) -> Line:
     """The rate along the winning path, with its warm-up and decay."""
     clock, stride = run.info.clock, max(1, run.clock.total // _SAMPLES)
     rates = []
-    for segment in recipe_of(clock, run.rounds).segments:
+    for segment in schedule_of(clock, run.rounds).segments:
         end, lr = min(segment.end, clock.total), segment.values["lr"]
         for step in dict.fromkeys([*range(max(0, segment.start), end, stride), end - 1]):
             rates.append((step / clock.steps_per_epoch, lr * clock.factor(step, segment.ramp)))
@@ -28,7 +28,7 @@ def optimizer_rates(run: StoredRun) -> Line:
 
 
 def draw(run: StoredRun) -> go.Figure:
-    if not (paths := paths_of(recipe_of(run.info.clock, run.rounds))):
+    if not (paths := paths_of(schedule_of(run.info.clock, run.rounds))):
         raise InputError(f"{run.folder} has no finished round of training, so it has no schedule.")
     to_best = paths_of(recipe) if (recipe := best_recipe(run)) else {}
     is_aside = bool(to_best) and run.marks["best"].branch not in winners.lineage_ids(run)
