@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from lrsearch.cli import inference, running, studies, viewing
+from lrsearch.cli import inference, running, studies, tuning, viewing
 from lrsearch.config.secrets import scrub
 from lrsearch.core.caller import called_as_a_command
 from lrsearch.core.errors import InputError, RunError
@@ -26,6 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    tuning.tune,
     *(studies.init, studies.check, studies.schema, running.run, running.find_lr),
     *(running.verify, running.extend, running.replay),
     *(viewing.show, viewing.report, viewing.compare, viewing.dashboard),

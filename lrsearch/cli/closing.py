@@ -11,6 +11,7 @@ from lrsearch.analysis.verdict import ALL_DATA, unspent_budget
 from lrsearch.analysis.winners import is_validated
 from lrsearch.api.result import Result, stored_runs, verification_of
 from lrsearch.cli.printing import block, command
+from lrsearch.cli.tuning import tuned_text
 from lrsearch.config.resolved import needs_python
 from lrsearch.core.words import duration, joined, listed, printable, shares
 from lrsearch.store import layout
@@ -18,6 +19,8 @@ from lrsearch.store import layout
 
 def closing_text(result: Result, in_full: bool = False) -> str:
     """A warning that the search learned nothing comes first. `in_full` adds what `show` prints."""
+    if stored_runs(result)[0].info.script:
+        return tuned_text(result)
     summary, verified = result.summary, verification_of(result)
     ending = ", ".join(filter(None, [summary["status"], summary["reason"]]))
     sentences = [f"{summary['name']}: {ending}.", *_scores(result), *_values(result)]

@@ -19,6 +19,7 @@ from lrsearch.cli.options import (
     StudyFile,
     output_option,
 )
+from lrsearch.cli.tuning import tune_and_print
 from lrsearch.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,7 +46,10 @@ def run(
     from lrsearch.config.source import StudySource
 
     source = StudySource.read(study).with_assignments(assignments or ())
-    _train_and_print(lambda: start(source, output, resume=not fresh, quiet=quiet))
+    if source.data.get("command"):
+        tune_and_print(source, output, train=True, fresh=fresh, quiet=quiet)
+    else:
+        _train_and_print(lambda: start(source, output, resume=not fresh, quiet=quiet))
 
 
 def replay(

@@ -13,6 +13,8 @@ _PACKAGES = ("torch", "torchvision", "torchmetrics", "optuna", "numpy", "pandas"
 
 
 def describe(info: RunInfo) -> dict[str, Any]:
+    if info.script:  # it has a Python, packages and a device of its own
+        return {"system": f"{platform.system()} {platform.machine()}", "lrsearch": __version__}
     import torch
 
     device = info.choices["device"].value
