@@ -161,7 +161,7 @@ class Result:
     def schedule(self) -> Schedule:
         """The winning lineage."""
         self._opened.refuse_a_script()
-        return Schedule(self._stored.recipe())
+        return self._stored.recipe()
 
     @property
     def class_to_index(self) -> dict[str, int] | None:

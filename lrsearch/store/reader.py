@@ -13,9 +13,10 @@ from lrsearch.config.secrets import hidden, scrub
 from lrsearch.core.caller import start_anew
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, did_you_mean
-from lrsearch.core.lineage import Recipe, recipe_of
+from lrsearch.core.lineage import schedule_of
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import OPTIMIZER, CheckpointRef, Round, RunInfo, Scores, Values
+from lrsearch.core.schedule import Schedule
 from lrsearch.store import files, layout, migrate
 from lrsearch.store.files import DamagedError
 from lrsearch.store.layout import Commit, Manifest, OpenRound, Progress
@@ -126,9 +127,9 @@ class StoredRun:
         end = max(trained[-1].end, *(ramp.end for ramp in ramps if ramp), 1)
         return replace(self.info.clock, epochs=self.info.clock.epoch_of(end))
 
-    def recipe(self, mark: CheckpointRef | None = None) -> Recipe:
+    def recipe(self, mark: CheckpointRef | None = None) -> Schedule:
         """How the weights at `mark`, or else the last winner's, were trained, in their steps."""
-        recipe = recipe_of(self.clock, self.rounds, mark)
+        recipe = schedule_of(self.clock, self.rounds, mark)
         values = recipe.segments[0].values if recipe.segments else self.info.start
         steps = self.info.steps_per_epoch_of(values)
         return recipe.stretched(replace(self.clock, steps_per_epoch=steps))

@@ -15,9 +15,9 @@ from lrsearch.config.settings import Spec
 from lrsearch.config.source import StudySource
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.errors import InputError, refusal
-from lrsearch.core.lineage import Recipe, Segment
 from lrsearch.core.protocols import Export
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Values, is_root
+from lrsearch.core.schedule import Schedule, Segment
 from lrsearch.engine.jobs import TaskMaker, build_envelope, check_same_data, open_stored
 from lrsearch.engine.verification.baselines import (
     Baseline,
@@ -51,7 +51,7 @@ class Rival:
     maker: TaskMaker
     variant: Values
     task: PreparedTask
-    recipe: Recipe
+    recipe: Schedule
     initial: Export | None = None
     attached: tuple[LRScheduler, ...] = ()
     schedulers: tuple[Scheduler, ...] = ()
@@ -134,7 +134,7 @@ def _original(stored: StoredRun, source: StudySource, found: Rival, baseline: Ba
         ends.append(clock.total)
     segments = tuple(Segment(start, end, values) for start, end in pairwise([0, *ends]))
     stopping = {key: search[key] for key in ("patience", "min_delta")}
-    flat = Recipe(replace(clock, envelope=Envelope()), segments)
+    flat = Schedule(replace(clock, envelope=Envelope()), segments)
     return _shaped(replace(rival, recipe=flat, **stopping), stored, baseline, clock.envelope)
 
 
@@ -201,7 +201,7 @@ def _checked_task(stored: StoredRun, source: StudySource) -> str:
     return " ".join(f"{each:.6g}" for each in sums.values())
 
 
-def _rival(source: StudySource, stored: StoredRun, variant: Values, recipe: Recipe) -> Rival:
+def _rival(source: StudySource, stored: StoredRun, variant: Values, recipe: Schedule) -> Rival:
     maker = TaskMaker.of(source.validate(), source.base, stored.info.fold, stored.info)
     original = maker.original(variant)
     attached = tuple(schedulers_on(original.optimizer))

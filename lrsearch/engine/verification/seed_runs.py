@@ -13,7 +13,6 @@ from lrsearch.config.variant_keys import CLIPPING
 from lrsearch.core.errors import DivergedError, InputError
 from lrsearch.core.protocols import Observer
 from lrsearch.core.records import Objective, Scores
-from lrsearch.core.schedule import Schedule
 from lrsearch.engine.loop import Engine
 from lrsearch.engine.origin import New, Resume, origin_in
 from lrsearch.engine.plan import plan_run
@@ -31,7 +30,7 @@ _UNUSED = ("keep_epochs", "keep_best_of", "average_best")
 def study_for(rival: Rival, task: PreparedTask, seed: int) -> StudySource:
     """The run's study, with a task that is made already: the seed can no longer move its split."""
     data = {k: v for k, v in rival.source.data.items() if k not in (*_IN_THE_TASK, *_UNUSED)}
-    keywords = {"task": task, "seed": seed} | following(Schedule(rival.recipe).to_dict())
+    keywords = {"task": task, "seed": seed} | following(rival.recipe.to_dict())
     clipping = {key: rival.variant[key] for key in CLIPPING if key in rival.variant}
     return StudySource(data | clipping, rival.source.base).with_keywords(keywords)
 
