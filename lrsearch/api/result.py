@@ -9,8 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lrsearch.analysis.best import best_params
-from lrsearch.analysis.summary import summarize, summarize_folds
+from lrsearch.analysis import best_params, summarize, summarize_folds
 from lrsearch.api.opened import OpenedRun
 from lrsearch.config.resolved import plain
 from lrsearch.core import outputs
@@ -29,7 +28,7 @@ if TYPE_CHECKING:
     from torch import nn
     from torch.optim import Optimizer
 
-    from lrsearch.analysis.figures.plots import Plots
+    from lrsearch.analysis.figures import Plots
     from lrsearch.config.source import StudySource
     from lrsearch.task import Task
 
@@ -55,7 +54,7 @@ class Result:
         return printable(f"<Result {self.folder}: {status}, {monitor} {best}>")
 
     def _repr_html_(self) -> str:
-        from lrsearch.analysis.report.pages import result_card
+        from lrsearch.analysis.report import result_card
 
         return result_card(self.summary, self._runs, verification_of(self))
 
@@ -129,13 +128,13 @@ class Result:
     @property
     def plot(self) -> Plots:
         """Plotly figures: `plot.tree()`, `curves`, `effects`, `schedule` and others."""
-        from lrsearch.analysis.figures.plots import Plots
+        from lrsearch.analysis.figures import Plots
 
         return Plots(self._stored)
 
     def report(self, output: str | os.PathLike[str] | None = None) -> Path:
         """Write one HTML file that works offline, by default `report.html` in the run folder."""
-        from lrsearch.analysis.report.pages import report_page
+        from lrsearch.analysis.report import report_page
 
         page = report_page(self.summary, self._runs, verification_of(self))
         path = self.folder / REPORT if output is None else Path(output)

@@ -5,10 +5,17 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lrsearch.analysis.best import SHAPED, is_rate_shaped, origin, path_text
-from lrsearch.analysis.diagnoses import EXTEND, LEARNED_NOTHING
-from lrsearch.analysis.verdict import ALL_DATA, unspent_budget
-from lrsearch.analysis.winners import is_validated
+from lrsearch.analysis import (
+    ALL_DATA,
+    EXTEND,
+    LEARNED_NOTHING,
+    SHAPED,
+    is_rate_shaped,
+    is_validated,
+    origin,
+    path_text,
+    unspent_budget,
+)
 from lrsearch.api.result import Result, stored_runs, verification_of
 from lrsearch.cli.printing import block, command
 from lrsearch.cli.tuning import tuned_text

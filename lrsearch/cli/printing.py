@@ -14,8 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lrsearch.analysis import rows, winners
-from lrsearch.analysis.verdict import SCREENED
+from lrsearch.analysis import SCREENED, rows, was_screened
 from lrsearch.api.result import Result, stored_runs
 from lrsearch.core.words import brief, counted, duration, in_bytes, listed, printable, run_length
 
@@ -67,7 +66,7 @@ def rounds_text(result: Result) -> str:
     if (hidden := len(lines) - _MAX_ROUNDS) > 1:
         gap = dict.fromkeys(lines[0], "") | {"why": f"{hidden} more: --csv rounds has them all"}
         lines[_MAX_ROUNDS // 2 : -_MAX_ROUNDS // 2] = [gap | {"round": "..."}]
-    return _table(lines) + (f"\n{SCREENED}" if winners.was_screened(run) else "")
+    return _table(lines) + (f"\n{SCREENED}" if was_screened(run) else "")
 
 
 def comparison_text(summary: Mapping[str, Any]) -> str:

@@ -33,8 +33,6 @@ def _faults(run: StoredRun) -> Iterator[str]:
         yield "the run has no steps"
     if not _is_rate(info.start.get("lr")):
         yield "its starting rate is not a positive number"
-    if not {"device", "precision"} <= info.choices.keys():
-        yield "it names no device or no precision"
     if not isinstance(run.study.get("search"), dict):
         yield "its study has no search section"
     earlier: set[int | None] = {None}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lrsearch.analysis.summary import summarize
+from lrsearch.analysis import summarize
 from lrsearch.config.builtin import BuiltinSettings
 from lrsearch.config.search import following
 from lrsearch.config.source import StudySource

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from lrsearch.analysis.summary import summarize
+from lrsearch.analysis import summarize
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Objective
