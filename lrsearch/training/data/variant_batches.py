@@ -26,7 +26,7 @@ class Pace:
         return cls(tried.steps_per_epoch if tried else usual, usual)
 
     def own_step(self, step: int) -> int:
-        """This rounds as `Recipe.stretched` does, so that a replay takes the same steps."""
+        """This rounds as `Schedule.stretched` does, so that a replay takes the same steps."""
         return round(step * self.own / self.usual)
 
     def run_step(self, step: int, until: int) -> int:
