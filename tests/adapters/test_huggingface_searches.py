@@ -183,7 +183,7 @@ def test_the_base_is_on_the_device_once_and_in_the_folder_once(monkeypatch):
     with pretend_gpu() as gpu:
         given = trainer("causal", parts=parts, use_cpu=False, optim="adamw_torch")
         result = search(given, strategy="greedy", gammas=[0.5, 2], output="run")
-    assert result.summary["device"] == "cuda:0" and base < gpu.peak < 1.2 * base, gpu.peak_at
+    assert result.summary["device"] == "cuda:0" and base < gpu.peak < 1.2 * base
     sizes = {path.name: path.stat().st_size / base for path in Path("run").rglob("*.pt")}
     assert [name for name, size in sizes.items() if size > 0.15] == ["initial.pt"]
     assert result.state_dict().keys() == given.model.state_dict().keys()
