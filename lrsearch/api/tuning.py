@@ -98,7 +98,7 @@ def tune_source(
 
 def _folder_for(source: StudySource) -> Path:
     """runs/<name>, or the next beside it if that holds another command or an older script."""
-    from lrsearch.engine.setup.script import source_hashes
+    from lrsearch.engine.setup import source_hashes
 
     study = source.validate()
     first = default_folder(study.name)
