@@ -78,7 +78,7 @@ def tune_source(
 ) -> Result:
     """The trials of a study with a `command`, and then its last run unless that has been done."""
     from lrsearch.execution.scripts.last_run import run_to_the_end
-    from lrsearch.tracking.display import make_console, messages_on
+    from lrsearch.tracking import make_console, messages_on
 
     study = source.validate()
     folder = output or _folder_for(source)
