@@ -11,8 +11,8 @@ from lrsearch.controller.space import Candidate
 from lrsearch.controller.stage import Stage
 from lrsearch.controller.state import SearchState
 from lrsearch.core.envelope import Ramp
-from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import TrainRequest
+from lrsearch.core.schedule import Schedule
 
 _PBT_ROUNDS = 8
 """Enough for a good member to take over, and each long enough to tell the members apart."""
@@ -94,7 +94,7 @@ def _warm_up_again(search: SearchState) -> Stage | None:
     return _Fixed(search, end - start, [replace(search.parents[0], ramp=ramp)], reason=reason)
 
 
-def _follow(search: SearchState, recipe: Recipe) -> Stage | None:
+def _follow(search: SearchState, recipe: Schedule) -> Stage | None:
     history = search.history
     if history.trained == len(recipe.segments) or (history.rounds and history.tip.stop):
         return None

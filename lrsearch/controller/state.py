@@ -13,8 +13,8 @@ from lrsearch.controller.judging import training_gain
 from lrsearch.controller.parts import Parts
 from lrsearch.controller.proposers import Context
 from lrsearch.controller.space import Candidate, Space, distinct
-from lrsearch.core.lineage import Recipe
 from lrsearch.core.records import RunInfo, Values
+from lrsearch.core.schedule import Schedule
 from lrsearch.core.seeds import derive_seed
 
 
@@ -38,7 +38,7 @@ class SearchState:
     parts: Parts
     _: KW_ONLY
     defaults: Values = field(default_factory=dict)
-    recipe: Recipe | None = None
+    recipe: Schedule | None = None
     may_screen: bool = False
     has_valid_loss: bool = True
     trials_only: bool = False

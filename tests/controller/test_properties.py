@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lrsearch import RunError
-from lrsearch.core.lineage import recipe_of
+from lrsearch.core.lineage import schedule_of
 from tests.controller.quadratic import Scripted, controller_for, play
 
 searches = st.fixed_dictionaries(
@@ -66,7 +66,7 @@ def test_any_search(search, seed, divergence):
         assert all(1e-5 <= o.branch.lr <= 2 for o in round.outcomes)
         assert all(0.5 <= o.branch.values.get("momentum", 0.5) <= 0.9 for o in round.outcomes)
 
-    segments = recipe_of(clock, rounds).segments
+    segments = schedule_of(clock, rounds).segments
     assert [s.start for s in segments] == [0] + [s.end for s in segments[:-1]]
     assert "patience" in search or segments[-1].end == clock.total
     assert sum(round.steps for round in rounds) == trainer.steps
