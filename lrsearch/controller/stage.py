@@ -11,6 +11,7 @@ from lrsearch.controller.space import Candidate
 from lrsearch.controller.state import SearchState
 from lrsearch.core.errors import StudyError
 from lrsearch.core.records import Objective, Phase, TrainRequest, Values
+from lrsearch.core.words import score_name
 
 _TIES = 4
 """With much less the rate of a long run drifts down, and with much more it never falls."""
@@ -108,15 +109,15 @@ class Stage:
         return self.order(board, list(board.finishers.values()))
 
     def why(self, board: Board, ordered: Sequence[Standing]) -> str:
-        (winner, *others), name = ordered, board.objective.monitor
+        (winner, *others), name = ordered, score_name(self.search.info, board.objective.monitor)
         if not others:
             was_pruned = any(each.state == "pruned" for each in board.outcomes.values())
             how = "that was not pruned" if was_pruned else "to finish"
-            return f"the only branch {how}, at {name} {winner.score:.4g}"
+            return f"the winner was the only branch {how}"
         rival = min(others, key=board.by_score)
-        scores = f"{winner.score:.4g} against {rival.score:.4g}"
         is_best = board.badness(winner) <= board.badness(rival)
-        return f"the best {name}: {scores}" if is_best else f"a near-tie: {scores}"
+        how = "the best" if is_best else "nearly the best"
+        return f"the winner had {how} {name}, {winner.score:.4g} against {rival.score:.4g}"
 
 
 class LateFork(Stage):
