@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from lrsearch.analysis.summary import mean_scores
+from lrsearch.analysis import mean_scores
 from lrsearch.api.result import Result, as_result, opened
 from lrsearch.api.searching import PathLike
 from lrsearch.core.errors import InputError, did_you_mean

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from lrsearch.analysis.summary import summarize
+from lrsearch.analysis import summarize
 from lrsearch.config import imports
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study

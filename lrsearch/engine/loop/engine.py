@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from lrsearch.analysis.summary import summarize
+from lrsearch.analysis import summarize
 from lrsearch.config.secrets import scrub
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Observer, RunStart
@@ -82,7 +82,8 @@ class Engine:
         self._observer.run_started(
             RunStart(self._folder, info, stored.study, rounds, setup.sample, setup.stopwatch)
         )
-        log.info(f"{info.name}: {info.strategy}, {run_length(info)}, into {self._folder}")
+        plan = "trials" if info.script else f"{run_length(info)} with the {info.strategy} strategy"
+        log.info("%s: %s. The run folder is %s.", info.name, plan, self._folder)
         if (device := info.choices.get("device")) and (precision := info.choices.get("precision")):
             log.info("Training on %s in %s: %s.", device.value, precision.value, precision.reason)
         for note in info.notes:
