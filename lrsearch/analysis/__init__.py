@@ -8,7 +8,7 @@ from lrsearch.analysis.best import SHAPED, best_params, is_rate_shaped, origin, 
 from lrsearch.analysis.comparison import Comparison
 from lrsearch.analysis.diagnoses import EXTEND, LEARNED_NOTHING
 from lrsearch.analysis.summary import mean_scores, summarize, summarize_folds
-from lrsearch.analysis.verdict import ALL_DATA, SCREENED, unspent_budget
+from lrsearch.analysis.verdict import ALL_DATA, SCREENED, unspent_budget, what_won
 from lrsearch.analysis.winners import is_validated, was_screened
 
 __all__ = [
@@ -28,4 +28,5 @@ __all__ = [
     "summarize_folds",
     "unspent_budget",
     "was_screened",
+    "what_won",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from lrsearch.analysis import winners
 from lrsearch.core.records import EvalResult, Outcome, Round, Values
-from lrsearch.core.words import listed
+from lrsearch.core.words import listed, probes_name
 from lrsearch.store.reader import StoredRun
 
 Row = dict[str, Any]
@@ -23,10 +23,6 @@ BRANCH_COLUMNS = (
 ROUND_COLUMNS = (
     *("round", "phase", "start_epoch", "end_epoch", "branches", *EARLY_ENDS, "winner", "gamma"),
     *("lr", "score", "margin", "noise", "reason", "cost_epochs", "seconds"),
-)
-_OVERVIEW = (
-    *("round", "phase", "end_epoch", "branches", "winner", "values", "score", "margin", "noise"),
-    "reason",
 )
 
 
@@ -92,11 +88,20 @@ def round_rows(run: StoredRun) -> Iterator[Row]:
 
 
 def round_overview(run: StoredRun) -> list[Row]:
-    """What the report shows of each round: the main columns, with the winner's values as one."""
+    """The main columns of each round, for a reader."""
     shown = []
     for round, row in zip(run.rounds, round_rows(run), strict=True):
-        row["values"] = listed(round.winner.branch.values) if round.survivors else None
-        shown.append({key: row[key] for key in _OVERVIEW})
+        early = ", ".join(f"{row[state]} {state}" for state in EARLY_ENDS if row[state])
+        shown.append(
+            {
+                "round": round.index,
+                "epoch": probes_name(run.info) if round.phase == "probe" else row["end_epoch"],
+                "branches": row["branches"],
+                "winner": listed(round.winner.branch.values) if round.survivors else None,
+                "score": row["score"],
+                "why": f"{row['reason']} ({early})" if early else row["reason"],
+            }
+        )
     return shown
 
 

@@ -7,7 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from lrsearch.analysis import rows, winners
-from lrsearch.analysis.best import best_params, best_path, never_varied, origin, path_text
+from lrsearch.analysis.best import (
+    SHAPED,
+    best_params,
+    best_path,
+    is_rate_shaped,
+    never_varied,
+    origin,
+    path_text,
+)
 from lrsearch.analysis.tuning import tuned_verdict
 from lrsearch.core.records import Objective
 from lrsearch.core.words import brief, counted, is_number, joined, listed, printable, what_was_tried
@@ -28,9 +36,23 @@ def verdict(run: StoredRun) -> dict[str, list[str]]:
     if run.info.script:
         told = {question: [text] for question, text in tuned_verdict(run).items()}
         return told | ({"What mattered": found} if (found := list(_mattered(run))) else {})
-    answers = {"What was tried": _tried(run), "What won": _won(run)}
+    answers = {"What was tried": _tried(run), "What won": what_won(run)}
     answers |= {"What mattered": _mattered(run), "How sure": _sure(run)}
     return {question: found for question, each in answers.items() if (found := list(each))}
+
+
+def what_won(run: StoredRun, subject: str = "The best weights") -> Iterator[str]:
+    """The values that the best weights trained with, and where those weights come from."""
+    if values := best_params(run):
+        verb = "trained with" if "lr" in values else "are those of"
+        shaped = f" (lr is {SHAPED})" if is_rate_shaped(run) else ""
+        yield f"{subject} {verb} {listed(values)}{shaped}."
+    for name, path in best_path(run).items():
+        yield f"On the way: {path_text(name, path)}."
+    if source := origin(run):
+        yield f"{'They' if values else subject} come from {source}."
+    if fixed := never_varied(run):
+        yield f"These were never varied, so they are as given: {listed(fixed)}."
 
 
 def unspent_budget(run: StoredRun) -> str:
@@ -64,18 +86,6 @@ def _tried(run: StoredRun) -> Iterator[str]:
         yield f"Some branches ended early: {joined(early)}."
     if unspent := unspent_budget(run):
         yield f"Of the budget, {unspent}."
-
-
-def _won(run: StoredRun) -> Iterator[str]:
-    if values := best_params(run):
-        verb = "were trained with" if "lr" in values else "are those of"
-        yield f"The best weights {verb} {listed(values)}."
-    if source := origin(run):
-        yield f"The best weights come from {source}."
-    for name, path in best_path(run).items():
-        yield f"On the way there, the run used {path_text(name, path)}."
-    if fixed := never_varied(run):
-        yield f"The search never varied {listed(fixed)}."
 
 
 def _mattered(run: StoredRun) -> Iterator[str]:

@@ -10,6 +10,7 @@ import lrsearch
 from lrsearch.config.resolved import resolved
 from lrsearch.config.study import Study, with_keywords
 from lrsearch.core.records import CheckpointRef, Choice, EvalResult, Objective
+from lrsearch.core.script import ScriptFacts
 from lrsearch.store import files, layout
 from tests.controller.quadratic import build, play
 
@@ -102,6 +103,17 @@ def write(folder, manifest, rounds, status="finished"):
     _write(folder / layout.MANIFEST, manifest)
     _write(folder / layout.STATUS, layout.Progress(status, rounds=len(lines)))
     return lrsearch.load(folder)
+
+
+def tuned(folder="tuned", **settings):
+    """The trials of a script: the same search, for an executor that cannot fork."""
+    study = Study.model_validate(with_keywords({"command": ["python", "train.py"]}, settings))
+    controller = build(study, 1, 2000, {"lr": 0.01}, trials_only=True)
+    play(controller, FormulaTrainer(Landscape(), controller.clock, study.seed))
+    script = ScriptFacts(steps=2000, steps_from="the user", peaks=[[0.01]])
+    info = replace(controller.info, script=script, created="2026-01-01T00:00:00+00:00")
+    manifest = layout.Manifest(layout.FORMAT, info, resolved(study))
+    return write(Path(folder), manifest, controller.history.rounds)
 
 
 def cut_short(result, decided, folder="cut"):

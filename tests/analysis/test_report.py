@@ -11,7 +11,7 @@ import pytest
 import lrsearch
 from tests.analysis import real
 from tests.analysis.browser import chromium, visit
-from tests.analysis.simulated import cut_short, hostile, simulate
+from tests.analysis.simulated import cut_short, hostile, simulate, tuned
 from tests.tiny import ROOT, command, search
 
 
@@ -98,6 +98,20 @@ def test_an_output_that_cannot_be_a_file_is_explained():
 def test_a_run_that_has_only_probed_is_reported_without_curves():
     page = body(cut_short(simulate(), decided=1).report())
     assert "Sensitivity" in page and "Learning curves" not in page
+
+
+def test_a_scripts_trials_are_reported_in_steps_and_claim_no_weights():
+    result = tuned()
+    page, race = body(result.report()), result.branches.query("round == round.max()")
+    assert "training loss" in page and "best weights" not in page and "Learning curves" not in page
+    [tree] = figures(page, "The search tree")
+    assert tree["layout"]["xaxis"]["title"]["text"] == "step"
+    assert result.best_params["lr"] == race.query("state == 'won'").lr.item()
+    assert set(result.effects.value) == set(race.query("state != 'won'").lr)
+    assert (result.best_study, result.summary["diagnoses"]) == (None, [])
+    comparison = lrsearch.compare(result, simulate(epochs=2))
+    assert comparison.summary["best"] is None
+    assert comparison.table.trial_score[0] == result.summary["best_value"]
 
 
 def test_the_notebook_card_is_small_and_holds_the_verdict(runs):
