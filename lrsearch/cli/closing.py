@@ -9,18 +9,15 @@ from lrsearch.analysis import (
     ALL_DATA,
     EXTEND,
     LEARNED_NOTHING,
-    SHAPED,
-    is_rate_shaped,
     is_validated,
-    origin,
-    path_text,
     unspent_budget,
+    what_won,
 )
 from lrsearch.api.result import Result, stored_runs, verification_of
 from lrsearch.cli.printing import block, command
 from lrsearch.cli.tuning import tuned_text
 from lrsearch.config.resolved import needs_python
-from lrsearch.core.words import duration, joined, listed, printable, shares
+from lrsearch.core.words import duration, joined, printable, shares
 from lrsearch.store import layout
 
 
@@ -74,19 +71,9 @@ def _in_words(scores: Mapping[str, float], summary: Mapping[str, Any], key: str)
 
 def _values(result: Result) -> Iterator[str]:
     """What the returned weights trained with. With folds, those weights are the first fold's."""
-    summary, run = result.summary, stored_runs(result)[0]
-    if values := listed(result.best_params):
-        verb = "trained with" if "lr" in result.best_params else "are those of"
-        shaped = f" (lr is {SHAPED})" if is_rate_shaped(run) else ""
-        yield f"{'Those in fold 1' if result.folds else 'They'} {verb} {values}{shaped}."
-    for name, path in summary["best_params_path"].items():
-        yield f"On the way: {path_text(name, path)}."
-    if source := origin(run):
-        yield f"They come from {source}."
-    if summary["best_value"] is not None:
+    if result.summary["best_value"] is not None:
         yield f"They are in {result.folder / ('fold-*' if result.folds else '') / layout.BEST}."
-    if summary["never_varied"]:
-        yield f"These were never varied, so they are as given: {listed(summary['never_varied'])}."
+    yield from what_won(stored_runs(result)[0], "Those in fold 1" if result.folds else "They")
 
 
 def _cost(result: Result, in_full: bool) -> Iterator[str]:

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from lrsearch.analysis import SCREENED, rows, was_screened
 from lrsearch.api.result import Result, stored_runs
-from lrsearch.core.words import brief, counted, duration, in_bytes, listed, printable, run_length
+from lrsearch.core.words import brief, counted, duration, in_bytes, printable, run_length
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,19 +50,7 @@ def rounds_text(result: Result) -> str:
     [run] = stored_runs(result)
     if not run.commits:
         return "No round has finished yet."
-    lines = []
-    for round, row in zip(run.rounds, rows.round_rows(run), strict=True):
-        early = [f"{row[s]} {s}" for s in rows.EARLY_ENDS if row[s]]
-        lines.append(
-            {
-                "round": row["round"],
-                "epoch": "probes" if row["phase"] == "probe" else row["end_epoch"],
-                "branches": row["branches"],
-                "winner": listed(round.winner.branch.values) if round.survivors else None,
-                "score": row["score"],
-                "why": row["reason"] + (f" ({', '.join(early)})" if early else ""),
-            }
-        )
+    lines = rows.round_overview(run)
     if (hidden := len(lines) - _MAX_ROUNDS) > 1:
         gap = dict.fromkeys(lines[0], "") | {"why": f"{hidden} more: --csv rounds has them all"}
         lines[_MAX_ROUNDS // 2 : -_MAX_ROUNDS // 2] = [gap | {"round": "..."}]
