@@ -159,7 +159,8 @@ class Reader(nn.Module):
         self.words, self.norm, self.head = nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 3)
 
     def forward(self, tokens, *, mask):
-        return Scores(self.head(self.norm((self.words(tokens) * mask[..., None]).sum(0))))
+        words = self.words(tokens) * mask[..., None]
+        return Scores(self.head(self.norm(words.sum(0) / len(words))))
 
 
 def test_a_model_of_ones_own_takes_what_its_step_gave_it_at_any_size():
@@ -207,7 +208,7 @@ class Odd(nn.Linear):
 
 @pytest.mark.parametrize(
     ("how", "cause"),
-    [("value", r"test_exporting.py:\d+: if self.how"), ("size", "constant"), ("", "other outputs")],
+    [("value", r"test_exporting.py:\d+: if self.how"), ("size", r"x.shape\[0\] is 3"), ("", "other outputs")],
 )
 def test_what_cannot_be_exported_gets_the_cause_and_leaves_nothing(served, how, cause):
     model = Odd(8, 3)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import io
+import re
 import traceback
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +35,8 @@ def save_program(model: nn.Module, calls: Sequence[Arguments], path: Path) -> di
     """
     model.register_forward_hook(lambda _, __, output: _plain(output))
     expected = _outputs(model, calls)
-    examples = torch.export.AdditionalInputs()
-    for args, kwargs in calls:
-        examples.add(args, kwargs)
     try:
-        with redirect_stderr(io.StringIO()):  # torch prints the graph so far when it fails
-            program = torch.export.export(model, *calls[0], dynamic_shapes=examples)
+        program = _traced(model, calls)
         # The file holds its example, which may be a part of the user's data.
         program.example_inputs = pytree.tree_map_only(Tensor, torch.zeros_like, calls[0])
         torch.export.save(program, path)
@@ -50,6 +48,20 @@ def save_program(model: nn.Module, calls: Sequence[Arguments], path: Path) -> di
     _check_same(found, expected)
     args, kwargs = pytree.tree_map(_described, *calls)
     return {"args": args, "kwargs": kwargs}
+
+
+def _traced(model: nn.Module, calls: Sequence[Arguments]) -> torch.export.ExportedProgram:
+    examples = torch.export.AdditionalInputs()
+    for args, kwargs in calls:
+        examples.add(args, kwargs)
+    trace = partial(torch.export.export, model, *calls[0], dynamic_shapes=examples)
+    with redirect_stderr(io.StringIO()):  # torch prints the graph so far when it fails
+        try:
+            return trace()
+        except Exception:
+            with suppress(Exception):  # it follows less of Python, but keeps len(batch) free
+                return trace(strict=True)
+            raise
 
 
 @torch.no_grad()
@@ -70,13 +82,17 @@ def _plain(output: Any) -> Any:
 
 def _cause(error: Exception) -> str:
     """The first line of torch's long message, and the line of the model's code that it is about."""
-    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
-    details = [line.strip() for line in lines if line.startswith("  - ")]
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    if fixed := re.search(r"L(\S+)\.size\(\)\[(\d+)\].* constant \((\d+)\)", str(error)):
+        name, axis, size = re.sub(r"^\['(\w+)'\]", r"\1", fixed[1]), fixed[2], fixed[3]
+        cause = f"its code works only if {name}.shape[{axis}] is {size}, and that size varies."
+        if axis != "0":
+            cause += " If you will always pad to one size, pass such a batch as example=."
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [each for each in frames if each.line and not each.filename.startswith(ours)]
     where = [f"  at {each.filename}:{each.lineno}: {each.line}" for each in theirs[-1:]]
-    return "\n".join([(details or lines)[0].removeprefix("- "), *where])
+    return "\n".join([cause, *where])
 
 
 def _check_same(found: Any, expected: Any) -> None:
