@@ -65,7 +65,7 @@ def test_predict_py_prints_what_lrsearch_predict_does():
     photos = {"name": "image_folder", "path": "photos", "size": 12, "transforms": ["own.py:invert"]}
     crops = {"name": "RandomCrop", "size": 16}
     scenes = {"name": "image_masks", "path": "scenes", "transforms": crops}
-    train("prices", data=table | {"target": "price", "ignore": "kind"}, folds=2, model="mlp")
+    train("prices", data=table | {"target": "price", "ignore": "kind"}, folds=2, model="tabular")
     train("kinds", data=table | {"target": "kind", "ignore": "price"}, loss="nll")
     train("colours", data=photos, model="cnn")
     train("masks", data=scenes, model={"name": "unet", "channels": [4, 4]})

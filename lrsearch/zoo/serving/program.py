@@ -64,7 +64,7 @@ def _traced(model: nn.Module, calls: Sequence[Arguments]) -> torch.export.Export
             raise
 
 
-@torch.no_grad()
+@torch.enable_grad()  # without, a TransformerEncoder has a fast path that no export can take
 @seeded(0)
 def _outputs(model: nn.Module, calls: Sequence[Arguments]) -> list[Any]:
     copies = pytree.tree_map_only(Tensor, Tensor.clone, calls)  # a model may change its inputs
