@@ -17,8 +17,9 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
 
 FIXED = {"strategy": "fixed", "envelope": "constant"}
-FORKS = {"strategy": "greedy", "envelope": "constant", "score": "raw", "horizon": 0.7}
-FORKS |= {"proposer": lambda parent, context: [{}, {"dampening": 1e-12}], "pruner": "none"}
+FORKS = {"strategy": "greedy", "envelope": "constant", "score": "raw", "horizon": 1.4}
+FORKS |= {"gammas": [1], "space": {"twin": {"choices": [0, 1], "apply": lambda state, _: None}}}
+"""Two branches that train alike, so that each is taken out of the loop and loaded again."""
 SILENT = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
 
 
@@ -37,8 +38,8 @@ def search(module, data=None, trainer=None, **settings):
     return lrsearch.search(task=task, quiet=True, **settings)
 
 
-def assert_close(ours, theirs):
-    torch.testing.assert_close(dict(ours), dict(theirs), rtol=1e-5, atol=1e-6)
+def assert_same(ours, theirs):
+    torch.testing.assert_close(dict(ours), dict(theirs), rtol=0, atol=0)
 
 
 def assert_scores_are_lightnings(result, names, data=None, **arguments):
@@ -56,10 +57,10 @@ def assert_scores_are_lightnings(result, names, data=None, **arguments):
 
 
 class Data(pl.LightningDataModule):
-    """Seven training batches and three for validation. The last of each is short."""
+    """Seven training batches and two for validation. The last of each is short."""
 
     def setup(self, stage):
-        self.parts = {"train": loader(100, 0), "valid": loader(40, 1)}
+        self.parts = {"train": loader(100, 0), "valid": loader(24, 1)}
         if stage == "test":
             self.parts["test"] = loader(24, 2)
 

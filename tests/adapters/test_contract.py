@@ -12,7 +12,10 @@ from tests.execution import contract
 from tests.execution.stage import branches, finish, local, prepared
 from tests.tiny import make_task
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
+]
 
 _OF_THE_RUNNER = ("it_agrees_with_one_process", "training_returns_within_its_limit")
 """They ask for a runner's own task, and for branches that advance together."""

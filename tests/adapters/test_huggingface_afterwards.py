@@ -14,7 +14,7 @@ def test_the_original_recipe_scores_as_in_train(is_given):
     arguments = {
         "per_device_train_batch_size": 13,
         "gradient_accumulation_steps": 2,
-        "num_train_epochs": 5,
+        "num_train_epochs": 4,
         "lr_scheduler_type": "cosine",
         "warmup_steps": 2,
         "eval_strategy": "epoch",
@@ -24,7 +24,7 @@ def test_the_original_recipe_scores_as_in_train(is_given):
         made = trainer(**arguments)
         if is_given:
             made.lr_scheduler = torch.optim.lr_scheduler.OneCycleLR(
-                made.create_optimizer(), 0.02, 6
+                made.create_optimizer(), 0.02, 5
             )
         return made
 

@@ -10,10 +10,14 @@ from datasets import Dataset
 from sentence_transformers.sentence_transformer import losses
 
 from tests.adapters import trainers
-from tests.adapters.trainers import FORKS, assert_follows, model, rows, tokenizer
+from tests.adapters.trainers import assert_follows, model, rows, tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
+]
 ARGUMENTS = trainers.ARGUMENTS | {"bf16": False, "gradient_accumulation_steps": 2}
+FORKS = trainers.FORKS | {"horizon": 0.5}
 
 
 def texts(count, seed):
@@ -28,11 +32,6 @@ def with_lora(kind, arguments, columns, base=None):
     adapter = peft.LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM")
     data = {"train_dataset": train, "eval_dataset": valid, "processing_class": tokenizer()}
     return kind(base or model("causal"), args=arguments, peft_config=adapter, **data)
-
-
-def test_sft_with_lora():
-    given = with_lora(trl.SFTTrainer, trl.SFTConfig(**ARGUMENTS), ["text"])
-    assert "valid_mean_token_accuracy" in assert_follows(given, **FORKS).history
 
 
 def test_dpo_with_lora_goes_by_its_own_metric():
@@ -69,14 +68,14 @@ def test_a_sentence_embedding_whose_loss_has_weights_and_depends_on_the_shuffle(
     assert result.model.encode(["2 3"]).shape == (1, 16)
 
 
-@pytest.mark.slow
-def test_qlora():
+def test_sft_with_lora_on_a_quantized_model():
     pytest.importorskip("bitsandbytes")
     model("causal", width=64).save_pretrained("base")
     config = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = hf.AutoModelForCausalLM.from_pretrained("base", quantization_config=config)
     given = with_lora(trl.SFTTrainer, trl.SFTConfig(**ARGUMENTS), ["text"], base)
     result = assert_follows(given, **FORKS, output="run")
+    assert "valid_mean_token_accuracy" in result.history
     inputs = torch.tensor([[2, 3, 4]])
     given.model.load_state_dict(result.state_dict(), strict=False)
     assert torch.equal(result.model(inputs).logits, given.model.eval()(inputs).logits)

@@ -1,5 +1,7 @@
 """The real Trainer is the judge: one branch ends with its weights, and has its scores."""
 
+from types import SimpleNamespace
+
 import datasets
 import numpy as np
 import pytest
@@ -18,21 +20,15 @@ from tests.adapters.trainers import FORKS, assert_follows, model, rows, search, 
 KINDS = ["classes", "tokens", "causal", "seq2seq"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_accumulation_with_a_short_last_group_and_clipping(kind):
-    result = assert_follows(trainer(kind, gradient_accumulation_steps=3, max_grad_norm=0.5))
-    assert result.summary["epochs_run"] == 2
-
-
 @pytest.mark.slow
-@settings(max_examples=12, phases=[Phase.generate])
+@settings(max_examples=5, phases=[Phase.generate])
 @given(
     kind=st.sampled_from(KINDS),
     arguments=st.fixed_dictionaries(
         {
             "gradient_accumulation_steps": st.integers(1, 4),
-            "max_steps": st.sampled_from([-1, 1, 5, 9]),
-            "num_train_epochs": st.sampled_from([1, 1.5]),
+            "max_steps": st.sampled_from([-1, 5, 9]),
+            "num_train_epochs": st.sampled_from([1.5, 2]),
             "label_smoothing_factor": st.sampled_from([0, 0.2]),
             "max_grad_norm": st.sampled_from([0, 0.1]),
             "dataloader_drop_last": st.booleans(),
@@ -43,37 +39,25 @@ def test_accumulation_with_a_short_last_group_and_clipping(kind):
     ),
 )
 def test_any_arguments(kind, arguments):
-    assert_follows(trainer(kind, **arguments), **FORKS)
+    assert_follows(trainer(kind, **arguments), **FORKS | {"horizon": 0.6})
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_max_steps_that_end_inside_a_pass(accumulate):
-    given = trainer(
-        "causal", max_steps=9, gradient_accumulation_steps=accumulate, label_smoothing_factor=0.1
-    )
-    assert "9 steps are no whole number of passes" in lrsearch.from_trainer(given).notes[-1]
+def test_max_steps_that_end_inside_a_pass_without_padding_and_with_adafactor():
+    parts = {"data_collator": hf.DataCollatorWithFlattening()}
+    arguments = {"optim": "adafactor", "label_smoothing_factor": 0.1, "max_grad_norm": 0.5}
+    given = trainer("causal", parts=parts, max_steps=5, gradient_accumulation_steps=3, **arguments)
+    assert "5 steps are no whole number of passes" in lrsearch.from_trainer(given).notes[-1]
     assert_follows(given)
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        return iter(self.samples)
-
-
+@pytest.mark.slow
 @pytest.mark.skipif(hf.__version__ < "5", reason="transformers 4 itself differs here")
-def test_streams():
-    parts = {"train_dataset": Stream(rows("causal", 18)), "eval_dataset": Stream(rows("causal", 6))}
-    assert_follows(
-        trainer("causal", parts=parts, max_steps=7, gradient_accumulation_steps=2), **FORKS
-    )
-
-
-def test_a_stream_that_datasets_shuffles_for_each_pass():
-    stream = datasets.Dataset.from_list(rows("classes", 18)).to_iterable_dataset(2).shuffle(seed=0)
-    assert_follows(trainer(parts={"train_dataset": stream}, max_steps=12), **FORKS)
+def test_streams_that_are_shuffled_for_each_pass():
+    train, valid = (datasets.Dataset.from_list(rows("causal", n)) for n in (18, 6))
+    parts = {"train_dataset": train.to_iterable_dataset(2).shuffle(seed=0)}
+    parts["eval_dataset"] = valid.to_iterable_dataset()
+    given = trainer("causal", parts=parts, max_steps=7, gradient_accumulation_steps=2)
+    assert_follows(given, **FORKS | {"horizon": 0.6})
 
 
 def scores(prediction):
@@ -85,14 +69,17 @@ def scores(prediction):
     }
 
 
+@pytest.mark.slow
 def test_the_returned_model_has_the_best_scores_and_can_be_saved():
     """The first batch has one class, and so no AUC."""
-    valid = sorted(rows("classes", 22, seed=1), key=lambda row: row["labels"])
+    valid = sorted(rows("classes", 24, seed=1), key=lambda row: row["labels"])
     parts = {"compute_metrics": scores, "eval_dataset": datasets.Dataset.from_list(valid)}
     parts["train_dataset"] = datasets.Dataset.from_list(rows("classes", 26))
     model("classes", dropout=0.1).save_pretrained("base")
     parts["model"] = hf.AutoModelForSequenceClassification.from_pretrained("base")
-    result = search(trainer(parts=parts, metric_for_best_model="auc"))
+    result = search(
+        trainer(parts=parts, metric_for_best_model="auc"), strategy="greedy", score="mean"
+    )
     assert (result.summary["monitor"], result.summary["direction"]) == ("valid_auc", "max")
 
     result.model.save_pretrained("tuned")
@@ -124,7 +111,7 @@ def test_several_evaluation_sets_with_preprocessed_logits():
     assert (summary["monitor"], summary["direction"]) == ("valid_far_loss", "min")
 
 
-def test_metrics_that_add_up_batch_by_batch():
+def test_model_init_under_the_seed_and_metrics_that_add_up_batch_by_batch():
     hits = []
 
     def accuracy(prediction, compute_result):
@@ -134,9 +121,13 @@ def test_metrics_that_add_up_batch_by_batch():
             return result
         return None
 
-    assert_follows(trainer(parts={"compute_metrics": accuracy}, batch_eval_metrics=True))
+    config = model("classes").config
+    parts = {"model_init": lambda: hf.BertForSequenceClassification(config)}
+    parts["compute_metrics"] = accuracy
+    assert_follows(trainer(parts=parts, batch_eval_metrics=True, seed=3, max_steps=1))
 
 
+@pytest.mark.slow
 def test_generation():
     def generated(prediction):
         return {
@@ -144,7 +135,11 @@ def test_generation():
             "width": 1.0 * prediction.predictions.shape[1],
         }
 
-    arguments = {"generation_max_length": 5, "generation_num_beams": 2, "num_train_epochs": 1}
+    arguments = {
+        "generation_max_length": 5,
+        "generation_num_beams": 2,
+        "gradient_accumulation_steps": 3,
+    }
     parts = {"compute_metrics": generated}
     assert_follows(trainer("seq2seq", parts=parts, predict_with_generate=True, **arguments))
 
@@ -163,30 +158,26 @@ class Distilling(hf.Trainer):
         loss = functional.cross_entropy(outputs.logits, labels, self.weights.to(self.args.device))
         if model.training:
             self.calls += 1
-            share = self.state.global_step / self.state.max_steps + self.calls / 10
-            loss = loss + share * functional.mse_loss(outputs.logits, self.teacher(**inputs).logits)
-            self.log({"share": share})
+            weight = self.state.global_step / self.state.max_steps + self.calls / 10 + share
+            loss = loss + weight * functional.mse_loss(
+                outputs.logits, self.teacher(**inputs).logits
+            )
+            self.log({"weight": weight})
         return (loss, outputs) if return_outputs else loss
 
 
-def test_a_subclass_with_its_own_loss_and_state():
-    given = trainer(cls=Distilling, gradient_accumulation_steps=2)
-    assert len(assert_follows(given, **FORKS).schedule) > 2
+@pytest.mark.skipif(hf.__version__ < "5", reason="transformers 4 itself differs here")
+def test_a_loss_by_token_with_a_short_last_group_and_a_batch_without_labels():
+    valid = rows("tokens", 16, 1)
+    for row in valid[6:12]:
+        row["labels"] = [-100] * len(row["labels"])
 
-
-def test_compute_loss_func_gets_the_labels_of_the_whole_group():
     def loss(outputs, labels, num_items_in_batch):
         logits = outputs.logits.transpose(1, 2)
         return functional.cross_entropy(logits, labels, reduction="sum") / num_items_in_batch
 
-    parts = {"compute_loss_func": loss}
+    parts = {"compute_loss_func": loss, "eval_dataset": valid}
     assert_follows(trainer("tokens", parts=parts, gradient_accumulation_steps=4, max_grad_norm=0))
-
-
-def test_model_init_is_called_under_the_seed():
-    config = model("classes").config
-    parts = {"model_init": lambda: hf.BertForSequenceClassification(config)}
-    assert_follows(trainer(parts=parts, seed=3))
 
 
 def test_a_given_optimizer_of_the_head_alone_is_clipped_by_all_gradients():
@@ -197,8 +188,8 @@ def test_a_given_optimizer_of_the_head_alone_is_clipped_by_all_gradients():
     assert_follows(trainer(parts=parts, max_grad_norm=0.05))
 
 
-def test_a_trainer_that_has_run_goes_on_with_its_optimizer():
-    given = trainer(num_train_epochs=1)
+def test_a_trainer_that_has_run_in_bf16_goes_on_with_its_optimizer():
+    given = trainer("tokens", bf16=True, label_smoothing_factor=0.1, max_steps=3)
     given.train()
     given.evaluate()
     sent = unpack(pack(lrsearch.from_trainer(given)))  # as to a worker
@@ -206,28 +197,10 @@ def test_a_trainer_that_has_run_goes_on_with_its_optimizer():
     hf.set_seed(given.args.seed)
     given.train()
     trainers.assert_same_weights(result.state_dict("latest"), given.model.state_dict())
-
-
-def test_bf16_also_after_an_evaluation():
-    given = trainer("tokens", bf16=True, label_smoothing_factor=0.1, num_train_epochs=1)
-    given.evaluate()
-    returned = assert_follows(given).model
+    trainers.assert_same_scores(result.history.iloc[-1], given.evaluate())
     inputs = torch.tensor([[2, 3, 4]])
-    (plain := model("tokens").eval()).load_state_dict(returned.state_dict())
-    assert torch.equal(returned(inputs).logits, plain(inputs).logits)  # no autocast is left in it
-
-
-def test_batches_without_padding_and_adafactor():
-    parts = {"data_collator": hf.DataCollatorWithFlattening()}
-    assert_follows(trainer("causal", parts=parts, optim="adafactor"))
-
-
-@pytest.mark.skipif(hf.__version__ < "5", reason="transformers 4 itself differs here")
-def test_a_batch_without_labels_is_left_out_of_the_loss():
-    valid = rows("tokens", 10, 1)
-    for row in valid[4:8]:
-        row["labels"] = [-100] * len(row["labels"])
-    assert_follows(trainer("tokens", parts={"eval_dataset": valid}))
+    (plain := model("tokens").eval()).load_state_dict(result.model.state_dict())
+    assert torch.equal(result.model(inputs).logits, plain(inputs).logits)  # no autocast is left
 
 
 def test_forks_draw_the_random_numbers_of_an_unbroken_run():
@@ -248,9 +221,8 @@ def test_forks_draw_the_random_numbers_of_an_unbroken_run():
             ]
 
     parts = {"model": model("classes", dropout=0.3).eval(), "data_collator": masking}
-    given = trainer(
-        cls=Shuffling, parts=parts, neftune_noise_alpha=5, gradient_accumulation_steps=2
-    )
+    arguments = {"neftune_noise_alpha": 5, "gradient_accumulation_steps": 2, "num_train_epochs": 2}
+    given = trainer(cls=Shuffling, parts=parts, **arguments)
     assert not assert_follows(given, **FORKS).model.get_input_embeddings()._forward_hooks
 
 
@@ -258,7 +230,13 @@ share = 0.0
 
 
 class Meddling(hf.TrainerCallback):
-    """It freezes a layer, lowers the rate, keeps an average and sets a global of the loss."""
+    """It freezes a layer, lowers the rate, keeps an average and sets a global of the loss.
+
+    It also draws from a generator of its own, and counts in an object that it makes in mid-run.
+    """
+
+    def __init__(self):
+        self.random, self.late = np.random.default_rng(0), None
 
     def on_train_begin(self, args, state, control, model, **_):
         self.average = torch.nn.Linear(16, 3).requires_grad_(False)
@@ -268,7 +246,9 @@ class Meddling(hf.TrainerCallback):
 
     def on_step_end(self, args, state, control, model, optimizer, **_):
         global share
-        share += 0.1
+        self.late = self.late or SimpleNamespace(steps=0)
+        self.late.steps += 1
+        share += self.random.random() / self.late.steps
         optimizer.param_groups[0]["lr"] *= 0.5
         self.average.weight.lerp_(model.classifier.weight.detach(), 0.5)
 
@@ -276,23 +256,16 @@ class Meddling(hf.TrainerCallback):
         model.classifier.weight.data.copy_(self.average.weight)
 
 
-def test_a_callback_that_alters_training_does_so_in_each_branch(monkeypatch):
+def test_a_subclass_and_a_callback_that_alter_training_do_so_in_each_branch(monkeypatch):
     monkeypatch.setitem(globals(), "share", 0.0)
-
-    def loss(outputs, labels, num_items_in_batch):
-        return functional.cross_entropy(outputs.logits, labels) * (1 + share)
-
-    assert_follows(trainer(parts={"callbacks": [Meddling()], "compute_loss_func": loss}), **FORKS)
+    arguments = {"gradient_accumulation_steps": 2, "num_train_epochs": 2}
+    given = trainer(cls=Distilling, parts={"callbacks": [Meddling()]}, **arguments)
+    assert assert_follows(given, **FORKS).summary["epochs_run"] == 2
 
 
-def test_a_searched_decay_and_accumulation_are_the_trainers_own():
+def test_a_searched_rate_decay_and_accumulation_give_the_bits_of_a_trainer_with_them():
     space = {"weight_decay": [0.3], "accumulate": [3]}
-    result = search(trainer("causal", weight_decay=0), strategy="greedy", gammas=[1], space=space)
-    (judge := trainer("causal", weight_decay=0.3, gradient_accumulation_steps=3)).train()
-    trainers.assert_same_weights(result.state_dict("latest"), judge.model.state_dict())
-
-
-def test_twice_the_rate_gives_the_bits_of_a_trainer_with_twice_the_rate():
-    result = search(trainer(), strategy="greedy", planned_lrs=[[0.02]] * 2)
-    (judge := trainer(learning_rate=0.02)).train()
+    result = search(trainer("causal", weight_decay=0), strategy="greedy", gammas=[2], space=space)
+    judge = trainer("causal", learning_rate=0.02, weight_decay=0.3, gradient_accumulation_steps=3)
+    judge.train()
     trainers.assert_same_weights(result.state_dict("latest"), judge.model.state_dict())

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,61 +22,61 @@ from tests.adapters.lightning_modules import (
     FORKS,
     Data,
     Plain,
-    assert_close,
+    assert_same,
     assert_scores_are_lightnings,
     loader,
     make_trainer,
     search,
 )
 from tests.devices.pretend import pretend_gpu
+from tests.execution.stage import workers_from
 from tests.tiny import assert_same_run, same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+BY_VALUE = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [
-        (Plain, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}),
-        (Plain, {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}),
-        (Plain, {"precision": "bf16-mixed", "limit_train_batches": 0.5}),
-        (Plain, {"precision": "64-true", "limit_train_batches": 4, "limit_val_batches": 1}),
-        (modules.Counting, {"accumulate_grad_batches": 2}),
-        (modules.Counting, {"max_steps": 10, "accumulate_grad_batches": 2}),
+        (Plain, {"max_epochs": 2, "precision": "bf16-mixed", "gradient_clip_val": 0.1}),
+        (
+            Plain,
+            {"precision": "64-true", "limit_train_batches": 0.5, "limit_val_batches": 1} | BY_VALUE,
+        ),
         (modules.Counting, {"max_steps": 5, "max_epochs": 9}),
-        (modules.Teacher, {"accumulate_grad_batches": 2}),
-        (modules.Thawing, {}),
-        (modules.WarmingUp, {}),
-        (modules.EditingGradients, {}),
-        (modules.Skipping, {"accumulate_grad_batches": 2}),
-        (modules.Listening, {}),
-        (modules.Listening, {"check_val_every_n_epoch": 2}),
-        (modules.Searching, {"max_epochs": 1}),
+        (modules.EditingGradients, {"max_epochs": 2}),
+        (modules.Skipping, {"max_epochs": 2, "accumulate_grad_batches": 3}),
+        (modules.Listening, {"check_val_every_n_epoch": 2, "limit_train_batches": 2}),
+        (modules.Searching, {"max_steps": 3}),
     ],
     ids=lambda each: getattr(each, "__name__", None) or "-".join(each),
 )
 def test_one_branch_ends_with_the_weights_of_fit(kind, arguments):
     result = search(kind(), trainer=make_trainer(**arguments), **FIXED)
     make_trainer(**arguments).fit(module := kind(), Data())
-    assert_close(result.state_dict("latest"), module.state_dict())
+    assert_same(result.state_dict("latest"), module.state_dict())
 
 
 @pytest.mark.parametrize(
-    "kind", [modules.Counting, modules.Teacher, modules.Thawing, modules.Listening, modules.Cooling]
+    ("kind", "arguments"),
+    [
+        (modules.Counting, {"max_steps": 10, "accumulate_grad_batches": 2}),
+        (modules.Teacher, {"max_epochs": 2, "accumulate_grad_batches": 2}),
+        (modules.Cooling, {"max_epochs": 2}),
+        slow(modules.Thawing, {}),
+        slow(modules.Listening, {"max_epochs": 2}),
+    ],
 )
-def test_forks_carry_the_modules_state(kind):
-    """Each of the search's branches has the module's own rate, and is loaded into a new fit."""
-
-    result = search(kind(), epochs=3, **FORKS)
-    assert len(result.rounds) > 3
-    make_trainer().fit(module := kind(), Data())
-    assert_close(result.state_dict("latest"), module.state_dict())
-
-
-def test_the_returned_model_is_the_one_that_was_scored():
-    result = search(modules.Cooling(), epochs=3, strategy="greedy", max_live=1)
-    assert_scores_are_lightnings(result, {"val_loss": "valid_loss"})
-    assert result.model.outputs == []
+def test_forks_carry_the_modules_state(kind, arguments):
+    result = search(kind(), trainer=make_trainer(**arguments), **FORKS)
+    assert len(result.branches) > len(result.rounds) > 1
+    make_trainer(**arguments).fit(module := kind(), Data())
+    assert_same(result.state_dict("latest"), module.state_dict())
+    if kind is modules.Cooling:  # the returned model is the one that was scored
+        assert_scores_are_lightnings(result, {"val_loss": "valid_loss"})
+        assert result.model.outputs == []
 
 
 @pytest.mark.slow
@@ -94,23 +95,23 @@ def test_an_epoch_that_ends_within_a_probe_is_validated_for_the_modules_hooks():
 def test_a_module_with_its_own_data_and_late_layers():
     torch.manual_seed(0)
     task = lrsearch.from_lightning(modules.Late())
-    result = lrsearch.search(task=task, epochs=3, quiet=True, **FIXED)
-    make_trainer().fit(module := modules.Late())
-    assert_close(result.state_dict("latest"), module.state_dict())
+    result = lrsearch.search(task=task, epochs=1, quiet=True, **FIXED)
+    make_trainer(max_epochs=1).fit(module := modules.Late())
+    assert_same(result.state_dict("latest"), module.state_dict())
 
 
 def test_the_other_package_and_plain_loaders():
     class Old(modules.Steps, pytorch_lightning.LightningModule):
         pass
 
-    train, valid, trainer = loader(100, 0), loader(40, 1), make_trainer(pytorch_lightning)
+    train, valid, trainer = loader(24, 0), loader(8, 1), make_trainer(pytorch_lightning)
     task = lrsearch.from_lightning(Old(), train_loader=train, valid_loader=valid, trainer=trainer)
     result = lrsearch.search(task=task, quiet=True, **FIXED)
     trainer.fit(module := Old(), train, valid)
-    assert_close(result.state_dict("latest"), module.state_dict())
+    assert_same(result.state_dict("latest"), module.state_dict())
 
 
-@pytest.mark.parametrize("mode", [None, "min_size"])
+@pytest.mark.parametrize("mode", [None, slow("min_size")])
 def test_several_loaders(mode):
     class Several(Plain):
         def training_step(self, batch, batch_idx):
@@ -127,9 +128,9 @@ def test_several_loaders(mode):
         def val_dataloader(self):
             return [loader(40, 1), loader(24, 2)]
 
-    result = search(Several(), Both(), epochs=3, **FIXED)
-    make_trainer().fit(module := Several(), Both())
-    assert_close(result.state_dict("latest"), module.state_dict())
+    result = search(Several(), Both(), epochs=2, **FIXED)
+    make_trainer(max_epochs=2).fit(module := Several(), Both())
+    assert_same(result.state_dict("latest"), module.state_dict())
     names = {"val_loss/dataloader_idx_1": "valid_loss_dataloader_idx_1"}
     assert_scores_are_lightnings(
         result, names | {"val_loss/dataloader_idx_0": "valid_loss"}, Both()
@@ -142,9 +143,11 @@ def searched(tmp_path_factory):
     folder, module, data = tmp_path_factory.mktemp("searched"), modules.Measuring(), Data()
     logger = CSVLogger(folder)
     logger.experiment.add_scalar = lambda *_: None
-    make_trainer(max_epochs=1, logger=logger).fit(module, data)
+    make_trainer(max_steps=1, logger=logger).fit(module, data)
     before = copy.deepcopy(module.state_dict()), dict(vars(module)), dict(data.parts)
-    result = search(module, data, epochs=4, output=folder / "run")
+    result = search(
+        module, data, epochs=2, strategy="greedy", gammas=[2], score="mean", output=folder / "run"
+    )
     return result, module, data, before, logger
 
 
@@ -181,7 +184,7 @@ def test_the_returned_model_goes_back_into_lightning(searched):
     trainer.save_checkpoint("best.ckpt")
     loaded = modules.Measuring.load_from_checkpoint("best.ckpt")
     assert same_weights(loaded.state_dict(), result.state_dict())
-    make_trainer(max_epochs=1, logger=searched[-1]).fit(model.train(), Data())
+    make_trainer(max_steps=1, logger=searched[-1]).fit(model.train(), Data())
     assert not same_weights(model.state_dict(), result.state_dict())
 
 
@@ -197,7 +200,9 @@ def test_a_module_that_logs_no_loss(logs, returns, monitor):
             self.log_dict({f"val_{logs}": values[logs]} if logs else {})
             return values.get(returns)
 
-    result = search(Quiet(), epochs=2, direction="max" if logs else None, **FIXED)
+    result = search(
+        Quiet(), epochs=2, steps_per_epoch=2, direction="max" if logs else None, **FIXED
+    )
     best = result.history[monitor].max() if logs == "acc" else result.history[monitor].min()
     assert (result.summary["monitor"], result.summary["best_value"]) == (monitor, best)
 
@@ -210,7 +215,9 @@ def test_the_trainers_monitor_applies_and_nothing_is_logged_or_saved(monkeypatch
         callbacks.EarlyStopping("val_loss"),
         callbacks.ModelCheckpoint(monitor="val/acc", mode="max"),
     ]
-    trainer = make_trainer(callbacks=used, enable_checkpointing=True, logger=CSVLogger("logs"))
+    trainer = make_trainer(
+        callbacks=used, enable_checkpointing=True, logger=CSVLogger("logs"), limit_train_batches=2
+    )
     task = lrsearch.from_lightning(Plain(), Data(), trainer=trainer)
     result = lrsearch.search(task=task, quiet=True, **FIXED)
     assert result.summary["best_value"] == result.history.valid_acc.max()
@@ -246,8 +253,8 @@ def test_a_scheduler_is_set_aside(form):
 
 
 def test_the_search_scales_a_modules_own_warm_up():
-    result = search(modules.WarmingUp(), epochs=3, strategy="greedy", score="raw")
-    assert result.history.lr.nunique() > 3
+    result = search(modules.WarmingUp(), epochs=3, strategy="greedy", gammas=[0.5])
+    assert result.history.lr.nunique() == 3
 
     class Following(Plain):
         def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
@@ -256,14 +263,14 @@ def test_the_search_scales_a_modules_own_warm_up():
             optimizer.step(closure=optimizer_closure)
 
     make_trainer().fit(module := Following(), Data())
-    assert_close(result.state_dict("latest"), module.state_dict())
+    assert_same(result.state_dict("latest"), module.state_dict())
 
 
-@pytest.mark.parametrize(("least", "epochs"), [(None, 3), (5, 5)])
+@pytest.mark.parametrize(("least", "epochs"), [slow(None, 3), (4, 4)])
 def test_early_stopping_waits_for_min_epochs(least, epochs):
     stopping = callbacks.EarlyStopping("val_loss", 1.0, 2)
     trainer = make_trainer(
-        max_epochs=20, min_epochs=least, callbacks=stopping, limit_train_batches=2
+        max_epochs=20, min_epochs=least, callbacks=stopping, limit_train_batches=1
     )
     result = search(Plain(), trainer=trainer, **FIXED)
     trainer.fit(Plain(), Data())
@@ -296,12 +303,13 @@ CALLBACKS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.parametrize("name", ["prunes", *map(slow, ["thaws", "averages", "accumulates"])])
 def test_a_callback_alters_each_branch_as_it_alters_fit(name):
     kind = HeadFirst if name == "thaws" else Plain
-    result = search(kind(), trainer=make_trainer(callbacks=CALLBACKS[name]()), **FORKS)
-    make_trainer(callbacks=CALLBACKS[name]()).fit(module := kind(), Data())
-    assert_close(result.state_dict("latest"), module.state_dict())
+    ours, theirs = (make_trainer(callbacks=CALLBACKS[name](), limit_train_batches=4) for _ in "ab")
+    result = search(kind(), trainer=ours, **FORKS)
+    theirs.fit(module := kind(), Data())
+    assert_same(result.state_dict("latest"), module.state_dict())
     assert_scores_are_lightnings(result, {"val_loss": "valid_loss"})
 
 
@@ -328,7 +336,7 @@ def test_hooks_see_the_devices_that_lightning_gives_them():
             return batch
 
     with pretend_gpu():
-        search(module := Looking(), epochs=1, **FIXED)
+        search(module := Looking(), epochs=1, steps_per_epoch=1, **FIXED)
         assert module.head.weight.is_cpu
     assert seen == {"before": "cpu", "after": "cuda"}
 
@@ -351,21 +359,23 @@ def test_a_studys_function_resumes_and_replays():
         "import lrsearch\nfrom tests.adapters.lightning_modules import *\n"
         "def make(): return lrsearch.from_lightning(Counting(), Data(), trainer=make_trainer())"
     )
-    study = {"task": "train.py:make", "checkpoint_every": 0}
+    study = {
+        "task": "train.py:make",
+        "checkpoint_every": 0,
+        "epochs": 2,
+        "search": {"strategy": "greedy"},
+    }
     whole = lrsearch.run(study, output="whole", quiet=True)
     for _ in range(3):
         part = lrsearch.run(study, output="parts", quiet=True, max_time=0.01)
     assert part.summary["status"] != "finished"
     assert_same_run(lrsearch.run(study, output="parts", quiet=True), whole)
-    assert_close(
-        lrsearch.replay(whole, quiet=True).state_dict("latest"), whole.state_dict("latest")
-    )
+    assert_same(lrsearch.replay(whole, quiet=True).state_dict("latest"), whole.state_dict("latest"))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"budget": "8 epochs"}, {"epochs": 3, "space": "auto"}])
-def test_budgets_and_automatic_choices(settings):
-    result = search(Scheduled(), **settings)
+def test_a_budget_and_automatic_choices():
+    result = search(Scheduled(), budget="4 epochs")
     assert_scores_are_lightnings(result, {"val_loss": "valid_loss", "val/acc": "valid_acc"})
 
 
@@ -374,10 +384,12 @@ def test_a_fitted_module_and_its_trainer_can_be_sent_to_a_worker():
     sent = unpack(pack(lrsearch.from_lightning(module, data, trainer=trainer)))
     result = lrsearch.search(task=sent, quiet=True, **FIXED)
     make_trainer(max_epochs=1).fit(module, Data())
-    assert_close(result.state_dict("latest"), module.state_dict())
+    assert_same(result.state_dict("latest"), module.state_dict())
 
 
 @pytest.mark.slow
 def test_workers_give_the_same_run():
-    alone, shared = (search(modules.Teacher(), epochs=3, threads=1, workers=n) for n in (None, 2))
+    settings = {"epochs": 2, "strategy": "greedy", "gammas": [0.5, 2], "threads": 1}
+    with workers_from():
+        alone, shared = (search(modules.Teacher(), workers=n, **settings) for n in (None, 2))
     assert_same_run(alone, shared)

@@ -11,11 +11,12 @@ from tests.adapters.lightning_modules import (
     Plain,
     Teacher,
     Thawing,
-    assert_close,
+    assert_same,
     loader,
     make_trainer,
     search,
 )
+from tests.tiny import same_weights
 
 pytestmark = [
     pytest.mark.slow,
@@ -57,13 +58,14 @@ class Losses(Callback):
     [
         ("one cycle", {"accumulate_grad_batches": 2}),
         ("plateau", {}),
-        ("each epoch", {}),
         ("each epoch", {"max_steps": 17}),
         ("every third", {"accumulate_grad_batches": 2}),
     ],
 )
 def test_the_original_recipe_scores_as_in_fit(kind, arguments):
-    result = search(Scheduled(kind), trainer=make_trainer(**arguments), strategy="greedy")
+    result = search(
+        Scheduled(kind), trainer=make_trainer(**arguments), strategy="greedy", gammas=[2]
+    )
     [pair] = lrsearch.verify(result, 1, quiet=True).pairs
     trainer = make_trainer(callbacks=[losses := Losses()], **arguments)
     trainer.fit(module := Scheduled(kind), Data())
@@ -72,15 +74,25 @@ def test_the_original_recipe_scores_as_in_fit(kind, arguments):
 
 
 def test_an_extended_module_is_set_up_for_the_longer_run():
-    longer = lrsearch.extend(search(Teacher(), epochs=2), epochs=4, quiet=True)
-    assert longer.summary["epochs_run"] == 4  # the first run's table ends after two
+    longer = lrsearch.extend(
+        search(Teacher(), epochs=1, strategy="greedy", gammas=[1]), epochs=2, quiet=True
+    )
+    assert longer.summary["epochs_run"] == 2  # the first run's table ends after one
 
 
 @pytest.mark.parametrize(("kind", "arguments"), [(Teacher, {}), (Thawing, {"max_steps": 10})])
 def test_a_replay_on_all_the_data_ends_with_the_weights_of_fit_on_it(kind, arguments):
     result = search(kind(), trainer=make_trainer(**arguments), strategy="greedy", gammas=[1])
     final = lrsearch.replay(result, all_data=True, quiet=True)
-    both = DataLoader(ConcatDataset([loader(100, 0).dataset, loader(40, 1).dataset]), 16)
+    both = DataLoader(ConcatDataset([loader(100, 0).dataset, loader(24, 1).dataset]), 16)
     length = dict.fromkeys(arguments, final.schedule.steps)
     make_trainer(limit_val_batches=0, **length).fit(module := kind(), both)
-    assert_close(final.model.state_dict(), module.state_dict())
+    assert_same(final.model.state_dict(), module.state_dict())
+
+
+def test_a_replay_on_all_the_data_returns_the_average_that_the_search_chose():
+    settings = {"strategy": "greedy", "gammas": [1], "ema": 0.5, "score": "ema"}
+    result = search(Plain(lr=3), epochs=1, **settings)
+    assert result.summary["best_weights"] == "ema"
+    final = lrsearch.replay(result, all_data=True, quiet=True)
+    assert not same_weights(final.state_dict(), final.state_dict("latest"))

@@ -15,8 +15,8 @@ ONE_BRANCH = {"strategy": "fixed", "envelope": "constant", "score": "raw", "quie
 ARGUMENTS = {
     "output_dir": "trainer",
     "per_device_train_batch_size": 4,
-    "per_device_eval_batch_size": 4,
-    "num_train_epochs": 2,
+    "per_device_eval_batch_size": 6,
+    "num_train_epochs": 1,
     "learning_rate": 0.01,
     "lr_scheduler_type": "constant",
     "weight_decay": 0.1,
@@ -104,7 +104,7 @@ def trainer(kind="classes", cls=None, parts=(), **arguments):
     return (cls or hf.Trainer)(args=hf.TrainingArguments(**arguments), **own | parts)
 
 
-FORKS = {"strategy": "greedy", "envelope": "constant", "score": "raw", "horizon": 0.6}
+FORKS = {"strategy": "greedy", "envelope": "constant", "score": "raw", "horizon": 1.4}
 FORKS |= {"gammas": [1], "space": {"twin": {"choices": [0, 1], "apply": lambda state, _: None}}}
 """Two branches that train alike, so that each is taken out of the loop and loaded again."""
 
@@ -120,7 +120,7 @@ def assert_same_weights(ours, theirs, tolerance=0):
 def assert_follows(trainer, tolerance=0, **settings):
     """One branch ends as `train()` does, and its last scores are those of `evaluate()`."""
     result = search(trainer, **ONE_BRANCH | settings)
-    assert (len(result.branches) > len(result.rounds)) == ("space" in settings)
+    assert (len(result.branches) > len(result.rounds) > 1) == ("space" in settings)
     hf.set_seed(trainer.args.seed)
     trainer.train()
     assert_same_weights(result.state_dict("latest"), trainer.model.state_dict(), tolerance)

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import lrsearch
 from lrsearch import InputError
 from tests import tiny
+from tests.execution.stage import workers_from
 from tests.training.plain import (
     assert_trains_alike,
     network,
@@ -136,14 +137,15 @@ def test_what_a_stack_would_miss_turns_stacking_off(make):
     assert "stack: False" in (result.folder / "run.log").read_text()
 
 
-@pytest.mark.slow
 def test_closures_and_gradient_hooks_reach_workers():
     def make():
         task = loss_with_a_global_model()
         task.model[0].weight.register_hook(lambda gradient: gradient / 2)
         return task
 
-    assert tiny.same_weights(unforked(make(), workers=1).state_dict("latest"), train(make()))
+    with workers_from():
+        result = unforked(make(), workers=1)
+    assert tiny.same_weights(result.state_dict("latest"), train(make()))
 
 
 def model_behind_an_object():

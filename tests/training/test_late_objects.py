@@ -7,6 +7,7 @@ import torch
 
 import lrsearch
 from tests import tiny
+from tests.training.plain import task_of
 
 
 class Count:
@@ -17,31 +18,31 @@ class Count:
 class Counting(lrsearch.Callback):
     """Counts from the third batch on, in a late object, and copies the count into the model."""
 
-    def __init__(self, wrap, unwrap):
-        self.wrap, self.unwrap, self.late = wrap, unwrap, None
+    def __init__(self, index, wrap, unwrap):
+        self.index, self.wrap, self.unwrap, self.late = index, wrap, unwrap, None
 
     def on_batch_end(self, state):
         if state.step == 3:
             self.late = self.wrap(Count())
         if self.late is not None:
             self.unwrap(self.late).batches += 1
-            state.model.seen.fill_(self.unwrap(self.late).batches)
+            state.model.seen[self.index] = self.unwrap(self.late).batches
 
 
-HOLDERS = {
-    "attribute": (lambda count: count, lambda late: late),
-    "list": (lambda count: [count], lambda late: late[0]),
-    "dict": (lambda count: {"own": count}, lambda late: late["own"]),
-    "object": (lambda count: SimpleNamespace(own=count), lambda late: late.own),
-}
+HOLDERS = [
+    (lambda count: count, lambda late: late),
+    (lambda count: [count], lambda late: late[0]),
+    (lambda count: {"own": [(count,)]}, lambda late: late["own"][0][0]),
+    (lambda count: SimpleNamespace(own=count), lambda late: late.own),
+]
 
 
-@pytest.mark.parametrize("holder", HOLDERS)
-def test_a_late_object_follows_forks_and_resumes(holder):
-    task = tiny.make_task(callbacks=[Counting(*HOLDERS[holder])])
-    task.model.register_buffer("seen", torch.zeros(()))
+def test_a_late_object_follows_forks_and_resumes():
+    task = task_of(callbacks=[Counting(index, *pair) for index, pair in enumerate(HOLDERS)])
+    task.model.register_buffer("seen", torch.zeros(len(HOLDERS)))
     tiny.greedy(task, epochs=2, output="run")
-    assert tiny.greedy(task, epochs=3, output="run").state_dict("latest")["seen"] == 3 * 12 - 2
+    seen = tiny.greedy(task, epochs=3, output="run").state_dict("latest")["seen"]
+    assert seen.tolist() == [3 * 4 - 2] * len(HOLDERS)
 
 
 def test_a_late_module_is_refused():
@@ -52,4 +53,4 @@ def test_a_late_module_is_refused():
             self.average = self.average or torch.optim.swa_utils.AveragedModel(state.model)
 
     with pytest.raises(lrsearch.InputError, match=r"Averaging\.average was created in mid-run"):
-        tiny.greedy(epochs=2, callbacks=[Averaging()])
+        tiny.greedy(task_of(), epochs=2, callbacks=[Averaging()])

@@ -80,7 +80,7 @@ def test_a_layer_left_in_eval_mode_stays_so(caplog):
 
     assert_trains_alike(make)
     assert "in eval mode stay so in training: 1." in caplog.text
-    averaged = tiny.search(make(), epochs=8, score="mean")
+    averaged = unforked(make(), score="mean")
     assert averaged.model[1].running_var.eq(1).all()
 
 
@@ -150,7 +150,7 @@ def learning_loss():
 
 @pytest.mark.parametrize("score", ["raw", "mean"])
 def test_a_loss_comes_back_trained_and_is_tested_so(score):
-    result = tiny.search(task := learning_loss(), epochs=8, score=score)
+    result = tiny.greedy(task := learning_loss(), gammas=[0.5, 2], epochs=2, score=score)
     x, y = tiny.points(40, 1)
     best = pytest.approx(result.summary["best_value"])
     assert result.loss(result.model(x), y).item() == best

@@ -58,13 +58,14 @@ def test_an_optimizer_of_other_parameters_is_refused():
 def test_a_key_that_a_built_model_no_longer_reads_is_refused():
     space = {"model.config.hidden_dropout_prob": [0.1, 0.5]}
     with pytest.raises(InputError, match="hidden_dropout_prob: makes no difference"):
-        search(trainer(num_train_epochs=1, max_steps=3), space=space)
+        search(trainer(max_steps=3), space=space)
 
 
 def test_early_stopping_ends_the_run_where_it_ends_train():
     def make():
         arguments = {"eval_strategy": "epoch", "metric_for_best_model": "loss"}
         parts = {"callbacks": [hf.EarlyStoppingCallback(2, early_stopping_threshold=1)]}
+        parts["train_dataset"] = trainers.rows("classes", 4)
         return trainer(parts=parts, num_train_epochs=50, **arguments)
 
     result = search(make(), **ONE_BRANCH)
