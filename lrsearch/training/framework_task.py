@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from lrsearch.config.study import Study
-from lrsearch.task import PreparedTask, Task
+from lrsearch.task import PreparedTask
 
 T = TypeVar("T")
 
@@ -39,7 +39,3 @@ def for_study(task: T, study: Study) -> T:
         return task
     settings = {key: value for key, value in task.settings.items() if key != "steps_per_epoch"}
     return replace(task, settings=settings)
-
-
-def copies_on_the_host(task: Task) -> dict[int, Any]:
-    return {}

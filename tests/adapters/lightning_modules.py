@@ -147,11 +147,16 @@ class Counting(Plain):
 
 
 class Thawing(Plain):
+    """What it does at the start of an epoch cannot be done twice."""
+
     def __init__(self):
         super().__init__()
         self.body.requires_grad_(False)
+        self.scales = [1, 2, 3]
 
     def on_train_epoch_start(self):
+        scale = self.scales.pop()
+        self.forward = lambda x: Plain.forward(self, x) * scale
         if self.current_epoch == 0:
             self.eval()
         if self.current_epoch == 1:

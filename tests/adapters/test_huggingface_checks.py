@@ -79,4 +79,4 @@ def test_a_layer_that_appears_in_mid_run_is_refused_at_the_first_fork():
             model.extra = torch.nn.Linear(1, 1)
 
     with pytest.raises(InputError, match=r"adds or removes 'extra\.weight' in mid-run"):
-        search(trainer(parts={"callbacks": [Grows()]}), **trainers.FORKS)
+        search(trainer(parts={"callbacks": [Grows()]}), **trainers.FORKS | {"horizon": 0.3})

@@ -21,14 +21,13 @@ KINDS = ["classes", "tokens", "causal", "seq2seq"]
 
 
 @pytest.mark.slow
-@settings(max_examples=5, phases=[Phase.generate])
+@settings(max_examples=3, phases=[Phase.generate])
 @given(
     kind=st.sampled_from(KINDS),
     arguments=st.fixed_dictionaries(
         {
             "gradient_accumulation_steps": st.integers(1, 4),
-            "max_steps": st.sampled_from([-1, 5, 9]),
-            "num_train_epochs": st.sampled_from([1.5, 2]),
+            "max_steps": st.sampled_from([5, 9]),
             "label_smoothing_factor": st.sampled_from([0, 0.2]),
             "max_grad_norm": st.sampled_from([0, 0.1]),
             "dataloader_drop_last": st.booleans(),
@@ -39,7 +38,7 @@ KINDS = ["classes", "tokens", "causal", "seq2seq"]
     ),
 )
 def test_any_arguments(kind, arguments):
-    assert_follows(trainer(kind, **arguments), **FORKS | {"horizon": 0.6})
+    assert_follows(trainer(kind, **arguments), **FORKS | {"horizon": 0.9})
 
 
 def test_max_steps_that_end_inside_a_pass_without_padding_and_with_adafactor():

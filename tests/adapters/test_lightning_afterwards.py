@@ -92,7 +92,7 @@ def test_a_replay_on_all_the_data_ends_with_the_weights_of_fit_on_it(kind, argum
 
 def test_a_replay_on_all_the_data_returns_the_average_that_the_search_chose():
     settings = {"strategy": "greedy", "gammas": [1], "ema": 0.5, "score": "ema"}
-    result = search(Plain(lr=3), epochs=1, **settings)
+    result = search(Plain(lr=1), epochs=2, **settings)
     assert result.summary["best_weights"] == "ema"
     final = lrsearch.replay(result, all_data=True, quiet=True)
     assert not same_weights(final.state_dict(), final.state_dict("latest"))

@@ -123,11 +123,7 @@ class TrainerLoop(FrameworkLoop):
     def _before_pass(self) -> None:
         if self._batches is not None:
             self._end_pass()
-        if not self._is_entering:
-            self._pause_before_update()
-
-    def _pause_before_update(self) -> None:
-        self._pause_before(self._step_after(self._trainer.state.global_step + 1))
+        self._pause_before_pass(self._step_after(self._trainer.state.global_step + 1))
 
     def _end_pass(self) -> None:
         self.place = {"pass": self.place["pass"] + 1, "batch": 0, "is_in_pass": False}
@@ -140,7 +136,7 @@ class TrainerLoop(FrameworkLoop):
 
     def _next_group(self, batches: Iterator[Any], *more: Any) -> Any:
         self.place["is_in_pass"] = True
-        self._pause_before_update()
+        self._pause_before(self._step_after(self._trainer.state.global_step + 1))
         place, state = self.place, random_state(self.settings.device)
         if self._batches is None:
             # A resumed Trainer counts the passes over a stream from 0.

@@ -170,8 +170,7 @@ class FitLoop(FrameworkLoop):
         return self._step_at(self.place["batch"] + self._trainer.accumulate_grad_batches)
 
     def _before_pass(self) -> None:
-        if not self._is_entering:
-            self._pause_before(self._end_of_group())
+        self._pause_before_pass(self._end_of_group())
         self._epoch_scores = {}
 
     def _before_batch(self) -> None:

@@ -126,9 +126,12 @@ class FrameworkExecutor:
     def _validate(
         self, entry: _Entry, live: LiveBranch, request: TrainRequest
     ) -> dict[Kind, Evaluation]:
-        job, task, evaluations = live.job, live.job.task, {}
+        job, task, evaluations = live.job, live.job.task, dict[Kind, Evaluation]()
         assert isinstance(task, FrameworkTask)
         for kind in request.kinds:
+            if "raw" in entry.scored.keys() & evaluations and not live.average(kind):
+                evaluations[kind], entry.scored[kind] = evaluations["raw"], entry.scored["raw"]
+                continue
             evaluation = evaluations[kind] = Evaluation(needs_outputs=bool(job.valid_metrics))
             evaluation.is_untrained = not live.loop.step
             # Only the first variant has a subset, and all must be scored on the same data.

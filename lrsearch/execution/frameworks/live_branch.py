@@ -61,6 +61,7 @@ class LiveBranch:
         self.window: tuple[int, int] | None = None
         self._captured: Snapshot | None = None
         self._tracked: dict[str, Tensor] = {}
+        self._before_pass: dict[str, Any] | None = None
 
     def start(self, branch: Branch, snapshot: Snapshot | None, backup: LoopBackup) -> None:
         """Call the framework's loop, and bring it to the snapshot or else to the task's state."""
@@ -76,17 +77,32 @@ class LiveBranch:
         frozen = {name: initial[name] for name in self.job.frozen}
         self.state = LoopState(loop, loop.settings.device, frozen, backup)
         self.mean, self._ema = WindowMean(loop.model), MovingAverage(loop.model)
+        loop.before_pass = self._note_the_pass
         if snapshot:
             self._load(snapshot)
             if loop.place["is_in_pass"] and not loop.has_ended:
-                loop.enter_pass()
-                self._load(snapshot)  # the hooks of this pass have had their effect already
+                self._enter_the_pass_again(snapshot)
             self.become(branch)
         else:
             self._load_initial_optimizer()
             loop.enter_pass()  # validation may count on what that sets up
             self.become(branch)
             loop.call_hooks("on_run_start")
+
+    def _note_the_pass(self) -> None:
+        groups = len(self.loop.optimizer.param_groups)
+        self._before_pass = {"attributes": self.state.attributes(), "groups": groups}
+
+    def _enter_the_pass_again(self, snapshot: Snapshot) -> None:
+        """Its start hooks may do what no snapshot holds, such as change the data.
+
+        So they run again, on the attributes and groups that they found the first time.
+        """
+        if before := snapshot.get("loop", {}).get("before_pass"):
+            self.state.put_back(before["attributes"])
+            del self.loop.optimizer.param_groups[before["groups"] :]
+        self.loop.enter_pass()
+        self._load(snapshot)
 
     def become(self, branch: Branch) -> None:
         """Train as this branch from here on."""
@@ -146,6 +162,7 @@ class LiveBranch:
         loop, averages = self.loop, {"mean": self.mean, "ema": self._ema}
         own = {
             "place": loop.saved_place() | {"accumulate": loop.settings.accumulate},
+            "before_pass": self._before_pass if loop.place["is_in_pass"] else None,
             "randomness": loop.randomness,
             "ended_in": self.job.clock.total if loop.has_ended else None,
             "owners_rates": [float(group["lr"]) for group in loop.optimizer.param_groups],
@@ -238,6 +255,12 @@ class LiveBranch:
                 raise
             self.loop.row.has_diverged = True
 
+    def average(self, kind: Kind) -> WindowMean | MovingAverage | None:
+        """None where the weights of this kind are the raw ones, as before the first update."""
+        if kind == "mean" and self.mean.count and self.mean.window == self.window:
+            return self.mean
+        return self._ema if kind == "ema" and self._ema.count else None
+
     def evaluate(
         self, evaluation: Evaluation, kind: Kind = "raw", weights: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
@@ -258,8 +281,8 @@ class LiveBranch:
         evaluation.before_batch = before_batch
         evaluation.after_batch = lambda output: loop.call_hooks("on_eval_batch_end", output=output)
         try:
-            if kind == "ema" or (kind == "mean" and self.mean.window == self.window):
-                (self.mean if kind == "mean" else self._ema).write()
+            if average := self.average(kind):
+                average.write()
             self._setter.restore_loss(loop.seen)
             with self._noticing_divergence(), loop.entered():
                 # The run's own seed, since accelerate shuffles evaluation data by it.

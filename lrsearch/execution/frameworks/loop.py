@@ -12,7 +12,7 @@ import math
 import random
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +78,7 @@ class FrameworkLoop(ABC):
             passes and "batch" the batches of the open one, which exists if "is_in_pass".
         step: The step that training has reached.
         next_step: The step at which the next update ends. It is infinite once the loop has ended.
+        before_pass: Called before the hooks that start a pass.
         row: Where the training scores are added up.
         seen: What lrsearch's own callbacks see.
     """
@@ -90,6 +91,7 @@ class FrameworkLoop(ABC):
     def __init__(self, settings: LoopSettings) -> None:
         self.settings, self.cleanup, self.row = settings, ExitStack(), Row()
         self.callbacks: Sequence[Callback] = ()
+        self.before_pass: Callable[[], None] = lambda: None
         self.place: dict[str, Any] = {"pass": 0, "batch": 0, "is_in_pass": False}
         self.step, self.next_step, self._target = 0, 0.0, -1.0
         self._greenlet, self._is_entering = greenlet(self.run), False
@@ -232,6 +234,11 @@ class FrameworkLoop(ABC):
         self.next_step = step
         if step > self._target or math.isinf(step):
             self._greenlet.parent.switch()
+
+    def _pause_before_pass(self, step: float) -> None:
+        if not self._is_entering:
+            self._pause_before(step)
+        self.before_pass()
 
     def _place_at(
         self, step: int, saved: Mapping[str, Any], length: int, period: int

@@ -13,6 +13,7 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -65,7 +66,7 @@ class Encoder:
 
     def __init__(self, known: Mapping[str, Any], device: torch.device) -> None:
         self._names, self._device = {id(value): name for name, value in known.items()}, device
-        self._known, self._open = known.values(), list[int]()
+        self._known, self._open = known, list[int]()
         self._objects: dict[int, tuple[Any, Any]] = {}
         self._lists: dict[int, list[Any]] = {}
 
@@ -84,8 +85,16 @@ class Encoder:
         finally:
             self._open.pop()
 
+    @cached_property
+    def _parameters(self) -> dict[Any, str]:
+        """The names of the known parameters that train, by their memory."""
+        own = ((name, each) for name, each in self._known.items() if type(each) is nn.Parameter)
+        return {_memory_of(each): name for name, each in own if each.requires_grad}
+
     def _compound(self, value: Any) -> Any:
         kind = type(value)
+        if kind is nn.Parameter and (name := self._parameters.get(_memory_of(value))):
+            return "tied", name  # as `one.data = other.data` leaves them
         if kind in (Tensor, nn.Parameter):
             return "tensor", value, value.is_cpu and self._device.type != "cpu"
         if kind is list and id(value) in self._lists:
@@ -109,7 +118,7 @@ class Encoder:
         if isinstance(value, GENERATORS) and kind is not random.SystemRandom:
             return "generator", self(generator_state(value))
         if id(value) not in self._objects:  # each layer of a transformer holds the one config
-            is_own = _is_branchs_own(value, self._known)
+            is_own = _is_branchs_own(value, self._known.values())
             _CLASSES[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
             encoded = ("object", self.attributes(value), name) if is_own else OPAQUE
             self._objects[id(value)] = value, encoded
@@ -140,6 +149,10 @@ class Decoder:
                 return self._known.get(key, current)
             case "id", key:
                 return id(self._known[key])
+            case "tied", key if isinstance(current, Tensor):
+                current.data = self._known[key].data
+            case "tied", key:
+                return nn.Parameter(self._known[key].data)
             case "tensor", tensor, is_on_host:
                 if id(tensor) not in self._tensors:
                     self._tensors[id(tensor)] = self._tensor(tensor, is_on_host, current)
@@ -207,7 +220,7 @@ class Decoder:
             if torch.equal(current, saved):  # it may be a view of a parameter, and must stay one
                 return current
             if isinstance(current, nn.Parameter):
-                current.detach().copy_(saved)
+                current.data = saved.clone()  # it may have come to be tied to another
                 return current
         return saved.clone()
 
@@ -223,6 +236,11 @@ class Decoder:
         current.clear()
         (current.update if kind is set else current.extend)(items)
         return current
+
+
+def _memory_of(tensor: Tensor) -> Any:
+    is_dense = tensor.layout == torch.strided
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if is_dense else id(tensor)
 
 
 def _empty_object(path: str, name: str) -> Any:

@@ -140,6 +140,15 @@ class LoopState(ExtraState):
         }
         return to_host(saved | callback_states(loop.callbacks, self._device))
 
+    def attributes(self) -> dict[str, Any]:
+        """Those that have changed since the start, on the host, for `put_back`."""
+        return to_host(changes(self.capture(whole=True) | {"buffers": {}}, self._at_start))
+
+    def put_back(self, attributes: Mapping[str, Any]) -> None:
+        """Attributes that were added since then stay, because the weights may need them."""
+        then = with_changes(self._at_start, attributes)
+        self.restore_attributes(with_changes(self.capture(whole=True), then))
+
     def set_up_since(self, task: Trainable) -> dict[str, Any]:
         """What the start hooks have made otherwise than for the task, as for another length.
 
