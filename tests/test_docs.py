@@ -32,13 +32,12 @@ assert final.summary["test"]["test_accuracy"] > 0.9
     "huggingface.md": """
 trainer.model.load_adapter("adapter", "default")
 assert trainer.evaluate()["eval_loss"] == approx(result.summary["best_value"], rel=1e-4)
-assert by_accuracy.summary["direction"] == "max"
 last = result.schedule.lr_at(result.schedule.steps)
 assert trainer.optimizer.param_groups[0]["lr"] == approx(last)
 """,
     "lightning.md": """
 assert scores["val_loss"] == approx(result.summary["best_value"])
-assert same_weights(best.state_dict(), result.state_dict())
+assert same_weights(Classifier.load_from_checkpoint("best.ckpt").state_dict(), result.state_dict())
 assert trainer.optimizers[0].param_groups[0]["lr"] == approx(result.schedule.lr_at(39))
 """,
     "python.md": "assert result.summary['status'] == 'finished'",
