@@ -8,14 +8,7 @@ from typing import Any
 import torch
 
 from lrsearch.core.protocols import Export, Position, Snapshot
-from lrsearch.core.records import (
-    Branch,
-    EvalResult,
-    Kind,
-    Scores,
-    TrainRequest,
-    Values,
-)
+from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
 from lrsearch.core.seeds import derive_seed
 from lrsearch.training.branches.bad_data import check_batch
 from lrsearch.training.branches.evaluation import evaluate, evaluation_mode, run_on_each
@@ -23,7 +16,7 @@ from lrsearch.training.branches.replica_pool import MakeReplica
 from lrsearch.training.branches.residency import Residency
 from lrsearch.training.branches.stacking import Stack, can_stack
 from lrsearch.training.data.batch_source import BatchSource
-from lrsearch.training.data.variant_batches import Batches, Pace, VariantBatches
+from lrsearch.training.data.variant_batches import Batches, StepScale, VariantBatches
 from lrsearch.training.device.memory import reserve_heap
 from lrsearch.training.job import Job
 from lrsearch.training.randomness import seed_globals
@@ -47,21 +40,17 @@ class Runner:
     longest_call = 1.0
     """`train` returns after this many seconds, even if steps have become slower than foreseen."""
 
-    def __init__(
-        self,
-        job: Job,
-        batch_source: BatchSource,
-        make_replica: MakeReplica = Replica,
-    ) -> None:
+    def __init__(self, job: Job, batch_source: BatchSource, make: MakeReplica = Replica) -> None:
         self._job, self._sources = job, VariantBatches(job, batch_source, self._divided)
-        self.branches = Residency(job, make_replica)
+        self.branches = Residency(job, make)
         self._heap = reserve_heap(_COPIES * job.model_bytes)
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
-        own = [Pace.of(self._job, branch.values).branch(branch) for branch in branches]
+        own = [StepScale.of(self._job, branch.values).branch(branch) for branch in branches]
         self.branches.place(own, snapshot)
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
+        """Take at most `limit` steps with one wave, live branches first."""
         waiting = []
         for own in self._parts(request).values():
             self.branches.forget_other_means(own)
@@ -83,8 +72,9 @@ class Runner:
         while wave and step < steps.stop and time.monotonic() < deadline:
             check = born + _next_check(step - born)
             step = self._train_steps(wave, range(step, min(check, steps.stop)), window, deadline)
-            for replica in wave if step == check else ():
-                replica.check_loss()
+            if step == check:
+                for replica in wave:
+                    replica.check_loss()
             wave = [replica for replica in wave if not replica.diverged]
 
     def _train_steps(
@@ -147,7 +137,7 @@ class Runner:
         for replica in wave:
             result = EvalResult(
                 replica.branch.id,
-                source.pace.run_step(replica.state.step, request.until),
+                source.scale.run_step(replica.state.step, request.until),
                 train=replica.meter.read(),
                 valid=valid[replica],
                 partial=request.partial,
@@ -223,8 +213,9 @@ class Runner:
             replica.valid_meter.is_lenient = False
             [(scores, _)] = evaluate([replica], select(source.split(split)), split, job)
         self.drop([-1])
-        for index, batch in () if scores else source.split(split):
-            check_batch(job, batch, split, index)
+        if not scores:
+            for index, batch in source.split(split):
+                check_batch(job, batch, split, index)
         return scores
 
     def _call_hooks(self, replica: Replica, event: str) -> None:
@@ -235,9 +226,9 @@ class Runner:
     def _positions(self, request: TrainRequest) -> dict[int, Position]:
         positions = {}
         for id in request.branches:
-            pace = Pace.of(self._job, self.branches.values_of(id))
-            own = self.branches.position(id, pace.own_step(request.until))
-            positions[id] = replace(own, step=pace.run_step(own.step, request.until))
+            scale = self._batches(id).scale
+            own = self.branches.position(id, scale.own_step(request.until))
+            positions[id] = replace(own, step=scale.run_step(own.step, request.until))
         return positions
 
     def _parts(self, request: TrainRequest) -> dict[Batches, TrainRequest]:
@@ -246,7 +237,7 @@ class Runner:
         for id in request.branches:
             groups.setdefault(self._batches(id), []).append(id)
         return {
-            batches: batches.pace.request(replace(request, branches=tuple(ids)))
+            batches: batches.scale.request(replace(request, branches=tuple(ids)))
             for batches, ids in groups.items()
         }
 
@@ -254,5 +245,5 @@ class Runner:
         return self._sources.of(self.branches.values_of(branch), self.branches.job_of(branch))
 
     def _divided(self, job: Job, whole: BatchSource) -> BatchSource:
-        """What this runner takes of a variant's own batches."""
+        """What this runner takes of a variant's own batches. A rank takes only its share."""
         return whole

@@ -35,6 +35,10 @@ _ASSERT_ON_DEVICE = {
     *("binary_cross_entropy", "nll_loss_forward", "nll_loss2d_forward", "multinomial"),
     *("embedding", "gather", "index_select"),
 }
+_METADATA = {
+    *("_parse_to", "device", "__set__", "dim", "size", "numel", "element_size", "stride"),
+    *("is_floating_point", "is_complex", "is_contiguous", "__len__", "__hash__", "detach"),
+}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _PACKING = {"_pack_padded_sequence", "_pad_packed_sequence"}
 _TAKE_HOST_ARGUMENTS = {
@@ -48,14 +52,14 @@ _TAKE_HOST_ARGUMENTS = {
 class PretendGpu:
     """Attributes:
     capacity: The bytes that each device holds. It may be changed at any time.
-    peak: The most bytes that were in use on one device. `peak_at` says where.
+    peak: The most bytes that were in use on one device.
     waits: How often the host waited, by operation and line of lrsearch. Clear it at will.
     """
 
     def __init__(self, kind, count, capacity):
         self.kind, self.count, self.capacity, self.current = kind, count, capacity, 0
         self.share_allowed = 1.0
-        self.used_on, self.peak, self.peak_at = Counter(), 0, ""
+        self.used_on, self.peak = Counter(), 0
         self.waits, self.forbids_waits = Counter(), False
         self.is_dead, self._dropout_seed = False, None
         self.generators = tuple(torch.Generator().manual_seed(7) for _ in range(count))
@@ -83,7 +87,7 @@ class PretendGpu:
     def allocate(self, tensor, device):
         if self.kind == "mps" and tensor.dtype == torch.float64:
             raise TypeError("Cannot convert a MPS Tensor to float64 dtype.")
-        if self.device_of(tensor) != HOST or (storage := _storage(tensor)) is None:
+        if (storage := _storage(tensor)) is None or hasattr(storage, "pretend_device"):
             return
         size = storage.nbytes()
         if self.used_on[device] + size > self.capacity * self.share_allowed:
@@ -91,12 +95,11 @@ class PretendGpu:
         storage.pretend_device = device
         weakref.finalize(storage, self.used_on.subtract, {device: size})
         self.used_on[device] += size
-        if self.used_on[device] > self.peak:
-            self.peak, self.peak_at = self.used_on[device], _caller(3)
+        self.peak = max(self.peak, self.used_on[device])
 
     def wait(self, operation):
         self.check_alive()
-        self.waits[operation, _caller(1)] += 1
+        self.waits[operation, _caller()] += 1
         if self.forbids_waits:
             raise RuntimeError(f"called a synchronizing CUDA operation ({operation})")
 
@@ -130,19 +133,21 @@ def _storage(tensor):
 
 
 def _tensors(tree):
-    if isinstance(tree, Tensor):
-        return [tree]
-    return [t for item in tree for t in _tensors(item)] if isinstance(tree, list | tuple) else []
+    found = []
+    for item in tree if isinstance(tree, (list, tuple)) else [tree]:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += _tensors(item)
+    return found
 
 
-def _caller(count):
-    """The innermost lines of lrsearch that are running."""
-    places = (
-        f"{frame.f_globals['__name__']}:{line}"
-        for frame, line in traceback.walk_stack(None)
-        if frame.f_globals.get("__name__", "").startswith("lrsearch.")
-    )
-    return " < ".join(place for place, _ in zip(places, range(count), strict=False))
+def _caller():
+    """The innermost line of lrsearch that is running."""
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith("lrsearch."):
+            return f"{frame.f_globals['__name__']}:{line}"
+    return None
 
 
 def _through_fp16(recurrent, args):
@@ -173,18 +178,18 @@ class _Functions(TorchFunctionMode):
                 if device != HOST:
                     return device if asked == "device" else asked == f"is_{device.type}"
             return function(*args)
+        if name in _METADATA:
+            return function(*args, **kwargs)
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, *args, **kwargs)
         if name == "pin_memory":
             if gpu.device_of(args[0]) != HOST:
                 raise RuntimeError("only dense CPU tensors can be pinned")
             return args[0].clone()
-        if name in ("_parse_to", "device", "__set__"):
-            return function(*args, **kwargs)
         default = torch.utils._device.CURRENT_DEVICE  # its own mode lies below this one
         if default and function in torch.utils._device._device_constructors():
             kwargs = kwargs | {"device": kwargs.get("device") or default}
-        tensors = _tensors((args, tuple(kwargs.values())))
+        tensors = _tensors((*args, *kwargs.values()))
         devices = [gpu.device_of(tensor) for tensor in tensors]
         target = next((device for device in devices if device != HOST), None)
         if kwargs.get("device") is not None:
@@ -231,11 +236,9 @@ class _Functions(TorchFunctionMode):
         elif name == "__getitem__" and devices[args[0]] == HOST:
             raise RuntimeError("indices should be on the CPU or on the device of the tensor")
         elif name not in _TAKE_HOST_ARGUMENTS:
-            found = {str(d) for t, d in devices.items() if d != HOST or t.dim()}
+            found = {d for t, d in devices.items() if d != HOST or t.dim()}
             if len(found) > 1:
-                raise RuntimeError(
-                    f"Expected all tensors to be on the same device, but {name} got {sorted(found)}"
-                )
+                raise RuntimeError(f"Expected all tensors to be on the same device: {name} {found}")
 
     def _move(self, name, tensor, *args, copy=False, **kwargs):
         gpu = self.gpu
@@ -262,12 +265,16 @@ class _Kernels(TorchDispatchMode):
         super().__init__()
         self.gpu = gpu
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or torch wraps each call, which takes longer than the call
+
     def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
         gpu, kwargs = self.gpu, kwargs or {}
         if gpu.target is None or kernel.is_view:
             return kernel(*args, **kwargs)
         gpu.check_alive()
-        name, inputs = kernel.overloadpacket.__name__, _tensors((args, tuple(kwargs.values())))
+        name, inputs = kernel.overloadpacket.__name__, _tensors((*args, *kwargs.values()))
         is_masked = name == "index" and any(t.dtype == torch.bool for t in inputs[1:])
         if (name in _READ_VALUES or is_masked) and gpu.device_of(inputs[0]) != HOST:
             gpu.wait(name)

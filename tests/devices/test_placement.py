@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -17,9 +18,12 @@ from lrsearch.training.device.memory import is_out_of_memory
 from lrsearch.training.nested import tensors_in, to_device
 from lrsearch.training.replica import Replica
 from tests import tiny
+from tests.devices import small
 from tests.devices.pretend import pretend_gpu
-from tests.devices.small import fixed, sequence_task
+from tests.devices.small import sequence_task
 from tests.training.plain import network, task_of
+
+fixed = partial(small.fixed, precision="fp32", valid_steps=1)
 
 
 class Tally(lrsearch.Callback):
@@ -192,7 +196,7 @@ def test_each_copy_of_an_lstm_is_flattened(gpu, monkeypatch):
 
     monkeypatch.setattr(nn.RNNBase, "flatten_parameters", note)
     monkeypatch.setattr(Replica, "train_step", train_step)
-    tiny.greedy(sequence_task(), epochs=1, gammas=[0.5, 1])
+    tiny.greedy(sequence_task(), epochs=1, gammas=[0.5, 1], precision="fp32")
     assert len(trained) >= 16 and trained <= set(flattened)
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from tests import tiny
 from tests.devices.pretend import pretend_gpu
+from tests.training.plain import task_of
 
 
 def test_devices_do_not_mix():
@@ -71,9 +72,9 @@ def test_a_failed_assertion_kills_the_device():
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
 def test_a_search_on_it_agrees_with_the_cpu(kind):
-    cpu = tiny.greedy(device="cpu", epochs=1)
+    cpu = tiny.greedy(task_of(), device="cpu", epochs=1)
     with pretend_gpu(kind=kind) as gpu:
-        result = tiny.greedy(precision="fp32", epochs=1)
+        result = tiny.greedy(task_of(), precision="fp32", epochs=1)
     assert result.summary["device"].startswith(kind)
     assert gpu.peak > 0
     torch.testing.assert_close(result.state_dict(), cpu.state_dict())

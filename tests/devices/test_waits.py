@@ -1,6 +1,8 @@
 """A training step makes the host wait no more than a plain loop does: never."""
 
-from dataclasses import replace
+import math
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,11 +10,14 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-import lrsearch
+from lrsearch.config.source import StudySource
+from lrsearch.core.records import Branch, TrainRequest
+from lrsearch.engine.setup import SetupRequest, open_task
+from lrsearch.execution.local import LocalExecutor
 from lrsearch.training.optimizers.muon import Muon, muon_groups
 from lrsearch.training.runner import Runner
 from tests import tiny
-from tests.devices.small import binary_task, fixed, segmentation_task, sequence_task
+from tests.devices.small import binary_task, segmentation_task, sequence_task
 from tests.training.plain import network, task_of
 
 
@@ -67,48 +72,56 @@ CASES = {
     "segmentation": (segmentation_task, {"metrics": ["accuracy", "iou", "f1", "auroc"]}),
     "recurrent dropout": (sequence_task, {}),
     "masked mean": (with_a_masked_mean_and_penalties, {"accumulate": 2}),
-    "binary cross-entropy": (binary_task, {}),
+    "binary cross-entropy": (binary_task, {"precision": "fp32"}),
     "data on the device": (with_data_on_the_device, {}),
-    "closure": (with_a_closure, {}),
+    "closure": (with_a_closure, {"precision": "fp32"}),
     "muon": (with_muon, {}),
-    "stack": (task_of, {"strategy": "greedy", "stack": True, "metrics": ["f1"]}),
+    "stack": (task_of, {"stack": True, "metrics": ["f1"]}),
 }
 
 
-@pytest.fixture
-def waits(gpu, monkeypatch):
-    """The waits in all training steps, loading included, but for a branch's first."""
-    found, train_steps = [], Runner._train_steps
+def waits_in_three_steps(gpu, source):
+    """Those of a call that takes four steps, loading included, less those of one that takes one."""
+    with (
+        open_task(SetupRequest.of(source)) as setup,
+        closing(LocalExecutor(setup.job, setup.batch_source)) as executor,
+    ):
+        assert setup.job.runtime.stack == (setup.job.study.stack is True)
+        ids = (0, 1) if setup.job.runtime.stack else (0,)
+        executor.place([Branch(id, None, {"lr": 0.01}) for id in ids], None)
+        found = []
+        for until in (4, 5, 9):
+            gpu.waits.clear()
+            positions = executor.train(TrainRequest(ids, until), until)
+            assert {at.step for at in positions.values()} == {until}
+            found.append(gpu.waits.copy())
+    return found[2] - found[1]
 
-    def counting(self, wave, steps, *rest):
-        before = gpu.waits.copy()
-        reached = train_steps(self, wave, steps, *rest)
-        found.append(gpu.waits - before if steps.start else {})
-        return reached
 
-    monkeypatch.setattr(Runner, "_train_steps", counting)
-    return found
+@pytest.fixture(autouse=True)
+def _without_a_time_limit(monkeypatch):
+    monkeypatch.setattr(Runner, "longest_call", math.inf)
+
+
+def study_of(**settings):
+    return StudySource({"epochs": 3, "precision": "bf16"} | settings, Path.cwd())
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_no_step_waits(name, waits):
+def test_no_step_waits(name, gpu):
     make, settings = CASES[name]
-    assert fixed(make(), **settings).summary["status"] == "finished"
-    assert len(waits) > 1 and not any(waits)
+    assert not waits_in_three_steps(gpu, study_of(task=make(), **settings))
 
 
 @pytest.mark.parametrize("transform", ["RandomHorizontalFlip", "RandomInvert"])
-def test_built_in_images_make_no_step_wait(transform, waits):
+def test_built_in_images_make_no_step_wait(transform, gpu):
     data = {"name": "digits", "size": 12, "batch_size": 4, "transforms": [transform]}
-    study = {"data": data, "model": "mlp", "epochs": 1, "search": {"strategy": "fixed"}}
-    lrsearch.run(study, steps_per_epoch=4, valid_steps=1, quiet=True)
-    assert len(waits) > 1 and not any(waits)
+    assert not waits_in_three_steps(gpu, study_of(data=data, model="mlp", valid_steps=1))
 
 
-def test_a_wait_of_the_users_own_is_seen(waits):
+def test_a_wait_of_the_users_own_is_seen(gpu):
     def step(model, batch):
         loss = functional.cross_entropy(model(batch[0]), batch[1])
         return {"loss": loss, "value": loss.item()}
 
-    fixed(replace(task_of(), step=step))
-    assert sum(sum(each.values()) for each in waits) == 3
+    assert waits_in_three_steps(gpu, study_of(task=task_of(step=step))).total() == 3

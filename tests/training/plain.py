@@ -1,14 +1,23 @@
 """The judge of these tests: the loop that a user would write, and small tasks to give to both."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 import lrsearch
 from tests import tiny
 
 TRAIN, VALID = tiny.batches(56, 16, 0), tiny.batches(40, 16, 1)
 EPOCHS = 3
+
+
+def make_task(**options):
+    """That of `tiny`, with its validation data in two batches, which is much quicker."""
+    task = tiny.make_task(**options)
+    return replace(task, valid_loader=DataLoader(task.valid_loader.dataset, 100))
 
 
 def network(*middle, outputs=3):

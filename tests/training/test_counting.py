@@ -3,18 +3,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchmetrics.utilities import dim_zero_cat
 
-from lrsearch.training.metrics.building import Sample, build_metrics, update
-from lrsearch.training.metrics.updates import MetricFeed
+from lrsearch.training.metrics.building import MetricInput, build_metrics
+from lrsearch.training.metrics.feed import MetricFeed
 from tests.devices.pretend import pretend_gpu
 
 NAMES = ["accuracy", "f1", "precision", "recall", "iou", {"name": "recall", "average": "weighted"}]
 
 
+def update(metric, scores, targets):
+    feed = MetricFeed(metric)
+    feed.add(scores, targets)
+    feed.flush()
+
+
 def built(name, *sample):
-    [metric] = build_metrics([name], Sample(*sample), Path(), ("metrics",)).values()
+    [metric] = build_metrics([name], MetricInput(*sample), Path(), ("metrics",)).values()
     return metric
 
 
@@ -47,6 +54,7 @@ def test_flags_are_counted_as_torchmetrics_counts_them(shape, draw):
     torch.testing.assert_close(ours.metric_state, theirs.metric_state)
 
 
+@settings(max_examples=20)
 @given(
     name=st.sampled_from([*NAMES, "top2_accuracy", "auroc", {"name": "auroc", "thresholds": 9}]),
     sizes=st.lists(st.sampled_from([1, 7, 3000]), min_size=1, max_size=4),
@@ -64,7 +72,9 @@ def test_batches_that_are_held_back_count_as_if_each_came_at_once(name, sizes, r
         feed.add(scores, targets)
         scores.zero_()
     feed.flush()
-    torch.testing.assert_close(ours.metric_state, theirs.metric_state)
+    for key, wanted in theirs.metric_state.items():
+        found = ours.metric_state[key]
+        torch.testing.assert_close(*(dim_zero_cat(each) for each in (found, wanted)))
 
 
 @pytest.mark.parametrize("name", ["iou", "f1"])

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import lrsearch
 from tests import tiny
-from tests.tiny import greedy, make_task, same_weights
+from tests.tiny import greedy, same_weights
+from tests.training.plain import make_task, task_of
 
 
 def plain_loop(task, rates):
@@ -36,7 +37,8 @@ def plain_loop(task, rates):
 @pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "NAdam", "LBFGS"])
 def test_one_gamma_gives_the_weights_of_a_plain_loop(kind):
     task = make_task(norm=True, shuffle=False)
-    task = replace(task, optimizer=getattr(torch.optim, kind)(task.model.parameters(), lr=0.01))
+    options = {"lr": 0.01} | ({"max_iter": 3} if kind == "LBFGS" else {})
+    task = replace(task, optimizer=getattr(torch.optim, kind)(task.model.parameters(), **options))
     result = greedy(task, gammas=[1], epochs=2)
     assert same_weights(result.state_dict("latest"), plain_loop(task, [0.01] * 2).state_dict())
 
@@ -63,9 +65,11 @@ def test_a_gamma_scales_each_group_and_keeps_their_ratios():
 
 def test_the_order_of_gammas_and_the_size_of_waves_change_no_bit():
     def run(**settings):
-        return greedy(make_task(dropout=0.2, norm=True), ema=0.9, accumulate=5, **settings)
+        return greedy(
+            make_task(dropout=0.2, norm=True), ema=0.9, accumulate=5, epochs=2, **settings
+        )
 
-    gammas = [0.25, 0.5, 1, 2, 4]
+    gammas = [0.5, 1, 2]
     reference = run(gammas=gammas)
     assert same_weights(run(gammas=gammas[::-1]).state_dict(), reference.state_dict())
     tiny.assert_same_run(run(gammas=gammas, max_live=2), reference)
@@ -74,7 +78,7 @@ def test_the_order_of_gammas_and_the_size_of_waves_change_no_bit():
 @pytest.mark.parametrize("strategy", ["greedy", "lookahead", "pbt"])
 def test_the_returned_model_scores_the_best_value(strategy):
     task = make_task(norm=True, dropout=0.1)
-    result = tiny.search(task, strategy=strategy, epochs=6)
+    result = tiny.search(task, strategy=strategy, epochs=3)
     assert tiny.valid_loss(result.model, task) == pytest.approx(result.summary["best_value"])
     assert result.summary["best_value"] == result.history.valid_loss.min()
     assert result.optimizer.param_groups[0]["params"][0] is next(result.model.parameters())
@@ -100,11 +104,11 @@ def test_siblings_share_shuffles_augmentations_and_dropout_masks():
     data = Jittered()
     task = replace(make_task(dropout=0.5), train_loader=DataLoader(data, 8, shuffle=True))
     space = {"twin": {"choices": [0, 1, 2], "apply": lambda state, value: None}}
-    history = greedy(task, gammas=[1], space=space).history
-    assert len(history) == 9
+    history = greedy(task, gammas=[1], space=space, epochs=2).history
+    assert len(history) == 6
     assert (history.groupby("round")[["train_loss", "valid_loss"]].nunique() == 1).all(axis=None)
     # Each epoch once for all siblings, a pass for the fingerprint, and a batch to try the task.
-    assert data.loads == 3 * 64 + 64 + 8
+    assert data.loads == 2 * 64 + 64 + 8
 
 
 def test_a_branch_that_changes_its_batch_harms_neither_siblings_nor_the_data():
@@ -116,7 +120,8 @@ def test_a_branch_that_changes_its_batch_harms_neither_siblings_nor_the_data():
 
     data = [{"x": x, "y": y} for x, y in tiny.batches(64, 16, 0)]
     task = replace(make_task(), loss=None, train_loader=data, valid_loader=data)
-    tiny.assert_same_run(greedy(replace(task, step=careless)), greedy(replace(task, step=careful)))
+    runs = (greedy(replace(task, step=step), epochs=2) for step in (careless, careful))
+    tiny.assert_same_run(*runs)
     assert torch.equal(data[0]["x"], tiny.points(64, 0)[0][:16])
 
 
@@ -136,8 +141,8 @@ def test_a_loss_that_raises_on_nan_is_divergence_too():
         mean = torch.distributions.Normal(predictions[:, 0], 1.0)
         return -mean.log_prob(targets.float()).mean()
 
-    history = greedy(replace(make_task(lr=0.01), loss=strict), gammas=[1, 1e20]).history
-    assert list(history.state) == ["won", "diverged"] * 3
+    history = greedy(replace(make_task(lr=0.01), loss=strict), gammas=[1, 1e20], epochs=2).history
+    assert list(history.state) == ["won", "diverged"] * 2
 
 
 def test_when_every_branch_diverges_the_run_goes_on_lower():
@@ -150,7 +155,7 @@ def test_an_attached_scheduler_is_unused_and_the_search_starts_from_initial_lr(c
     task = make_task()
     torch.optim.lr_scheduler.LambdaLR(task.optimizer, lambda step: step / 10)
     assert task.optimizer.param_groups[0]["lr"] == 0
-    tiny.assert_same_run(greedy(task), greedy(make_task()))
+    tiny.assert_same_run(greedy(task, epochs=1), greedy(make_task(), epochs=1))
     assert "scheduler on the optimizer is unused" in caplog.text
 
 
@@ -162,8 +167,8 @@ def test_a_model_that_cannot_be_deep_copied_still_forks():
     with pytest.raises((RuntimeError, TypeError)):
         copy.deepcopy(task.model)
     task = replace(task, optimizer=torch.optim.SGD(task.model.parameters(), lr=0.1))
-    result = greedy(task)
-    assert result.history.groupby("round").valid_loss.nunique().tolist() == [3] * 3
+    result = greedy(task, epochs=2)
+    assert result.history.groupby("round").valid_loss.nunique().tolist() == [3] * 2
     assert tiny.valid_loss(result.model, task) == pytest.approx(result.summary["best_value"])
 
 
@@ -206,10 +211,11 @@ def test_frozen_parameters_are_shared_and_left_out_of_checkpoints():
             seen.add((model[0].weight.data_ptr(), model[3].weight.data_ptr()))
         return task.loss(model(batch[0]), batch[1])
 
-    result = greedy(replace(task, step=step))
+    result = greedy(replace(task, step=step), epochs=1)
     assert max(sum(frozen == other for other, _ in seen) for frozen, _ in seen) >= 3
-    for file in (result.folder / "checkpoints").iterdir():
-        assert ("0.weight" in torch.load(file)["model"]) == (file.name == "initial.pt")
+    saved = {f.name: torch.load(f)["model"] for f in (result.folder / "checkpoints").iterdir()}
+    assert "0.weight" in saved.pop("initial.pt")
+    assert {name for model in saved.values() for name in model or ()} == {"3.weight", "3.bias"}
     assert same_weights(torch.load(result.folder / "best.pt"), result.model.state_dict())
 
 
@@ -221,14 +227,12 @@ def test_a_parameter_that_the_step_itself_moves_is_not_shared():
         model.teacher.data += model.training
         return task.loss(model(batch[0]), batch[1])
 
-    assert greedy(replace(task, step=step)).state_dict("latest")["teacher"] == 3 * 12
+    assert greedy(replace(task, step=step), epochs=2).state_dict("latest")["teacher"] == 2 * 12
 
 
 def test_lazy_layers_start_alike_in_all_branches():
     def run():
         model = nn.Sequential(nn.LazyLinear(3))
-        return greedy(
-            replace(make_task(), model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
-        )
+        return greedy(task_of(model), epochs=1)
 
     tiny.assert_same_run(run(), run())

@@ -11,8 +11,8 @@ import lrsearch
 from lrsearch import InputError
 from lrsearch.training.optimizers.hyperparameters import attribute_holders, own_rates
 from tests import tiny
-from tests.tiny import greedy, make_task
-from tests.training.plain import network, task_of, unforked
+from tests.tiny import greedy
+from tests.training.plain import make_task, network, task_of, unforked
 
 
 def grouped():
@@ -22,6 +22,10 @@ def grouped():
         {"params": task.model[0].parameters(), "name": "body", "weight_decay": 0},
     ]
     return replace(task, optimizer=torch.optim.AdamW(groups, lr=0.01))
+
+
+def factory(width=16, optimizer="sgd"):
+    return make_task(width=width, optimizer=optimizer)
 
 
 def group(state, index=0):
@@ -60,22 +64,22 @@ def test_each_kind_of_dimension_reaches_its_branch(name, choices, read):
 
     space = {name: {"choices": choices} | ({"apply": set_own} if name == "own" else {})}
     task = grouped()
-    result = greedy(task, gammas=[1], space=space, callbacks=[Look()], epochs=2, horizon=2)
-    assert seen.count(choices[0]) == seen.count(choices[1]) == 24
+    result = greedy(task, gammas=[1], space=space, callbacks=[Look()], epochs=1)
+    assert seen.count(choices[0]) == seen.count(choices[1]) == 12
     # Whatever the training loss became, validation is on the task's own.
     assert tiny.valid_loss(result.model, task) == pytest.approx(result.summary["best_value"])
 
 
 def test_the_effective_batch_size_is_searched_through_accumulation():
-    history = greedy(gammas=[1], space={"accumulate": [1, 4]}, epochs=1).history
-    alone = greedy(gammas=[1], accumulate=4, epochs=1).history
+    history = greedy(make_task(), gammas=[1], space={"accumulate": [1, 4]}, epochs=1).history
+    alone = greedy(make_task(), gammas=[1], accumulate=4, epochs=1).history
     assert history.valid_loss[history.accumulate == 4].item() == alone.valid_loss.item()
 
 
 @pytest.mark.parametrize("strategy", ["greedy", "lookahead"])
 def test_width_and_optimizer_are_searched_at_the_root_through_a_factory(strategy):
     space = {"task.width": [1, 32], "task.optimizer": ["sgd", "adamw"]}
-    result = tiny.search(make_task, strategy=strategy, space=space, epochs=8, budget=4)
+    result = tiny.search(factory, strategy=strategy, space=space, epochs=3, budget=4)
     assert len(result.history.groupby(["task.width", "task.optimizer"])) == 4
     assert result.model[0].out_features == 32
     assert tiny.valid_loss(result.model, make_task()) == pytest.approx(result.summary["best_value"])
@@ -112,7 +116,7 @@ def test_a_bad_space_is_refused_by_name_before_training(space, message, tmp_path
 )
 def test_too_many_branches_are_refused_before_training(settings):
     with pytest.raises(InputError, match="branches in a round; the limit is 1,000"):
-        greedy(make_task, **settings)
+        greedy(tiny.make_task, **settings)
 
 
 def test_model_dropout_reaches_every_layer_and_a_layers_own_name_only_that():

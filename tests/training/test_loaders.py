@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from lrsearch import InputError
+from lrsearch import Callback, InputError
 from lrsearch.training.data import batch_source as batches
 from lrsearch.training.data.batch_source import BatchSource
 from tests import tiny
@@ -116,7 +116,7 @@ def test_lengthless_and_endless_loaders_train_like_a_list():
 
     def run(wrap, **settings):
         task = replace(tiny.make_task(), train_loader=wrap(train), valid_loader=wrap(valid))
-        return tiny.search(task, **settings)
+        return tiny.greedy(task, epochs=2, gammas=[0.5, 1], **settings)
 
     reference = run(list)
     tiny.assert_same_run(run(Lengthless), reference)
@@ -251,6 +251,36 @@ def test_passes_of_different_lengths_follow_each_other_whole(loader):
     whole = rows(range(12))
     assert [row for batch in whole for row in batch] == [*range(8)] * 4
     assert rows([9, 2, 6, 7, 11]) == [whole[step] for step in (9, 2, 6, 7, 11)]
+
+
+class OneBuffer:
+    """Writes each batch into the same tensor."""
+
+    def __iter__(self):
+        buffer = torch.zeros(1)
+        return (buffer.fill_(number) for number in range(50))
+
+
+def test_batches_that_are_loaded_ahead_keep_their_own_values():
+    assert read(OneBuffer(), range(50)) == [[number] for number in range(50)]
+
+
+@pytest.mark.parametrize("by", ["callback", "step"])
+def test_no_batch_is_loaded_ahead_of_code_that_may_change_the_data(by):
+    class Remembers(Dataset):
+        seen = 0
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return torch.tensor(Remembers.seen)
+
+    own = {"callbacks": [Callback()]} if by == "callback" else {"step": plain.loss_of}
+    task = plain.task_of(train=DataLoader(Remembers()), **own)
+    source = BatchSource(task, 0, torch.device("cpu"), None)
+    for Remembers.seen in range(12):
+        assert source.training(Remembers.seen) == Remembers.seen
 
 
 def test_a_loaders_generators_are_left_as_they_were():

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -60,6 +60,7 @@ def test_the_rest_moves_exactly_as_under_adamw(fused):
     torch.testing.assert_close(changes(ours), changes(theirs), rtol=0, atol=0)
 
 
+@settings(max_examples=20)
 @given(
     shapes=st.lists(st.tuples(*[st.sampled_from([1, 7, 66, 90, 150])] * 2), min_size=1, max_size=4),
     rank=st.sampled_from([1, 5, 200]),

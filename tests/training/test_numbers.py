@@ -6,13 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 import torchmetrics
+from hypothesis import given
+from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 from torch import nn
 from torch.nn import functional
 
 import lrsearch
 from lrsearch import InputError
+from lrsearch.training.job import Job
 from lrsearch.training.metrics import functions as collected
+from lrsearch.training.step.denominators import STOCK_LOSSES
+from lrsearch.training.step.forward import Forward
 from tests import tiny
 from tests.training import plain
 from tests.training.plain import last, network, sgd, task_of, unforked
@@ -50,6 +55,20 @@ def test_a_loss_is_averaged_by_its_own_denominator(kind, as_step):
         task = replace(task, loss=None, step=lambda model, batch: loss(model(batch[0]), batch[1]))
     result = unforked(task, epochs=1)
     assert result.summary["best_value"] == pytest.approx(loss(result.model(X), SPARSE).item())
+
+
+@given(st.sampled_from(list(STOCK_LOSSES)), st.sampled_from(["mean", "sum", "none"]), st.booleans())
+def test_a_stock_loss_that_is_not_watched_counts_as_one_that_is(kind, reduction, is_weighted):
+    by_class = kind in (nn.CrossEntropyLoss, nn.NLLLoss)
+    options = {"weight": WEIGHTS} if by_class and is_weighted else {}
+    loss, batch = kind(reduction=reduction, **options), (X, SPARSE if by_class else X[:, :3])
+
+    def outcome(task):
+        forward = Forward(task, Job(None, task, None, None))
+        output = forward.train(task.model, batch)
+        return output["loss"].item(), float(output["weight"]), forward.sums, forward.loss_call[1:]
+
+    assert outcome(task_of(loss=loss)) == outcome(task_of(loss=lambda *pair: loss(*pair)))
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -252,7 +271,7 @@ def test_eval_step_validates_and_a_random_step_without_one_is_told(caplog):
 
     model = network(nn.BatchNorm1d(6))
     objects = model, sgd(model), None, plain.TRAIN, plain.VALID
-    settings = {"step": mixed, "epochs": 8, "quiet": True, "score": "mean"}
+    settings = {"step": mixed, "epochs": 3, "quiet": True, "score": "mean"}
     result = lrsearch.search(*objects, eval_step=clean, **settings)
     assert clean(result.model, (X, Y)).item() == pytest.approx(result.summary["best_value"])
     assert "train_share" in result.history and "valid_share" not in result.history

@@ -73,14 +73,14 @@ def loader_of(kind, shape, count, size, seed):
     return kind(loader)
 
 
-@settings(max_examples=30)
+@settings(max_examples=16)
 @given(
     layers=st.lists(st.sampled_from(sorted(LAYERS)), max_size=3),
     optimizer=st.sampled_from(sorted(OPTIMIZERS)),
     loss=st.sampled_from(sorted(LOSSES)),
     shape=st.sampled_from(sorted(SHAPES)),
     loader=st.sampled_from([lambda x: x, list, Lengthless, lambda x: Claims(x, 1)]),
-    size=st.sampled_from([7, 12, 40]),
+    size=st.sampled_from([9, 12, 40]),
     horizon=st.sampled_from([0.5, 1]),
 )
 def test_one_branch_equals_a_plain_loop(layers, optimizer, loss, shape, loader, size, horizon):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lrsearch.training.data.loaders import close_passes, passes_over
+from lrsearch.training.data.loaders import passes_over
 from lrsearch.training.device.runtime import deterministic_algorithms
 from lrsearch.training.state.averages import learning_norms
 from tests import tiny
@@ -46,7 +46,7 @@ def test_closing_stops_loader_workers_while_their_iterator_is_still_held():
     batches = passes(0, 0, 0)
     next(batches)
     [worker] = set(multiprocessing.active_children()) - before
-    close_passes(passes)
+    passes.close()
     worker.join(10)
     assert not worker.is_alive()
 

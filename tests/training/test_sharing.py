@@ -58,7 +58,7 @@ def frozen_task(*callbacks, **rest):
 def saved_frozen(result):
     """The frozen weights that any checkpoint but the first holds."""
     files = [f for f in (result.folder / "checkpoints").iterdir() if f.name != "initial.pt"]
-    return {name for file in files for name in torch.load(file)["model"]} & FROZEN
+    return {name for file in files for name in torch.load(file)["model"] or ()} & FROZEN
 
 
 @pytest.mark.parametrize(
@@ -119,16 +119,17 @@ class UnfreezesOnce(lrsearch.Callback):
             unfreeze(state.model[0])
 
 
-@pytest.mark.parametrize("max_live", [None, 1])
 @pytest.mark.parametrize("callback", [Edits, PutsBack, UnfreezesOnce])
-def test_a_search_is_the_same_as_with_nothing_shared(callback, max_live, monkeypatch):
-    def run():
+def test_a_search_is_the_same_as_with_nothing_shared(callback, monkeypatch):
+    def run(max_live=None):
         options = {"score": "mean", "ema": 0.9, "accumulate": 2, "max_live": max_live}
-        return tiny.greedy(frozen_task(callback()), epochs=2, horizon=2, **options)
+        return tiny.greedy(frozen_task(callback()), epochs=2, horizon=2, gammas=[0.5, 1], **options)
 
-    shared = run()
+    shared = run(), run(max_live=1)
     monkeypatch.setattr(trials, "frozen_parameters", lambda *_: frozenset())
-    tiny.assert_same_run(shared, run())
+    unshared = run()
+    for each in shared:
+        tiny.assert_same_run(each, unshared)
 
 
 @pytest.mark.parametrize("change", [unfreeze, scale_through_data])
@@ -140,7 +141,8 @@ def test_a_resume_keeps_what_was_changed(change):
 
     for stops, output in [(False, "whole"), (True, "broken"), (False, "broken")]:
         with pytest.raises(KeyError) if stops else contextlib.nullcontext():
-            tiny.greedy(frozen_task(AfterEpochs(change, first=1), Stops()), output=output)
+            task = frozen_task(AfterEpochs(change, first=1), Stops())
+            tiny.greedy(task, gammas=[0.5, 1], output=output)
     tiny.assert_same_run(lrsearch.load("broken"), lrsearch.load("whole"))
 
 
@@ -149,9 +151,9 @@ def test_an_apply_function_may_unfreeze_in_some_branches(monkeypatch):
         state.model[0].requires_grad_(value)
 
     space = {"tune": {"choices": [False, True], "apply": tune}}
-    shared = tiny.greedy(frozen_task(), epochs=2, space=space)
+    shared = tiny.greedy(frozen_task(), epochs=2, gammas=[1], space=space)
     monkeypatch.setattr(trials, "frozen_parameters", lambda *_: frozenset())
-    tiny.assert_same_run(shared, tiny.greedy(frozen_task(), epochs=2, space=space))
+    tiny.assert_same_run(shared, tiny.greedy(frozen_task(), epochs=2, gammas=[1], space=space))
 
 
 def test_variants_share_only_what_is_frozen_and_equal_in_all(monkeypatch):
@@ -161,10 +163,10 @@ def test_variants_share_only_what_is_frozen_and_equal_in_all(monkeypatch):
         return replace(task, optimizer=plain.sgd(task.model))
 
     space = {"task.shift": {"choices": [0.0, 0.5]}}
-    shared = tiny.greedy(make, epochs=2, space=space)
+    shared = tiny.greedy(make, epochs=2, gammas=[1], space=space)
     assert saved_frozen(shared) == {"0.bias"}
     monkeypatch.setattr(trials, "frozen_parameters", lambda *_: frozenset())
-    tiny.assert_same_run(shared, tiny.greedy(make, epochs=2, space=space))
+    tiny.assert_same_run(shared, tiny.greedy(make, epochs=2, gammas=[1], space=space))
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)

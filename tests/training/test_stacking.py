@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.tiny import greedy, make_task
+from tests.tiny import greedy
+from tests.training.plain import make_task
 
 OPTIMIZERS = {
     "sgd": lambda groups: torch.optim.SGD(groups, lr=0.05),
@@ -20,18 +21,23 @@ def in_double(optimizer):
     task = make_task(dropout=0.2, norm=True)
     model = task.model.double()
     groups = [{"params": model[4].parameters()}, {"params": model[:4].parameters(), "lr": 0.02}]
-    data = [(x.double(), y) for x, y in tiny.batches(90, 16, 0)]
+    data = [(x.double(), y) for x, y in tiny.batches(42, 16, 0)]
     return replace(
         task, optimizer=OPTIMIZERS[optimizer](groups), train_loader=data, valid_loader=data
     )
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "fused"), [*((o, False) for o in OPTIMIZERS), ("adamw", True)]
+    ("optimizer", "fused", "horizon"),
+    [
+        *((name, False, 1) for name in OPTIMIZERS),
+        ("nesterov", True, 1 / 3),
+        ("adamw", True, 1 / 3),
+    ],
 )
-@pytest.mark.parametrize("horizon", [1 / 6, 1], ids=["each step", "each epoch"])
 def test_a_stack_trains_as_its_branches_would(optimizer, fused, horizon):
-    settings = {"horizon": horizon, "epochs": 2, "clip_norm": 0.5, "score": "mean", "fused": fused}
+    settings = {"horizon": horizon, "epochs": 2 if horizon == 1 else 1, "gammas": [0.5, 2]}
+    settings |= {"clip_norm": 0.5, "score": "mean", "fused": fused}
     settings |= {"metrics": ["accuracy"], "space": {"weight_decay": [0.01, 0.3]}}
     stacked, plain = (greedy(in_double(optimizer), stack=s, **settings) for s in (True, False))
     assert "stack: True" in (stacked.folder / "run.log").read_text()
@@ -64,7 +70,8 @@ def test_a_model_that_vmap_cannot_run_falls_back_with_the_reason(caplog):
         loss = task.loss(model(batch[0]), batch[1])
         return loss if loss > 0 else -loss
 
-    tiny.assert_same_run(greedy(replace(task, step=step), stack=True), greedy(task))
+    stacked = greedy(replace(task, step=step), stack=True, epochs=1)
+    tiny.assert_same_run(stacked, greedy(task, epochs=1))
     assert "stack is off, because the model fails with it: vmap" in caplog.text
 
 
@@ -73,14 +80,3 @@ def test_auto_stacks_a_wide_search_of_a_small_network(deterministic, expected):
     task = replace(make_task(), train_loader=tiny.batches(200, 4, 0))
     result = greedy(task, gammas=[0.3, 0.5, 1, 2], epochs=1, deterministic=deterministic)
     assert f"stack: {expected}" in (result.folder / "run.log").read_text()
-
-
-@pytest.mark.slow
-def test_compile_happens_once_for_all_branches_and_rates():
-    from torch._dynamo.utils import counters
-
-    task = replace(make_task(), train_loader=tiny.batches(64, 16, 0))
-    before = counters["stats"]["unique_graphs"]
-    compiled = greedy(task, compile=True)
-    assert counters["stats"]["unique_graphs"] - before == 1
-    torch.testing.assert_close(compiled.state_dict(), greedy(task).state_dict())

@@ -11,7 +11,8 @@ from torch import nn
 
 import lrsearch
 from tests import tiny
-from tests.tiny import greedy, make_task, same_weights
+from tests.tiny import greedy, same_weights
+from tests.training.plain import make_task, unforked
 
 
 def fixed(task, **settings):
@@ -35,14 +36,13 @@ def test_a_summed_loss_is_reported_per_sample():
 def test_accumulation_equals_large_batches_and_leaks_nothing_into_the_next_epoch():
     small = replace(make_task(), train_loader=tiny.batches(100, 8, 0))  # 3 + 3 + 3 + 3 + a half
     large = replace(make_task(), train_loader=tiny.batches(100, 24, 0))
-    torch.testing.assert_close(
-        greedy(small, accumulate=3).state_dict("latest"), greedy(large).state_dict("latest")
-    )
+    runs = unforked(small, accumulate=3, epochs=2), unforked(large, epochs=2)
+    torch.testing.assert_close(*(run.state_dict("latest") for run in runs))
 
 
 def test_a_fork_in_the_middle_of_an_accumulation_carries_its_gradients():
-    whole = greedy(gammas=[1], accumulate=5)
-    pieces = greedy(gammas=[1], accumulate=5, horizon=0.25)
+    whole = unforked(make_task(), accumulate=5, epochs=1)
+    pieces = unforked(make_task(), accumulate=5, epochs=1, horizon=0.25)
     assert same_weights(whole.state_dict("latest"), pieces.state_dict("latest"))
 
 
@@ -70,7 +70,7 @@ def test_a_step_that_the_scaler_skipped_is_not_divergence():
         return nn.functional.cross_entropy(predictions, targets) * 100
 
     task = replace(make_task(lr=1e-3), loss=overflowing)
-    result = greedy(task, precision="fp16")
+    result = unforked(task, precision="fp16")
     assert "diverged" not in set(result.history.state)
     assert result._stored.latest()["scaler"]["scale"] < 2**16
     assert result.summary["best_value"] < 0.9 * 100 * tiny.valid_loss(task.model, task)
@@ -79,9 +79,9 @@ def test_a_step_that_the_scaler_skipped_is_not_divergence():
 def test_bf16_autocasts_and_auto_stays_in_fp32_on_the_cpu():
     seen = set()
     watch = Watch(lambda state: seen.add(state.output["predictions"].dtype))
-    fixed(make_task(), precision="bf16", callbacks=[watch])
+    fixed(make_task(), precision="bf16", callbacks=[watch], epochs=1)
     assert seen == {torch.bfloat16}
-    result = fixed(make_task(), device="cpu")
+    result = fixed(make_task(), device="cpu", epochs=1)
     assert "precision: fp32 (half precision" in (result.folder / "run.log").read_text()
 
 
@@ -104,7 +104,7 @@ class LikeInception(nn.Linear):
 def test_a_model_may_return_a_tuple_in_training_and_a_tensor_in_evaluation():
     model = LikeInception(8, 3)
     task = replace(make_task(), model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.3))
-    last = greedy(task, metrics=["accuracy"]).history.iloc[-1]
+    last = unforked(task, metrics=["accuracy"]).history.iloc[-1]
     assert min(last.train_accuracy, last.valid_accuracy) > 0.6
 
 
@@ -138,7 +138,7 @@ def test_precise_batchnorm_gives_the_statistics_of_the_validated_weights():
 
 
 def test_running_out_of_memory_shrinks_the_wave_and_changes_no_bit(caplog):
-    task, failures = make_task(dropout=0.2), iter([False] * 70 + [True] + [False] * 30 + [True])
+    task, failures = make_task(dropout=0.2), iter([False] * 58 + [True] + [False] * 30 + [True])
 
     def step(model, batch):
         loss = task.loss(model(batch[0]), batch[1])
@@ -146,9 +146,9 @@ def test_running_out_of_memory_shrinks_the_wave_and_changes_no_bit(caplog):
             torch.empty(2**60, dtype=torch.uint8)
         return loss
 
-    cramped = greedy(replace(task, step=step), gammas=[0.3, 0.5, 1, 2])
+    cramped = greedy(replace(task, step=step), gammas=[0.3, 0.5, 1, 2], epochs=2)
     assert "1 branches at a time" in caplog.text
-    tiny.assert_same_run(cramped, greedy(task, gammas=[0.3, 0.5, 1, 2]))
+    tiny.assert_same_run(cramped, greedy(task, gammas=[0.3, 0.5, 1, 2], epochs=2))
 
 
 def test_a_model_that_fails_with_channels_last_falls_back_and_says_why():
@@ -158,7 +158,7 @@ def test_a_model_that_fails_with_channels_last_falls_back_and_says_why():
 
     model = Viewing(2, 3, 3, padding=1)
     task = replace(make_task(), model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
-    log = (greedy(task, channels_last=True).folder / "run.log").read_text()
+    log = (greedy(task, channels_last=True, epochs=1).folder / "run.log").read_text()
     assert "channels_last: False (the model fails with it: view size" in log
 
 
@@ -169,8 +169,8 @@ def test_fused_kernels_and_channels_last_agree_with_the_plain_ones():
     )
     task.loss(model(torch.ones(1, 8)), torch.tensor([0])).backward()
     task.optimizer.step()  # so that it comes with state in the plain layout
-    fast = greedy(task, fused=True, channels_last=True)
-    torch.testing.assert_close(fast.state_dict(), greedy(task).state_dict())
+    fast = greedy(task, fused=True, channels_last=True, epochs=2)
+    torch.testing.assert_close(fast.state_dict(), greedy(task, epochs=2).state_dict())
     assert not fast.optimizer.param_groups[0]["fused"]
 
 

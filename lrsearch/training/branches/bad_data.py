@@ -55,8 +55,7 @@ def _fails(job: Job, batch: Any, split: str) -> bool:
             return replica.has_exploded() or not all(each.isfinite().all() for each in statistics)
         replica = scratch_replica(simplified(job))
         with replica.eval_weights("raw"):
-            return not torch.as_tensor(
-                replica.eval_forward(cloned(batch)).get("loss", 0)
-            ).isfinite()
+            loss = replica.eval_forward(cloned(batch)).get("loss", 0)
+            return not torch.as_tensor(loss).isfinite()
     except (RuntimeError, ValueError, AssertionError):  # some losses raise on NaN
         return True

@@ -5,12 +5,13 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lrsearch.core.seeds import derive_seed
 from lrsearch.task import BranchState, Task
-from lrsearch.training.device.placement import apply_fast_paths
-from lrsearch.training.device.runtime import RuntimeOptions
+from lrsearch.training.device.recurrent import ready_for_cudnn
+from lrsearch.training.device.runtime import FUSABLE, RuntimeOptions, overruns_onednn
 from lrsearch.training.job import Job
 from lrsearch.training.nested import is_equal
 from lrsearch.training.optimizers.hyperparameters import HyperparameterSetter
@@ -24,9 +25,10 @@ MakeReplica = Callable[[Task, Job, HyperparameterSetter], Replica]
 
 
 class ReplicaPool:
-    """The job's first pool puts the `shared` weights on the device."""
+    """`initial` is the snapshot at step 0. The first pool puts `shared` weights on the device."""
 
-    def __init__(self, task: Task, job: Job, make: MakeReplica, shared: SharedWeights) -> None:
+    def __init__(self, job: Job, make: MakeReplica, shared: SharedWeights) -> None:
+        task = job.task
         self.job, self._make, self._shared = job, make, shared
         self.setter = setter_for(task, job)
         shared.adopt((own := on_device(task, job.runtime, shared.on_device)).model)
@@ -89,7 +91,16 @@ def on_device(
     task.model.to(runtime.device)
     if isinstance(task.loss, nn.Module):
         task.loss.to(runtime.device)
-    apply_fast_paths(task, runtime)
+    # These were chosen for one variant, and another may have narrower layers or another optimizer.
+    if runtime.channels_last and not overruns_onednn(task.model, runtime.device):
+        task.model.to(memory_format=torch.channels_last)
+    if runtime.fused and type(task.optimizer) in FUSABLE:
+        for settings in (*task.optimizer.param_groups, task.optimizer.defaults):
+            settings.update(fused=True, foreach=None)
+        # Without this mark, a gradient scaler reads from the device whether to skip each step.
+        vars(task.optimizer)["_step_supports_amp_scaling"] = True
+    if runtime.device.type == "cuda":
+        ready_for_cudnn(task.model)
     for optimizer in optimizers_in(task.optimizer):
         if vars(optimizer).get("state"):
             load_optimizer(optimizer, optimizer.state_dict())  # this moves its state along

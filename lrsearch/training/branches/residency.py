@@ -93,12 +93,10 @@ class Residency:
         room = self.plan.live if self._is_ample else min(self.plan.live, self._widest)
         for first in range(0, len(ids), size):
             wave = ids[first : first + size]
-            others = [
-                slot for id, slot in self._slots.items() if self.is_live(id) and id not in wave
-            ]
+            others = [id for id in self._slots if self.is_live(id) and id not in wave]
             with self._job.stopwatch.on(BOOKKEEPING):
                 while len(others) + len(wave) > room:
-                    self._park(others.pop())
+                    self._park(self._slots[others.pop()])
                 replicas = [self._wake(self._slots[id]) for id in wave]
             yield replicas
             replicas.clear()  # the next wave may need them gone
@@ -131,7 +129,7 @@ class Residency:
     def _new_pool(self, job: Job) -> ReplicaPool:
         while True:
             try:
-                return ReplicaPool(job.task, job, self._make_replica, self.shared)
+                return ReplicaPool(job, self._make_replica, self.shared)
             except SharedWeightsChangedError:  # by `on_run_start`
                 if self._pools:
                     raise
@@ -139,9 +137,8 @@ class Residency:
 
     def _make_room(self) -> None:
         """A replica is about to be made, so one that is idle in another pool can go."""
-        if not self._is_ample and (
-            other := next((p for p in self._pools.values() if p.has_idle), None)
-        ):
+        other = next((pool for pool in self._pools.values() if pool.has_idle), None)
+        if other and not self._is_ample:
             other.discard_idle()
 
     def _park(self, slot: _Slot) -> None:

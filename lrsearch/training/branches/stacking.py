@@ -7,6 +7,7 @@ it is built from the replicas, trained for some steps, and written back into the
 
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from lrsearch.training.device.runtime import FUSABLE
 from lrsearch.training.job import Job
 from lrsearch.training.nested import cloned, map_tensors
 from lrsearch.training.randomness import seed_globals
@@ -22,8 +24,6 @@ from lrsearch.training.replica import Replica
 from lrsearch.training.state.optimizer_state import is_stock
 from lrsearch.training.state.user_code import gradient_hooks
 from lrsearch.training.step.forward import ROWS, components
-
-_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 def obstacle(job: Job) -> str | None:
@@ -33,7 +33,7 @@ def obstacle(job: Job) -> str | None:
     optimized = {p for group in groups for p in group["params"] if p.requires_grad}
     storages = {parameter.untyped_storage().data_ptr() for parameter in optimized}
     found = {
-        "it is for SGD, Adam and AdamW only": type(task.optimizer) not in _OPTIMIZERS,
+        "it is for SGD, Adam and AdamW only": type(task.optimizer) not in FUSABLE,
         "the optimizer has hooks or a replaced step": not is_stock(task.optimizer),
         "some parameters have hooks": any(any(gradient_hooks(p)) for p in optimized),
         "some parameters share memory": len(storages) < len(optimized),
@@ -59,9 +59,9 @@ def can_stack(wave: Sequence[Replica]) -> bool:
     return len(wave) > 1 and all(
         replica.net is replica.state.model
         and architecture(replica) == architecture(wave[0])
-        and replica.branch.values.get("accumulate", 1) == 1
+        and replica.accumulate == 1
         and not replica.updater.held
-        and type(replica.state.optimizer) in _OPTIMIZERS
+        and type(replica.state.optimizer) in FUSABLE
         for replica in wave
     )
 
@@ -81,6 +81,8 @@ class _Stepper(nn.Module):
 
 
 class Stack:
+    """Trains a wave that `can_stack`. The replicas are out of date until `write_back`."""
+
     def __init__(self, wave: Sequence[Replica], job: Job) -> None:
         self._wave, self._job = wave, job
         self._groups = [_trained_groups(replica.state.optimizer) for replica in wave]
@@ -120,10 +122,8 @@ class Stack:
         for row, replica in enumerate(self._wave):
             replica.state.step += 1
             replica.mean.observe(replica.state.step, window)
-            own = map_tensors(operator.itemgetter(row), output)
-            replica.meter.add(
-                own | self._stepper.counts, first.forward.sums, replica.state.step - 1
-            )
+            own = map_tensors(operator.itemgetter(row), output) | self._stepper.counts
+            replica.meter.add(own, first.forward.sums, replica.state.step - 1)
 
     def write_back(self) -> None:
         self._write_weights()
@@ -140,8 +140,9 @@ class Stack:
             for key, value in self._optimizer.state[group["params"][0]].items():
                 parts = value.split(sizes) if value.dim() else [value] * len(sizes)
                 for parameter, part in zip(parameters, parts, strict=True):
-                    optimizer.state[parameter][key] = (
-                        _shaped(part, parameter) if value.dim() else part.clone()
+                    like = parameter if value.dim() else part
+                    optimizer.state[parameter][key] = torch.empty_like(like).copy_(
+                        part.view_as(like)
                     )
 
     def _run_one(self, batch: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -150,7 +151,7 @@ class Stack:
         return components(output) | {name: output[name] for name in kept if name in output}
 
     def _joint_optimizer(self) -> torch.optim.Optimizer:
-        groups, states = [], {}
+        groups, states = [], defaultdict[Tensor, dict[str, Tensor]](dict)
         for row, replica in enumerate(self._wave):
             own, start = replica.state.optimizer, 0
             for index, parameters in enumerate(self._groups[row]):
@@ -161,13 +162,11 @@ class Stack:
                 flat.grad = self._gradients[row, span]
                 settings = {k: v for k, v in own.param_groups[index].items() if k != "param_names"}
                 groups.append(settings | {"params": [flat], "origin": (replica, index)})
-                states[flat] = {
-                    key: value.clone()
-                    if key == "step"
-                    else _joined([own.state[p][key] for p in parameters])
-                    for key, value in own.state.get(parameters[0], {}).items()
-                    if value is not None
-                }
+                for key, value in own.state.get(parameters[0], {}).items():
+                    if key == "step":
+                        states[flat][key] = value.clone()
+                    elif value is not None:
+                        states[flat][key] = _joined([own.state[p][key] for p in parameters])
         optimizer = type(self._wave[0].state.optimizer)(groups, lr=1.0)  # type: ignore[call-arg]
         optimizer.state.update(states)
         return optimizer
@@ -192,7 +191,3 @@ def _trained_groups(optimizer: torch.optim.Optimizer) -> list[list[nn.Parameter]
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
-
-
-def _shaped(flat: Tensor, parameter: Tensor) -> Tensor:
-    return torch.empty_like(parameter).copy_(flat.view(parameter.shape))

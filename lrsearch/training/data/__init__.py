@@ -11,11 +11,14 @@ from lrsearch.training.data.loaders import (
     with_batch_size,
 )
 from lrsearch.training.data.subset import representative_batches
-from lrsearch.training.data.variant_batches import Pace, VariantBatches
+from lrsearch.training.data.variant_batches import StepScale, VariantBatches
+
+Pace = StepScale  # TRANSITION
 
 __all__ = [
     "BatchSource",
     "Pace",
+    "StepScale",
     "VariantBatches",
     "close_passes",
     "growth",

@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -11,22 +12,14 @@ import torch
 from lrsearch.core.errors import InputError
 from lrsearch.core.seeds import derive_seed
 from lrsearch.task import Task
-from lrsearch.training.data.loaders import (
-    close_passes,
-    has_exact_length,
-    is_indexed,
-    length_of,
-    may_change,
-    passes_over,
-    skim,
-)
+from lrsearch.training.data.loaders import has_exact_length, is_indexed, length_of, passes_over
 from lrsearch.training.data.subset import representative_batches
 from lrsearch.training.nested import SEQUENCES, cloned, size_in_bytes, to_device
 from lrsearch.training.randomness import generator_state, own_generators, set_generator_state
 
 log = logging.getLogger(__name__)
 
-CACHE_BYTES = 512 * 2**20
+_CACHE_BYTES = 512 * 2**20
 """How much validation data is kept in memory after its first pass."""
 _MOST_AHEAD, _AHEAD_BYTES = 31, 2**19
 """At most so many batches and bytes of training data are loaded before they are needed."""
@@ -35,7 +28,12 @@ _COUNT_LIMIT, _COUNT_SECONDS = 50_000, 120
 
 
 class BatchSource:
-    """Batches on `device`. They are shared, so whoever may change one must copy it first."""
+    """Batches on `device`. They are shared, so whoever may change one must copy it first.
+
+    Attributes:
+        train_length: The batches in the first pass over the training loader, where that is known.
+        passes_are_even: Whether every pass is as long, so that a step tells which pass it is in.
+    """
 
     def __init__(
         self, task: Task, seed: int, device: torch.device, valid_steps: int | None
@@ -64,15 +62,14 @@ class BatchSource:
 
     def count_training(self, epochs: int) -> int:
         """The batches in the first pass over the training loader, whatever its length says."""
-        loader = self._task.train_loader
-        claimed = length_of(loader)
+        claimed = length_of(self._task.train_loader)
         if self.passes_are_even:
             return claimed or 0
         self._cursor = None
         first = _count(self._skim(0), claimed, "train_loader")
         self.passes_are_even = first is None  # each is cut off at the claimed length
         self.train_length = self._pass_lengths[0] = first or claimed or 0
-        if first and epochs > 1 and may_change(loader, self._train):
+        if first and epochs > 1 and self._train.may_change:
             last = itertools.islice(self._skim(epochs - 1), first + _COUNT_LIMIT)
             if _differ_much(first, later := sum(1 for _ in last)):
                 raise _changed_length(first, later)
@@ -89,7 +86,7 @@ class BatchSource:
             loader, count = self._task.valid_loader, None
             if not has_exact_length(loader):
                 self._cursor = None if loader is self._task.train_loader else self._cursor
-                batches = skim(self._valid, derive_seed(self._seed, "valid"), 0)
+                batches = self._valid.skim(derive_seed(self._seed, "valid"), 0)
                 batches = itertools.islice(batches, self._valid_steps)
                 count = _count(batches, length_of(loader), "valid_loader")
             self._valid_length = count or length_of(loader) or 0
@@ -123,11 +120,9 @@ class BatchSource:
     def validation(self, share: float = 1.0) -> Iterator[tuple[int, Any]]:
         """(index, batch) pairs: the `subset` of this `share` if there is one, or else all."""
         wanted = set((self.subset(share) if share < 1 else None) or range(self.valid_length))
-        if wanted <= self._cache.keys():
-            batches: Iterable[Any] = ((index, self._cache[index]) for index in sorted(wanted))
-        else:
-            batches = self._load_validation(wanted)
-        return ((index, to_device(batch, self._device)) for index, batch in batches)
+        is_cached = wanted <= self._cache.keys()
+        batches = sorted(self._cache.items()) if is_cached else self._load_validation()
+        return ((i, to_device(batch, self._device)) for i, batch in batches if i in wanted)
 
     def first_validation(self) -> Any:
         for batch in self._validation_pass():
@@ -145,7 +140,7 @@ class BatchSource:
         passes = passes_over(loader, f"{name}_loader", self._device)
         self._cursor = None
         most = (length_of(loader) or 0) + _COUNT_LIMIT
-        try:
+        with closing(passes):
             for index, batch in enumerate(passes(derive_seed(self._seed, name), 0, 0)):
                 if index > most:
                     raise InputError(
@@ -153,8 +148,6 @@ class BatchSource:
                         "give it an end, or a __len__ if it is longer than that."
                     )
                 yield index, to_device(batch, self._device)
-        finally:
-            close_passes(passes)
 
     def end_pass(self) -> None:
         """Let go of the open pass, before another source uses the same sampler or data set."""
@@ -168,8 +161,8 @@ class BatchSource:
 
     def close(self) -> None:
         self._cursor = None
-        close_passes(self._train)
-        close_passes(self._valid)
+        self._train.close()
+        self._valid.close()
         for generator, state in self._generators:
             set_generator_state(generator, state)
 
@@ -177,7 +170,7 @@ class BatchSource:
         return self._train(derive_seed(self._seed, "data", number), number, start)
 
     def _skim(self, number: int) -> Iterator[Any]:
-        return skim(self._train, derive_seed(self._seed, "data", number), number)
+        return self._train.skim(derive_seed(self._seed, "data", number), number)
 
     def _validation_pass(self) -> Iterator[Any]:
         if self._task.valid_loader is self._task.train_loader:
@@ -247,15 +240,14 @@ class BatchSource:
         if self.train_length and _differ_much(self.train_length, length):
             self._odd_length = length
 
-    def _load_validation(self, wanted: set[int]) -> Iterator[tuple[int, Any]]:
+    def _load_validation(self) -> Iterator[tuple[int, Any]]:
         index = None
         for index, batch in enumerate(itertools.islice(self._validation_pass(), self.valid_length)):
             size = size_in_bytes(batch)
-            if index not in self._cache and size and self._cached_bytes + size <= CACHE_BYTES:
+            if index not in self._cache and size and self._cached_bytes + size <= _CACHE_BYTES:
                 self._cache[index] = cloned(batch)
                 self._cached_bytes += size
-            if index in wanted:
-                yield index, batch
+            yield index, batch
         if index is None:
             raise _empty("valid_loader")
 

@@ -6,23 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    ConcatDataset,
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
-    TensorDataset,
-)
+from torch.utils import data
+from torch.utils.data import DataLoader, Subset
 
 from lrsearch.core.errors import InputError
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.data.loaders import LOADER_SETTINGS, length_of
+from lrsearch.training.nested import SEQUENCES
 from lrsearch.training.randomness import preserved_randomness
 
 _TRANSFORMS = ("transform", "target_transform", "transforms")
@@ -54,7 +44,7 @@ def joined(train: Any, valid: Any) -> Iterable[Any]:
         raise _refusal("train_loader and valid_loader are the same already")
     if hasattr(train, "joined_with"):
         return train.joined_with(valid)
-    if isinstance(train, list | tuple) and isinstance(valid, list | tuple):
+    if isinstance(train, SEQUENCES) and isinstance(valid, SEQUENCES):
         _check_same_form(*train[:1], *valid[:1])
         return [*train, *valid]
     (first, first_rows), (second, second_rows) = _rows(train, "train"), _rows(valid, "valid")
@@ -88,50 +78,52 @@ def transformed_like(train: Any, valid: Any) -> Any:
 def _rows(loader: Any, split: str) -> tuple[Any, Any]:
     """A loader's data set, and the indices in it that a pass visits."""
     name, kind = f"{split}_loader", type(loader).__name__
-    if isinstance(loader, list | tuple):
+    if isinstance(loader, SEQUENCES):
         raise _refusal(f"{name} is a list of batches, and the other loader is not")
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         raise _refusal(f"{name} is a {kind}, which makes its batches in its own way")
     dataset, sampler, batcher = loader.dataset, loader.sampler, loader.batch_sampler
-    if isinstance(dataset, IterableDataset):
+    if isinstance(dataset, data.IterableDataset):
         raise _refusal(f"{name} reads a stream, whose samples cannot be mixed with others")
-    if batcher is not None and (type(batcher) is not BatchSampler or loader.batch_size is None):
-        raise _refusal(f"{name} has a batch_sampler of its own")
-    if type(sampler) is SubsetRandomSampler or isinstance(sampler, list | tuple | range):
-        return dataset, [int(index) for index in getattr(sampler, "indices", sampler)]
-    is_plain = type(sampler) in (SequentialSampler, RandomSampler)
-    if type(sampler) is not DistributedSampler and not (
-        is_plain and len(loader.sampler) == len(dataset) and not vars(sampler).get("replacement")  # type: ignore[arg-type]
+    if batcher is not None and (
+        type(batcher) is not data.BatchSampler or loader.batch_size is None
     ):
+        raise _refusal(f"{name} has a batch_sampler of its own")
+    if type(sampler) is data.SubsetRandomSampler or isinstance(sampler, (*SEQUENCES, range)):
+        return dataset, [int(index) for index in getattr(sampler, "indices", sampler)]
+    size = length_of(dataset) or 0
+    is_plain = type(sampler) in (data.SequentialSampler, data.RandomSampler)
+    visits_all = is_plain and length_of(sampler) == size and not vars(sampler).get("replacement")
+    if not (visits_all or type(sampler) is data.DistributedSampler):
         raise _refusal(f"the {type(sampler).__name__} of {name} picks samples in its own way")
-    return dataset, range(len(dataset))  # type: ignore[arg-type]
+    return dataset, range(size)
 
 
 def _subset(dataset: Any, rows: Any) -> Any:
     return dataset if rows == range(len(dataset)) else Subset(dataset, rows)
 
 
-def _concatenated(parts: list[Any]) -> Dataset[Any]:
-    if all(type(part) is TensorDataset for part in parts):  # these are batched much faster
+def _concatenated(parts: list[Any]) -> data.Dataset[Any]:
+    if all(type(part) is data.TensorDataset for part in parts):  # these are batched much faster
         columns = list(zip(*(part.tensors for part in parts), strict=True))
         if all(a.shape[1:] == b.shape[1:] and a.device == b.device for a, b in columns):
-            return TensorDataset(*map(torch.cat, columns))
+            return data.TensorDataset(*map(torch.cat, columns))
     return _JoinedDataset(parts)
 
 
-class _JoinedDataset(ConcatDataset[Any]):
+class _JoinedDataset(data.ConcatDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         for part in self.datasets:
             getattr(part, "set_epoch", lambda _: None)(epoch)
 
 
 def _sampler_like(sampler: Any, dataset: Any) -> Any:
-    if type(sampler) is DistributedSampler:
+    if type(sampler) is data.DistributedSampler:
         names = ("num_replicas", "rank", "shuffle", "seed", "drop_last")
-        return DistributedSampler(dataset, **{name: getattr(sampler, name) for name in names})
-    if type(sampler) in (RandomSampler, SubsetRandomSampler):
-        return RandomSampler(dataset, generator=sampler.generator)
-    return SequentialSampler(dataset)
+        return data.DistributedSampler(dataset, **{name: getattr(sampler, name) for name in names})
+    if type(sampler) in (data.RandomSampler, data.SubsetRandomSampler):
+        return data.RandomSampler(dataset, generator=sampler.generator)
+    return data.SequentialSampler(dataset)
 
 
 def _check_batches_mix(train: DataLoader[Any], one: Any, other: Any) -> None:
@@ -152,7 +144,7 @@ def _check_same_form(*samples: Any) -> None:
 def _form(sample: Any) -> str:
     if isinstance(sample, Mapping):
         return f"the keys {', '.join(sorted(map(str, sample)))}"
-    return f"{len(sample)} items" if isinstance(sample, list | tuple) else "one item"
+    return f"{len(sample)} items" if isinstance(sample, SEQUENCES) else "one item"
 
 
 def _refusal(reason: str) -> InputError:

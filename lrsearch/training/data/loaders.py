@@ -6,39 +6,30 @@ import itertools
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeGuard
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    Subset,
-    TensorDataset,
-    default_collate,
-    get_worker_info,
-)
+from torch.utils import data
+from torch.utils.data import DataLoader
 
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import SeekableLoader
 from lrsearch.core.seeds import derive_seed
 from lrsearch.training.data.loader_states import LoaderStates
-from lrsearch.training.nested import sample_count, to_device
+from lrsearch.training.nested import SEQUENCES, sample_count, to_device
 from lrsearch.training.randomness import own_generators, seed_generators, seed_globals
 
-Passes = Callable[[int, int, int], Iterator[Any]]
-"""`passes(seed, number, start)`: the batches of pass `number` (from 0), from batch `start` on."""
+_WORKER_SETTINGS = ("num_workers", "multiprocessing_context", "prefetch_factor", "timeout")
 LOADER_SETTINGS = (
-    *("batch_size", "drop_last", "collate_fn", "generator", "pin_memory", "timeout"),
-    *("num_workers", "worker_init_fn", "multiprocessing_context", "prefetch_factor"),
-    "persistent_workers",
+    *("batch_size", "drop_last", "collate_fn", "generator", "pin_memory"),
+    *(*_WORKER_SETTINGS, "worker_init_fn", "persistent_workers"),
 )
 """The arguments of a DataLoader that do not say which samples it gives."""
 
 
-def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passes:
+def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> "Passes":
+    """`name` is what an error calls the loader."""
     if inspect.isgenerator(loader) or (
         isinstance(loader, Iterator) and type(loader).__module__ in ("builtins", "itertools")
     ):
@@ -48,31 +39,13 @@ def passes_over(loader: Iterable[Any], name: str, device: torch.device) -> Passe
         )
     if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise InputError(f"{name} should be a loader of batches, not {type(loader).__name__}.")
-    if isinstance(loader, SeekableLoader):
-        return partial(_sought, loader, device)
-    if isinstance(loader, list | tuple):
-        return lambda _, __, start: itertools.islice(loader, start, None)
-    if is_indexed(loader):
-        return _IndexedPasses(loader, device)
-    return _StreamedPasses(LoaderStates(loader), device)
-
-
-def close_passes(passes: Passes) -> None:
-    if isinstance(passes, _IndexedPasses) and passes.iterator is not None:
-        _stop_workers(passes.iterator)
-
-
-def _stop_workers(iterator: Any) -> None:
-    """torch has no public way: it stops workers only once nothing refers to their iterator."""
-    iterator._shutdown_workers()
-    for process in iterator._workers:  # one that hangs would ignore torch's SIGTERM too
-        process.kill()
+    return _IndexedPasses(loader, device) if is_indexed(loader) else Passes(loader, device)
 
 
 def is_indexed(loader: Any) -> TypeGuard[DataLoader[Any]]:
     """Whether this is an ordinary DataLoader, which loads batches by their rows' indices."""
     is_ordinary = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    is_stream = is_ordinary and isinstance(loader.dataset, IterableDataset)
+    is_stream = is_ordinary and isinstance(loader.dataset, data.IterableDataset)
     return is_ordinary and not is_stream and loader.batch_sampler is not None
 
 
@@ -85,7 +58,7 @@ def length_of(loader: Any) -> int | None:
 
 def rows_of(loader: Any) -> int | None:
     """The samples in a pass, where the loader tells."""
-    if isinstance(loader, list | tuple):
+    if isinstance(loader, SEQUENCES):
         return sum(map(sample_count, loader))
     if is_indexed(loader) and loader.batch_size:
         return length_of(loader.sampler)
@@ -96,15 +69,14 @@ def with_batch_size(loader: Any, size: int) -> DataLoader[Any] | None:
     """A loader that differs in its batch size alone. None unless it is a plain DataLoader."""
     if type(loader) is not DataLoader or not loader.batch_size:
         return None
-    settings = {name: getattr(loader, name) for name in LOADER_SETTINGS}
-    settings["batch_size"] = size
-    is_stream = isinstance(loader.dataset, IterableDataset)
+    settings = {name: getattr(loader, name) for name in LOADER_SETTINGS} | {"batch_size": size}
+    is_stream = isinstance(loader.dataset, data.IterableDataset)
     return DataLoader(loader.dataset, sampler=None if is_stream else loader.sampler, **settings)
 
 
 def has_exact_length(loader: Any) -> bool:
     """Whether `len` can be believed. That of a stream or of a custom sampler is often a guess."""
-    if isinstance(loader, list | tuple | SeekableLoader):
+    if isinstance(loader, (*SEQUENCES, SeekableLoader)):
         return True
     if not is_indexed(loader) or type(loader).__len__ is not DataLoader.__len__:
         return False
@@ -112,29 +84,51 @@ def has_exact_length(loader: Any) -> bool:
         return False
     samplers = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", ())
     return all(
-        isinstance(each, list | tuple | range) or type(each).__module__.startswith("torch.")
+        isinstance(each, (*SEQUENCES, range)) or type(each).__module__.startswith("torch.")
         for each in samplers
     )
 
 
-def may_change(loader: Any, passes: Passes) -> bool:
-    """Whether later passes may differ by design: by `set_epoch`, or the loader's own state."""
-    states = getattr(passes, "states", None)
-    return bool(_with_set_epoch(loader) or (states and not states.is_stateless))
+class Passes:
+    """The passes over a loader, which are numbered from 0. Each has its own seed."""
 
+    def __init__(self, loader: Any, device: torch.device) -> None:
+        self._loader, self._device = loader, device
+        self._states = LoaderStates(loader, is_stateless=has_exact_length(loader))
 
-def skim(passes: Passes, seed: int, number: int) -> Iterator[Any]:
-    """An item for each batch of a pass, without loading the batches where that can be avoided."""
-    if isinstance(passes, _IndexedPasses):
-        return passes.requests(seed, number)
-    return passes(seed, number, 0)
+    def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
+        """A pass's batches from `start` on. A stream has to load those before, and drop them."""
+        batches = loader = self._loader
+        if isinstance(loader, SeekableLoader):
+            getattr(loader, "set_epoch", lambda _: None)(number)
+            return loader.iterate(seed, start, self._device)
+        if not isinstance(loader, SEQUENCES):
+            batches = self._run(seed, number, _with_new_workers)
+        return itertools.islice(batches, start, None)
 
+    def skim(self, seed: int, number: int) -> Iterator[Any]:
+        """An item for each batch of a pass, without loading it where that can be avoided."""
+        return self(seed, number, 0)
 
-def _begin_pass(loader: Any, device: torch.device, seed: int, number: int) -> None:
-    seed_globals(seed, device)
-    seed_generators(own_generators(loader), seed)
-    for part in _with_set_epoch(loader):
-        part.set_epoch(number)
+    @property
+    def may_change(self) -> bool:
+        """Whether later passes may differ by design: by `set_epoch`, or the loader's own state."""
+        return bool(_with_set_epoch(self._loader)) or not self._states.is_stateless
+
+    def close(self) -> None:
+        """Stop any workers."""
+
+    def _run(self, seed: int, number: int, items_of: Callable[[Any], Any]) -> Iterator[Any]:
+        """Draw each item under its own seed, so that training's random numbers cannot affect it."""
+
+        def start_pass(loader: Any) -> Iterator[Any]:
+            seed_globals(seed, self._device)
+            seed_generators(own_generators(loader), seed)
+            for part in _with_set_epoch(loader):
+                part.set_epoch(number)
+            return _seeded(items_of(loader), self._device, seed)
+
+        return self._states.run(number, start_pass)
 
 
 def _with_set_epoch(loader: Any) -> list[Any]:
@@ -144,8 +138,15 @@ def _with_set_epoch(loader: Any) -> list[Any]:
     return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
 
 
+def _with_new_workers(loader: Any) -> Any:
+    """Persistent workers would keep the seeds of their first pass."""
+    if isinstance(loader, DataLoader) and loader.persistent_workers:
+        loader = copy.copy(loader)
+        vars(loader)["persistent_workers"] = False
+    return loader
+
+
 def _seeded(items: Iterable[Any], device: torch.device, seed: int) -> Iterator[Any]:
-    """Draw each item under its own seed, so that training's random numbers cannot affect it."""
     iterator = iter(items)
     for index in itertools.count():
         seed_globals(derive_seed(seed, index), device)
@@ -155,31 +156,6 @@ def _seeded(items: Iterable[Any], device: torch.device, seed: int) -> Iterator[A
             return
 
 
-def _sought(
-    loader: SeekableLoader, device: torch.device, seed: int, number: int, start: int
-) -> Iterator[Any]:
-    getattr(loader, "set_epoch", lambda _: None)(number)
-    return loader.iterate(seed, start, device)
-
-
-@dataclass(frozen=True)
-class _StreamedPasses:
-    """Any other loader. Batches before `start` are loaded, and thrown away."""
-
-    states: LoaderStates
-    device: torch.device
-
-    def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
-        def batches(loader: Any) -> Iterator[Any]:
-            _begin_pass(loader, self.device, seed, number)
-            if isinstance(loader, DataLoader) and loader.persistent_workers:
-                loader = copy.copy(loader)  # the same workers would keep their old seeds
-                vars(loader)["persistent_workers"] = False
-            return _seeded(loader, self.device, seed)
-
-        return itertools.islice(self.states.run(number, batches), start, None)
-
-
 @dataclass(frozen=True)
 class _BatchRequest:
     seed: int
@@ -187,7 +163,54 @@ class _BatchRequest:
     indices: Any
 
 
-class _Fetcher(Dataset[Any]):
+class _IndexedPasses(Passes):
+    """Those of a DataLoader over an indexable data set. Batches before `start` are never loaded.
+
+    With workers, it is the sampler of a DataLoader of its own, whose samples are whole batches.
+    """
+
+    def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
+        super().__init__(loader, device)
+        self._fetcher = _Fetcher(loader, device)
+        self._requests: Iterator[_BatchRequest] = iter(())
+        self._batches: Any = None
+        self._workers = loader.num_workers and DataLoader(
+            self._fetcher,
+            sampler=self,
+            batch_size=None,
+            collate_fn=_unchanged,
+            worker_init_fn=self._fetcher.start_worker,
+            persistent_workers=True,
+            pin_memory=loader.pin_memory and device.type == "cuda",
+            **{name: getattr(loader, name) for name in _WORKER_SETTINGS},
+        )
+
+    def __iter__(self) -> Iterator[_BatchRequest]:
+        return self._requests
+
+    def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
+        self._requests = itertools.islice(self.skim(seed, number), start, None)
+        if not isinstance(self._workers, DataLoader):
+            return map(self._fetcher.__getitem__, self._requests)
+        self._batches = iter(self._workers)
+        return self._batches
+
+    def skim(self, seed: int, number: int) -> Iterator[_BatchRequest]:
+        index_lists = self._run(seed, number, lambda loader: loader.batch_sampler)
+        return (
+            _BatchRequest(derive_seed(seed, "load", index), number, indices)
+            for index, indices in enumerate(index_lists)
+        )
+
+    def close(self) -> None:
+        """torch has no public way: it stops workers only once nothing refers to their iterator."""
+        if self._batches is not None:
+            self._batches._shutdown_workers()
+            for process in self._batches._workers:  # one that hangs would ignore torch's SIGTERM
+                process.kill()
+
+
+class _Fetcher(data.Dataset[Any]):
     """Loads a whole batch under its request's seed, so it is the same in any process."""
 
     def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
@@ -199,7 +222,7 @@ class _Fetcher(Dataset[Any]):
 
     def __getitem__(self, request: Any) -> Any:
         dataset: Any = self.dataset
-        if self._collate is default_collate and (found := _rows(dataset, request.indices)):
+        if self._collate is data.default_collate and (found := _rows(dataset, request.indices)):
             return found
         if request.number != self._number and hasattr(dataset, "set_epoch"):
             dataset.set_epoch(request.number)
@@ -214,16 +237,16 @@ class _Fetcher(Dataset[Any]):
         for name in ("SIGINT", "SIGTERM", "SIGUSR1"):  # the main process decides when to stop
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.SIG_IGN)
-        object.__setattr__(get_worker_info(), "dataset", self.dataset)
+        object.__setattr__(data.get_worker_info(), "dataset", self.dataset)
         if self._worker_init:
             self._worker_init(worker)
 
 
 def _rows(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
     """A batch of a TensorDataset in one indexing, rather than row by row."""
-    if type(dataset) is Subset:
+    if type(dataset) is data.Subset:
         return _rows(dataset.dataset, [dataset.indices[index] for index in indices])
-    if type(dataset) is not TensorDataset:
+    if type(dataset) is not data.TensorDataset:
         return None
     index = torch.from_numpy(np.array(indices, dtype=np.int64) % len(dataset))
     return [tensor.index_select(0, to_device(index, tensor.device)) for tensor in dataset.tensors]
@@ -233,46 +256,4 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-class _IndexedPasses:
-    """A DataLoader over an indexable data set. Batches before `start` are never loaded."""
-
-    def __init__(self, loader: DataLoader[Any], device: torch.device) -> None:
-        self._device, self._fetcher = device, _Fetcher(loader, device)
-        self.states = LoaderStates(loader, is_stateless=has_exact_length(loader))
-        self._requests: Iterator[_BatchRequest] = iter(())
-        self._workers = None
-        self.iterator: Iterator[Any] | None = None
-        if loader.num_workers:
-            self._workers = DataLoader(
-                self._fetcher,
-                sampler=self,
-                batch_size=None,
-                collate_fn=_unchanged,
-                num_workers=loader.num_workers,
-                worker_init_fn=self._fetcher.start_worker,
-                multiprocessing_context=loader.multiprocessing_context,
-                prefetch_factor=loader.prefetch_factor,
-                timeout=loader.timeout,
-                persistent_workers=True,
-                pin_memory=loader.pin_memory and device.type == "cuda",
-            )
-
-    def __iter__(self) -> Iterator[_BatchRequest]:
-        return self._requests
-
-    def requests(self, seed: int, number: int) -> Iterator[_BatchRequest]:
-        def index_lists(loader: Any) -> Iterator[Any]:
-            _begin_pass(loader, self._device, seed, number)
-            return _seeded(loader.batch_sampler, self._device, seed)
-
-        return (
-            _BatchRequest(derive_seed(seed, "load", index), number, indices)
-            for index, indices in enumerate(self.states.run(number, index_lists))
-        )
-
-    def __call__(self, seed: int, number: int, start: int) -> Iterator[Any]:
-        self._requests = itertools.islice(self.requests(seed, number), start, None)
-        if self._workers is None:
-            return map(self._fetcher.__getitem__, self._requests)
-        self.iterator = iter(self._workers)
-        return self.iterator
+close_passes = lambda passes: passes.close()  # noqa: E731 TRANSITION

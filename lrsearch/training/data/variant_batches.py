@@ -14,14 +14,14 @@ from lrsearch.training.job import Job
 
 
 @dataclass(frozen=True)
-class Pace:
-    """An epoch has `own` batches of a variant, and `usual` steps of the run."""
+class StepScale:
+    """Converts steps. An epoch has `own` batches of a variant, and `usual` steps of the run."""
 
     own: int
     usual: int
 
     @classmethod
-    def of(cls, job: Job, values: Values) -> "Pace":
+    def of(cls, job: Job, values: Values) -> "StepScale":
         tried, usual = job.tried(values), job.clock.steps_per_epoch
         return cls(tried.steps_per_epoch if tried else usual, usual)
 
@@ -51,7 +51,8 @@ class Batches:
 
     training: BatchSource
     validation: BatchSource
-    pace: Pace
+    scale: StepScale
+    pace = property(lambda self: self.scale)  # TRANSITION
 
 
 class VariantBatches:
@@ -72,9 +73,9 @@ class VariantBatches:
 
     def of(self, values: Values, job: Job) -> Batches:
         """`job` is the variant's own."""
-        tried, pace = self._job.tried(values), Pace.of(self._job, values)
+        tried, scale = self._job.tried(values), StepScale.of(self._job, values)
         if not tried or (tried.shares_training and tried.shares_validation):
-            return Batches(self._common, self._common, pace)
+            return Batches(self._common, self._common, scale)
         if (key := repr(tried.values)) not in self._own:
             whole = BatchSource(job.task, job.study.seed, job.runtime.device, job.study.valid_steps)
             whole.train_length, whole.passes_are_even = tried.passes
@@ -82,7 +83,7 @@ class VariantBatches:
         return Batches(
             self._common if tried.shares_training else self._own[key],
             self._common if tried.shares_validation else self._own[key],
-            pace,
+            scale,
         )
 
     def turn_to(self, batches: Batches) -> None:

@@ -134,10 +134,8 @@ def choose(
 
 def _precision(study: Study, task: Task, device: torch.device, needs_closure: bool) -> Choice:
     if study.precision == "fp16" and needs_closure:
-        name = type(task.optimizer).__name__
-        raise StudyError.at(
-            ("precision",), f"fp16 needs a gradient scaler, which {name} cannot use"
-        )
+        message = f"fp16 needs a gradient scaler, which {type(task.optimizer).__name__} cannot use"
+        raise StudyError.at(("precision",), message)
     if study.precision != "auto":
         return Choice(study.precision, "as set")
     if device.type != "cuda":
@@ -193,10 +191,7 @@ def _stack(model: nn.Module, width: int) -> Choice:
         return Choice(False, "it is faster only with four branches or more")
     weighted = (m for m in model.modules() if next(m.parameters(recurse=False), None) is not None)
     is_dense = all(isinstance(m, nn.Linear | nn.LayerNorm | nn.BatchNorm1d) for m in weighted)
-    if (
-        not is_dense
-        or sum(parameter.numel() for parameter in model.parameters()) > _STACK_PARAMETERS
-    ):
+    if not is_dense or sum(p.numel() for p in model.parameters()) > _STACK_PARAMETERS:
         return Choice(False, "it is faster only for small dense networks")
     return Choice(True, "the model is a small dense network")
 
@@ -223,20 +218,14 @@ def threads_for(study: Study) -> Choice:
         return Choice(study.threads, "as set")
     processes = study.workers or len(study.devices) or 1
     cores = max(1, joblib.cpu_count() // processes)  # joblib heeds CPU affinity and cgroups
-    return Choice(
-        min(torch.get_num_threads(), cores), "torch's default, limited to the available cores"
-    )
+    reason = "torch's default, limited to the available cores"
+    return Choice(min(torch.get_num_threads(), cores), reason)
 
 
 @contextmanager
 def configured(runtime: RuntimeOptions, deterministic: bool) -> Iterator[None]:
     """Set torch's process-wide switches for a run, and put them back afterwards."""
     with ExitStack() as undo:
-
-        def switch(owner: Any, name: str, value: Any) -> None:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
         undo.enter_context(torch.enable_grad())
         if runtime.threads and runtime.threads != torch.get_num_threads():
             undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -247,7 +236,9 @@ def configured(runtime: RuntimeOptions, deterministic: bool) -> Iterator[None]:
             if runtime.tf32 is not None:
                 undo.enter_context(_allowing_tf32(runtime.tf32))
             if deterministic:
-                switch(torch.backends.cudnn, "benchmark", False)
+                cudnn = torch.backends.cudnn
+                undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+                cudnn.benchmark = False
                 undo.enter_context(deterministic_algorithms())
         yield
 

@@ -13,7 +13,6 @@ from lrsearch.config import imports
 from lrsearch.config.settings import Spec, as_list
 from lrsearch.config.study import METRICS
 from lrsearch.core.errors import Key, StudyError, did_you_mean
-from lrsearch.training.metrics.counting import count_batch
 
 _REGRESSION = {"mae": "MeanAbsoluteError", "mse": "MeanSquaredError", "rmse": "MeanSquaredError"}
 _CLASSIFICATION = {
@@ -27,7 +26,7 @@ _CLASSIFICATION = {
 
 
 @dataclass(frozen=True)
-class Sample:
+class MetricInput:
     """One batch as metrics see it, and ways to find out what one batch cannot show.
 
     Attributes:
@@ -44,8 +43,11 @@ class Sample:
     all_targets: Callable[[], Iterable[Tensor]] = tuple
 
 
-def build_metrics(wanted: Any, sample: Sample | None, base: Path, key: Key) -> dict[str, Any]:
-    """Metrics by name. Built-in ones are set up to suit the `sample`."""
+def build_metrics(wanted: Any, sample: MetricInput | None, base: Path, key: Key) -> dict[str, Any]:
+    """Metrics by name. Those that were named are set up to suit the `sample`.
+
+    These get a `lrsearch_layout`, and any that needs probabilities gets a `lrsearch_squash`.
+    """
     metrics = {}
     for place, (name, item) in enumerate(_entries(wanted)):
         item = Spec(name=item) if isinstance(item, str) else item
@@ -97,12 +99,8 @@ def _entries(wanted: Any) -> list[tuple[str | None, Any]]:
         return [(None, wanted)]
     entries: list[tuple[str | None, Any]] = []
     for item in as_list(wanted):
-        pair = (
-            (item[0], item[1])
-            if isinstance(item, tuple | list) and len(item) == 2
-            else (None, item)
-        )
-        entries += _entries(item) if hasattr(item, "items") else [pair]
+        is_pair = isinstance(item, tuple | list) and len(item) == 2
+        entries += _entries(item) if hasattr(item, "items") else [item if is_pair else (None, item)]
     return entries
 
 
@@ -119,7 +117,7 @@ def _name_of(metric: Any) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
-def _named(spec: Spec, sample: Sample, key: Key) -> Any:
+def _named(spec: Spec, sample: MetricInput, key: Key) -> Any:
     import torchmetrics  # slow to import, and many runs have no metric
 
     if not (isinstance(sample.predictions, Tensor) and isinstance(sample.targets, Tensor)):
@@ -142,7 +140,7 @@ def _named(spec: Spec, sample: Sample, key: Key) -> Any:
     return metric
 
 
-def _classification(name: str, sample: Sample) -> tuple[str, dict[str, Any]]:
+def _classification(name: str, sample: MetricInput) -> tuple[str, dict[str, Any]]:
     predictions, targets = sample.predictions, sample.targets
     if not predictions.is_floating_point():
         raise StudyError.at(("metrics",), f"{name} needs a score for each class, not class numbers")
@@ -161,7 +159,7 @@ def _classification(name: str, sample: Sample) -> tuple[str, dict[str, Any]]:
     return "classes_last" if is_last else "classes", arguments
 
 
-def _axis_of_probabilities(sample: Sample) -> int | None:
+def _axis_of_probabilities(sample: MetricInput) -> int | None:
     """Where the classes are, if targets are soft or one-hot rather than a flag for each label."""
     targets, loss = sample.targets, sample.loss or ""
     if targets.shape != sample.predictions.shape or targets.dim() < 2:
@@ -179,33 +177,3 @@ def _axis_of_probabilities(sample: Sample) -> int | None:
         return targets.shape[axis] > 1 and fits(targets) and all(map(fits, sample.all_targets()))
 
     return next(filter(adds_up_to_one, (1, -1)), None)
-
-
-def update(metric: Any, predictions: Any, targets: Any) -> None:
-    predictions, targets = _arranged(metric, predictions, targets)
-    if squash := getattr(metric, "lrsearch_squash", None):
-        predictions = predictions.sigmoid() if squash == "sigmoid" else predictions.softmax(1)
-    if not (hasattr(metric, "lrsearch_layout") and count_batch(metric, predictions, targets)):
-        metric.update(predictions, targets)
-
-
-def _arranged(metric: Any, predictions: Any, targets: Any) -> tuple[Any, Any]:
-    """Predictions and targets in the layout that a named metric expects."""
-    match getattr(metric, "lrsearch_layout", None):
-        case "values":
-            return predictions.reshape(targets.shape).contiguous(), targets.contiguous()
-        case "flags":
-            return predictions.reshape(targets.shape), (targets > 0.5).long()
-        case "classes" if targets.shape == predictions.shape:  # the likeliest class is the label
-            return predictions, targets.argmax(1)
-        case "classes_last":
-            targets = targets.argmax(-1) if targets.shape == predictions.shape else targets
-            return predictions.flatten(0, -2), targets.flatten()
-    return predictions, targets
-
-
-def flattened(name: str, result: Any) -> dict[str, Any]:
-    """A metric's result by column: its own name, or those of its components."""
-    if not isinstance(result, Mapping):
-        return {name: result}
-    return {f"{name}_{part}" if part == "loss" else str(part): v for part, v in result.items()}

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from lrsearch.training.device.memory import wait_for
-from lrsearch.training.metrics.building import flattened
 from lrsearch.training.nested import holds_samples, map_tensors, size_in_bytes, tensors_in
 
 VALIDATION_BYTES, TRAINING_BYTES = 512 * 2**20, 64 * 2**20
@@ -34,35 +33,41 @@ def size_of(batch: Batch) -> int:
     return size_in_bytes(batch[0]) + sum(arrays)
 
 
-class FunctionMetric:
-    """`is_lenient` says whether a ValueError means no value, as AUC of a single class does."""
+def apply(
+    name: str, function: Any, batches: Sequence[Batch], device: torch.device, is_lenient: bool
+) -> dict[str, float]:
+    """A function's values for all batches together. UnevenError says that they cannot be joined.
 
-    def __init__(self, name: str, function: Any, device: torch.device, is_lenient: bool) -> None:
-        self._name, self._function = name, function
-        self._device, self._is_lenient = device, is_lenient
+    If it `is_lenient`, a ValueError means no value, as that of AUC for a single class does.
+    """
 
-    def over(self, batches: Sequence[Batch]) -> dict[str, float]:
-        """The values for all batches together. UnevenError says that they cannot be joined."""
-        wait_for(self._device)
-        pairs, rows = [pair for pair, _ in batches], [count for _, count in batches]
-        with suppress(UnevenError):
-            return self._call(_joined_pair(pairs, rows))
-        # Sequences of different lengths. A function that gives the same with each position as a
-        # row of its own can see them all that way.
-        with suppress(RuntimeError, IndexError, ValueError):
-            flat = [_by_position(*pair) for pair in pairs]
-            if all(map(_agree, map(self._call, flat), map(self._call, pairs))):
-                return self._call(_joined_pair(flat, rows))
-        raise UnevenError
-
-    def _call(self, pair: Any) -> dict[str, float]:
+    def call(pair: Any) -> dict[str, float]:
         try:
-            result = self._function(*map_tensors(lambda t: t.to(self._device, copy=True), pair))
+            result = function(*map_tensors(lambda t: t.to(device, copy=True), pair))
         except ValueError:
-            if self._is_lenient or not all(t.isfinite().all() for t in tensors_in(pair)):
+            if is_lenient or not all(t.isfinite().all() for t in tensors_in(pair)):
                 return {}
             raise
-        return {name: float(value) for name, value in flattened(self._name, result).items()}
+        return {column: float(value) for column, value in flattened(name, result).items()}
+
+    wait_for(device)
+    pairs, rows = zip(*batches, strict=True)
+    with suppress(UnevenError):
+        return call(_joined_pair(pairs, rows))
+    # Sequences of different lengths. A function that gives the same with each position as a row of
+    # its own can see them all that way.
+    with suppress(RuntimeError, IndexError, ValueError):
+        flat = [_by_position(*pair) for pair in pairs]
+        if all(map(_agree, map(call, flat), map(call, pairs))):
+            return call(_joined_pair(flat, rows))
+    raise UnevenError
+
+
+def flattened(name: str, result: Any) -> dict[str, Any]:
+    """A metric's result by column: its own name, or those of its components."""
+    if not isinstance(result, Mapping):
+        return {name: result}
+    return {f"{name}_{part}" if part == "loss" else str(part): v for part, v in result.items()}
 
 
 def _agree(one: Mapping[str, float], other: Mapping[str, float]) -> bool:

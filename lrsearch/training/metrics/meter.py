@@ -16,8 +16,8 @@ from lrsearch.core.records import Scores
 from lrsearch.training.device.memory import wait_for
 from lrsearch.training.job import Job
 from lrsearch.training.metrics import functions as collected
-from lrsearch.training.metrics.building import flattened, is_stateful
-from lrsearch.training.metrics.updates import MetricFeed
+from lrsearch.training.metrics.building import is_stateful
+from lrsearch.training.metrics.feed import MetricFeed
 from lrsearch.training.nested import is_plain, map_tensors
 from lrsearch.training.state.encoding import Decoder, Encoder
 from lrsearch.training.step.forward import ROWS, TERMS, WEIGHTS, components, main_output
@@ -53,11 +53,7 @@ class Meter:
     """
 
     def __init__(
-        self,
-        metrics: Mapping[str, Any],
-        postprocess: Postprocess | None,
-        job: Job,
-        is_training: bool,
+        self, metrics: Mapping[str, Any], post: Postprocess | None, job: Job, is_training: bool
     ) -> None:
         self._device, self._warn = job.runtime.device, job.warn
         self.metrics = {
@@ -65,7 +61,7 @@ class Meter:
         }
         self._feeds = {name: MetricFeed(metric) for name, metric in self.metrics.items()}
         self._functions = {name: m for name, m in metrics.items() if not is_stateful(m)}
-        self.has_metrics, self._postprocess = bool(metrics), postprocess
+        self.has_metrics, self._postprocess = bool(metrics), post
         self.is_lenient = self._is_training = is_training
         self._limit = collected.TRAINING_BYTES if is_training else collected.VALIDATION_BYTES
         self.bad_steps: list[int] = []
@@ -83,8 +79,10 @@ class Meter:
             feed.reset()
 
     def add(self, output: Mapping[str, Any], is_sum: bool = False, step: int = 0) -> None:
+        """Count a step's output. If its loss `is_sum`, it is divided by its weight."""
+        weights = output.get(WEIGHTS, {})
         for name, value in components(output).items():
-            weight = output.get(WEIGHTS, {}).get(name, output["weight"])
+            weight = weights.get(name, output["weight"])
             if isinstance(value, Tensor):  # a component may be a parameter, which will change
                 value = value.detach() if name == "loss" else value.detach().clone()
             self._unread.append((name, value / weight if is_sum else value, weight, step))
@@ -121,39 +119,34 @@ class Meter:
         self._catch_up()
         values: dict[str, Any] = {name: self.mean(name) for name in self.sums}
         _add_up_terms(values)
-        for name, function in self._functions.items():
-            metric = collected.FunctionMetric(name, function, self._device, self.is_lenient)
+        batches = self._batches or ()
+        for name, function in self._functions.items() if batches else ():
             try:
-                values |= metric.over(self._batches) if self._batches else {}
+                values |= collected.apply(name, function, batches, self._device, self.is_lenient)
             except collected.UnevenError:
                 self._cannot_see_all("the batches differ in shape", name)
         for name, feed in self._feeds.items():
             if feed.batches:
                 feed.flush()
-                values |= flattened(name, _computed(feed.metric))
+                values |= collected.flattened(name, _computed(feed.metric))
         numbers = {k: float(v) for k, v in components(values).items()}
         return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
     def _catch_up(self) -> None:
         """Bring the batches' values from the device, all at once, and add them up in order."""
         unread, self._unread = self._unread, []
-        numbers = _as_floats((x for entry in unread for x in entry[1:3]), self._device)
-        for (name, _, _, step), value, weight in zip(
-            unread, numbers[::2], numbers[1::2], strict=True
-        ):
-            self._count(name, value, weight)
+        numbers = iter(_as_floats((x for entry in unread for x in entry[1:3]), self._device))
+        for (name, _, _, step), value, weight in zip(unread, numbers, numbers, strict=True):
+            self.sums.setdefault(name, 0.0)
+            if math.isnan(value) and weight != 0:
+                self.undefined.add(name)
+            elif weight > 0:
+                self.sums[name] += value * weight
+                self.weights[name] = self.weights.get(name, 0.0) + weight
             if name == "loss":
                 if self._was_finite and not math.isfinite(value):
                     self.bad_steps = [*self.bad_steps, step][-_BAD_STEPS_KEPT:]
                 self._was_finite = math.isfinite(value)
-
-    def _count(self, name: str, value: float, weight: float) -> None:
-        self.sums.setdefault(name, 0.0)
-        if math.isnan(value) and weight != 0:
-            self.undefined.add(name)
-        elif weight > 0:
-            self.sums[name] += value * weight
-            self.weights[name] = self.weights.get(name, 0.0) + weight
 
     def _cannot_see_all(self, why: str, name: str | None = None) -> None:
         """Refuse a function metric, or in training leave it out. A mean of parts is wrong."""

@@ -44,23 +44,16 @@ def natural_parts(model: nn.Module, pretrained: bool) -> dict[nn.Parameter, str]
 
     A pretrained model's embeddings and the first half of its layers are together its "lower" part.
     """
-    layers = [
-        m for m in model.modules() if any(p.requires_grad for p in m.parameters(recurse=False))
-    ]
+    own = {layer: list(layer.parameters(recurse=False)) for layer in model.modules()}
+    layers = [layer for layer in own if any(p.requires_grad for p in own[layer])]
     tables: list[nn.Module] = [layer for layer in layers if isinstance(layer, _TABLES)]
-    matrices = [
-        m
-        for m in layers
-        if m not in tables and any(p.ndim > 1 for p in m.parameters(recurse=False))
-    ]
+    matrices = [m for m in layers if m not in tables and any(p.ndim > 1 for p in own[m])]
     members = {"head": matrices[-1:] if len(matrices) + len(tables) > 1 else []}
     if pretrained and len(matrices) > 2:
         members["lower"] = layers[: layers.index(matrices[(len(matrices) - 1) // 2])]
     elif matrices:
         members["embeddings"] = tables
-    return {
-        p: part for part, own in members.items() for m in own for p in m.parameters(recurse=False)
-    }
+    return {p: part for part, found in members.items() for layer in found for p in own[layer]}
 
 
 def embedding_factor(model: nn.Module) -> float:
@@ -72,9 +65,8 @@ def embedding_factor(model: nn.Module) -> float:
     parts = natural_parts(model, pretrained=False)
     sizes: dict[bool, list[float]] = {True: [], False: []}
     for weight in (p for p in model.parameters() if p.ndim > 1):
-        sizes[parts.get(weight) == "embeddings"].append(
-            float(weight.detach().square().mean().sqrt())
-        )
+        size = float(weight.detach().square().mean().sqrt())
+        sizes[parts.get(weight) == "embeddings"].append(size)
     tables, others = (statistics.median(sizes[flag] or [0.0]) for flag in (True, False))
     return float(round(min(4, max(1, math.sqrt(tables / others))))) if others else 1.0
 

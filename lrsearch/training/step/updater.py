@@ -152,7 +152,7 @@ class Updater:
         load_optimizer(self.optimizer, state["optimizer"])
         if self.is_scaled:
             self.scaler = torch.amp.GradScaler(self._device.type)
-            self.scaler.load_state_dict(state["scaler"] or self._scaler.state_dict())
+            self.scaler.load_state_dict(state["scaler"] or self.scaler.state_dict())
         self.clear()
         if state["waiting"]:
             waiting = map_tensors(lambda t: t.to(self._device, copy=True), state["waiting"])
