@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import CheckpointRef, Round
-from lrsearch.core.schedule import Schedule
-from lrsearch.core.schedule import Segment as Segment
-
-Recipe = Schedule  # TRANSITION
+from lrsearch.core.schedule import Schedule, Segment
 
 
 def last_winner(rounds: Sequence[Round]) -> int | None:
@@ -39,6 +36,3 @@ def schedule_of(
     if mark and mark.kind != "raw":
         return Schedule(clock, tuple(segments), mark.kind, mark.window, are_set)
     return Schedule(clock, tuple(segments), rates_are_set=are_set)
-
-
-recipe_of = schedule_of  # TRANSITION

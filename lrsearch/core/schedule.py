@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from lrsearch.core import outputs
 from lrsearch.core.envelope import Clock, Ramp
@@ -48,14 +48,10 @@ class Schedule(Sequence[dict[str, Any]]):
     """
 
     clock: Clock
-    segments: tuple[Segment, ...] = ()
+    segments: tuple[Segment, ...]
     kind: Kind = "raw"
     window: tuple[int, int] | None = None
     rates_are_set: bool = False
-
-    def __post_init__(self) -> None:  # TRANSITION
-        if isinstance(other := cast(Any, self.clock), Schedule):
-            vars(self).update(vars(other))
 
     @classmethod
     def from_json(cls, path: str | os.PathLike[str]) -> Schedule:

@@ -43,10 +43,11 @@ def manifest(record: Record) -> None:
     )
     info["notes"] = info["about"].pop("notes", [])
     data = info["fingerprint"]["data"]
-    if (data.get("steps per epoch") or 0) > 2000 and not (
-        record["study"]["steps_per_epoch"] or info.get("variants") or info.get("brought")
-    ):  # a longer loader's batches were not counted, so its `len` may have been wrong
-        data["length of the training loader"] = data.pop("steps per epoch")
+    is_counted = record["study"].get("steps_per_epoch") or info.get("brought")
+    if (data.get("steps per epoch") or 0) > 2000 and not is_counted:
+        # So long a loader's batches were not counted, and its `len` may have been wrong.
+        first = (info.get("variants") or [info["clock"]])[0]
+        data |= {"steps per epoch": None, "length of the training loader": first["steps_per_epoch"]}
     for key in ("first training batch", "first validation batch"):
         data[key] = data.get(key) or None  # the tensors in a dataclass were not found
     if {"monitor", "accumulate"} <= set(info.get("brought", ())):
@@ -95,7 +96,7 @@ def _data_keys(data: Record, about: Record) -> Record:
     if types:  # a column that numbers the rows was learnt from
         keys["features"] = list(types)
     if "target" in data and "table_reader" not in about:
-        # Version 0.1 took "61.3 kg" for a category, "2-" for a number and "NA" for a class.
+        # That reader took "61.3 kg" for a category, "2-" for a number and "NA" for a class.
         keys["kind"] = targets["kind"]
         keys["numeric"] = [name for name in types if types[name] == "number"]
         if types:

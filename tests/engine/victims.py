@@ -20,7 +20,7 @@ def processes():
     """A context whose processes are forked from one that has imported torch already."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        [__name__, "lrsearch.engine.launch", "lrsearch.engine.setup.task", "torch._dynamo"]
+        [__name__, "lrsearch.engine.launch", "lrsearch.engine.setup.task_setup", "torch._dynamo"]
     )
     return context
 

@@ -1,9 +1,8 @@
 """One variant of a task: made from the study, tried in the loop that trains it, and ready."""
 
-from lrsearch.engine.jobs.base import OpenJob
+from lrsearch.engine.jobs.assembly import open_job, pass_growth
 from lrsearch.engine.jobs.envelopes import build_envelope
 from lrsearch.engine.jobs.maker import TaskMaker
-from lrsearch.engine.jobs.opening import open_job, pass_growth
 from lrsearch.engine.jobs.staleness import (
     check_same_data,
     code_differences,
@@ -13,6 +12,7 @@ from lrsearch.engine.jobs.staleness import (
     open_stored,
 )
 from lrsearch.engine.jobs.timing import clock_for, time_steps
+from lrsearch.engine.jobs.tried_job import OpenJob
 
 __all__ = [
     "OpenJob",

@@ -1,8 +1,7 @@
 """From a study to a task that lrsearch owns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,8 @@ _LOADERS = ("train_loader", "valid_loader", "test_loader")
 class TaskMaker:
     """Makes the study's task, as a copy, so that the caller's own objects are never touched.
 
-    Built-in data is read once, and kept as `data` for the variants that can use it.
+    Built-in data is read once, and kept as `data` for the variants that can use it. `earlier`
+    is a run of this task, whose reading and split of the data are kept.
     """
 
     study: Study
@@ -57,15 +57,13 @@ class TaskMaker:
         """
         study, seed = varied(self.study, arguments), self.study.seed if seed is None else seed
         task = self._seeded(study, arguments, seed)
-        if (
-            self.earlier
-            and callable(self.factory)
-            and (lender := self.earlier.lender_to(arguments))
-        ):
+        if not isinstance(task, Task):
+            return check_task(task)  # which says what it is instead
+        lender = self.earlier.lender_to(arguments) if self.earlier else {}
+        if lender and callable(self.factory):
             first = self._seeded(study, lender, study.seed)
             task = replace(task, **{name: getattr(first, name) for name in _LOADERS})
-        is_pretrained = study.checkpoint or (self.earlier and self.earlier.pretrained)
-        if isinstance(task, Task) and is_pretrained:
+        if study.checkpoint or (self.earlier and self.earlier.pretrained):
             task = replace(task, pretrained=True)
         if wants_a_choice(task, study):
             task = replace(_as_prepared(task), chooses_optimizer=True)
@@ -73,51 +71,36 @@ class TaskMaker:
         elif OPTIMIZER in arguments and self.factory is not None:
             advice = 'give "auto" as the optimizer, or search an argument of the task\'s function'
             raise StudyError.at(("search", "space", OPTIMIZER), f"the task has its own: {advice}")
-        if isinstance(task, Task) and self.factory is not None:
+        if self.factory is not None:
             task = _rebatched(task, arguments)
         added = [
-            imports.instantiate(c, self.base, ("callbacks", i))
-            for i, c in enumerate(study.callbacks)
+            imports.instantiate(callback, self.base, ("callbacks", place))
+            for place, callback in enumerate(study.callbacks)
         ]
-        if isinstance(task, Task):
-            steps = {key: self._step(key) for key in ("step", "eval_step") if getattr(study, key)}
-            task = replace(task, callbacks=(*task.callbacks, *added), **steps)
-        return check_task(task)
-
-    def _step(self, key: str) -> Any:
-        given = getattr(self.study, key)
-        if not isinstance(given, Spec):
-            return given
-        function = imports.resolve(given.name, self.base, (key,))
-        return partial(function, **given.arguments) if given.arguments else function
+        steps = {
+            key: imports.instantiate(step, self.base, (key,))
+            for key in ("step", "eval_step")
+            if (step := getattr(study, key))
+        }
+        return check_task(replace(task, callbacks=(*task.callbacks, *added), **steps))
 
     def copy_of(self, original: Task) -> PreparedTask:
-        study, task = (
-            self.study,
-            copy_task(_as_prepared(original)),
-        )
+        """lrsearch's own copy, with the study's checkpoint, parameter groups and data."""
+        study, task = self.study, copy_task(_as_prepared(original))
         notes = list(task.notes)
         if study.checkpoint:
             from lrsearch.zoo.checkpoint import start_from
 
             notes += start_from(task, study, self.base)
-        if any("initial_lr" in group for group in task.optimizer.param_groups):
-            rates = ", ".join(dict.fromkeys(f"{rate:.3g}" for rate in own_rates(task.optimizer)))
-            notes.append(
-                "The scheduler on the optimizer is unused: the search owns the rate, and starts "
-                f"from {rates}. To keep its shape, give it as the envelope."
-            )
-        in_eval = [name for name in modules_in_eval(task) if not name.startswith(LOSS_PREFIX)]
-        if in_eval and self.factory is not None:
-            notes.append(
-                f"Submodules that are in eval mode stay so in training: {', '.join(in_eval[:3])}"
-                f"{', ...' * (len(in_eval) > 3)}. If they should not, call model.train() first."
-            )
+        notes += _surprises(task, is_built_in=self.factory is None)
         if study.search.space == "auto":
             split_groups(task)
-        classes = task.class_to_index or _classes_of(task.train_loader)
-        task = replace(task, class_to_index=classes, notes=tuple(notes))
-        task = replace(task, given_on=next((str(p.device) for p in task.model.parameters()), None))
+        task = replace(
+            task,
+            notes=tuple(notes),
+            class_to_index=task.class_to_index or _classes_of(task.train_loader),
+            given_on=next((str(p.device) for p in task.model.parameters()), None),
+        )
         joins = study.search.all_data and not isinstance(task, FrameworkTask)  # its loop does that
         return with_all_data(task) if joins else task
 
@@ -143,10 +126,8 @@ class TaskMaker:
             about = self.earlier.about_of(arguments) if self.earlier else None
             kept = self.data if arguments and seed == study.seed else {}
             return build_task(study, self.base, self.fold, about, kept)
-        if isinstance(self.factory, Task):
-            return self.factory
         if not callable(self.factory) or isinstance(self.factory, nn.Module):
-            return check_task(self.factory)
+            return self.factory
         given = self.study.task.arguments if isinstance(self.study.task, Spec) else {}
         folded = {} if self.fold is None else {"fold": self.fold}
         own = (name for name in arguments if name.startswith(ROOT_PREFIX))
@@ -172,6 +153,23 @@ class CopiedVariants:
         if self.splits_groups:
             split_groups(task)
         return task
+
+
+def _surprises(task: Task, is_built_in: bool) -> Iterator[str]:
+    """Notes on what the user may not expect of training this task."""
+    if any("initial_lr" in group for group in task.optimizer.param_groups):
+        rates = ", ".join(dict.fromkeys(f"{rate:.3g}" for rate in own_rates(task.optimizer)))
+        yield (
+            "The scheduler on the optimizer is unused: the search owns the rate, and starts "
+            f"from {rates}. To keep its shape, give it as the envelope."
+        )
+    in_eval = [name for name in modules_in_eval(task) if not name.startswith(LOSS_PREFIX)]
+    if in_eval and not is_built_in:
+        names = ", ".join(in_eval[:3]) + (", ..." if len(in_eval) > 3 else "")
+        yield (
+            f"Submodules that are in eval mode stay so in training: {names}. If they should not, "
+            "call model.train() first."
+        )
 
 
 def _rebatched(task: T, arguments: Values) -> T:

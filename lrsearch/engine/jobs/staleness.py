@@ -19,8 +19,8 @@ from lrsearch.core.caller import phrase, start_anew
 from lrsearch.core.errors import InputError, refusal
 from lrsearch.core.protocols import Export
 from lrsearch.core.words import brief
-from lrsearch.engine.jobs.base import OpenJob
-from lrsearch.engine.jobs.opening import open_job
+from lrsearch.engine.jobs.assembly import open_job
+from lrsearch.engine.jobs.tried_job import OpenJob
 from lrsearch.engine.origin import Inherited
 from lrsearch.store.reader import StoredRun
 from lrsearch.training.checks import callback_settings

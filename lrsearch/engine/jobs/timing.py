@@ -10,8 +10,8 @@ from dataclasses import replace
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.records import Timing, Values
-from lrsearch.engine.jobs.base import OpenJob
 from lrsearch.engine.jobs.envelopes import build_envelope
+from lrsearch.engine.jobs.tried_job import OpenJob
 from lrsearch.training.data import VariantBatches
 
 _TIMED_STEPS = 5

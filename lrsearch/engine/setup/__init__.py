@@ -11,7 +11,7 @@ from lrsearch.engine.setup.base import Setup, SetupRequest
 from lrsearch.engine.setup.script import open_script, source_hashes
 
 if TYPE_CHECKING:
-    from lrsearch.engine.setup.task import TaskSetup, open_task
+    from lrsearch.engine.setup.task_setup import TaskSetup, open_task
 
 __all__ = ["Setup", "SetupRequest", "TaskSetup", "open_setup", "open_task", "source_hashes"]
 
@@ -19,7 +19,7 @@ __all__ = ["Setup", "SetupRequest", "TaskSetup", "open_setup", "open_task", "sou
 def open_setup(request: SetupRequest) -> AbstractContextManager[Setup]:
     if request.study.command:
         return open_script(request)
-    from lrsearch.engine.setup.task import open_task
+    from lrsearch.engine.setup.task_setup import open_task
 
     return open_task(request)
 
@@ -27,4 +27,4 @@ def open_setup(request: SetupRequest) -> AbstractContextManager[Setup]:
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(name)
-    return getattr(import_module(f"{__name__}.task"), name)
+    return getattr(import_module(f"{__name__}.task_setup"), name)

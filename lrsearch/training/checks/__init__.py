@@ -18,7 +18,7 @@ from lrsearch.training.checks.footprint import (
 )
 from lrsearch.training.checks.frozen import frozen_in_all
 from lrsearch.training.checks.inspection import check_task
-from lrsearch.training.checks.trials import runners_steps, try_on_the_runner
+from lrsearch.training.checks.runner_trials import runners_steps, try_on_the_runner
 from lrsearch.training.checks.value_checks import ValueTrials
 
 __all__ = [

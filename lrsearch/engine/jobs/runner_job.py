@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 
-from lrsearch.engine.jobs.base import OpenJob
+from lrsearch.engine.jobs.tried_job import OpenJob
 from lrsearch.training.branches import dry_run, simplified
 from lrsearch.training.checks import (
     Footprint,

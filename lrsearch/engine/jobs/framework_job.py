@@ -12,7 +12,7 @@ import torch
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError
 from lrsearch.core.records import Choice, Columns, direction_of
-from lrsearch.engine.jobs.base import OpenJob
+from lrsearch.engine.jobs.tried_job import OpenJob
 from lrsearch.execution.frameworks import (
     Evaluation,
     FrameworkExecutor,

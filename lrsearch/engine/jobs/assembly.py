@@ -11,11 +11,11 @@ from lrsearch.config import imports
 from lrsearch.config.source import StudySource
 from lrsearch.core.envelope import Clock, Envelope
 from lrsearch.core.records import Values
-from lrsearch.engine.jobs.base import OpenJob
 from lrsearch.engine.jobs.envelopes import build_envelope
-from lrsearch.engine.jobs.framework import FrameworkJob, loops_growth, try_loop
+from lrsearch.engine.jobs.framework_job import FrameworkJob, loops_growth, try_loop
 from lrsearch.engine.jobs.maker import TaskMaker
-from lrsearch.engine.jobs.runner import RunnerJob
+from lrsearch.engine.jobs.runner_job import RunnerJob
+from lrsearch.engine.jobs.tried_job import OpenJob
 from lrsearch.engine.origin import Inherited
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.checks import try_on_the_runner, working_device

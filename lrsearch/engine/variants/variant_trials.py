@@ -23,8 +23,11 @@ from lrsearch.training.job import Job, TriedVariant
 
 @dataclass(frozen=True)
 class Survey:
-    """The job with all its variants, their records, what to tell the user of them, and what a
-    resume must find unchanged."""
+    """The job with all its variants, and the runtime options that suit them all.
+
+    `counted_steps` are the batches in the longest epoch, as the data is today. The run stores the
+    `variants` and their `fingerprint`, and shows the user the `notes`.
+    """
 
     job: Job
     choices: dict[str, Choice]
@@ -42,10 +45,13 @@ def survey_variants(
     """Open each of the `roots` as a run of its own would. The `first` is open already."""
     if len(roots) == 1:
         return Survey(first.job, first.choices, first.counted_steps)
-    job, choices, notes, shapes = first.job, dict(first.choices), [], {}
-    tried, records = [_tried(first, roots[0], True, True)], [_record(first, first, roots[0])]
     first.check_a_step()
-    counts = [first.counted_steps]
+    choices, frozen, counted = dict(first.choices), first.job.frozen, first.counted_steps
+    tried, records = [_tried(roots[0], first, first)], [_record(roots[0], first, first)]
+    notes, shapes = (
+        [f"{len(roots)} variants of {', '.join(roots[0])} start, and one is chosen."],
+        {},
+    )
     for root in roots[1:]:
         changes = {name: value for name, value in root.items() if value != roots[0][name]}
         with _naming(changes), open_variant(root) as other:
@@ -53,22 +59,22 @@ def survey_variants(
             other.check_a_step()
             has_borrowed = first.maker.earlier and first.maker.earlier.borrows_loaders(root)
             if borrows := has_borrowed or is_split_anew(first, other):
-                tried.append(replace(tried[0], values=root, **_own_part(other)))
+                tried.append(_tried(root, other, first))
                 notes.append(
                     f"Warning: the task splits its data differently for {listed(changes)}, so that "
                     "variant gets the first one's loaders. Give the split a generator of its own."
                 )
             else:
-                counts.append(other.counted_steps)
-                tried.append(_tried(other, root, *shared_loaders(first, other)))
-            records.append(replace(_record(first, other, root), borrows_loaders=borrows))
+                tried.append(_tried(root, other, other, shared_loaders(first, other)))
+                counted = max(counted, other.counted_steps)
+            records.append(_record(root, other, first, borrows))
             choices |= _lowered(choices, other.choices, changes)
-            job = replace(job, frozen=job.frozen & other.job.frozen)
+            frozen &= other.job.frozen
             shapes[listed(root)] = settings_fingerprint(other.job.task)["model"]
-    clock = replace(job.clock, steps_per_epoch=max(each.steps_per_epoch for each in tried))
-    job = replace(job, clock=clock, runtime=RuntimeOptions.of(choices), variants=tuple(tried))
-    notes.insert(0, f"{len(roots)} variants of {', '.join(roots[0])} start, and one is chosen.")
-    return Survey(job, choices, max(counts), tuple(records), tuple(notes), {"variants": shapes})
+    clock = replace(first.job.clock, steps_per_epoch=max(each.steps_per_epoch for each in tried))
+    runtime = RuntimeOptions.of(choices)
+    job = replace(first.job, clock=clock, runtime=runtime, frozen=frozen, variants=tuple(tried))
+    return Survey(job, choices, counted, tuple(records), tuple(notes), {"variants": shapes})
 
 
 @contextmanager
@@ -90,28 +96,18 @@ def _naming(changes: Values) -> Iterator[None]:
 
 
 def _tried(
-    opened: OpenJob, root: Values, shares_training: bool, shares_validation: bool
+    root: Values, own: OpenJob, lender: OpenJob, shares: tuple[bool, bool] = (True, True)
 ) -> TriedVariant:
-    source = opened.batch_source
-    return TriedVariant(
-        values=root,
-        steps_per_epoch=opened.job.clock.steps_per_epoch,
-        passes=(source.train_length, source.passes_are_even),
-        shares_training=shares_training,
-        shares_validation=shares_validation,
-        **_own_part(opened),
-    )
+    """A variant that trains on the batches of `lender`, which may be its `own`."""
+    steps, source, job = lender.job.clock.steps_per_epoch, lender.batch_source, own.job
+    passes = source.train_length, source.passes_are_even
+    return TriedVariant(root, steps, passes, *shares, job.needs, job.model_calls, job.model_bytes)
 
 
-def _own_part(opened: OpenJob) -> dict[str, Any]:
-    job = opened.job
-    return {"needs": job.needs, "model_calls": job.model_calls, "model_bytes": job.model_bytes}
-
-
-def _record(first: OpenJob, own: OpenJob, root: Values) -> Variant:
+def _record(root: Values, own: OpenJob, first: OpenJob, borrows: bool = False) -> Variant:
     usual, about = plain(first.job.task.about), plain(own.job.task.about)
     differing = {key: value for key, value in about.items() if value != usual.get(key)}
-    return Variant(root, own.job.clock.steps_per_epoch, differing)
+    return Variant(root, own.job.clock.steps_per_epoch, differing, borrows)
 
 
 def _lowered(

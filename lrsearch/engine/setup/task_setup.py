@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lrsearch.config.resolved import plain
+from lrsearch.config.secrets import scrub
 from lrsearch.config.study import Study
 from lrsearch.controller import Space, is_worth_screening
 from lrsearch.core.envelope import Envelope
@@ -18,7 +19,7 @@ from lrsearch.engine import jobs
 from lrsearch.engine.automatic import added_dimensions
 from lrsearch.engine.setup.averaging import average_of_the_best
 from lrsearch.engine.setup.base import Fingerprint, Setup, SetupRequest
-from lrsearch.engine.setup.dimensions import own_values, refuse_ignored, with_limits
+from lrsearch.engine.setup.dimension_checks import own_values, refuse_ignored, with_limits
 from lrsearch.engine.variants import Survey, find_root_keys, survey_variants, variants_of
 from lrsearch.execution import choice
 from lrsearch.execution.quarantine import quarantining, without_a_lost_stack
@@ -61,7 +62,7 @@ class TaskSetup(Setup):
         is_replay = earlier and self.request.schedule
         return {
             "choices": self.survey.choices,
-            "notes": (*task.notes, *self.survey.notes),
+            "notes": tuple(map(scrub, (*task.notes, *self.survey.notes))),
             "fingerprint": settings_fingerprint(task) | {"data": data} | self.survey.fingerprint,
             "class_to_index": plain(task.class_to_index),
             "about": plain(task.about),
