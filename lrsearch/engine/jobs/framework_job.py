@@ -27,7 +27,7 @@ from lrsearch.training.data import length_of, representative_batches
 from lrsearch.training.device import RuntimeOptions, threads_for
 from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
-from lrsearch.training.metrics import Sample, build_metrics, for_metrics
+from lrsearch.training.metrics import MetricInput, build_metrics, for_metrics
 from lrsearch.training.nested import copied_to, size_in_bytes
 
 _SAMPLE_BATCHES, _SAMPLE_BYTES = 200, 8 * 2**20
@@ -86,7 +86,7 @@ class TriedLoop:
         """The complete job, the reasons for its runtime options, and its scores."""
         first, named = self.evaluation, trial.study.metrics or ()
         pair = for_metrics(first.outputs[0], None) if first.outputs else None
-        metrics = build_metrics(named, pair and Sample(*pair), base, ("metrics",))
+        metrics = build_metrics(named, pair and MetricInput(*pair), base, ("metrics",))
         runtime = RuntimeOptions.of(self.choices)
         job = replace(trial, runtime=runtime, frozen=self.frozen, valid_metrics=metrics)
         columns = dict[str, Any](train_loss="min")

@@ -34,7 +34,7 @@ def time_steps(opened: OpenJob, roots: Sequence[Values], began: float) -> Timing
             step = statistics.median(own.try_steps(1 + _TIMED_STEPS)[1][1:])
             between = job.clock.steps_per_epoch * job.study.validate_every
             validation = _VALIDATION_SHARE * own.batch_source.valid_length / between
-            pace = batches.pace.own / batches.pace.usual
+            pace = batches.scale.own / batches.scale.usual
             seconds[Timing.key(root)] = step * (1 + validation) * pace
     return Timing(time.monotonic() - began, seconds)
 

@@ -12,7 +12,9 @@ from typing import Any
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Choice, Columns, direction_of
 from lrsearch.task import Task
-from lrsearch.training.branches import check_batch, evaluate, evaluation_mode, scratch_replica
+from lrsearch.training.branches.bad_data import check_batch
+from lrsearch.training.branches.evaluation import evaluate, evaluation_mode
+from lrsearch.training.branches.scratch import scratch_replica
 from lrsearch.training.checks import inspection
 from lrsearch.training.checks.fast_paths import choose_options
 from lrsearch.training.checks.footprint import explaining_a_lack_of_memory
@@ -21,9 +23,9 @@ from lrsearch.training.checks.rehearsal import self_check, undoing_trials
 from lrsearch.training.data import BatchSource
 from lrsearch.training.device import RuntimeOptions, configured, wait_for
 from lrsearch.training.job import Job, Needs
-from lrsearch.training.metrics import Meter, Sample, build_metrics, for_metrics
+from lrsearch.training.metrics import Meter, MetricInput, build_metrics, for_metrics
 from lrsearch.training.nested import cloned
-from lrsearch.training.step import components
+from lrsearch.training.step.forward import components
 
 
 def try_on_the_runner(
@@ -90,7 +92,7 @@ def _with_metrics(
         loss = call.function if call and not task.postprocess else None
         are_logits = cache(partial(inspection.gives_logits, job, batches["validation"]))
         targets = partial(inspection.all_targets, job, source)
-        sample = Sample(*pair, ignored, loss, are_logits, targets)
+        sample = MetricInput(*pair, ignored, loss, are_logits, targets)
     valid = task.metrics if study.metrics is None else study.metrics
     train = next(m for m in (study.train_metrics, task.train_metrics, valid) if m is not None)
     job = replace(
