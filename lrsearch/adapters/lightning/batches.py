@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lrsearch.core.seeds import derive_seed
-from lrsearch.training.data import close_passes, passes_over
+from lrsearch.training.data import passes_over
 
 
 class ResumableLoader:
@@ -34,4 +34,4 @@ class ResumableLoader:
         yield from self._passes(seed, number, start)
 
     def close(self) -> None:
-        close_passes(self._passes)
+        self._passes.close()

@@ -11,7 +11,7 @@ from lrsearch.core.stopwatch import BOOKKEEPING
 from lrsearch.execution.frameworks.evaluation import Evaluation, scores_of
 from lrsearch.execution.frameworks.live_branch import LiveBranch
 from lrsearch.execution.frameworks.row import Row
-from lrsearch.training.data import Pace
+from lrsearch.training.data import StepScale
 from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
 from lrsearch.training.nested import copied, to_host
@@ -57,7 +57,7 @@ class FrameworkExecutor:
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         for branch in branches:
-            entry = _Entry(Pace.of(self._job, branch.values).branch(branch), snapshot)
+            entry = _Entry(StepScale.of(self._job, branch.values).branch(branch), snapshot)
             if snapshot:
                 entry.step, entry.scores = snapshot["step"], snapshot["scores"]
                 entry.is_new = snapshot["branch"] != branch.id
@@ -291,11 +291,11 @@ class FrameworkExecutor:
         return self._jobs[key]
 
     def _own(self, entry: _Entry, request: TrainRequest) -> TrainRequest:
-        return Pace.of(self._job, entry.branch.values).request(request)
+        return StepScale.of(self._job, entry.branch.values).request(request)
 
     def _position(self, branch: int, request: TrainRequest) -> Position:
         entry = self._entries[branch]
-        pace, row = Pace.of(self._job, entry.branch.values), entry.row
+        pace, row = StepScale.of(self._job, entry.branch.values), entry.row
         is_done = row.has_diverged or entry.step >= pace.own_step(request.until)
         return Position(pace.run_step(entry.step, request.until), row.means().get("loss"), is_done)
 
