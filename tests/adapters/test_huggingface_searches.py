@@ -184,7 +184,7 @@ def test_prompt_tuning_follows_the_trainer():
 @pytest.mark.filterwarnings("ignore:.pin_memory")
 def test_the_base_is_on_the_device_once_and_in_the_folder_once(monkeypatch):
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cuda:0")
-    monkeypatch.setattr("lrsearch.engine.setup.task.LARGE_BYTES", 0)
+    monkeypatch.setattr("lrsearch.engine.setup.task_setup.LARGE_BYTES", 0)
     short = [{"input_ids": [2, 3], "labels": [2, 3]}] * 2
     parts = {"model": lora("causal", width=256), "train_dataset": short, "eval_dataset": short}
     base = sum(p.nbytes for p in parts["model"].parameters() if not p.requires_grad)
@@ -209,7 +209,9 @@ def test_the_search_chooses_an_optimizer_for_a_trainer():
 
 @pytest.mark.slow
 def test_variants_of_the_batch_size_replay_in_their_own_steps(monkeypatch):
-    monkeypatch.setattr("lrsearch.engine.jobs.framework._SAMPLE_BATCHES", 2)  # as for large data
+    monkeypatch.setattr(
+        "lrsearch.engine.jobs.framework_job._SAMPLE_BATCHES", 2
+    )  # as for large data
 
     def make(size):
         return lrsearch.from_trainer(trainer(per_device_train_batch_size=size))
