@@ -8,5 +8,3 @@ from lrsearch.controller.parts import Parts
 from lrsearch.controller.round_state import RoundState
 from lrsearch.controller.screening import is_worth_screening
 from lrsearch.controller.space import Space
-
-__all__ = ["Controller", "Parts", "RoundState", "Space", "is_worth_screening"]

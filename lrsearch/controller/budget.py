@@ -9,9 +9,9 @@ from lrsearch.controller.history import SearchHistory
 from lrsearch.core.envelope import Ramp
 from lrsearch.core.records import Round, RunInfo, Timing, Values
 
-_SEARCH_SHARE = 0.37
-"""Without `epochs`, each step of searching shortens the run. Beyond this share that loses more than
-the search gains."""
+_SEARCH_SHARE, _SHARE_FOR_VARIANTS = 0.37, 0.6
+"""Without `epochs`, each step of searching shortens the run. A search takes at most this share.
+Variants cannot share their steps, so a search among them gets more."""
 COOL_DOWN = 0.1
 """A run that has to end early decays over this share of its steps so far."""
 
@@ -119,7 +119,7 @@ def step_cost(info: RunInfo, values: Values) -> float:
     return info.timing.step_seconds.get(key, 1.0) if info.timing else 1.0
 
 
-def budget_for(study: Study, info: RunInfo, variants: int) -> Budget:
+def budget_for(study: Study, info: RunInfo, has_variants: bool) -> Budget:
     settings, clock, timing, extension = study.search, info.clock, info.timing, info.extension
     runs, seconds, epochs = settings.budget_runs, settings.budget_seconds, settings.budget_epochs
     if runs and extension:  # a "run" is then the steps that it adds
@@ -131,7 +131,6 @@ def budget_for(study: Study, info: RunInfo, variants: int) -> Budget:
         steps = seconds / max(timing.step_seconds.values())
     else:
         steps = (epochs or 0) * clock.steps_per_epoch
-    # Variants cannot share their steps, so a search among them gets more.
-    share = _SEARCH_SHARE if variants < 2 else 0.5 if variants == 2 else 0.6
+    share = _SHARE_FOR_VARIANTS if has_variants else _SEARCH_SHARE
     steps = max(1, math.floor(steps))
     return OpenBudget(clock.total, None, seconds, steps=steps, info=info, search_share=share)

@@ -120,25 +120,6 @@ def paired_noise(one: Standing, other: Standing) -> float:
     return paired_gap(one, other)[1] or 0.0
 
 
-def lowest_point(losses: dict[float, float]) -> float:
-    """The rate at the bottom of a parabola through the best rate and its two neighbours.
-
-    `losses` are by rate. If a neighbour is missing or diverged, the answer is the best rate.
-    """
-    points = sorted(losses.items())
-    best = min(range(len(points)), key=lambda index: points[index][1])
-    if not 0 < best < len(points) - 1:
-        return points[best][0]
-    (left, a), (middle, b), (right, c) = (
-        (math.log(rate), loss) for rate, loss in points[best - 1 : best + 2]
-    )
-    falling, rising = (a - b) / (middle - left), (c - b) / (right - middle)
-    if not 0 < falling + rising < math.inf:
-        return points[best][0]
-    # The slope is known halfway to each neighbour, and changes evenly.
-    return math.exp((left + middle) / 2 + (right - left) / 2 * falling / (falling + rising))
-
-
 def training_gain(before: Standing, after: Standing) -> float:
     """How far the training loss fell; 0 if that is not known."""
     is_known = "train_loss" in before.columns and "train_loss" in after.columns

@@ -6,6 +6,7 @@ lists its candidates forks again in each quarter of the run but the last.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lrsearch.controller.forks import alone, fork, longest, round_length
 from lrsearch.controller.race import RATIO, Race
@@ -18,6 +19,8 @@ _ROUNDS = 4
 _SHORTEST_RACE, _LONGEST_RACE = 0.12, 0.3
 """Shares of the run. Early on, too high a rate leads; that matters in a run of few steps, and under
 an envelope that is still high in the middle of the run."""
+_DRAWS = 16
+"""With a sampler, a larger budget is spread over so many more branches."""
 
 
 def next_stage(search: SearchState) -> Stage:
@@ -25,7 +28,7 @@ def next_stage(search: SearchState) -> Stage:
     length = round_length(search, _equal_part(search, rounds))
     if search.settings.horizon:
         return fork(search, length, math.ceil(search.steps_left / length))
-    if race := _race_if_due(search):
+    if race := (_later_race(search) if history.trained else _first_race(search)):
         return race
     is_planned = history.trained < len(search.settings.planned_lrs)
     if _lists_candidates(search) and history.trained and (rounds > 1 or is_planned):
@@ -35,12 +38,7 @@ def next_stage(search: SearchState) -> Stage:
 
 def race_length(search: SearchState, entrants: int) -> int:
     """Its usual share of the run, and more if the budget is above the default."""
-    total, envelope = search.total, search.clock.envelope
-    share = max(6 / math.sqrt(total / search.study.accumulate), _SHORTEST_RACE)
-    if share > _LONGEST_RACE or envelope.at(total // 2, total) > 0.75:
-        share = _LONGEST_RACE
-    share = max(share, 1.5 * envelope.warmup)  # in a warm-up the highest rate leads
-    length = total * share + max(0, search.spare - total) / entrants
+    length = search.total * _usual_share(search) + max(0, search.spare - search.total) / entrants
     return math.ceil(min(length, search.steps_left))
 
 
@@ -50,9 +48,8 @@ def rates_around(
     """The `count` rates nearest to that of `base`, among the task's own times powers of `ratio`."""
     own = search.roots[0]["lr"]
     lowest = math.floor(math.log(base.values["lr"] / own, ratio) - count / 2) + 1
-    rates = (
-        rounded(own * ratio**power) if power else own for power in range(lowest, lowest + count)
-    )
+    powers = range(lowest, lowest + count)
+    rates = (rounded(own * ratio**power) if power else own for power in powers)
     return distinct([search.space.moved(base, {"lr": rate}) for rate in rates])
 
 
@@ -70,82 +67,65 @@ def _equal_part(search: SearchState, rounds: int) -> int:
     return round((search.history.step + length) / per_epoch) * per_epoch - search.history.step
 
 
-def _race_if_due(search: SearchState) -> Race | None:
-    history, parents, forks_again = search.history, search.parents, _lists_candidates(search)
-    variants = len({search.space.variant_key(parent.values) for parent in parents})
-    # Each halving gets an equal part of the budget, so the fewer are left, the longer they train.
-    halvings = math.ceil(math.log2(len(parents)))
-    half = math.ceil(len(parents) / 2)
-    if not history.trained and variants > 1 and search.space.has_variants:
-        # The last two get a stage of their own, in which no rate is tried.
-        return _race(search, search.spare / (max(2, halvings) + forks_again), max(2, half))
-    if not history.trained:
-        return _race(search, search.spare, search.beam)
-    if variants > 1 or (len(parents) > 1 and not forks_again):
-        allowance = search.spare / (halvings + forks_again)
-        wanted = min(search.total // (1 + forks_again) - history.step, search.steps_left)
-        length = int(min(max(1, wanted), allowance / (len(parents) - 1)))
-        return (
-            Race(search, length, parents, allowance, search.rungs_in(length), half)
-            if length
-            else None
-        )
-    if forks_again:
-        return None
-    if history.extension and not history.forks:
-        # A longer run tends to want a lower rate. Before the end of the decay, that always leads.
-        lower = search.space.moved(parents[0], {"lr": rounded(parents[0].values["lr"] / RATIO)})
-        wave, is_paid = distinct([lower, parents[0]]), search.steps_left <= search.spare
-        return Race(search, search.steps_left, wave, search.spare, walks=True) if is_paid else None
-    if history.tip.is_open and history.step <= _LONGEST_RACE * search.total:
-        return _race(search, search.spare, search.beam)
-    return None
+def _usual_share(search: SearchState) -> float:
+    total, envelope = search.total, search.clock.envelope
+    share = max(6 / math.sqrt(total / search.study.accumulate), _SHORTEST_RACE)
+    if share > _LONGEST_RACE or envelope.at(total // 2, total) > 0.75:
+        share = _LONGEST_RACE
+    return max(share, 1.5 * envelope.warmup)  # in a warm-up the highest rate leads
 
 
-def _race(search: SearchState, allowance: float, beam: int) -> Race | None:
-    """A race that explores, shortened until the allowance pays for what it is sure to try."""
-    settings = search.settings
+def _first_race(search: SearchState) -> Race | None:
+    """The race from the initial weights, shortened until the budget pays for what it must try."""
+    settings, space, count = search.settings, search.space, len(search.parents)
     # In a run that is too short for probes, the race has to cover their ground too.
     lacks_probes = bool(settings.bracket) and not search.history.rounds
-    ratio = RATIO ** (1 + lacks_probes)
-    wave = _first_wave(search, ratio)
+    wave = _first_wave(search, ratio := RATIO ** (1 + lacks_probes))
     walks, draws = not settings.lists_rates, samples(search)
     moves = not (_lists_candidates(search) or settings.sampler)
-    are_variants = len({search.space.variant_key(each.values) for each in wave}) > 1
+    # It must try one more rate, and two of the other candidates or all that were asked for.
     # Without `epochs` each move would shorten the run, so moves get only what is left over.
-    has_moves = moves and len(search.space.movable) > 1 and bool(search.study.epochs)
-    # Room for one more rate, and for two of the other candidates or all that were asked for.
-    later = walks * (1 + 2 * lacks_probes) + (
-        (draws and settings.branches) or 2 * (draws or has_moves)
-    )
-    if are_variants:
-        later = 0 if search.space.has_variants else later + 1
+    has_moves = moves and len(space.movable) > 1 and bool(search.study.epochs)
+    later = walks * (1 + 2 * lacks_probes)
+    later += (draws and settings.branches) or 2 * (draws or has_moves)
+    allowance, beam = search.spare, search.beam
+    if space.has_variants and count > 1:  # the last two get a halving of their own
+        parts = max(2, math.ceil(math.log2(count))) + _lists_candidates(search)
+        allowance, beam, later = allowance / parts, max(2, math.ceil(count / 2)), 0
 
     def fits(length: int) -> bool:
-        is_pruned = len(wave) > 2 and not are_variants
+        is_pruned = len(wave) > 2 and count == 1
         first = search.extra_steps(len(wave), length) if is_pruned else (len(wave) - 1) * length
         return first + later * length <= allowance
 
-    wanted = race_length(search, len(wave) + later + 8 * draws)
-    length = longest(wanted, fits)
-    if not length or (search.history.trained and length < wanted):
+    entrants = max(len(wave) + later, 3 * count) + _DRAWS * draws
+    if not (length := longest(race_length(search, entrants), fits)):
         return None
-    # Ending with an epoch saves a validation.
-    over = (search.history.step + length) % search.clock.steps_per_epoch
-    length -= over if 8 * over <= length < search.steps_left else 0
-    rungs = search.rungs_in(length)
-    return Race(
-        search,
-        length,
-        wave,
-        allowance,
-        rungs,
-        beam,
-        walks=walks,
-        ratio=ratio,
-        moves=moves,
-        draws=draws,
-    )
+    # A shortened race favours too high a rate, though no more than probes do.
+    correction = min(1, max(1 / 3, length / search.total / _usual_share(search)))
+    over = length % search.clock.steps_per_epoch  # to end with an epoch saves a validation
+    length -= over if 8 * over <= length < search.total else 0
+    race = Race(search, length, wave, allowance, search.rungs_in(length), beam)
+    return replace(race, walks=walks, ratio=ratio, moves=moves, draws=draws, correction=correction)
+
+
+def _later_race(search: SearchState) -> Race | None:
+    """A halving of the survivors, or the race of an extension."""
+    history, parents, forks_again = search.history, search.parents, _lists_candidates(search)
+    if len(parents) > 1 and (search.space.has_variants or not forks_again):
+        # Each halving gets an equal part of the budget: the fewer are left, the longer they train.
+        allowance = search.spare / (math.ceil(math.log2(len(parents))) + forks_again)
+        wanted = max(1, search.total // (1 + forks_again) - history.step)
+        if not (length := int(min(wanted, allowance / (len(parents) - 1)))):
+            return None
+        return Race(search, length, parents, allowance, beam=math.ceil(len(parents) / 2))
+    is_paid = search.steps_left <= search.spare
+    if history.extension and is_paid and not (history.forks or forks_again):
+        # A longer run tends to want a lower rate. It has no rungs, where that would always lead.
+        lower = search.space.moved(parents[0], {"lr": rounded(parents[0].values["lr"] / RATIO)})
+        wave = distinct([lower, parents[0]])
+        return Race(search, search.steps_left, wave, search.spare, walks=True)
+    return None
 
 
 def _first_wave(search: SearchState, ratio: float) -> Sequence[Candidate]:
@@ -153,9 +133,14 @@ def _first_wave(search: SearchState, ratio: float) -> Sequence[Candidate]:
     settings, parents = search.settings, search.parents
     if settings.planned_lrs or (_lists_candidates(search) and not search.space.has_variants):
         return search.proposed(parents)
-    if len(parents) > 1:
+    if search.space.has_variants and len(parents) > 1:
         return parents
-    return rates_around(search, parents[0], 2 if samples(search) else settings.branches or 2, ratio)
+    # Among optimizers the favourite, which is the first, gets the rates, and the others one try.
+    key = search.space.variant_key
+    first = next(each for each in parents if key(each.values) == key(search.roots[0]))
+    count = 2 if samples(search) else settings.branches or 2
+    others = (each for each in parents if each is not first)
+    return [*rates_around(search, first, count, ratio), *others]
 
 
 def _lists_candidates(search: SearchState) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from lrsearch.config.search import Bracket
-from lrsearch.controller.judging import Board, lowest_point, standard_error
+from lrsearch.controller.judging import Board, standard_error
 from lrsearch.controller.space import Candidate, distinct, rounded
 from lrsearch.controller.stage import Stage, Verdict
 from lrsearch.controller.state import SearchState
@@ -107,8 +107,7 @@ class Probes(Stage):
         if gains[best] == -math.inf:
             return min(gains) / factor**2
         if gains[best] > noise:
-            losses = {rate: -gain for rate, gain in gains.items()}
-            best = best * factor if best == max(gains) else lowest_point(losses)
+            best *= factor if best == max(gains) else 1
         elif len(set(gains.values())) == 1:  # no rate made a difference, so the probes say nothing
             return float(root["lr"])
         else:

@@ -13,7 +13,7 @@ from lrsearch.controller.budget import step_cost
 from lrsearch.controller.judging import Board, Standing, paired_noise
 from lrsearch.controller.space import Candidate, rounded
 from lrsearch.controller.stage import Stage, Verdict
-from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER, Branch, Round, TrainRequest, Values
+from lrsearch.core.records import Branch, Round, TrainRequest, Values
 
 RATIO = 2.0
 """Between neighbouring rates. Half of the best rate costs little, and twice it can be a cliff."""
@@ -29,23 +29,21 @@ class Race(Stage):
         walks: Whether it tries other rates, `ratio` apart.
         moves: Whether it tries the values next to the leader's, in the other dimensions.
         draws: Whether it tries a sampler's draws.
+        correction: The best rate for the whole run, over the one that wins this race.
     """
 
     walks: bool = False
     ratio: float = RATIO
     moves: bool = False
     draws: bool = False
+    correction: float = 1.0
 
     has_one_wave = False
 
     def requests(self) -> list[TrainRequest]:
-        """A trend sets the score at a rung against that at the end, so both need all the data."""
-        requests = super().requests()
-        return [replace(each, partial=False) for each in requests] if self._has_trends else requests
-
-    @property
-    def _has_trends(self) -> bool:
-        return self.search.space.has_variants or self.search.info.timing is not None
+        """To compare at equal time, a rung's score is set against the end's, on the same data."""
+        is_timed = self.search.info.timing is not None
+        return [replace(each, partial=False) if is_timed else each for each in super().requests()]
 
     def propose(self, board: Board) -> Sequence[Candidate]:
         if not board.outcomes:
@@ -79,22 +77,33 @@ class Race(Stage):
         ordered = super().ranking(board)
         if len(leaders := self._best_of_each_variant(ordered)) == 1:
             return ordered
-        if self._has_trends:
-            leaders.sort(key=lambda standing: self._outlook(board, standing))
+        if self.search.info.timing and not self.search.space.has_variants:
+            leaders.sort(key=lambda standing: self._at_equal_time(board, standing))
         return leaders
 
     def decide(self, board: Board) -> Verdict:
         """The rate stays open if it won clearly at an edge, or if nothing was gained."""
         verdict, finishers = super().decide(board), list(board.finishers.values())
+        if not self.walks:
+            return verdict
+        if self._is_on_a_plateau(finishers):
+            return replace(verdict, is_open=True)
         winner = verdict.survivors[0]
-        rivals = [
-            s for s in finishers if s is not winner and _line(s.branch) == _line(winner.branch)
-        ]
-        is_clear = all(_is_clear(winner, rival) for rival in rivals)
-        is_open = (is_clear and self._beyond(board, winner.branch)) or self._is_on_a_plateau(
-            finishers
-        )
-        return replace(verdict, is_open=self.walks and bool(is_open))
+        alike = (each for each in finishers if _line(each.branch) == _line(winner.branch))
+        is_clear = all(_is_clear(winner, each) for each in alike)
+        verdict = replace(verdict, is_open=is_clear and bool(self._beyond(board, winner.branch)))
+        if self.correction == 1 or self.search.parts.selector:
+            return verdict
+        rates = [{"lr": self._corrected(board, each.branch)} for each in verdict.survivors]
+        return replace(verdict, next_values=rates)
+
+    def _corrected(self, board: Board, branch: Branch) -> float:
+        """The rate is corrected if it has won against others, unless `max_lr` holds it down."""
+        space = self.search.space
+        variant = space.variant_key(branch.values)
+        rates = {each.lr for each in board.tried if space.variant_key(each.values) == variant}
+        is_chosen = len(rates) > 1 and branch.lr != space.dimensions["lr"].high
+        return rounded(branch.lr * self.correction) if is_chosen else branch.lr
 
     def why(self, board: Board, ordered: Sequence[Standing]) -> str:
         if self._is_on_a_plateau(ordered):
@@ -130,16 +139,12 @@ class Race(Stage):
         """For the leader, and then for each other variant, whose rate may be what holds it back."""
         if not self.walks:
             return []
-        if not self.search.space.has_variants:
-            return [
-                each for leader in self._leaders(board)[:1] for each in self._beyond(board, leader)
-            ]
+        leaders = self._leaders(board)[: None if self.search.space.has_variants else 1]
         diverged = (o.branch for o in board.outcomes.values() if o.state == "diverged")
         tried_once = (branch for branch in diverged if len(_rates(board, branch)) == 1)
-        lower = [c for b in tried_once for c in self._untried(board, b, [{"lr": b.lr / 10}])]
-        return lower + [
-            each for leader in self._leaders(board) for each in self._beyond(board, leader)
-        ]
+        first = (branch for branch in tried_once if branch in board.tried[: len(self.candidates)])
+        lower = [c for b in first for c in self._untried(board, b, [{"lr": b.lr / 10}])]
+        return lower + [each for leader in leaders for each in self._beyond(board, leader)]
 
     def _beyond(self, board: Board, leader: Branch) -> list[Candidate]:
         """The rates next to the leader's, on each side where none was tried.
@@ -148,7 +153,7 @@ class Race(Stage):
         """
         rates = _rates(board, leader)
         is_on_a_plateau = self._is_on_a_plateau(list(board.finishers.values()))
-        stride = self.ratio ** max(1 + is_on_a_plateau, len(rates) - 3)
+        stride = self.ratio ** max(1, len(rates) + (1 if is_on_a_plateau else -3))
         wanted = [leader.lr / stride] if leader.lr == min(rates) else []
         wanted += [leader.lr * stride] if leader.lr == max(rates) else []
         return self._untried(board, leader, [{"lr": rounded(rate)} for rate in wanted])
@@ -158,19 +163,9 @@ class Race(Stage):
         space, leader, wave = self.search.space, self.ranking(board)[0].branch, []
         for name in space.movable[1:] if self.moves else ():
             if not space.dimensions[name].is_a_range:
-                options = self._options(name, leader.values)
+                options = space.moves(name, leader.values[name])
                 wave += self._untried(board, leader, [{name: value} for value in options])[:1]
         return wave
-
-    def _options(self, name: str, values: Values) -> list[float]:
-        """Weight decay does nothing until its timescale is about the run's length."""
-        search = self.search
-        if name == "weight_decay" and search.settings.space == "auto":
-            momentum = 0 if "betas" in search.defaults else search.defaults.get("momentum", 0)
-            momentum = AUTO_MOMENTUM if values.get(OPTIMIZER) == "sgd" else momentum
-            if values[name] < (felt := (1 - momentum) / (values["lr"] * search.total)) / 3:
-                return [rounded(felt)]
-        return search.space.moves(name, values[name])
 
     def _draws(self, board: Board) -> list[Candidate]:
         """The sampler's next candidates. It learns from the open round as from earlier ones."""
@@ -188,19 +183,13 @@ class Race(Stage):
         siblings = (self.search.space.moved(base, each) for each in changes)
         return [each for each in siblings if not board.has_tried(each)]
 
-    def _outlook(self, board: Board, standing: Standing) -> float:
-        """Its badness, moved along its trend since the last rung, per e-fold of steps.
-
-        A variant that is behind and gains fast moves towards the end of the run. Under a duration,
-        a slow optimizer moves back to where it had cost as much as the quickest.
-        """
+    def _at_equal_time(self, board: Board, standing: Standing) -> float:
+        """Its badness when it had cost as much as the quickest, by its trend since the rung."""
         info, now = self.search.info, board.badness(standing)
         own = [s for rung in board.rungs.values() for s in rung if s.branch == standing.branch]
         if not own:
             return now
         slope = max(0, board.badness(own[-1]) - now) / math.log(standing.step / own[-1].step)
-        if self.search.space.has_variants:
-            return now - slope * (1 - board.end / board.total) * math.log(2)
         quickest = min(step_cost(info, branch.values) for branch in board.tried)
         return now + slope * math.log(step_cost(info, standing.branch.values) / quickest)
 

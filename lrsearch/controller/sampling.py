@@ -31,9 +31,10 @@ def build_sampler(setting: Any, base: Path) -> BaseSampler:
     setting = setting or Spec(name="tpe")
     with quiet_optuna():
         if isinstance(setting, Spec) and setting.name in _NAMED:
-            return imports.call(
-                getattr(optuna.samplers, _NAMED[setting.name]), setting.arguments, key
-            )
+            # TPE would draw its first ten at random, which is all that most budgets pay for.
+            defaults = {"n_startup_trials": 4} if setting.name == "tpe" else {}
+            kind = getattr(optuna.samplers, _NAMED[setting.name])
+            return imports.call(kind, defaults | setting.arguments, key)
         sampler = imports.instantiate(setting, base, key)
     if not isinstance(sampler, BaseSampler):
         raise StudyError.at(key, f"should be an Optuna sampler, not {type(sampler).__name__}")

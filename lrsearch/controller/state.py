@@ -46,8 +46,7 @@ class SearchState:
     def __post_init__(self) -> None:
         self.settings, self.clock = self.study.search, self.info.clock
         self.looks_ahead = self.settings.strategy == "lookahead"
-        variants = len(self.roots) if self.space.has_variants else 1
-        self.budget = budget_for(self.study, self.info, variants)
+        self.budget = budget_for(self.study, self.info, self.space.has_variants)
         wait = (self.settings.patience or math.inf) * self.clock.steps_per_epoch
         patience = Patience(self.info.objective, wait, self.settings.min_delta)
         self.history = SearchHistory(patience, self.settings.score, self.info.extension)

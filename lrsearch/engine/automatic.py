@@ -77,5 +77,12 @@ def added_dimensions(
             added["lr.embeddings"] = added["lr.embeddings"].model_copy(update={"start": start})
         # Decay pulls weights towards zero, and so away from what pretraining has put there.
         if decays_by_itself(task.optimizer) and not task.pretrained:
-            added["weight_decay"] = Dimension(gammas=(3.0, 1 / 3))
+            added["weight_decay"] = _weight_decay(task.optimizer)
     return added
+
+
+def _weight_decay(optimizer: torch.optim.Optimizer) -> Dimension:
+    """It matters only by orders of magnitude. No gamma can move a zero, so a usual one is tried."""
+    if any(group["weight_decay"] for group in optimizer.param_groups):
+        return Dimension(gammas=(10.0, 0.1))
+    return Dimension(choices=(0.0, 5e-4 if isinstance(optimizer, torch.optim.SGD) else 0.1))

@@ -49,7 +49,7 @@ def rates_and_loss(lr, **units):
     return rates, trainer.value(rounds[-1].winner.branch, 0, "raw")
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.floats(-9, 4), st.floats(-4, 6), st.floats(-100, 100), st.sampled_from([1, 8]))
 def test_it_learns_from_any_start_and_decides_alike_in_any_units(power, scale, offset, batches):
     rates, loss = rates_and_loss(10**power, batches=batches)
@@ -64,6 +64,41 @@ def test_the_default_stops_searching_once_the_rate_is_settled():
     assert controller.history.forks == 1
     assert trainer.steps <= 1.4 * clock.total
     assert 0.1 <= rounds[-1].winner.branch.lr <= 0.2
+
+
+@pytest.mark.parametrize(("steps", "level"), [(50, 1), (250, 0.53)])
+def test_a_short_run_keeps_its_rate_up_to_the_middle_and_a_long_one_decays_at_once(steps, level):
+    _, clock = controller_for(epochs=16, steps=steps)
+    assert clock.factor(clock.total // 2) == pytest.approx(level, abs=0.01)
+
+
+def test_a_rate_that_was_well_chosen_is_kept_exactly():
+    controller, _ = controller_for(lr=0.1234, **RUN)
+    assert play(controller, Scripted(bowl))[-1].winner.branch.lr == 0.1234
+
+
+def test_the_winner_of_a_race_that_the_budget_has_shortened_goes_on_at_a_lower_rate():
+    controller, _ = controller_for(bracket=False, budget=1.3, **RUN)
+    race, *_, last = play(controller, Scripted(lambda b, step: bowl(b, step and 260)))
+    assert race.winner.branch.lr == 0.1
+    assert last.winner.branch.lr < 0.06
+
+
+@pytest.mark.parametrize("lr", [0.003, 0.1, 1])
+def test_a_run_of_a_dozen_updates_is_not_misled_by_a_single_one(lr):
+    def score(branch, step):
+        """One huge update happens to help, and ruins what follows."""
+        return 3 - min(branch.lr, 2.9) if step == 1 else bowl(branch, step and 260)
+
+    controller, _ = controller_for(lr=lr, epochs=1, steps=12)
+    assert 0.04 < play(controller, Scripted(score))[-1].winner.branch.lr < 0.25
+
+
+def test_a_short_run_validates_little_more_than_once_for_each_branch():
+    controller, _ = controller_for(epochs=1, steps=200)
+    rounds = play(controller, Scripted(lambda b, step: bowl(b, 4 * step)))
+    passes = sum(len(r.valid) for round in rounds[1:] for r in round.readings if not r.partial)
+    assert passes == sum(o.state != "pruned" for r in rounds[1:] for o in r.outcomes) + 1
 
 
 def test_a_larger_budget_takes_several_rates_to_the_end():

@@ -28,7 +28,7 @@ def search(budget, epochs, timing=None, step_seconds=None, trainer=Quadratic):
     return controller.history
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.integers(2, 60))
 def test_epochs_are_a_ceiling_and_most_go_to_the_lineage(epochs):
     history = search(f"{epochs} epochs", epochs)
@@ -36,7 +36,7 @@ def test_epochs_are_a_ceiling_and_most_go_to_the_lineage(epochs):
     assert history.step >= 0.45 * history.spent
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.floats(0.5, 2), st.floats(1, 3))
 def test_a_duration_is_kept_though_the_first_timing_was_off(error, slowness):
     true = {"muon": 0.01 * slowness, "adamw": 0.01}

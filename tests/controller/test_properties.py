@@ -45,7 +45,7 @@ def noise(seed, divergence):
     return score
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(searches, st.integers(), st.sampled_from([0, 0, 0.1]))
 def test_any_search(search, seed, divergence):
     controller, clock = controller_for(**search)

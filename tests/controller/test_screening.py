@@ -43,18 +43,19 @@ def test_every_figure_that_is_shown_comes_from_all_the_data(screened):
     expected = tiny.valid_loss(result.model, much_to_validate())
     assert result.summary["best_value"] == pytest.approx(expected, rel=1e-5)
     assert result.summary["best_scores"]["valid_loss"] == result.summary["best_value"]
-    assert "on part of the validation data" in tiny.command("show", result.folder).out
+    assert "on a part of the validation data" in tiny.command("show", result.folder).out
     assert result.history.valid_loss.min() == result.summary["best_value"]
     assert set(result.history.dropna(subset="valid_loss").epoch) == {1, 2, 3, 4, 5}
     assert result.history.train_loss.notna().all()
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_end(screened):
     result, _ = screened
-    for _ in range(200):
-        resumed = tiny.search(much_to_validate(), epochs=5, output="run", max_time=0.5)
-        if resumed.summary["status"] == "finished":
-            break
+    for _ in range(2):
+        stopped = tiny.search(much_to_validate(), epochs=5, output="run", max_time=0)
+        assert stopped.summary["status"] == "interrupted"
+    resumed = tiny.search(much_to_validate(), epochs=5, output="run")
     tiny.assert_same_run(resumed, result)
 
 

@@ -87,7 +87,7 @@ def test_a_horizon_forks_in_every_epoch_within_the_default_budget():
     rounds, loss, cost = on_quadratic(horizon=1, **RUN)
     assert [sorted(states(round)) for round in rounds[1:]] == [["pruned", "pruned", "won"]] * 16
     assert cost <= 2
-    assert loss < 1.25 * on_quadratic(**RUN)[1]
+    assert loss < 0.002  # it starts at 4.3, and the best linear decay ends at 0.006
 
 
 def test_in_mid_run_a_small_lead_does_not_lower_the_rate():

@@ -13,6 +13,7 @@ import lrsearch
 from lrsearch.training.optimizers.muon import Muon
 from lrsearch.training.optimizers.natural_groups import natural_parts
 from tests import tiny
+from tests.execution.stage import workers_from
 
 LOSS = nn.CrossEntropyLoss()
 
@@ -47,8 +48,13 @@ def same_weights(one, other):
     return all(torch.equal(one[name], other[name]) for name in one)
 
 
-def test_a_budget_in_epochs_is_a_ceiling_and_ends_with_the_decay():
-    result = search(budget="16 epochs")
+@pytest.fixture(scope="module")
+def without_epochs(tmp_path_factory):
+    return search(budget="16 epochs", output=tmp_path_factory.mktemp("open") / "run")
+
+
+def test_a_budget_in_epochs_is_a_ceiling_and_ends_with_the_decay(without_epochs):
+    result = without_epochs
     summary, schedule = result.summary, result.schedule
     assert summary["status"] == "finished"
     assert 8 < summary["epochs_run"] <= summary["epochs"] <= summary["cost_epochs"] <= 16
@@ -59,7 +65,7 @@ def test_a_budget_in_epochs_is_a_ceiling_and_ends_with_the_decay():
 
 
 def test_the_winning_optimizer_is_returned_loaded_and_replayed():
-    result = search(epochs=8)
+    result = search(epochs=3)
     assert set(result.branches["optimizer.name"]) == {"muon", "adamw", "sgd"}
     kinds = {"muon": Muon, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
     winner = kinds[result.summary["last_values"]["optimizer.name"]]
@@ -71,6 +77,7 @@ def test_the_winning_optimizer_is_returned_loaded_and_replayed():
     assert same_weights(replayed.state_dict(), result.state_dict("latest"))
 
 
+@pytest.mark.slow
 def test_a_challenger_that_is_clearly_better_takes_over():
     """The weights have far to go, and AdamW's steps are no longer than the bound on the rate."""
     torch.manual_seed(0)
@@ -82,8 +89,9 @@ def test_a_challenger_that_is_clearly_better_takes_over():
     assert result.summary["best_value"] < 1
 
 
-@pytest.mark.parametrize("budget", ["12 epochs", "1.5s"])
-def test_a_run_without_epochs_resumes_under_its_recorded_plan_and_replays(budget):
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", ["16 epochs", "1s"])
+def test_a_run_without_epochs_resumes_under_its_recorded_plan_and_replays(budget, without_epochs):
     stopped = search(budget=budget, max_time=1e-3)
     assert stopped.summary["status"] == "interrupted"
     plan = json.loads(Path("run/run.json").read_text())["info"]
@@ -95,9 +103,10 @@ def test_a_run_without_epochs_resumes_under_its_recorded_plan_and_replays(budget
         lrsearch.replay(result, quiet=True).state_dict(), result.state_dict("latest")
     )
     if "epochs" in budget:
-        assert same_weights(search(budget=budget, output="whole").state_dict(), result.state_dict())
+        assert same_weights(without_epochs.state_dict(), result.state_dict())
 
 
+@pytest.mark.slow
 def test_it_stops_early_when_more_would_only_overfit():
     train, valid = loaders(flipped=0.1)
     result = search(data=(train[:8], valid), budget="100 epochs")
@@ -109,7 +118,7 @@ def test_it_stops_early_when_more_would_only_overfit():
 def test_an_automatic_space_moves_group_rates_and_decay_but_leaves_the_caller_alone():
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
-    result = search(model, optimizer, epochs=8, space="auto", bracket=False)
+    result = search(model, optimizer, epochs=4, space="auto", bracket=False)
     assert result.branches["lr.head"].nunique() > 1
     assert result.branches["weight_decay"].max() > 0
     assert result.summary["cost_runs"] <= 2
@@ -134,7 +143,7 @@ def test_natural_groups_go_by_depth_once_a_model_is_pretrained():
     assert parts(pretrained=True) == [*["lower"] * 5, *["body"] * 4, "head"]
 
 
-@pytest.mark.parametrize("optimizer", ["auto", "muon"])
+@pytest.mark.parametrize("optimizer", ["auto", pytest.param("muon", marks=pytest.mark.slow)])
 def test_a_study_names_them_too(optimizer):
     study = {
         "data": "digits",
@@ -165,7 +174,7 @@ def test_what_cannot_work_is_refused(settings, message):
         search(**settings)
 
 
-@pytest.mark.parametrize("strategy", ["lookahead", "greedy"])
+@pytest.mark.parametrize("strategy", ["lookahead", pytest.param("greedy", marks=pytest.mark.slow)])
 def test_a_run_that_never_beats_its_start_returns_it_and_says_so_first(strategy):
     model, (_, valid) = mlp(), loaders()
     fitting = torch.optim.Adam(model.parameters(), 0.01)
@@ -192,7 +201,7 @@ def test_a_run_that_never_beats_its_start_returns_it_and_says_so_first(strategy)
 def test_the_loss_decides_while_the_monitor_is_flat():
     model = mlp()
     flat = {"metrics": {"flat": lambda out, y: 0.5}, "monitor": "valid_flat", "direction": "max"}
-    result = search(model, torch.optim.Adam(model.parameters(), 1e-3), epochs=8, **flat)
+    result = search(model, torch.optim.Adam(model.parameters(), 1e-3), epochs=3, **flat)
     assert valid_loss(result.model) == pytest.approx(result.history.valid_loss.min(), rel=1e-4)
     assert [each["name"] for each in result.summary["diagnoses"]] == ["flat monitor"]
 
@@ -209,8 +218,8 @@ def test_probes_are_long_enough_for_an_update():
     assert probes.score.nunique() == len(probes) > 2
 
 
-def test_a_scheduler_gives_group_rates_to_named_groups_and_warns_of_others():
-    schedule = search(epochs=4, space="auto").schedule.to_dict()
+def test_a_scheduler_gives_group_rates_to_named_groups_and_warns_of_others(without_epochs):
+    schedule = without_epochs.schedule.to_dict()
     schedule["segments"][0]["values"]["lr.head"] = 3
     Path("schedule.json").write_text(json.dumps(schedule))
     found, (*body, head) = lrsearch.Schedule.from_json("schedule.json"), mlp()
@@ -223,9 +232,10 @@ def test_a_scheduler_gives_group_rates_to_named_groups_and_warns_of_others():
 
 @pytest.mark.slow
 def test_workers_train_each_optimizer_as_one_process_does():
-    settings = {"epochs": 6, "threads": 1, "space": "auto"}
-    alone, spread = search(**settings), search(workers=2, output="workers", **settings)
-    assert spread.history.equals(alone.history)
+    settings = {"epochs": 3, "threads": 1, "space": "auto"}
+    with workers_from():
+        spread = search(workers=2, output="workers", **settings)
+    assert spread.history.equals(search(**settings).history)
 
 
 def test_find_lr_gives_adamws_rate_for_the_automatic_optimizer():

@@ -27,7 +27,7 @@ def accuracy(result):
     return float((result.model(X[1400:]).argmax(1) == Y[1400:]).float().mean())
 
 
-@pytest.mark.parametrize("valid_size", [64, 500])
+@pytest.mark.parametrize("valid_size", [pytest.param(64, marks=pytest.mark.slow), 500])
 @pytest.mark.parametrize(("kind", "rate"), [(torch.optim.SGD, 1e-9), (torch.optim.Adam, 30)])
 def test_it_learns_from_far_too_low_or_high_even_with_one_validation_batch(kind, rate, valid_size):
     model = network()
@@ -36,6 +36,7 @@ def test_it_learns_from_far_too_low_or_high_even_with_one_validation_batch(kind,
     assert result.summary["cost_runs"] <= 2
 
 
+@pytest.mark.slow
 def test_it_leaves_a_plateau_on_which_low_rates_lead():
     model = network(nn.Sigmoid, layers=3)
     result = search(model, torch.optim.SGD(model.parameters(), 0.01, momentum=0.9), epochs=30)
