@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,18 +60,10 @@ def build_task(
     assert study.model
     data = _read_once(study, {} if kept is None else kept, lambda: prepare_data(study, base, fold))
     targets, notes = data.targets, tuple(data.summary())
-    about = {
-        "kind": targets.kind,
-        "targets": asdict(targets),
-        "input_shape": data.input_shape,
-        "class_counts": data.class_counts,
-        "data_digest": data.digest,
-        **data.about,
-        **({"read_with": read_with} if read_with else {}),
-    }
+    about = data.record() | ({"read_with": read_with} if read_with else {})
     model, head = _model(study, about, base, download=True)
     if isinstance(model, TabularNetwork):
-        model.fit(data.training_inputs())
+        model.fit(*data.training_rows())
     output = _trial_output(study, model, data)
     several_outputs = not isinstance(output, Tensor | None)
     loss = study.loss or LossSettings(name=targets.default_loss)
@@ -87,12 +79,12 @@ def build_task(
         data.loaders["valid"],
         test_loader=data.loaders.get("test"),
         metrics=targets.default_metrics,
-        postprocess=targets.pair_in_units if targets.std else None,
+        postprocess=targets.in_units if targets.std else None,
         pretrained=is_pretrained(study.model),
         class_to_index=(
             None if targets.kind == "regression" else {k: n for n, k in enumerate(targets.names)}
         ),
-        about=plain(about | {"head": head}),
+        about=plain(about),
         notes=notes,
         ignore_index=data.about.get("ignore_index"),
         data_digest=data.digest,

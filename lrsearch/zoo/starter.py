@@ -89,14 +89,15 @@ def _for_file(path: Path, target: str | None, assignments: Sequence[str]) -> Key
     batches = max(2, math.ceil(trained / (1024 if count > 10_000 else 512)))
     epochs = math.ceil(25 * count**0.4 / batches)
     data |= _identifiers(rows, settings)
+    is_regression = rows.targets.kind == "regression"
     metrics = ["accuracy", "auroc" if len(rows.targets.names) == 2 else "f1"]
     return {
         "epochs": epochs,
         "validate_every": math.ceil(epochs / 20),
         "data": data | {"valid": valid, "batch_size": math.ceil(trained / batches)},
         "model": "tabular",
-        "optimizer": {"name": "muon", "lr": 0.02, "weight_decay": 0.05},
-        "metrics": ["rmse", "mae", "r2"] if rows.targets.kind == "regression" else metrics,
+        "optimizer": {"name": "muon", "lr": 0.02, "weight_decay": 0.05 if is_regression else 0.15},
+        "metrics": ["rmse", "mae", "r2"] if is_regression else metrics,
         "train_metrics": [],
     }
 

@@ -50,7 +50,7 @@ def test_a_pass_can_be_entered_in_the_middle(photos):
 @pytest.mark.parametrize("keys", [{"cache": False}, {"cache": "3KB"}, {"workers": 3}])
 def test_cache_and_workers_change_nothing(photos, keys):
     plain, other = photos(workers=0), photos(**keys)
-    assert other.about["data_digest"] == plain.about["data_digest"]
+    assert other.data_digest == plain.data_digest
     for _ in range(2):
         assert same(everything(other.train_loader), everything(plain.train_loader))
         assert same(everything(other.valid_loader), everything(plain.valid_loader))

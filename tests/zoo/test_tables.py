@@ -69,7 +69,7 @@ def as_r_writes():
 def test_a_regression_is_learnt_and_measured_in_its_own_units(table):
     task = table(study={"optimizer": {"lr": 0.01}})
     predictions, prices = task.postprocess(*fit(task, 60))
-    assert (task.about["kind"], task.metrics) == ("regression", ["mae", "r2"])
+    assert (task.about["targets"]["kind"], task.metrics) == ("regression", ["mae", "r2"])
     assert prices.min() > 60_000
     assert (predictions - prices).abs().mean() < 0.2 * prices.std()
 
@@ -144,8 +144,8 @@ def test_whole_numbers_are_classes_unless_said_otherwise(table):
     content = "x,price\n" + "".join(f"{row},{row % 11}\n" for row in range(66))
     assert list(table(content).class_to_index) == [str(number) for number in range(11)]
     assert table(content, kind="regression").class_to_index is None
-    assert table(content, {"loss": "mse"}).about["kind"] == "regression"
-    assert table(study={"loss": "mse"}, target="town").about["kind"] == "classification"
+    assert table(content, {"loss": "mse"}).about["targets"]["kind"] == "regression"
+    assert table(study={"loss": "mse"}, target="town").about["targets"]["kind"] == "classification"
 
 
 def test_a_split_in_time_order(table):

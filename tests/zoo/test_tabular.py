@@ -58,6 +58,11 @@ def test_it_does_not_learn_rare_levels_by_heart(table, rng):
     assert noisy < 1.05 * clean
 
 
+def test_it_finds_the_one_column_that_matters_among_a_hundred(table, rng):
+    columns = {f"x{n}": rng.normal(size=300) for n in range(100)}
+    assert accuracy(table(columns | {"y": abs(columns["x7"]) > 0.7}), 30) > 0.85
+
+
 def test_eval_mode_gives_the_mean_of_the_members_that_training_draws(table, rng):
     task = table({"x": rng.random(50), "y": rng.random(50)})
     row = everything(task.valid_loader)[0].abs().amax(0, keepdim=True)

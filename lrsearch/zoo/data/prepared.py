@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,16 @@ class PreparedData:
     notes: Sequence[str] = ()
     about: Mapping[str, Any] = field(default_factory=dict)
 
-    def training_inputs(self) -> Tensor:
-        """All of them at once, in the split's own order. This is for tables."""
+    def record(self) -> dict[str, Any]:
+        """What a run stores of its data: enough to rebuild the model and to predict with it."""
+        sizes = {"input_shape": self.input_shape, "class_counts": self.class_counts}
+        return {"targets": asdict(self.targets), **sizes, **self.about}
+
+    def training_rows(self) -> tuple[Tensor, Tensor]:
+        """A table's inputs and targets at once, in the split's own shuffled order."""
         loader = self.loaders["train"]
         assert isinstance(loader, Loader)
-        return loader.source.finish(loader.rows, 0, torch.device("cpu"))[0]
+        return loader.source.finish(loader.rows, 0, torch.device("cpu"))
 
     def summary(self) -> list[str]:
         """What the user is told of the data: its sizes and classes, and then the `notes`."""

@@ -43,15 +43,10 @@ class Targets:
         many = len(self.names) > 10 and not self.multilabel
         return ["accuracy", "top5_accuracy"] if many else ["accuracy"]
 
-    def in_units(self, values: Tensor) -> Tensor:
-        values = values.float()
-        if not self.std:
-            return values
-        mean, std = (constant(tuple(each), values.device) for each in (self.mean, self.std))
-        return values * std + mean
-
-    def pair_in_units(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return self.in_units(predictions), self.in_units(targets)
+    def in_units(self, predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Undo the standardization of a regression, for its metrics."""
+        mean, std = (constant(tuple(each), targets.device) for each in (self.mean, self.std))
+        return predictions.float() * std + mean, targets.float() * std + mean
 
     def count(self, values: Tensor, splits: Mapping[str, Any]) -> dict[str, dict[str, int]]:
         """The samples of each class, in each split's rows."""

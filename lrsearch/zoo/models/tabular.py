@@ -5,6 +5,7 @@ The embedding of numbers follows arXiv 2203.05556, and the ensemble TabM (arXiv 
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +14,15 @@ from torch.nn import functional
 
 from lrsearch.config.model import Tabular
 
-_HUGE = 1e9
-"""Inputs are clipped here, so that their squares stay finite."""
+_HUGE = 1e30
+"""Inputs and slopes are clipped here, so that no infinity is ever multiplied by 0."""
 
 
 class NumberEmbedding(nn.Module):
-    """A learnt curve for each column: a line, plus a piecewise-linear function over quantile bins.
+    """A learnt curve for each column, which is linear within each of its quantile bins.
 
-    The bins let the model follow thresholds and skewed columns, as trees do.
+    It starts as the value's rank, so that skewed columns and outliers do no harm, and each bin's
+    own step lets it follow thresholds. Beyond the training rows' range it is flat, as trees are.
     """
 
     columns: Tensor
@@ -46,20 +48,16 @@ class NumberEmbedding(nn.Module):
             self.starts[index, 0, :used] = edges[:-1]
             self.slopes[index, 0, :used] = 1 / edges.diff().clamp(min=1 / _HUGE)
             self.gains[index] = max(used, 1) ** -0.5  # so that the rate suits any number of bins
-        self.means.copy_(self._ramps(self._values(inputs[:2048])).mean(1, keepdim=True))
+        self.means.copy_(self._ramps(inputs[:2048]).mean(1, keepdim=True))
 
-    def _values(self, inputs: Tensor) -> Tensor:
-        return inputs.T.index_select(0, self.columns).clamp(-_HUGE, _HUGE)[..., None]
-
-    def _ramps(self, values: Tensor) -> Tensor:
+    def _ramps(self, inputs: Tensor) -> Tensor:
         """(columns, rows, bins): 0 below a bin, 1 above it, and rising in between."""
+        values = inputs.T.index_select(0, self.columns).clamp(-_HUGE, _HUGE)[..., None]
         return (values - self.starts).mul_(self.slopes).clamp_(0, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        values, steps = self._values(inputs), self.steps * self.gains
-        curves = self._ramps(values) @ steps - self.means @ steps
-        lines = values * (1 + values.square() / 9).rsqrt() * self.line  # levels off at 3
-        return (curves + lines).transpose(0, 1)
+        steps = self.gains * (self.steps + 3 * self.gains * self.line)
+        return (self._ramps(inputs) @ steps - self.means @ steps).transpose(0, 1)
 
 
 def _bin_edges(values: Tensor, bins: int) -> Tensor:
@@ -104,6 +102,22 @@ class CategoryEmbedding(nn.Module):
         return functional.embedding(self._indices(inputs), self.vectors * self.gains)
 
 
+def _relevance(inputs: Tensor, targets: Tensor) -> Tensor:
+    """A factor near 1 for each column, by its importance in a small random forest.
+
+    Left to itself, a network is slow to ignore columns that hold nothing but noise.
+    """
+    from sklearn.ensemble import RandomForestRegressor
+
+    targets = targets if targets.is_floating_point() else functional.one_hot(targets)
+    tried = int(np.clip(0.3 * inputs.shape[1], 1, 64))
+    forest = RandomForestRegressor(
+        40, max_features=tried, max_leaf_nodes=32, min_samples_leaf=5, random_state=0
+    ).fit(inputs.numpy(), targets.squeeze(1).numpy())
+    shares = torch.from_numpy(forest.feature_importances_) + 0.03 / inputs.shape[1]
+    return (shares / shares.mean()).sqrt()
+
+
 class TabularNetwork(nn.Module):
     """Takes rows of scaled numbers and indices of categories. Call `fit` before training.
 
@@ -116,18 +130,23 @@ class TabularNetwork(nn.Module):
         rows: The number of training rows. More of them bear more bins.
     """
 
+    relevance: Tensor
+    embeddings: Any
+
     def __init__(self, levels: Sequence[int], rows: int, outputs: int, settings: Tabular) -> None:
         super().__init__()
         numbers = [column for column, count in enumerate(levels) if not count]
-        categories = {column: count for column, count in enumerate(levels) if count}
+        categories = [column for column, count in enumerate(levels) if count]
         # A wide table gets narrower embeddings and fewer bins, which bounds the time of a step.
         width = int(np.clip(256 // len(levels), 2, 12))
         bins = max(4, min(int(rows**0.5 / 2), 96, 2048 // len(levels)))
-        self.numbers = NumberEmbedding(numbers, bins, width) if numbers else None
-        self.categories = (
-            CategoryEmbedding([*categories], [*categories.values()], width) if categories else None
-        )
-        self.importances = nn.Parameter(torch.ones(len(levels), 1))
+        self.columns, self.embeddings = (numbers, categories), nn.ModuleList()
+        if numbers:
+            self.embeddings.append(NumberEmbedding(numbers, bins, width))
+        if categories:
+            self.embeddings.append(CategoryEmbedding(categories, [*filter(None, levels)], width))
+        self.register_buffer("relevance", torch.ones(len(levels), 1))
+        self.scales = nn.Parameter(torch.ones(len(levels), 1))
         widths = [len(levels) * width, *settings.hidden]
         # Random signs make the members differ from the start.
         signs = torch.randn(settings.members, widths[0]).sign()
@@ -140,14 +159,18 @@ class TabularNetwork(nn.Module):
         self.head = nn.Linear(widths[-1], outputs)
 
     @torch.no_grad()
-    def fit(self, inputs: Tensor) -> None:
-        """Take the bins and the levels' counts from the training rows. They are kept as buffers."""
-        for embedding in filter(None, (self.numbers, self.categories)):
+    def fit(self, inputs: Tensor, targets: Tensor) -> None:
+        """Take what the model needs from its shuffled training rows, and keep it in buffers."""
+        for embedding in self.embeddings:
             embedding.fit(inputs)
+        relevance = _relevance(inputs[:5000], targets[:5000])
+        numbers, categories = self.columns
+        # A forest underrates categories, since it takes their indices for quantities.
+        self.relevance[:, 0] = torch.cat([relevance[numbers], relevance[categories].clamp(min=1)])
 
     def forward(self, inputs: Tensor) -> Tensor:
-        parts = [embedding(inputs) for embedding in filter(None, (self.numbers, self.categories))]
-        features = (torch.cat(parts, 1) * self.importances).flatten(1)
+        parts = [embedding(inputs) for embedding in self.embeddings]
+        features = (torch.cat(parts, 1) * (self.scales * self.relevance)).flatten(1)
         factors = list(self.factors)
         if self.training:
             members = torch.eye(len(factors[0]), dtype=factors[0].dtype, device=inputs.device)

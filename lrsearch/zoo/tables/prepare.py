@@ -15,6 +15,7 @@ from lrsearch.zoo.data.loader import Rows
 from lrsearch.zoo.data.prepared import PreparedData, digest_of, loader_for
 from lrsearch.zoo.data.splits import Splitter
 from lrsearch.zoo.data.tensors import TensorSource
+from lrsearch.zoo.messages import listed
 from lrsearch.zoo.tables.columns import (
     ANY_NUMBER,
     CATEGORY,
@@ -70,7 +71,7 @@ def prepare_table(
         if held.type == "category":
             fitted = _fit_category(rows, name, embedded, keep_constant=name in stated)
         else:
-            fitted = _fit_number(rows, name, held, robust=embedded)
+            fitted = _fit_number(rows, name, held, embedded)
         if fitted:
             features.append(fitted[0])
             columns.append(fitted[1])
@@ -148,18 +149,19 @@ def _fit_category(
 
 
 def _fit_number(
-    rows: LabelledRows, name: str, held: ColumnType, robust: bool
+    rows: LabelledRows, name: str, held: ColumnType, embedded: bool
 ) -> tuple[Feature, Encoded] | None:
-    """Mean and deviation of the training rows; or `robust` ones, which outliers do not move."""
+    """The center and scale of the training rows. None if all of them are empty."""
     values = rows.sheets.values(name, held)
     trained = values[rows.splits["train"]]
     known = trained[~np.isnan(trained)]
     if not len(known):
         return None
     center, scale = mean_and_std(known)
-    if robust:
-        low, center, high = np.quantile(known, [0.1, 0.5, 0.9])
-        scale = (high - low) / 2.56 or scale  # the deviation, if the values are normal
+    if (
+        embedded
+    ):  # beside a mean that outliers have pulled away, float32 would lose the other values
+        center = np.median(known)
     gaps = len(known) < len(trained)
     feature = Feature(**vars(held), name=name, center=float(center), scale=float(scale), gaps=gaps)
     return feature, feature.encode_values(values)
@@ -203,4 +205,4 @@ def _notes(
             name for name in sheet.columns if name not in explained
         ],
     }
-    return [f"{title}: {', '.join(names)}." for title, names in lists.items() if names]
+    return [f"{title}: {listed(names, 60)}." for title, names in lists.items() if names]
