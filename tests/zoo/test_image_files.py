@@ -60,11 +60,11 @@ def test_clutter_changes_nothing_and_is_reported(tmp_path, photos):
 
 
 def test_the_digest_follows_the_content_and_not_the_place(tmp_path, photos):
-    before = build(tmp_path, data=FOLDER).about["data_digest"]
+    before = build(tmp_path, data=FOLDER).data_digest
     shutil.copytree(photos, tmp_path / "elsewhere/photos")
-    assert build(tmp_path / "elsewhere", data=FOLDER).about["data_digest"] == before
+    assert build(tmp_path / "elsewhere", data=FOLDER).data_digest == before
     photo("red", seed=99).save(photos / "red/0.png")
-    assert build(tmp_path, data=FOLDER).about["data_digest"] != before
+    assert build(tmp_path, data=FOLDER).data_digest != before
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGBA", "CMYK", "I;16"])
@@ -143,7 +143,7 @@ def test_vector_targets(tmp_path, photos, target, kind, loss):
     write_list(tmp_path)
     task = build(tmp_path, data=LIST | {"target": target})
     outputs, targets = fit(task, 1)
-    assert (task.about["kind"], type(task.loss).__name__[:3]) == (kind, loss)
+    assert (task.about["targets"]["kind"], type(task.loss).__name__[:3]) == (kind, loss)
     assert outputs.shape == targets.shape == (4, 2)
 
 
