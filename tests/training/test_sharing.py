@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lrsearch
-from lrsearch.training.checks import trials
+from lrsearch.training.checks import runner_trials
 from lrsearch.training.state.sharing import SharedWeights, SharedWeightsChangedError
 from tests import tiny
 from tests.training import plain
@@ -126,7 +126,7 @@ def test_a_search_is_the_same_as_with_nothing_shared(callback, monkeypatch):
         return tiny.greedy(frozen_task(callback()), epochs=2, horizon=2, gammas=[0.5, 1], **options)
 
     shared = run(), run(max_live=1)
-    monkeypatch.setattr(trials, "frozen_parameters", lambda *_: frozenset())
+    monkeypatch.setattr(runner_trials, "frozen_parameters", lambda *_: frozenset())
     unshared = run()
     for each in shared:
         tiny.assert_same_run(each, unshared)
@@ -152,7 +152,7 @@ def test_an_apply_function_may_unfreeze_in_some_branches(monkeypatch):
 
     space = {"tune": {"choices": [False, True], "apply": tune}}
     shared = tiny.greedy(frozen_task(), epochs=2, gammas=[1], space=space)
-    monkeypatch.setattr(trials, "frozen_parameters", lambda *_: frozenset())
+    monkeypatch.setattr(runner_trials, "frozen_parameters", lambda *_: frozenset())
     tiny.assert_same_run(shared, tiny.greedy(frozen_task(), epochs=2, gammas=[1], space=space))
 
 
@@ -165,7 +165,7 @@ def test_variants_share_only_what_is_frozen_and_equal_in_all(monkeypatch):
     space = {"task.shift": {"choices": [0.0, 0.5]}}
     shared = tiny.greedy(make, epochs=2, gammas=[1], space=space)
     assert saved_frozen(shared) == {"0.bias"}
-    monkeypatch.setattr(trials, "frozen_parameters", lambda *_: frozenset())
+    monkeypatch.setattr(runner_trials, "frozen_parameters", lambda *_: frozenset())
     tiny.assert_same_run(shared, tiny.greedy(make, epochs=2, gammas=[1], space=space))
 
 
