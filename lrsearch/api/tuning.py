@@ -22,7 +22,7 @@ from lrsearch.store.reader import StoredRun, is_run
 
 log = logging.getLogger(__name__)
 
-_COMPLETED_KEYS = ("epochs:", "monitor:", "direction:", "search.budget:")
+_COMPLETED_KEYS = ("epochs:", "monitor:", "direction:", "search.budget:", "search.bracket")
 
 
 def tune(

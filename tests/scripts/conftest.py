@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.scripts.forked import forking
+from benchmarks.scripts.forked import forking
 
 
 @pytest.fixture

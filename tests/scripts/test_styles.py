@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.scripts.forked import by_hand
 from lrsearch.execution.scripts.last_run import run_to_the_end
 from lrsearch.execution.scripts.survey import survey
-from tests.scripts.forked import by_hand
 from tests.scripts.tools import (
     copy_style,
     files,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lrsearch.config.search import Bracket
 from lrsearch.config.study import Study
 from lrsearch.controller.space import Space
 from lrsearch.core.envelope import Clock
@@ -123,7 +124,10 @@ def _completed(
 ) -> Study:
     """The study with the length, the monitor and the budget that follow from the script."""
     study, search, written = request.study, request.study.search, request.source.data.get("search")
-    if not (isinstance(written, dict) and written.get("budget")):
+    written = written if isinstance(written, dict) else {}
+    if "bracket" not in written:  # wide strides, since each probe has to start a process
+        search = search.model_copy(update={"bracket": Bracket(factor=4)})
+    if not written.get("budget"):
         steps = max(_TRIALS_SHARE * clock.total, min(_MOST_SHARE * clock.total, _FEWEST_STEPS))
         runs = max(steps - script.steps_taken, steps / 2) / clock.total
         others = len(search.dimensions.keys() - {"lr"})

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 import threading
 import time
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from lrsearch.config.secrets import revealed
 from lrsearch.config.study import Study
 from lrsearch.core.records import Values
 from lrsearch.core.script import LastRun, ScriptFacts, filled
-from lrsearch.execution.scripts.command import answering, start_command
+from lrsearch.execution.scripts.command import answering, starter
 from lrsearch.execution.scripts.guard import guarded
 from lrsearch.execution.scripts.processes import end_processes
 from lrsearch.execution.scripts.stdin import standard_input
@@ -32,7 +33,8 @@ def run_to_the_end(study: Study, facts: ScriptFacts, values: Values, root: Path)
         factor = facts.hook_factor(values["lr"])
         settings = {"is_trial": False, "token": token, "port": port, "factor": factor}
         words, stdin = filled(revealed(study.command or ()), values), standard_input()
-        process = start_command(words, root, settings, {}, stdin=stdin.for_launch(is_trial=False))
+        scratch = Path(undo.enter_context(tempfile.TemporaryDirectory()))
+        process = starter(words, root, scratch, settings, {}, stdin=stdin.for_launch(False))()
         undo.callback(process.wait)
         undo.callback(end_processes, token, grace=_GRACE_SECONDS)
         stdin.feed(process.stdin)

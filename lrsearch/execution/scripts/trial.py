@@ -18,7 +18,7 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Values
 from lrsearch.core.script import filled
 from lrsearch.core.words import duration, joined
-from lrsearch.execution.scripts.command import answering, refuse_unhooked, start_command
+from lrsearch.execution.scripts.command import answering, refuse_unhooked, starter
 from lrsearch.execution.scripts.guard import guarded, trials_folder
 from lrsearch.execution.scripts.output import TrialOutput
 from lrsearch.execution.scripts.stdin import standard_input
@@ -78,11 +78,8 @@ class Launcher:
                 "stderr": subprocess.STDOUT,
                 "start_new_session": True,  # Ctrl-C is for lrsearch, which ends the trial
             }
-            trial.process = stack.enter_context(
-                workspace.running(
-                    lambda: start_command(words, workspace.root, settings, variables, **options)
-                )
-            )
+            start = starter(words, workspace.root, workspace.folder, settings, variables, **options)
+            trial.process = stack.enter_context(workspace.running(start))
             standard_input().feed(trial.process.stdin)
             yield trial
 

@@ -1,0 +1,1 @@
+"""`lrsearch tune` on small training scripts, against each script's own sweep."""
