@@ -12,7 +12,6 @@ from typing import Any
 from lrsearch.analysis.tuning import chosen_rate, deciding_round
 from lrsearch.api.launching import default_folder, named_after, start
 from lrsearch.api.result import Result, stored_runs
-from lrsearch.config.resolved import differences, resolved
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.script import LastRun
@@ -21,8 +20,6 @@ from lrsearch.store.lock import lock
 from lrsearch.store.reader import StoredRun, is_run
 
 log = logging.getLogger(__name__)
-
-_COMPLETED_KEYS = ("epochs:", "monitor:", "direction:", "search.budget:", "search.bracket")
 
 
 def tune(
@@ -98,19 +95,15 @@ def tune_source(
 
 def _folder_for(source: StudySource) -> Path:
     """runs/<name>, or the next beside it if that holds another command or an older script."""
-    from lrsearch.engine.setup import source_hashes
+    from lrsearch.engine.setup import is_run_of
 
-    study = source.validate()
-    first = default_folder(study.name)
+    first = default_folder(source.validate().name)
     later = (named_after(first, str(number)) for number in itertools.count(2))
 
     def fits(folder: Path) -> bool:
-        with suppress(InputError):
-            if is_run(folder) and (run := StoredRun.read(folder)).info.script:
-                found = differences(run.study, resolved(study))
-                is_same = all(line.startswith(_COMPLETED_KEYS) for line in found)
-                hashes = source_hashes(run.info.script, source.base)
-                return is_same and hashes.items() <= run.info.fingerprint.items()
+        with suppress(InputError):  # it is damaged
+            if is_run(folder):
+                return is_run_of(source, StoredRun.read(folder))
         return not folder.exists()
 
     return next(filter(fits, itertools.chain([first], later)))

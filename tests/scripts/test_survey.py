@@ -93,7 +93,8 @@ def test_the_metric_is_the_scripts_score_of_the_mean_weights():
         "",
         "torch.manual_seed(time.time_ns() % 2**32)",
         "import random; torch.default_generator.manual_seed(random.randrange(2**32))",
-        "import numpy; torch.default_generator.manual_seed(int(numpy.random.default_rng().integers(2**32)))",
+        "import numpy; drawn = int(numpy.random.default_rng().integers(2**32))\n"
+        "torch.default_generator.manual_seed(drawn)",
     ],
     ids=["none", "clock", "python", "numpy"],
 )

@@ -27,7 +27,8 @@ print("score", score)
 """
 SAVES = {
     "before": "if os.path.exists('last.pt'): weight.data = torch.load('last.pt')",
-    "last": "if step % 10 == 0: torch.save(weight.data, 'last.pt'); print(step, file=open('log.txt', 'a'))",
+    "last": "if step % 10 == 0: torch.save(weight.data, 'last.pt'); "
+    "print(step, file=open('log.txt', 'a'))",
     "after": "print('final', weight.tolist())",
 }
 
@@ -68,7 +69,7 @@ def test_the_files_are_those_of_one_run_at_the_chosen_rate(tuned, forks):
 
 
 def test_the_folder_can_be_shown_reported_and_compared(tuned, capfd):
-    folder, result = tuned
+    result = tuned[1]
     code, shown, _ = command(capfd, "show", result.folder)
     assert code == 0
     assert f"write {result.best_params['lr']:.3g} in place of 0.00781 in the script" in shown
@@ -105,7 +106,7 @@ def test_no_train_then_a_failed_run_then_a_good_one(forks, capfd):
     write("code", "3")
     words = ("tune", "--steps", 30, "--set", "search.bracket=false", "--", "python", "train.py")
     code, output, _ = command(capfd, "tune", "--no-train", *words[1:])
-    assert (code, "done" in output, Path("made").exists()) == (0, False, False)
+    assert (code, "done\n" in output, Path("made").exists()) == (0, False, False)
     rounds = Path("runs/train/rounds.jsonl").read_bytes()
     code, output, _ = command(capfd, *words)
     assert (code, output.startswith("done\n"), "exited with code 3" in output) == (3, True, True)
@@ -201,7 +202,7 @@ def test_bad_input_gets_its_cause(capfd, script, words, expected):
     code, _, error = command(capfd, "tune", *words.split())
     assert code == 2
     assert re.search(expected, error), error
-    assert os.listdir() == ["train.py"]
+    assert list(Path().iterdir()) == [Path("train.py")]
 
 
 def test_a_fault_of_the_script_in_later_steps_is_shown(forks):
@@ -238,6 +239,7 @@ def test_a_second_start_goes_on_and_each_launch_gets_the_piped_input(number, tmp
     )
     words = [
         "tune",
+        *("--set", "checkpoint_every=0"),
         "--allow",
         launches,
         "--metric",
@@ -254,7 +256,7 @@ def test_a_second_start_goes_on_and_each_launch_gets_the_piped_input(number, tmp
     second = subprocess.run([sys.executable, "-m", "lrsearch", *words], **options)
     assert second.returncode == 0, second.stderr
     assert Path("log.txt").read_text() == "started {'lr': '0.032'}\n"
-    assert sorted(os.listdir()) == ["log.txt", "runs", "train.py"]
+    assert sorted(map(str, Path().iterdir())) == ["log.txt", "runs", "train.py"]
     processes = list(map(int, launches.read_text().split()))
     trials = lrsearch.load("runs/train").summary["script"]["trials"]
     assert len(processes) == 2 * (trials + 2)  # the one that was cut short, and the last run

@@ -61,10 +61,8 @@ def files(root="."):
     }
 
 
-def study_of(*command, **keys):
-    return StudySource(
-        {"command": command or ["python", "train.py"], **keys}, Path.cwd()
-    ).validate()
+def study_of(*words, **keys):
+    return StudySource({"command": words or ["python", "train.py"], **keys}, Path.cwd()).validate()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -9,19 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lrsearch.config.resolved import differences, resolved
 from lrsearch.config.search import Bracket
+from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.controller.space import Space
 from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import DivergedError
 from lrsearch.core.protocols import Executor
-from lrsearch.core.records import Direction, RunInfo
+from lrsearch.core.records import Columns, RunInfo
 from lrsearch.core.script import ScriptFacts
 from lrsearch.core.words import counted, joined
 from lrsearch.engine.setup.base import Setup, SetupRequest
 from lrsearch.execution.scripts.executor import ScriptExecutor
 from lrsearch.execution.scripts.survey import survey
 from lrsearch.execution.scripts.trial import Launcher, open_launcher
+from lrsearch.store.reader import StoredRun
 from lrsearch.store.writer import RunWriter
 
 log = logging.getLogger(__name__)
@@ -33,26 +37,23 @@ _TRIALS_SHARE = 0.6
 _FEWEST_STEPS, _MOST_SHARE = 1200, 1.5
 _WHOLE_RUNS, _MORE_FOR_EACH_VALUE = 7, 4
 _RISING = re.compile(r"acc|auc|auroc|f1|iou|dice|bleu|rouge|psnr|reward|\br2|\bmap", re.IGNORECASE)
+"""A metric so named is first taken to rise. The first trial that reads it checks that."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptSetup(Setup):
-    """`assumed_direction` is the metric's, if it was read from its pattern and not given."""
-
     script: ScriptFacts
     launcher: Launcher
-    assumed_direction: Direction | None
 
     def facts(self) -> dict[str, Any]:
-        sources = source_hashes(self.script, self.launcher.workspace.root)
+        sources = _source_hashes(self.script, self.launcher.workspace.root)
         return {"script": self.script, "notes": tuple(self._notes()), "fingerprint": sources}
 
     @contextmanager
     def executor(self, info: RunInfo, writer: RunWriter) -> Iterator[Executor]:
         self.launcher.workspace.protected.add(writer.folder.resolve())
-        with closing(
-            ScriptExecutor(self.launcher, self.script, self.assumed_direction)
-        ) as executor:
+        assumed = None if self.launcher.study.direction else self.study.direction
+        with closing(ScriptExecutor(self.launcher, self.script, assumed)) as executor:
             try:
                 yield executor
             except DivergedError as error:
@@ -74,7 +75,8 @@ class ScriptSetup(Setup):
                 "If it is much longer, give --steps for a better choice."
             )
         else:
-            yield f"A run takes {counted(script.steps, 'step')}, as {script.steps_from} says."
+            source = "" if study.steps == script.steps else f", as {script.steps_from} shows"
+            yield f"A run takes {counted(script.steps, 'step')}{source}."
         if study.metric:
             way = "higher" if study.direction == "max" else "lower"
             yield f"Trials are judged by the script's metric; {way} is better."
@@ -93,50 +95,65 @@ def open_script(request: SetupRequest) -> Iterator[ScriptSetup]:
             values = space.start({"lr": None if rate and not rate.gammas else _FIRST_RATE})
             given = {name: value for name, value in values.items() if name in study.placeholders}
             script = survey(launcher, given)
-        assumed: Direction = "max" if _RISING.search(study.metric or "") else "min"
-        every = script.metric_every or script.steps
-        clock = Clock(max(1, round(script.steps / every)), every)
+        columns: Columns = {"valid_metric": None} if study.metric else {}
         yield ScriptSetup(
-            study=_completed(request, script, clock, study.direction or assumed),
-            clock=clock,
+            study=_completed(request.source, script),
+            clock=_clock(script),
             space=space,
             starts=[space.start({"lr": script.own_rate})],
-            columns=({} if script.takes_whole_runs else {"valid_loss": "min"})
-            | ({"valid_metric": None} if study.metric else {}),
+            columns=columns if script.takes_whole_runs else {"valid_loss": "min", **columns},
             forks_in_mid_run=False,
             script=script,
             launcher=launcher,
-            assumed_direction=None if study.direction else assumed,
         )
 
 
-def source_hashes(script: ScriptFacts, root: Path) -> dict[str, Any]:
-    """By these, a run folder notices that the script has been edited."""
+def is_run_of(source: StudySource, stored: StoredRun) -> bool:
+    """Whether a folder holds the trials of this study, and of its script as it is now."""
+    if not (script := stored.info.script):
+        return False
+    is_edited = _source_hashes(script, source.base).items() - stored.info.fingerprint.items()
+    return not is_edited and not any(
+        differences(stored.study, resolved(_completed(source, script)))
+    )
 
+
+def _source_hashes(script: ScriptFacts, root: Path) -> dict[str, Any]:
     def digest(path: Path) -> str:
         return hashlib.sha256(path.read_bytes()).hexdigest()[:12] if path.is_file() else "missing"
 
     return {f"the file {name}": digest(root / name) for name in script.sources}
 
 
-def _completed(
-    request: SetupRequest, script: ScriptFacts, clock: Clock, direction: Direction
-) -> Study:
+def _clock(script: ScriptFacts) -> Clock:
+    """An epoch is the time between two of the script's validations, or else the whole run."""
+    every = script.metric_every or script.steps
+    return Clock(max(1, round(script.steps / every)), every)
+
+
+def _completed(source: StudySource, script: ScriptFacts) -> Study:
     """The study with the length, the monitor and the budget that follow from the script."""
-    study, search, written = request.study, request.study.search, request.source.data.get("search")
-    written = written if isinstance(written, dict) else {}
-    if "bracket" not in written:  # wide strides, since each probe has to start a process
-        search = search.model_copy(update={"bracket": Bracket(factor=4)})
-    if not written.get("budget"):
-        steps = max(_TRIALS_SHARE * clock.total, min(_MOST_SHARE * clock.total, _FEWEST_STEPS))
-        runs = max(steps - script.steps_taken, steps / 2) / clock.total
-        others = len(search.dimensions.keys() - {"lr"})
-        runs = (
-            _WHOLE_RUNS + _MORE_FOR_EACH_VALUE * others
-            if script.takes_whole_runs
-            else runs * (1 + others)
-        )
-        search = search.model_copy(update={"budget": float(int(1000 * (1 + runs)) / 1000)})
-    monitor = "valid_metric" if study.metric else "valid_loss"
-    update = {"epochs": clock.epochs, "monitor": monitor, "direction": direction, "search": search}
-    return study.model_copy(update=update)
+    study, written = source.validate(), source.data.get("search")
+    # The probes take wide strides, since each has to start a process.
+    usual = {"bracket": Bracket(factor=4), "budget": _budget(study, script)}
+    given = [key for key in usual if isinstance(written, dict) and written.get(key) is not None]
+    search = study.search.model_copy(update={k: v for k, v in usual.items() if k not in given})
+    return study.model_copy(
+        update={
+            "epochs": _clock(script).epochs,
+            "monitor": "valid_metric" if study.metric else "valid_loss",
+            "direction": study.direction
+            or ("max" if _RISING.search(study.metric or "") else "min"),
+            "search": search,
+        }
+    )
+
+
+def _budget(study: Study, script: ScriptFacts) -> float:
+    """In runs, with the last one."""
+    others = len(study.search.dimensions.keys() - {"lr"})
+    if script.takes_whole_runs:
+        return 1.0 + _WHOLE_RUNS + _MORE_FOR_EACH_VALUE * others
+    steps = max(_TRIALS_SHARE * script.steps, min(_MOST_SHARE * script.steps, _FEWEST_STEPS))
+    steps = max(steps - script.steps_taken, steps / 2) * (1 + others)
+    return 1 + math.floor(1000 * steps / _clock(script).total) / 1000

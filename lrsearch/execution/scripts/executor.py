@@ -218,12 +218,12 @@ class ScriptExecutor:
         self, trial: Trial, step: int, actions: Sequence[str] = ()
     ) -> Generator[None, None, None]:
         trial.order(step, *actions)
-        yield from self._wait(trial, steps=step - trial.step)
+        yield from self._wait(trial)
         self._furthest = max(self._furthest, trial.step)
 
-    def _wait(self, trial: Trial, steps: int = 1) -> Generator[None, None, None]:
+    def _wait(self, trial: Trial) -> Generator[None, None, None]:
         while not trial.wait(_SLICE_SECONDS):
-            if trial.seconds_waited > self._study.step_timeout * steps:
+            if trial.seconds_waited > self._study.step_timeout:
                 raise trial.silence(self._study.step_timeout)
             yield
         if not trial.is_stopped:

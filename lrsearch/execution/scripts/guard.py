@@ -50,15 +50,16 @@ def main(token: str, root: str) -> None:
     sys.stdin.read()
     end_processes(token)
     if root:
-        with trials_folder(Path(root), token):
+        with trials_folder(Path(root), token, has_just_ended=True):
             pass
 
 
 @contextmanager
-def trials_folder(root: Path, token: str) -> Iterator[Path]:
+def trials_folder(root: Path, token: str, has_just_ended: bool = False) -> Iterator[Path]:
     """Lock the folder for the journal of trials that run in `root`, and undo any that it holds.
 
     It lies in `root`, so that it lasts as long as the files do, and any later start finds it.
+    `has_just_ended` says that the trial on record was alive until now.
     """
     folder = root / TRIALS_FOLDER
     if not os.access(root, os.W_OK):
@@ -82,7 +83,7 @@ def trials_folder(root: Path, token: str) -> Iterator[Path]:
                     "back there and run the command again, or delete that one."
                 )
             end_processes(old_token)
-            Journal(folder).undo()
+            Journal(folder, has_just_ended).undo()
         owner.write_text(json.dumps([str(root), token]))
         (folder / ".gitignore").write_text("*\n")
         yield folder

@@ -23,8 +23,6 @@ ASSUMED_STEPS = 2000
 _STILL = 1e-9
 """A factor of 0 would make the line search of LBFGS divide by zero."""
 _FEWEST_STEPS, _MOST_STEPS = 8, 10_000
-_LONGEST_STAIR = 0.25
-"""A rate may wait for this share of the run under the one that the optimizer was built with."""
 _SOURCE_SUFFIXES = (".py", ".sh", ".bat", ".ps1", ".yaml", ".yml", ".toml")
 
 
@@ -117,8 +115,8 @@ class _Watch:
 
     def __init__(self, study: Study, trial: Trial) -> None:
         self._study, self._trial = study, trial
-        self._steps_per_tick = 0.0
-        self._rates = [trial.stop["own_rate"]]
+        self._steps_per_tick, self._has_fallen = 0.0, False
+        self._stairs = [(1, trial.stop["own_rate"])]  # each new rate, and its first step
         self._scores = trial.output.new_scores()
         self._metric_every: int | None = None
         self._step("describe")
@@ -126,10 +124,8 @@ class _Watch:
         self._schedule = self._told["schedule"] or {}
         # Other searched values may change what a step is, and show their worth only at the end.
         has_loss = trial.losses[0] is not None
-        self._takes_whole_runs = bool(study.metric) and bool(
-            study.search.dimensions.keys() - {"lr"}
-        )
-        self._takes_whole_runs |= not has_loss
+        has_other_values = bool(study.search.dimensions.keys() - {"lr"})
+        self._takes_whole_runs = not has_loss or (has_other_values and bool(study.metric))
         if not (has_loss or study.metric):
             raise trial.error("The script steps with no call of backward(), so give --metric.")
         while trial.is_stopped and not self._takes_whole_runs and self._has_more_to_show():
@@ -150,7 +146,7 @@ class _Watch:
             takes_whole_runs=self._takes_whole_runs,
             metric_every=None if self._takes_whole_runs else self._metric_every,
             peaks=peaks,
-            warms_up=self._rates[0] < 0.999 * highest,
+            warms_up=self._stairs[0][1] < 0.999 * highest,
             optimizers=tuple(trial.stop["optimizers"]),
             start_losses=tuple(loss for loss in trial.losses[:64] if finite(loss) is not None),
             start_metric=finite(self._scores[-1]) if self._scores else None,
@@ -166,7 +162,8 @@ class _Watch:
         if not trial.wait(self._study.step_timeout):
             raise trial.silence(self._study.step_timeout)
         _refuse_a_crash(trial)
-        self._rates.append(trial.stop["own_rate"])
+        if trial.stop["own_rate"] != self._stairs[-1][1]:
+            self._stairs.append((trial.step, trial.stop["own_rate"]))
         scores = trial.output.new_scores(has_ended=not trial.is_stopped)
         self._scores += scores
         # A score after the very first step is that of `step % 100 == 0`, and tells no interval.
@@ -178,19 +175,24 @@ class _Watch:
         is_known = steps_from != "nothing"
         if step < _FEWEST_STEPS:
             return True
-        if step > (steps if is_known else _MOST_STEPS):
+        if is_known and step > steps:
             return False
+        if not self._schedule and self._may_rise(steps / 2 if is_known else _MOST_STEPS):
+            return True
         awaits_metric = bool(self._study.metric) and not self._metric_every
         awaits_scheduler = not is_known and bool(self._schedule.get("ticks_left"))
-        return awaits_metric or awaits_scheduler or (not self._schedule and self._may_rise(steps))
+        return (awaits_metric or awaits_scheduler) and (is_known or step < _MOST_STEPS)
 
-    def _may_rise(self, steps: int) -> bool:
-        """Whether a rate that the script sets by hand may still be on its way to the peak."""
-        *earlier, rate = self._rates
-        if rate < max(earlier) or rate > earlier[-1]:
-            return rate > earlier[-1] and rate >= max(earlier)
-        is_under = rate < 0.999 * self._told["built_with"]
-        return is_under and self._rates.count(rate) < _LONGEST_STAIR * steps
+    def _may_rise(self, longest_stair: float) -> bool:
+        """Whether a rate that the script sets by hand may still be on its way to the peak.
+
+        It may if it has just risen, or if it is under the one that the optimizer was built with.
+        """
+        (since, rate), (began, before) = self._stairs[-1], self._stairs[-2:][0]
+        self._has_fallen |= rate < before
+        waited = self._trial.step - since
+        is_under = rate < 0.999 * self._told["built_with"] and waited < longest_stair
+        return not self._has_fallen and (is_under or waited < since - began + (since > began))
 
     def _length(self) -> tuple[int, Any]:
         trial, left = self._trial, self._schedule.get("ticks_left")

@@ -123,7 +123,7 @@ class Trial:
         self._stops: dict[int, list[dict[str, Any]]] = defaultdict(list)
         self._stops_taken, self._is_over = 0, False
         self._changed, self._rank = threading.Condition(), threading.local()
-        self._ordered_at = time.monotonic()
+        self._heard_at = time.monotonic()
 
     @property
     def is_stopped(self) -> bool:
@@ -135,13 +135,13 @@ class Trial:
 
     @property
     def seconds_waited(self) -> float:
-        return time.monotonic() - self._ordered_at
+        return time.monotonic() - self._heard_at
 
     def order(self, until: float, *actions: str) -> None:
         """Go on to a step, after the `actions`, which are methods of the injected `TrialHook`."""
         with self._changed:
             self._orders.append({"until": until, "actions": actions})
-            self._ordered_at = time.monotonic()
+            self._heard_at = time.monotonic()
             self._changed.notify_all()
 
     def wait(self, seconds: float) -> bool:
@@ -194,6 +194,8 @@ class Trial:
             is_allowed = self._workspace.may_change(content["how"], content["paths"])
         elif kind == "stop":
             return self._next_order(content)
+        elif kind == "alive":
+            self._heard_at, is_allowed = time.monotonic(), True
         else:
             self.heard[kind].append(content)
             is_allowed = kind != "refusal"

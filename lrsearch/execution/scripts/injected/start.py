@@ -17,11 +17,12 @@ def start(startup_folder: str) -> None:
     def start_child(popen: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A child gets the hook too, also if the script gives it an environment of its own."""
         env = dict(os.environ if kwargs.get("env") is None else kwargs["env"])
-        paths = [startup_folder, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
-        env["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
-        env["LRSEARCH_HOOK"] = json.dumps(SETTINGS)
-        popen(*args, **{**kwargs, "env": env})
+        if startup_folder not in (paths := env.get("PYTHONPATH", "").split(os.pathsep)):
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [startup_folder, *paths]))
+            kwargs["env"] = {**env, **variables}
+        popen(*args, **kwargs)
 
+    variables = {"LRSEARCH_HOOK": json.dumps(SETTINGS), "LRSEARCH_COMMAND": SETTINGS["token"]}
     wrap("subprocess:Popen.__init__", start_child)
     after_import("torch", _hook_torch)
     if SETTINGS["is_trial"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,7 @@ class TrialHook(ScalingHook):
         self._steps_parts: list[list[Tensor]] = []
         self._is_in_backward = self._has_gradients = self._has_warmed_up = False
         self._loss_scale: Tensor | None = None
-        self._built_with = 0.0
+        self._built_with = self._told_at = 0.0
         self._mean = WeightAverage()
         self._trained: dict[str, Tensor] = {}
 
@@ -70,7 +71,9 @@ class TrialHook(ScalingHook):
 
     def _add_group(self, add: Callable[..., None], optimizer: Optimizer, param_group: Any) -> None:
         add(optimizer, param_group)
-        self._built_with = max(self._built_with, float(optimizer.param_groups[-1].get("lr") or 0))
+        if (rate := optimizer.param_groups[-1].get("lr")) is None:
+            ask("refusal", reason=f"The script's {type(optimizer).__name__} has no rate to tune.")
+        self._built_with = max(self._built_with, float(rate))
 
     def _own_rates(self, key: int, rates: list[Any]) -> list[Any]:
         """A warm-up that is too long for the trial is replaced by a short one."""
@@ -127,6 +130,9 @@ class TrialHook(ScalingHook):
         self._steps_parts.append(self._parts)
         self._parts = []
         if self.step < self._until:
+            if time.monotonic() - self._told_at > 1:
+                self._told_at = time.monotonic()
+                ask("alive")
             return
         losses = [sum(map(float, parts)) if parts else None for parts in self._steps_parts]
         self._steps_parts = []

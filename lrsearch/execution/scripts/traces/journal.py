@@ -50,12 +50,14 @@ class PathState:
 class Journal:
     """Keeps its entries, and copies of files, in `folder`. It takes up any that are there.
 
+    `has_just_ended` says that their trial was alive until now, whenever its last beat was.
+
     Attributes:
         before: For each path that the trial has touched, what was there.
         touched: The paths that it has touched since the last `undo`.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_just_ended: bool = False) -> None:
         self._folder, self._entries, self._beat = folder, folder / "journal", folder / "beat"
         self._lock = threading.RLock()
         self.before: dict[Path, PathState] = {}
@@ -63,6 +65,8 @@ class Journal:
         self._beats_since: dict[Path, int] = {}
         self._left_as: dict[Path, PathState] = {}
         self._users: set[Path] = set()
+        if has_just_ended:
+            self._beat.touch()
         if self._entries.exists():
             self._take_up()
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -104,7 +105,8 @@ class Workspace:
             )
         if self._is_kept(path):
             return
-        if how == "write" and state.kind == "file" and path not in self.journal.before:
+        is_first_write = how == "write" and state.kind == "file" and path not in self.journal.before
+        if is_first_write and sys.platform == "linux":  # elsewhere, readers look like writers
             ours = processes.processes_of(self.token)
             if path in processes.open_files([p for p in psutil.process_iter() if p not in ours]):
                 raise InputError(
