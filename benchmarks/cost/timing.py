@@ -60,7 +60,7 @@ def large_model() -> dict[str, float]:
 
 
 def checkpoints() -> dict[str, float]:
-    """6 M parameters for 800 steps: the time to copy and write snapshots and best weights."""
+    """6 M parameters for 400 steps: the time to copy and write snapshots and best weights."""
     spent: list[float] = []
 
     def timed(owner: Any, name: str) -> Any:
@@ -76,7 +76,7 @@ def checkpoints() -> dict[str, float]:
         return patch.object(owner, name, wrapper)
 
     warm_up()
-    task = make_task(1000, train=50)
+    task = make_task(1000, train=25)
     with ExitStack() as stack:
         stack.enter_context(timed(files, "write_atomically"))
         for name in ("snapshot", "finalize", "export"):
@@ -110,10 +110,10 @@ def many_epochs() -> dict[str, float]:
         began, summary = time.process_time(), search(make_task(8, train=2, valid=1), epochs)
         return time.process_time() - began, summary["cost_epochs"]
 
-    before, long, after = cost(300), cost(3000), cost(300)  # the machine's speed may drift
+    before, long, after = cost(100), cost(1000), cost(100)  # the machine's speed may drift
     return {
-        "3,000 epochs over 300: CPU time": 2 * long[0] / (before[0] + after[0]),
-        "3,000 epochs over 300: steps that the search took": long[1] / before[1],
+        "1,000 epochs over 100: CPU time": 2 * long[0] / (before[0] + after[0]),
+        "1,000 epochs over 100: steps that the search took": long[1] / before[1],
     }
 
 

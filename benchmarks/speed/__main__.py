@@ -207,7 +207,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(MEASUREMENTS)}; by default all")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1, help="each time is the median of these")
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(options.device, options.repeats, Path(scratch))

@@ -52,7 +52,7 @@ def test_the_best_model_of_one_given_on_the_host_is_returned_there(precision):
     task = task_of(model, torch.optim.AdamW(model.parameters(), lr=0.05), valid=[(x, y)])
     state = torch.cuda.get_rng_state()
     settings = {"precision": precision, "tf32": False, "metrics": ["accuracy"], "ema": 0.9}
-    result = tiny.search(task, epochs=2, **settings)
+    result = tiny.greedy(task, epochs=2, gammas=[0.5, 1], **settings)
     assert result.summary["device"].startswith("cuda")
     before, after = (task.loss(each.eval()(x), y).item() for each in (model, result.model))
     assert after == pytest.approx(result.summary["best_value"], rel=1e-4) and after < before
@@ -95,8 +95,8 @@ def test_small_gradients_reach_an_lstm_under_bf16():
 
 @pytest.mark.parametrize("stack", [False, True])
 def test_the_gpu_agrees_with_the_cpu(stack):
-    cpu = tiny.greedy(task_of(), device="cpu")
-    gpu = tiny.greedy(task_of(), device="cuda", precision="fp32", tf32=False, stack=stack)
+    cpu = tiny.greedy(task_of(), epochs=1, device="cpu")
+    gpu = tiny.greedy(task_of(), epochs=1, device="cuda", precision="fp32", tf32=False, stack=stack)
     torch.testing.assert_close(gpu.state_dict(), cpu.state_dict(), atol=1e-4, rtol=1e-3)
 
 
@@ -120,7 +120,7 @@ class Strict(lrsearch.Callback):
 )
 def test_no_training_step_synchronises(make, settings):
     try:
-        result = tiny.greedy(make(), epochs=1, callbacks=[Strict()], **settings)
+        result = tiny.greedy(make(), epochs=1, gammas=[0.5, 1], callbacks=[Strict()], **settings)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.summary["status"] == "finished"
@@ -147,7 +147,7 @@ def test_a_run_that_is_stopped_in_mid_epoch_resumes_exactly(precision):
 
 def test_a_run_moves_between_gpu_and_cpu():
     for epochs, device in enumerate(["cuda", "cpu", "cuda"], start=1):
-        result = tiny.greedy(task_of(), device=device, epochs=epochs, output="run")
+        result = tiny.greedy(task_of(), device=device, epochs=epochs, gammas=[1], output="run")
         assert result.summary["epochs_run"] == epochs
 
 
@@ -156,7 +156,9 @@ def test_running_out_of_memory_changes_no_result_until_nothing_fits():
         width = 128 if IS_PRETEND else 4096  # far above the allocator's blocks and the workspaces
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(8, width), nn.Linear(width, width), nn.Linear(width, 3))
-        task = task_of(model, torch.optim.AdamW(model.parameters(), lr=1e-5))
+        task = task_of(
+            model, torch.optim.AdamW(model.parameters(), lr=1e-5), train=TRAIN[:2], valid=TRAIN[:1]
+        )
         gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

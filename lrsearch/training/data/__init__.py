@@ -3,7 +3,6 @@
 from lrsearch.training.data.batch_source import BatchSource
 from lrsearch.training.data.joined_loader import growth, joined, transformed_like, with_all_data
 from lrsearch.training.data.loaders import (
-    close_passes,
     is_indexed,
     length_of,
     passes_over,
@@ -12,23 +11,3 @@ from lrsearch.training.data.loaders import (
 )
 from lrsearch.training.data.subset import representative_batches
 from lrsearch.training.data.variant_batches import StepScale, VariantBatches
-
-Pace = StepScale  # TRANSITION
-
-__all__ = [
-    "BatchSource",
-    "Pace",
-    "StepScale",
-    "VariantBatches",
-    "close_passes",
-    "growth",
-    "is_indexed",
-    "joined",
-    "length_of",
-    "passes_over",
-    "representative_batches",
-    "rows_of",
-    "transformed_like",
-    "with_all_data",
-    "with_batch_size",
-]

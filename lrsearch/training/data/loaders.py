@@ -254,6 +254,3 @@ def _rows(dataset: Any, indices: Any) -> list[torch.Tensor] | None:
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-close_passes = lambda passes: passes.close()  # noqa: E731 TRANSITION

@@ -52,7 +52,6 @@ class Batches:
     training: BatchSource
     validation: BatchSource
     scale: StepScale
-    pace = property(lambda self: self.scale)  # TRANSITION
 
 
 class VariantBatches:

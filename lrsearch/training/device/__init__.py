@@ -15,18 +15,3 @@ from lrsearch.training.device.runtime import (
     device_for,
     threads_for,
 )
-
-__all__ = [
-    "MemoryPlan",
-    "RuntimeOptions",
-    "choose_device",
-    "configured",
-    "device_for",
-    "free_bytes",
-    "is_device_lost",
-    "is_out_of_memory",
-    "last_branch_on",
-    "release_memory",
-    "threads_for",
-    "wait_for",
-]

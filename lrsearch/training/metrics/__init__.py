@@ -2,14 +2,3 @@
 
 from lrsearch.training.metrics.building import MetricInput, build_metrics, is_stateful
 from lrsearch.training.metrics.meter import Meter, Postprocess, for_metrics
-
-Sample = MetricInput  # TRANSITION
-__all__ = [
-    "Meter",
-    "MetricInput",
-    "Postprocess",
-    "Sample",
-    "build_metrics",
-    "for_metrics",
-    "is_stateful",
-]

@@ -13,16 +13,3 @@ from lrsearch.training.optimizers.natural_groups import (
     split_groups,
 )
 from lrsearch.training.optimizers.schedulers import SchedulerCallback
-
-__all__ = [
-    "HyperparameterSetter",
-    "Muon",
-    "SchedulerCallback",
-    "decays_by_itself",
-    "embedding_factor",
-    "is_decay_rate",
-    "muon_groups",
-    "optimizer_settings",
-    "own_rates",
-    "split_groups",
-]

@@ -1,6 +1,4 @@
 """One training step: from a batch to a loss, and from losses to an update."""
 
-from lrsearch.training.step.forward import ROWS, Forward, components
+from lrsearch.training.step.forward import ROWS, Forward
 from lrsearch.training.step.inputs import TARGETS
-
-__all__ = ["ROWS", "TARGETS", "Forward", "components"]
