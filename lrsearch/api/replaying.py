@@ -16,6 +16,7 @@ from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import OPTIMIZER
 from lrsearch.core.schedule import Schedule
+from lrsearch.core.script import refuse_a_script
 from lrsearch.engine.origin import Replay
 from lrsearch.store.reader import StoredRun
 from lrsearch.tracking import make_console, messages_on
@@ -85,6 +86,7 @@ def replay(
 
 
 def _schedule(stored: StoredRun, to: str) -> Schedule:
+    refuse_a_script(stored.info.script, stored.folder, "A replay")
     best = stored.marks.get("best") if to == "best" else None
     if best and not best.step:
         raise InputError(f"The best weights of {stored.folder} are those that it started from.")

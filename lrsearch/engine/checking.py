@@ -39,9 +39,10 @@ def check(source: StudySource) -> Estimate:
     study = source.validate()
     with source.locating():
         build_trackers(study, source.base)
+    if study.command:
+        raise InputError("A command can only be tried by running it: use lrsearch tune --no-train.")
     with plan_run(source, fold=0 if study.folds else None) as plan:
-        if not isinstance(plan.setup, TaskSetup):
-            raise InputError("Only a study with a model or a task can be tried without running it.")
+        assert isinstance(plan.setup, TaskSetup)
         opened, job, folds = plan.setup.opened, plan.setup.job, study.folds or 1
         first_loss, _ = opened.try_steps(1)
         roots = [variant.values for variant in job.variants] or [job.arguments]

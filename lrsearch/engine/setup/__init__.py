@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lrsearch.engine.setup.base import Setup, SetupRequest
-from lrsearch.engine.setup.script import open_script, source_hashes
+from lrsearch.engine.setup.script import is_run_of, open_script
 
 if TYPE_CHECKING:
     from lrsearch.engine.setup.task_setup import TaskSetup, open_task
 
-__all__ = ["Setup", "SetupRequest", "TaskSetup", "open_setup", "open_task", "source_hashes"]
+__all__ = ["Setup", "SetupRequest", "TaskSetup", "is_run_of", "open_setup", "open_task"]
 
 
 def open_setup(request: SetupRequest) -> AbstractContextManager[Setup]:
