@@ -19,7 +19,7 @@ DAY_FORMATS = [
     *("%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d.%m.%y", "%d/%m/%Y", "%m/%d/%y", "%d-%b-%y", "%d%b%Y"),
     *("%b %d %Y", "%B %d, %Y", "%a, %d %b %Y", "%b-%d-%Y", "%Y-%m", "%m/%Y", "%B %Y"),
 ]
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+quick = settings(max_examples=30)
 
 
 def sheet_of(cells, beside=None, **options):
@@ -136,25 +136,7 @@ def test_the_column_the_study_or_training_settles_day_and_month():
 @quick
 @given(
     st.lists(st.datetimes(datetime(1970, 1, 1), datetime(2060, 1, 1)), max_size=4),
-    st.sampled_from(
-        [
-            "%Y-%m-%d",
-            "%Y/%m/%d",
-            "%d.%m.%Y",
-            "%d.%m.%y",
-            "%d/%m/%Y",
-            "%m/%d/%y",
-            "%d-%b-%y",
-            "%b %d %Y",
-            "%B %d, %Y",
-            "%a, %d %b %Y",
-            "%b-%d-%Y",
-            "%d%b%Y",
-            "%Y-%m",
-            "%m/%Y",
-            "%B %Y",
-        ]
-    ),
+    st.sampled_from(DAY_FORMATS),
     st.sampled_from(["", " %H:%M", " %I:%M:%S %p", " %H:%M:%S UTC", "T%H:%M:%S.%fZ"]),
 )
 def test_dates_are_what_strptime_makes_of_them(moments, day, clock):

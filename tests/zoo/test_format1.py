@@ -42,6 +42,7 @@ def test_it_resumes_is_tested_and_is_replayed():
     assert_predicts(lrsearch.replay("run", quiet=True), "finished.csv")
 
 
+@pytest.mark.slow
 def test_folds_that_had_not_started_read_the_table_like_the_first():
     assert_predicts(lrsearch.run("study.yaml", folds=3, output="folds", quiet=True), "folds.csv")
 

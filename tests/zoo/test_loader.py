@@ -5,7 +5,7 @@ import cloudpickle
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lrsearch.core.errors import InputError
@@ -29,7 +29,6 @@ def photos(tmp_path):
     return lambda **keys: build(tmp_path, data=data | keys)
 
 
-@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(st.integers(2, 40), st.integers(2, 9), st.integers(0, 3))
 def test_a_pass_has_every_row_once_and_no_lone_sample(count, batch_size, workers):
     source = TensorSource(torch.zeros(count, 1), torch.arange(count))

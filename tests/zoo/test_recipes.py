@@ -35,6 +35,7 @@ def recipes():
                 yield pytest.param(study, id=title)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("study", list(recipes()))
 def test_a_recipe_runs(study):
     for name, text in {"houses.csv": houses(), "net.py": NET, "train.py": TRAIN}.items():

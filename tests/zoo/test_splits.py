@@ -1,13 +1,11 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lrsearch.config.data import DataSettings
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.data.splits import Splitter
-
-quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
 
 def split(count, seed=0, folds=None, fold=None, shares=None, **keys):
@@ -15,7 +13,6 @@ def split(count, seed=0, folds=None, fold=None, shares=None, **keys):
     return splitter.split(["train"] * count, **keys)
 
 
-@quick
 @given(st.lists(st.integers(1, 60), min_size=8, max_size=12), st.integers(0, 99))
 def test_every_row_is_in_one_split_and_every_class_is_trained_on(counts, seed):
     labels = np.repeat(np.arange(len(counts) + 1), [40, *counts])
@@ -35,7 +32,6 @@ def test_any_leading_part_of_validation_has_all_classes():
     assert set(labels[split(400, labels=labels)["valid"][:8]]) == {0, 1, 2, 3}
 
 
-@quick
 @given(st.lists(st.integers(2, 30), min_size=9, max_size=15), st.integers(2, 4))
 def test_folds_keep_groups_whole_and_share_their_test_rows(sizes, folds):
     groups = np.repeat([f"g{index}" for index in range(len(sizes))], sizes)

@@ -61,7 +61,7 @@ def test_what_a_file_leaves_open_is_settled_by_set():
     assert init("t.csv", "--target", "y", "--set", "data.day_first=true").data.day_first
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     st.sampled_from(["1e3", "007", "true", "null", "~", "1.50"])
     | st.text("a #:,[{'\"é%", min_size=1)

@@ -12,13 +12,14 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.serving.description import describe
 from lrsearch.zoo.serving.predictions import Predictor, as_csv
 from lrsearch.zoo.tables import delimited
+from lrsearch.zoo.tables.sheet import ReadOptions
 from tests.tiny import command
 from tests.zoo.samples import build, everything, fit, houses, same, study_of
 
@@ -35,6 +36,14 @@ def table(tmp_path):
         return build(tmp_path, data=data, **study or {})
 
     return task
+
+
+@pytest.fixture(scope="module")
+def clean_batches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean")
+    (folder / "x.csv").write_text(CLEAN, "utf-8")
+    data = {"name": "table", "path": "x.csv", "target": "price"}
+    return everything(build(folder, data=data).train_loader)
 
 
 def frame():
@@ -87,6 +96,10 @@ def test_a_regression_is_learnt_and_measured_in_its_own_units(table):
         pytest.param(lambda: CLEAN.replace("\nh3,", "\n\n,,,,\nh3,") + "\n\n", id="empty rows"),
         pytest.param(lambda: CLEAN.replace("\n", ",,\n"), id="empty columns"),
         pytest.param(lambda: CLEAN.replace(",", " , "), id="spaces"),
+        pytest.param(
+            lambda: CLEAN.replace("\nh3,", "\nid,area,age,town,price\nh3,"), id="2 headers"
+        ),
+        pytest.param(lambda: CLEAN.replace("\nh3,", "\n# checked\nh3,"), id="a comment"),
         pytest.param(lambda: CLEAN.replace(",,", ",N/A,"), id="N/A"),
         pytest.param(lambda: CLEAN.replace("price", "Price").replace("Ulm", "ULM", 2), id="case"),
         pytest.param(lambda: re.sub(r"(\d+)(\d{3}\.\d\d)", r'"$\1,\2"', CLEAN), id="money"),
@@ -112,8 +125,8 @@ def test_a_regression_is_learnt_and_measured_in_its_own_units(table):
         pytest.param(lambda: f"```csv\n{CLEAN}```\n", id="Markdown"),
     ],
 )
-def test_files_as_people_have_them_give_the_result_of_a_clean_one(table, content):
-    assert same(everything(table(content()).train_loader), everything(table().train_loader))
+def test_files_as_people_have_them_give_the_result_of_a_clean_one(table, content, clean_batches):
+    assert same(everything(table(content()).train_loader), clean_batches)
 
 
 def test_statistics_come_from_the_training_rows_alone(table, tmp_path):
@@ -353,7 +366,6 @@ def test_batches_are_what_pandas_makes_of_the_table(table):
     assert everything(task.valid_loader)[0].numpy() == pytest.approx(expected.to_numpy(float))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.lists(st.text('a1 ,;"\né'), min_size=2, max_size=2), min_size=1, max_size=12),
     st.sampled_from(",;\t"),
@@ -365,7 +377,9 @@ def test_what_csv_writes_is_read_back_wherever_blocks_end(rows, delimiter, block
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delimited, "_BLOCK", block)
         file = io.BytesIO(text.getvalue().encode())
-        sheet = delimited.read_delimited(file, Path("x.csv"), ["x", "y"], None, "utf-8")
+        sheet = delimited.read_delimited(
+            file, Path("x.csv"), ["x", "y"], ReadOptions(encoding="utf-8")
+        )
     read = zip(*(sheet.cells(name).to_pylist() for name in "xy"), strict=True)
     assert list(map(list, read)) == [[cell.strip() for cell in row] for row in rows]
     heights = [1 + "".join(row).count("\n") for row in rows]
@@ -376,6 +390,6 @@ def test_what_csv_writes_is_read_back_wherever_blocks_end(rows, delimiter, block
 def test_an_accent_after_a_megabyte_of_ascii(encoding):
     text = "x,town\n" + "1.5,Bonn\n" * 150_000 + "2.5,Köln\n"
     sheet = delimited.read_delimited(
-        io.BytesIO(text.encode(encoding)), Path("x"), ["x"], None, None
+        io.BytesIO(text.encode(encoding)), Path("x"), ["x"], ReadOptions()
     )
     assert (sheet.cells("town")[-1].as_py(), sheet.lines[-1]) == ("Köln", 150_002)

@@ -7,7 +7,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,7 +20,8 @@ from lrsearch.config.text import open_text
 from lrsearch.core.errors import InputError
 from lrsearch.zoo.messages import listed
 from lrsearch.zoo.tables.aligned import AlignedColumns
-from lrsearch.zoo.tables.sheet import Sheet, canonical, heading
+from lrsearch.zoo.tables.numbers import Mask
+from lrsearch.zoo.tables.sheet import ReadOptions, Sheet, canonical, heading
 
 _DELIMITERS = ",;\t| "
 _INVISIBLE = "\0\x1a\u200b\ufeff"
@@ -32,17 +33,15 @@ HEADER_ROWS = 100
 
 Record = tuple[int, list[str]]
 """A row's line number and its cells."""
+Part = tuple[Any, Sequence[int]]
+"""Some rows as an Arrow table of text, and their line numbers."""
 
 
 def read_delimited(
-    file: IO[bytes],
-    path: Path,
-    expected: Collection[str],
-    delimiter: str | None,
-    encoding: str | None,
+    file: IO[bytes], path: Path, expected: Collection[str], options: ReadOptions
 ) -> Sheet:
     """The `expected` column names tell the header from any title above it."""
-    text = open_text(file, encoding, errors="surrogateescape")
+    text, delimiter = open_text(file, options.encoding, "surrogateescape"), options.delimiter
     blocks = _blocks(text, path)
     lines, first = next(blocks, (range(0), ""))
     if delimiter in (None, " ") and (layout := AlignedColumns.find(first, expected)):
@@ -54,16 +53,16 @@ def read_delimited(
     }
     delimiter, (line, names) = find_header(heads, path, expected)
     *above, rest = first.split("\n", line)
-    body = SheetBuilder(path, line, _aligned(names, above[-1], delimiter, heads[delimiter], line))
-    if text.encoding == "cp1252" and not encoding:
-        body.note("is not UTF-8 and was read as Windows-1252; data.encoding changes that.")
-    body.note_titles(heads[delimiter])
-    for numbers, block in itertools.chain([(lines[line:], rest)], blocks):
-        if table := _parse_regular(block, len(numbers), delimiter, body.names):
-            body.add_table(table, np.arange(numbers.start, numbers.stop))
-        else:
-            body.add_records(_records(block, delimiter, numbers.start, path))
-    return body.finish(delimiter)
+    header = line, _mended(names, above[-1], delimiter, heads[delimiter], line)
+    parts = [
+        _parse_regular(block, numbers, delimiter, len(header[1]))
+        or as_part(_records(block, delimiter, numbers.start, path), header, path)
+        for numbers, block in itertools.chain([(lines[line:], rest)], blocks)
+    ]
+    notes = []
+    if text.encoding == "cp1252" and not options.encoding:
+        notes.append("is not UTF-8 and was read as Windows-1252; data.encoding changes that.")
+    return replace(as_sheet(parts, header, path, notes), delimiter=delimiter)
 
 
 def _blocks(text: io.TextIOWrapper, path: Path) -> Iterator[tuple[range, str]]:
@@ -98,40 +97,27 @@ def _rest_of_quote(text: Iterable[str]) -> str:
     return "".join(lines)
 
 
-def _parse_regular(block: str, lines: int, delimiter: str, names: Sequence[str]) -> Any:
+def _parse_regular(block: str, lines: range, delimiter: str, width: int) -> Part | None:
     """Arrow's fast parse, if each line is one ordinary row. Else None."""
     if delimiter == " " and any(each in f"\n{block}" for each in ("  ", "\t", " \n", "\n ")):
         return None
     if ' "' in block and re.search(rf'(?m)(^|{re.escape(delimiter)}) +"', block):
         return None  # Arrow would not take this quote for one
-    columns = [str(index) for index in range(len(names))]
+    raw, names = block.encode(), [str(index) for index in range(width)]
+    reading = pyarrow.csv.ReadOptions(
+        use_threads=False, block_size=len(raw) + 1, column_names=names
+    )
+    as_text = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(raw := block.encode()),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(raw) + 1, column_names=columns
-            ),
-            pyarrow.csv.ParseOptions(delimiter=delimiter),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(columns, pa.string())
-            ),
-        )
+        parsing = pyarrow.csv.ParseOptions(delimiter=delimiter)
+        table = pyarrow.csv.read_csv(pa.BufferReader(raw), reading, parsing, as_text)
     except pa.ArrowInvalid:
         return None
-    if table.num_rows != lines or table.columns[-1][-1].as_py().endswith("\n"):
+    if table.num_rows != len(lines) or table.columns[-1][-1].as_py().endswith("\n"):
         return None
     if not block.isascii() or any(space in block for space in " \t" if space != delimiter):
-        table = pa.table(list(map(pc.utf8_trim_whitespace, table.columns)), columns)
-    return None if _has_row(table, names) or _has_row(table, [""] * len(names)) else table
-
-
-def _has_row(table: Any, cells: Sequence[str]) -> bool:
-    equal = np.ones(table.num_rows, dtype=bool)
-    for column, cell in zip(table.columns, cells, strict=True):
-        equal &= np.asarray(pc.equal(column, cell))
-        if not equal.any():
-            return False
-    return True
+        table = pa.table(list(map(pc.utf8_trim_whitespace, table.columns)), names)
+    return table, lines
 
 
 def _records(
@@ -201,7 +187,7 @@ def _is_comment(cells: Sequence[str], width: int) -> bool:
     return cells[0].startswith(("#", "```")) and not any(cells[1:]) and len(cells) < width
 
 
-def _aligned(
+def _mended(
     names: list[str], text: str, delimiter: str, rows: Sequence[Record], line: int
 ) -> list[str]:
     """The names of a header that NumPy or R wrote with one cell more or less than the rows."""
@@ -213,65 +199,55 @@ def _aligned(
     return names
 
 
-@dataclass
-class SheetBuilder:
-    """Collects the rows below the header `names`, which is on `line`."""
+def as_part(records: Iterable[Record], header: Record, path: Path) -> Part:
+    """Rows of the header's width. A comment becomes a repeated header, which is skipped later."""
+    header_line, names = header
+    width, named = len(names), max(index for index, name in enumerate(names) if name) + 1
+    lines, rows = [], []
+    for line, cells in records:
+        cells = names if _is_comment(cells, width) else cells
+        # Programs that leave out a row's empty last cells do exist, but so do cut-off files.
+        if len(cells) < named or any(cells[width:]):
+            raise InputError(
+                f"{path}:{line}: has {len(cells)} cells, but the header on line {header_line} "
+                f"has {named}: {', '.join(cells)!r:.80}"
+            )
+        lines.append(line)
+        rows.append(cells + [""] * (width - named))
+    columns = {str(n): pa.array([row[n] for row in rows], pa.string()) for n in range(width)}
+    return pa.table(columns), lines
 
-    path: Path
-    line: int
-    names: list[str]
-    notes: list[str] = field(default_factory=list)
-    _tables: list[Any] = field(default_factory=list)
-    _lines: list[Any] = field(default_factory=list)
-    _skipped: list[int] = field(default_factory=list)
 
-    def note(self, text: str) -> None:
-        self.notes.append(f"{self.path.name} {text}")
+def as_sheet(parts: Sequence[Part], header: Record, path: Path, notes: list[str]) -> Sheet:
+    """Join the parts, without empty rows and repeated headers. `notes` are about the file."""
+    (line, names), table = header, pa.concat_tables(table for table, _ in parts)
+    lines = np.concatenate([np.asarray(lines, np.int64) for _, lines in parts])
+    if line > 1:
+        notes.append(f"has its header on line {line}; what stands above it was skipped.")
+    if (repeated := _rows_equal_to(names, table)).any():
+        notes.append(
+            f"has comments or repeated headers; skipped lines {listed([*lines[repeated]])}."
+        )
+    if (skipped := repeated | _rows_equal_to([""] * len(names), table)).any():
+        table, lines = table.filter(~skipped), lines[~skipped]
+    if not len(lines):
+        raise InputError(f"{path}: has a header but no rows")
+    columns = {}
+    for index, (name, cells) in enumerate(zip(names, table.columns, strict=True)):
+        if name in columns:
+            raise InputError(f"{path}:{line}: two columns are called {name!r}")
+        if name or pc.any(pc.not_equal(cells, "")).as_py():
+            columns[name or f"Unnamed: {index}"] = cells
+    first = next(iter(columns.values()))
+    last = first[-1].as_py()
+    if canonical(last).removesuffix(":") in _TOTALS and first.index(last).as_py() == len(lines) - 1:
+        raise InputError(f"{path}:{lines[-1]}: looks like a row of totals; remove it")
+    return Sheet(path, columns, lines, notes=[f"{path.name} {note}" for note in notes])
 
-    def note_titles(self, rows: Sequence[Record]) -> None:
-        if above := sum(number < self.line for number, _ in rows):
-            self.note(f"has its header on line {self.line}; skipped {above} above it.")
 
-    def add_table(self, table: Any, lines: Any) -> None:
-        self._tables.append(table)
-        self._lines.append(lines)
-
-    def add_records(self, records: Iterable[Record]) -> None:
-        width = len(self.names)
-        named = max(index for index, name in enumerate(self.names) if name) + 1
-        lines, rows = [], []
-        for line, cells in records:
-            if cells == self.names or _is_comment(cells, width):
-                self._skipped.append(line)
-            # Programs that leave out a row's empty last cells do exist, but so do cut-off files.
-            elif len(cells) < named or any(cells[width:]):
-                raise InputError(
-                    f"{self.path}:{line}: has {len(cells)} cells, but the header on line "
-                    f"{self.line} has {named}: {', '.join(cells)!r:.80}"
-                )
-            else:
-                lines.append(line)
-                rows.append(cells if len(cells) == width else (cells + [""] * width)[:width])
-        if rows:
-            columns = [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
-            self.add_table(pa.table(columns, [str(index) for index in range(width)]), lines)
-
-    def finish(self, delimiter: str = ",") -> Sheet:
-        if not self._tables:
-            raise InputError(f"{self.path}: has a header but no rows")
-        if self._skipped:
-            self.note(f"has comments or repeated headers; skipped lines {listed(self._skipped)}.")
-        columns, lines = {}, np.concatenate(self._lines)
-        for index, cells in enumerate(pa.concat_tables(self._tables).columns):
-            if (name := self.names[index]) in columns:
-                raise InputError(f"{self.path}:{self.line}: two columns are called {name!r}")
-            if name or pc.any(pc.not_equal(cells, "")).as_py():
-                columns[name or f"Unnamed: {index}"] = cells
-        first = next(iter(columns.values()))
-        last = first[-1].as_py()
-        if (
-            canonical(last).removesuffix(":") in _TOTALS
-            and first.index(last).as_py() == len(first) - 1
-        ):
-            raise InputError(f"{self.path}:{lines[-1]}: looks like a row of totals; remove it")
-        return Sheet(self.path, columns, lines, delimiter, self.notes)
+def _rows_equal_to(cells: Sequence[str], table: Any) -> Mask:
+    equal = np.ones(table.num_rows, dtype=bool)
+    for column, cell in zip(table.columns, cells, strict=True):
+        if equal.any():
+            equal &= np.asarray(pc.equal(column, cell))
+    return equal

@@ -25,7 +25,8 @@ from lrsearch.zoo.messages import listed
 from lrsearch.zoo.tables.delimited import (
     HEADER_ROWS,
     Record,
-    SheetBuilder,
+    as_part,
+    as_sheet,
     find_header,
     read_delimited,
 )
@@ -42,6 +43,7 @@ _DECOMPRESSORS: dict[bytes, Any] = {
     rb"\x28\xb5\x2f\xfd": lambda file: io.BytesIO(pa.input_stream(file, "zstd").read()),
 }
 _ZIP, _OLD_EXCEL = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_JSON = rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"'
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, CalamineError)
 
 
@@ -99,11 +101,9 @@ def _read(file: IO[bytes], path: Path, expected: Collection[str], options: ReadO
         return _read_workbook(file, path, expected, options)
     if start[257:262] == b"ustar":
         raise InputError(f"{path}: is a tar archive; unpack the table first")
-    if {".json", ".jsonl"} & {*path.suffixes} or re.match(
-        rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', start
-    ):
+    if {".json", ".jsonl"} & {*path.suffixes} or re.match(_JSON, start):
         return _read_json(open_text(file, options.encoding), path)
-    return read_delimited(file, path, expected, options.delimiter, options.encoding)
+    return read_delimited(file, path, expected, options)
 
 
 def _read_json(file: IO[str], path: Path) -> Sheet:
@@ -145,9 +145,6 @@ def _read_workbook(
         raise InputError(
             f"{path}: the sheets {listed(alike)} have the same columns; set data.sheet"
         )
-    body = SheetBuilder(path, line, header)
-    if len(chosen) > 1:
-        body.note(f"has {len(names)} sheets, and {name!r} was read; data.sheet changes that.")
-    body.note_titles(heads[name])
-    body.add_records(record for record in records(name) if record[0] > line)
-    return body.finish()
+    part = as_part((each for each in records(name) if each[0] > line), (line, header), path)
+    note = f"has {len(names)} sheets, and {name!r} was read; data.sheet changes that."
+    return as_sheet([part], (line, header), path, [note] if len(chosen) > 1 else [])
