@@ -36,8 +36,16 @@ def backend():
     ProcessBackend.close(backend)
 
 
+def use_one_worker(backend, monkeypatch):
+    """An error on one worker ends the others that are busy, and each would have to start anew."""
+    first = backend.workers()[:1]
+    monkeypatch.setattr(backend, "workers", lambda: first)
+
+
 @pytest.mark.parametrize("name", CLAUSES)
-def test_clause(name):
+def test_clause(name, backend, monkeypatch):
+    if "exception" in name:
+        use_one_worker(backend, monkeypatch)
     CLAUSES[name](Subject(partial(chosen, device="cpu", workers=2)))
 
 
@@ -77,7 +85,7 @@ def test_local_classes_and_a_loaders_own_workers():
     assert_same_run(greedy(task(1), workers=2, **PLAIN), greedy(task(0), **PLAIN))
 
 
-def test_data_that_a_worker_cannot_read_is_refused_before_training():
+def test_data_that_a_worker_cannot_read_is_refused_before_training(backend, monkeypatch):
     class HereOnly:
         pid = os.getpid()
 
@@ -86,6 +94,7 @@ def test_data_that_a_worker_cannot_read_is_refused_before_training():
                 raise FileNotFoundError("photos/1.jpg")
             return iter(make_task().valid_loader)
 
+    use_one_worker(backend, monkeypatch)
     message = "worker 1 on cpu cannot read the data: FileNotFoundError: photos/1.jpg"
     with pytest.raises(lrsearch.InputError, match=message):
         greedy(replace(make_task(), valid_loader=HereOnly()), workers=2)
