@@ -1,9 +1,11 @@
 """A study, ready to paste, that trains a run's best weights again and does not search."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, fields, is_dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from lrsearch.analysis.best import best_recipe
 from lrsearch.config import yaml
@@ -62,7 +64,8 @@ def _search(run: StoredRun, recipe: Schedule) -> Section:
     recipe = replace(recipe, clock=replace(recipe.clock, envelope=envelope))
     if not (run.study["task"] or run.study["callbacks"]):  # a callback can act at a round's end
         recipe = replace(recipe, segments=tuple(_joined(recipe.segments)))
-    search |= following({"format": FORMAT} | _without_defaults(recipe))
+    written = TypeAdapter(Schedule).dump_python(recipe, mode="json", exclude_defaults=True)
+    search |= following({"format": FORMAT} | written)
     return {key: value for key, value in search.items() if value}
 
 
@@ -76,18 +79,6 @@ def _joined(segments: Sequence[Segment]) -> Iterator[Segment]:
             yield current
             current = segment
     yield current
-
-
-def _without_defaults(record: Any) -> Any:
-    """A record as JSON data, less the fields that have their default."""
-    if isinstance(record, tuple):
-        return [_without_defaults(each) for each in record]
-    if not is_dataclass(record):
-        return record
-    values = ((field, getattr(record, field.name)) for field in fields(record))
-    return {
-        f.name: _without_defaults(v) for f, v in values if f.default is MISSING or v != f.default
-    }
 
 
 def _shortened(run: StoredRun, study: Section, objects: Sequence[str]) -> Section:

@@ -11,30 +11,30 @@ from lrsearch.core.spreadsheet import inert
 from lrsearch.core.words import printable
 from lrsearch.store.reader import StoredRun
 
+_TYPES = dict.fromkeys(("gamma", "lr", "optimizer_lr", "score", "margin", "noise"), "float64")
+_TYPES |= {"effect": "float64", "parent": "Int64", "winner": "Int64"}
+"""These columns may be empty in some rows or in all, and stay numbers."""
+
 
 def history(run: StoredRun) -> pd.DataFrame:
-    frame = _frame(rows.history_rows(run), rows.HISTORY_COLUMNS)
-    return frame.astype({"parent": "Int64", "score": float, "optimizer_lr": float})
+    return _frame(rows.history_rows(run), rows.HISTORY_COLUMNS)
 
 
 def branches(run: StoredRun) -> pd.DataFrame:
-    frame = _frame(rows.branch_rows(run), rows.BRANCH_COLUMNS)
-    return frame.astype({"parent": "Int64", "score": float})
+    return _frame(rows.branch_rows(run), rows.BRANCH_COLUMNS)
 
 
 def lineage(run: StoredRun) -> pd.DataFrame:
-    frame = _frame((row for row in rows.branch_rows(run) if row["lineage"]), rows.BRANCH_COLUMNS)
-    return frame.drop(columns=["phase", "lineage"]).astype({"parent": "Int64", "score": float})
+    own = (row for row in rows.branch_rows(run) if row["lineage"])
+    return _frame(own, rows.BRANCH_COLUMNS).drop(columns=["phase", "lineage"])
 
 
 def rounds(run: StoredRun) -> pd.DataFrame:
-    numbers = dict.fromkeys(("gamma", "lr", "score", "margin", "noise"), "float64")
-    return _frame(rows.round_rows(run), rows.ROUND_COLUMNS).astype({"winner": "Int64", **numbers})
+    return _frame(rows.round_rows(run), rows.ROUND_COLUMNS)
 
 
 def effects(run: StoredRun) -> pd.DataFrame:
-    frame = pd.DataFrame(measure_effects(run), columns=list(Effect._fields))
-    return frame.astype({"effect": float, "noise": float})
+    return _frame((effect._asdict() for effect in measure_effects(run)), Effect._fields)
 
 
 def fold_scores(summaries: Sequence[rows.Row]) -> pd.DataFrame:
@@ -60,4 +60,5 @@ def as_csv(table: pd.DataFrame) -> str:
 
 def _frame(records: Iterable[rows.Row], leading: Sequence[str]) -> pd.DataFrame:
     frame = pd.DataFrame(list(records))
-    return frame.reindex(columns=list(dict.fromkeys([*leading, *frame.columns])))
+    frame = frame.reindex(columns=list(dict.fromkeys([*leading, *frame.columns])))
+    return frame.astype({name: _TYPES[name] for name in leading if name in _TYPES})

@@ -98,7 +98,7 @@ def _mattered(run: StoredRun) -> Iterator[str]:
         text = f"{printable(name)}, {when(run, moves[0])}: {_compared(moves, measured_by(run))}"
         if len(rounds) > 1:
             clear = sum(any(effect.is_clear for effect in own) for own in rounds)
-            text += f". It mattered in {clear} of {len(rounds)} rounds"
+            text += f". Over all {len(rounds)} rounds, it made a clear difference in {clear}"
         yield f"{text}."
     varied = (name for name in winners.dimensions(run) if len(winners.tried(run, name)) > 1)
     if others := [printable(name) for name in varied if name not in measured]:
@@ -124,9 +124,8 @@ def _sure(run: StoredRun) -> Iterator[str]:
     judged = (winners.is_clear(round, errors=2) for round in winners.contests(run))
     if measured := [is_clear for is_clear in judged if is_clear is not None]:
         yield (
-            f"The two best branches were clearly apart in {sum(measured)} of "
-            f"{counted(len(measured), 'round')}. Clearly means by more than twice the noise of the "
-            "validation data."
+            "The two best branches were further apart than twice the noise of the validation data "
+            f"in {sum(measured)} of the {counted(len(measured), 'round')} that measured it."
         )
     if winners.was_screened(run):
         yield SCREENED

@@ -4,13 +4,3 @@ from lrsearch.tracking.display import Display, make_console, messages_on
 from lrsearch.tracking.from_study import build_trackers, complete_copies
 from lrsearch.tracking.observers import Observers
 from lrsearch.tracking.run_log import RunLog
-
-__all__ = [
-    "Display",
-    "Observers",
-    "RunLog",
-    "build_trackers",
-    "complete_copies",
-    "make_console",
-    "messages_on",
-]

@@ -1,5 +1,6 @@
 """A run as points on curves: one set of curves for each branch, and one for the winners."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from lrsearch.core.protocols import RunStart
 from lrsearch.core.records import EvalResult, Objective, Round, Scores
 from lrsearch.core.trackers import RunState
+from lrsearch.core.words import is_number
 
 WINNER = "winner"
 
@@ -53,30 +55,27 @@ def final_scores(summary: Mapping[str, Any]) -> Scores:
 
 def _points(round: Round, opening: RunStart) -> Iterator[tuple[int, ScalarsAtStep]]:
     """Each point with its result's index. A round's only branch is the winner from the start."""
-    objective, more_may_join = opening.info.objective, opening.study["search"]["skip_after"]
-    is_alone = len(round.outcomes) == 1 and not more_may_join
-    leader = round.outcomes[0] if is_alone else round.winner if round.survivors else None
-    values = leader.branch.values if leader else {}
-    numbers = {f"values/{k}": v for k, v in values.items() if isinstance(v, int | float)}
-    seen: dict[tuple[int, int], Scores] = {}
-    held_back = []
+    is_alone = len(round.outcomes) == 1 and not opening.study["search"]["skip_after"]
+    is_known = round.phase == "train" and (is_alone or round.survivors)
+    leader = (round.outcomes[0] if is_alone else round.winner).branch if is_known else None
+    seen: dict[tuple[int, int], Scores] = defaultdict(dict)
+    winners_points = []
     for index, result in enumerate(round.readings):
-        if round.phase == "train" and not result.step:  # the starting weights are no branch's
-            continue
         # A branch can be scored twice at one step: on part of the validation data, then on all.
-        known = seen.setdefault((result.branch, result.step), {})
-        is_leading = round.phase == "train" and leader and leader.branch.id == result.branch
-        new = {k: v for k, v in _scalars(result, objective).items() if k not in known}
-        if new:
-            yield index, ScalarsAtStep(curve_of(result.branch), result.step, new)
-        if new and is_leading and result.step > round.start:
-            scalars = new if known else new | numbers
-            held_back.append((index, ScalarsAtStep(WINNER, result.step, scalars)))
+        known = seen[result.branch, result.step]
+        new = {k: v for k, v in _scalars(result, opening.info.objective).items() if k not in known}
+        if not new or (round.phase == "train" and not result.step):  # that is no branch's score
+            continue
+        yield index, ScalarsAtStep(curve_of(result.branch), result.step, new)
+        if leader and leader.id == result.branch and result.step > round.start:
+            values = {f"values/{k}": v for k, v in leader.values.items() if is_number(v)}
+            point = ScalarsAtStep(WINNER, result.step, new if known else new | values)
+            if is_alone:
+                yield index, point
+            else:  # they come last, so that the order is the same before the round is decided
+                winners_points.append((index, point))
         known |= new
-        if is_alone:
-            yield from held_back
-            held_back.clear()
-    yield from held_back
+    yield from winners_points
 
 
 def _scalars(result: EvalResult, objective: Objective) -> Scores:

@@ -20,11 +20,12 @@ def place(round: Round, step: int, info: RunInfo) -> str:
 def round_line(round: Round, info: RunInfo) -> str:
     """What a decided round tried, what it chose, and why."""
     winner, candidates = round.winner, [outcome.branch.values for outcome in round.outcomes]
-    reason, chosen = printable(round.reason), listed(winner.branch.values | round.next_values)
+    reason, values = printable(round.reason), winner.branch.values | round.next_values
+    varied = {name for each in candidates for name in values if each.get(name) != values[name]}
+    chosen = listed({name: values[name] for name in values if name == "lr" or name in varied})
     if len(candidates) == 1 and round.phase == "train":
-        story = (
-            f"{reason}. With {chosen}, {printable(info.objective.monitor)} is {winner.score:.4g}"
-        )
+        monitor = printable(info.objective.monitor)
+        story = f"{reason}. With {chosen}, {monitor} is {winner.score:.4g}"
     else:
         story = f"tried {what_was_tried(candidates)}; {reason}. Chose {chosen}"
     states = Counter(o.state for o in round.outcomes if o.state not in ("won", "lost"))

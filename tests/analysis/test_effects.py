@@ -136,7 +136,9 @@ def test_a_setting_that_does_nothing_has_no_effect_and_the_verdict_says_so(runs)
     assert len(idle) == 2 and not idle.effect.any()
     card = result._repr_html_()
     assert re.search(r"lr, at epoch 1: [^<]* did clearly (better|worse) than", card)
-    assert re.search(r"<div>=1\+1.*made no clear difference.*mattered in 0 of 2 rounds", card)
+    assert re.search(
+        r"<div>=1\+1.*made no clear difference.*all 2 rounds, it made a clear difference in 0", card
+    )
 
 
 def test_variants_are_compared_at_their_best_rates(runs):

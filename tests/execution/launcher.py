@@ -7,6 +7,7 @@ import os
 import runpy
 import socket
 import sys
+import threading
 
 import torch
 from torch.distributed import TCPStore, run
@@ -32,12 +33,12 @@ def launch(words):
 def be_a_forked_rank(words):
     ctypes.CDLL(None).prctl(1, 0)  # like any other rank, get no signal when torchrun dies
     sys.modules.pop(words[1])
-    sys.argv, launcher = words[1:], os.getppid()
+    sys.argv = words[1:]
     try:
         runpy.run_module(words[1], run_name="__main__")
-    finally:
-        if os.getppid() != launcher:  # it would wait for ever to hand torchrun its result
-            os._exit(0)
+    finally:  # it then hands torchrun its result, and would wait for ever if that is stopping
+        (timer := threading.Timer(1, os._exit, [0])).daemon = True
+        timer.start()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from lrsearch.tracking import threads
-from lrsearch.tracking.threads import TrackerThread, TrackerThreads
+from lrsearch.tracking.threads import Destination, TrackerThreads
 from tests.tiny import assert_same_run
 from tests.tracking.helpers import SECRET, run, wait_until
 
@@ -20,7 +20,7 @@ def track(monkeypatch):
 
     def install(tracker, urls=()):
         def build(study, base, mirror, signal):
-            return [TrackerThreads([TrackerThread("Mine", tracker, urls)], signal)]
+            return [TrackerThreads([Destination("Mine", tracker, urls)], signal)]
 
         monkeypatch.setattr("lrsearch.engine.launch.build_trackers", build)
 

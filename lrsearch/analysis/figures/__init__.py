@@ -1,5 +1,3 @@
 """Plotly figures of a run. Each module first computes plain data, and then draws it."""
 
 from lrsearch.analysis.figures.plots import Plots
-
-__all__ = ["Plots"]

@@ -6,5 +6,3 @@ from lrsearch.analysis.report.pages import (
     report_page,
     result_card,
 )
-
-__all__ = ["comparison_card", "comparison_page", "report_page", "result_card"]

@@ -3,5 +3,3 @@
 from lrsearch.execution.ranks.group import ProcessGroup
 from lrsearch.execution.ranks.rank_batches import is_sharded
 from lrsearch.execution.ranks.rank_executor import RankExecutor
-
-__all__ = ["ProcessGroup", "RankExecutor", "is_sharded"]

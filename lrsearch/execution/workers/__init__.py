@@ -3,8 +3,6 @@
 `pool.py` is the executor, and `server.py` what each worker runs. A backend supplies the workers.
 """
 
+from lrsearch.execution.workers.backend import ProcessBackend
 from lrsearch.execution.workers.cluster import DaskBackend
 from lrsearch.execution.workers.pool import PoolExecutor
-from lrsearch.execution.workers.processes import ProcessBackend
-
-__all__ = ["DaskBackend", "PoolExecutor", "ProcessBackend"]

@@ -2,5 +2,3 @@
 
 from lrsearch.store.mirror.opening import open_mirror, remote_of
 from lrsearch.store.mirror.upload import Uploader
-
-__all__ = ["Uploader", "open_mirror", "remote_of"]
