@@ -2,27 +2,24 @@
 
     python -m benchmarks.report_speed
 
-The run is simulated: the real controller on a formula, written in the real format. Each time is
-that of a whole command, with Python's start.
+The run is simulated: the real controller on a formula, written in the real format. Each figure is
+the CPU time of a whole command, with Python's start.
 """
 
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from tests.analysis.simulated import simulate
 
-REPEATS = 3
-
 
 def seconds(*words: object) -> float:
-    began = time.perf_counter()
+    before = sum(os.times()[2:4])
     command = [sys.executable, "-m", "lrsearch", *map(str, words)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - began
+    return sum(os.times()[2:4]) - before
 
 
 def main() -> None:
@@ -31,8 +28,7 @@ def main() -> None:
         result = simulate(folder, epochs=300, strategy="greedy", gammas=gammas, pruner="none")
         print(f"{result.summary['branches']:,} branches in {result.summary['rounds']} rounds")
         for command in ("show", "report"):
-            times = [seconds(command, folder) for _ in range(REPEATS)]
-            print(f"lrsearch {command}: {statistics.median(times):.1f} s (median of {REPEATS})")
+            print(f"lrsearch {command}: {seconds(command, folder):.1f} s")
         print(f"report.html: {(folder / 'report.html').stat().st_size / 1e6:.1f} MB")
 
 

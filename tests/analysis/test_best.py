@@ -68,7 +68,7 @@ def test_a_default_that_overrode_the_tasks_own_setting_stays_in_the_call():
 
 
 def test_the_values_are_those_in_the_returned_optimizer_and_model(runs):
-    result = runs("spaced")
+    result = lrsearch.load(runs("spaced").folder, trust=True)
     params, [group, *_] = result.best_params, result.optimizer.param_groups
     assert params.keys() == {"lr", *real.SPACE}
     assert (params["weight_decay"], tuple(params["betas"])) == (
