@@ -1,4 +1,5 @@
-# Predict a number from the other columns of a CSV, TSV or Parquet file. Point it at yours:
+# Predict a number from the other columns of a table. `lrsearch init --data` fits such a study
+# to your table. Or point this one at it:
 #   lrsearch run studies/table_regression.yaml --set data.path=/path/to/x.csv --set data.target=y
 epochs: 40
 data:
@@ -6,7 +7,7 @@ data:
   path: houses.csv
   target: price
   test: 0.1  # evaluated once, at the end
-model: {name: mlp, hidden: [128, 64], dropout: 0.1}
+model: tabular
 optimizer: {name: adamw, weight_decay: 0.05, decay_biases_and_norms: false}
 loss: huber
 metrics: [mae, r2]  # in the target's own units

@@ -3,9 +3,7 @@
 seed: 0
 epochs: 20
 
-# digits needs no download. For your own data, use one of:
-#   data: {name: image_folder, path: photos, batch_size: 64}
-#   data: {name: table, path: measurements.csv, target: label}
+# digits needs no download. `lrsearch init --data PATH` writes a study for your own table or images.
 data: {name: digits}
 
 # mlp, cnn, or any torchvision model, such as {name: resnet18, weights: DEFAULT}.

@@ -23,12 +23,13 @@ from lrsearch.zoo.tables.columns import infer_type
 from lrsearch.zoo.tables.formats import read_sheet
 from lrsearch.zoo.tables.identifiers import is_named_like_an_id, numbers_the_rows
 from lrsearch.zoo.tables.labelled import LabelledRows, read_labelled
-from lrsearch.zoo.tables.sheet import ReadOptions
+from lrsearch.zoo.tables.sheet import ReadOptions, Sheet
 
 Keys = dict[str, Any]
 
 _COMMENTS = {
     "epochs": "a longer run is often a little better",
+    "validate_every": "in epochs",
     "kind": "classification or regression",
     "id": "names the rows in predictions",
     "ignore": "these look like identifiers",
@@ -36,9 +37,9 @@ _COMMENTS = {
     "group": "rows with the same value here stay in the same split",
     "valid": "the share that scores the model; add test: 0.1 for a final test",
     "size": "in pixels; a smaller size trains faster",
-    "transforms": "add RandomHorizontalFlip if left and right do not matter",
+    "transforms": "RandomHorizontalFlip often helps too",
     "ignore_index": "unlabelled pixels; if it is a class, list all names under classes instead",
-    "optimizer": "the search for the rate starts from this one",
+    "optimizer": "the search starts at this rate",
 }
 
 
@@ -69,7 +70,8 @@ def starter_study(
 def _for_file(path: Path, target: str | None, assignments: Sequence[str]) -> Keys:
     data: Keys = {"name": "table", "path": str(path), "target": target or "?"}
     draft = StudySource({"epochs": 1, "data": data, "model": "tabular"}, Path.cwd())
-    settings = draft.with_assignments(assignments).validate().data
+    study = draft.with_assignments(assignments).validate()
+    settings = study.data
     assert isinstance(settings, Table)
     if not target:
         columns = [*map(repr, read_sheet(path, (), ReadOptions.of(dict(settings))).columns)]
@@ -77,10 +79,10 @@ def _for_file(path: Path, target: str | None, assignments: Sequence[str]) -> Key
     rows = read_labelled(settings, draft.base, Splitter(settings, 0), None)
     sheet, count = rows.sheets.main, len(rows.values)
     data |= {"target": sheet.find(target), "kind": rows.targets.kind}
-    for name in sheet.columns:
-        image = path.parent / str(sheet.cells(name)[0]).replace("\\", "/")
-        if image.suffix.lower() in SUFFIXES and os.path.isfile(image):  # noqa: PTH113
-            return _for_photos(data | {"name": "image_list", "image": name}, [image], count)
+    if found := _image_column(sheet):
+        name, root, image = found
+        data |= {"name": "image_list", "image": name, "root": str(root)}
+        return _for_photos(data, [image], count) | {"metrics": _metrics(rows)}
 
     # Equal batches, large enough to feed every member of the ensemble. A small table is passed
     # over hundreds of times, and one of 500,000 rows about ten times.
@@ -88,18 +90,35 @@ def _for_file(path: Path, target: str | None, assignments: Sequence[str]) -> Key
     trained = math.ceil(count * (1 - valid))
     batches = max(2, math.ceil(trained / (1024 if count > 10_000 else 512)))
     epochs = math.ceil(25 * count**0.4 / batches)
-    data |= _identifiers(rows, settings)
-    is_regression = rows.targets.kind == "regression"
-    metrics = ["accuracy", "auroc" if len(rows.targets.names) == 2 else "f1"]
+    data |= _identifiers(rows, settings) | ({} if study.folds else {"valid": valid})
+    decay = 0.05 if rows.targets.kind == "regression" else 0.15
     return {
         "epochs": epochs,
         "validate_every": math.ceil(epochs / 20),
-        "data": data | {"valid": valid, "batch_size": math.ceil(trained / batches)},
+        "data": data | {"batch_size": math.ceil(trained / batches)},
         "model": "tabular",
-        "optimizer": {"name": "muon", "lr": 0.02, "weight_decay": 0.05 if is_regression else 0.15},
-        "metrics": ["rmse", "mae", "r2"] if is_regression else metrics,
+        "optimizer": {"name": "muon", "lr": 0.02, "weight_decay": decay},
+        "metrics": _metrics(rows),
         "train_metrics": [],
     }
+
+
+def _image_column(sheet: Sheet) -> tuple[str, Path, Path] | None:
+    """A column of image files, their folder (the table's or one inside it), and the first file."""
+    for name, cells in sheet.columns.items():
+        if (cell := str(cells[0]).replace("\\", "/")).lower().endswith(SUFFIXES):
+            for root in (sheet.path.parent, *sorted(sheet.path.parent.glob("*/"))):
+                if os.path.isfile(root / cell):  # noqa: PTH113  (Path's raises on a long name)
+                    return name, root, root / cell
+    return None
+
+
+def _metrics(rows: LabelledRows) -> list[str]:
+    if rows.targets.kind == "regression":
+        return ["rmse", "mae", "r2"]
+    counts = rows.targets.count(rows.values, rows.splits)["train"].values()
+    has_auroc = len(counts) == 2 and min(counts) >= 20  # validation needs both classes for it
+    return ["accuracy", "auroc" if has_auroc else "f1"]
 
 
 def _identifiers(rows: LabelledRows, settings: Table) -> Keys:
@@ -163,9 +182,7 @@ def _for_photos(data: Keys, images: Sequence[Path], count: int) -> Keys:
         "data": data,
         "model": model,
         "optimizer": {"name": "adamw", "lr": 0.001},
-        "metrics": ["rmse", "mae", "r2"]
-        if data.get("kind") == "regression"
-        else ["accuracy", "f1"],
+        "metrics": ["accuracy", "f1"],
     }
 
 

@@ -58,7 +58,8 @@ def test_no_target_is_guessed_and_no_file_is_overwritten():
 def test_what_a_file_leaves_open_is_settled_by_set():
     pd.DataFrame({"day": ["01/02/2024", "03/04/2024"] * 9, "y": NOISE[:18]}).to_csv("t.csv")
     assert "--set data." in refusal("--data", "t.csv", "--target", "y")
-    assert init("t.csv", "--target", "y", "--set", "data.day_first=true").data.day_first
+    study = init("t.csv", "--target", "y", "--set", "data.day_first=true", "--set", "folds=3")
+    assert (study.data.day_first, study.folds) == (True, 3)
 
 
 @settings(max_examples=10)
@@ -115,9 +116,14 @@ def test_the_study_for_photos_runs():
 
 def test_tiny_images_that_a_table_lists_get_a_small_cnn():
     files = sorted(write_photos(Path("photos")).glob("*/*"))
-    pd.DataFrame({"file": files, "colour": [each.parent.name for each in files]}).to_csv("t.csv")
+    pd.DataFrame(
+        {
+            "file": [each.relative_to("photos") for each in files],
+            "colour": [each.parent.name for each in files],
+        }
+    ).to_csv("t.csv")
     study = init("t.csv", "--target", "colour")
-    assert (study.data.name, study.model.name) == ("image_list", "cnn")
+    assert (study.data.name, study.data.root, study.model.name) == ("image_list", "photos", "cnn")
     assert list(build_task(study, Path()).class_to_index) == ["blue", "green", "red"]
 
 

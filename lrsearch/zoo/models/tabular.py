@@ -109,7 +109,8 @@ def _relevance(inputs: Tensor, targets: Tensor) -> Tensor:
     """
     from sklearn.ensemble import RandomForestRegressor
 
-    targets = targets if targets.is_floating_point() else functional.one_hot(targets)
+    if not targets.is_floating_point():
+        targets = functional.one_hot(targets % 32)  # each further output would slow every split
     tried = int(np.clip(0.3 * inputs.shape[1], 1, 64))
     forest = RandomForestRegressor(
         40, max_features=tried, max_leaf_nodes=32, min_samples_leaf=5, random_state=0

@@ -69,7 +69,10 @@ def read_labelled(
     )
     notes += left_out + remarks
 
-    groups, times = _groups(sheets, settings.group), _times(sheets, settings.time)
+    groups, times = None, _times(sheets, settings.time) if settings.time else None
+    if settings.group:
+        sheets.require(settings.group, sheets.gaps(settings.group, [""]))
+        groups = sheets.texts(settings.group, canonical)
     if kind == "classification" and len(types) == 1:
         [(column, held)] = types.items()
         names, labels = _classes(sheets, column, held, classes)
@@ -172,16 +175,7 @@ def _quantities(sheets: Sheets, types: Mapping[str, ColumnType]) -> Numbers:
     return np.stack(columns, axis=1)
 
 
-def _groups(sheets: Sheets, name: str | None) -> list[str] | None:
-    if not name:
-        return None
-    sheets.require(name, sheets.gaps(name, [""]))
-    return sheets.texts(name, canonical)
-
-
-def _times(sheets: Sheets, name: str | None) -> Numbers | None:
-    if not name:
-        return None
+def _times(sheets: Sheets, name: str) -> Numbers:
     held = infer_type(sheets.main, name)
     held = ColumnType("number", "") if held == CATEGORY else held  # reading names the odd cell
     times = sheets.values(name, held, "use another data.time")

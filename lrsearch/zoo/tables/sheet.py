@@ -101,7 +101,9 @@ class Sheet:
 
     def distinct(self, name: str) -> tuple[Any, NDArray[np.int32]]:
         """A column's distinct cells as text, in the order of the file, and each row's index."""
-        return _distinct(self.cells(name))
+        coded = self.cells(name).dictionary_encode(null_encoding="encode").combine_chunks()
+        texts = coded.dictionary
+        return texts if is_text(texts) else _as_text(texts.to_pylist()), np.asarray(coded.indices)
 
     @cached_property
     def decimal_marks(self) -> set[str]:
@@ -133,16 +135,7 @@ def _plain(cells: Any) -> Any:
         return cells.cast(pa.float32()) if cells.type == pa.float16() else cells
     if cells.type in (pa.string(), pa.large_string()):
         return pc.utf8_trim_whitespace(cells.cast(pa.string()).fill_null(""))
-    if pa.types.is_nested(cells.type) or pa.types.is_null(cells.type):
-        return pa.chunked_array([_as_text(cells.to_pylist())])
-    texts, indices = _distinct(cells)
-    return pa.chunked_array([texts.take(indices)])
-
-
-def _distinct(cells: Any) -> tuple[Any, NDArray[np.int32]]:
-    coded = cells.dictionary_encode(null_encoding="encode").combine_chunks()
-    texts = coded.dictionary if is_text(cells) else _as_text(coded.dictionary.to_pylist())
-    return texts, np.asarray(coded.indices)
+    return pa.chunked_array([_as_text(cells.to_pylist())])
 
 
 def _as_text(values: Any) -> Any:
