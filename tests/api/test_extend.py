@@ -9,7 +9,8 @@ import lrsearch
 from lrsearch import InputError
 from tests import tiny
 from tests.compatibility.test_promises import FORMAT_1
-from tests.tiny import make_task, same_weights
+from tests.engine.quick import make_task
+from tests.tiny import same_weights
 
 STEPS = 12
 
@@ -24,7 +25,7 @@ def rates(result):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    return tiny.search(epochs=8, output=tmp_path_factory.mktemp("extend") / "run")
+    return tiny.search(make_task(), epochs=8, output=tmp_path_factory.mktemp("extend") / "run")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_objects_from_python_must_be_passed_again():
     def halves(parent, context):
         return [{"lr": parent["lr"] / 2}, {}]
 
-    folder = tiny.greedy(epochs=1, proposer=halves).folder
+    folder = tiny.greedy(make_task(), epochs=1, proposer=halves).folder
     with pytest.raises(InputError, match=r"search\.proposer"):
         lrsearch.extend(folder, epochs=2, task=make_task())
     longer = lrsearch.extend(folder, epochs=2, task=make_task(), proposer=halves, quiet=True)

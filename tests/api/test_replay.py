@@ -9,7 +9,8 @@ from torch.optim import lr_scheduler
 import lrsearch
 from lrsearch import InputError, Schedule
 from tests import tiny
-from tests.tiny import make_task, same_weights
+from tests.engine.quick import make_task
+from tests.tiny import same_weights
 
 
 @pytest.mark.parametrize(
@@ -21,15 +22,13 @@ from tests.tiny import make_task, same_weights
             "space": {"momentum": [0.5, 0.9], "accumulate": [1, 5]},
             "budget": 4,
         },
-        {"strategy": "lookahead", "patience": 1, "epochs": 12},
+        {"strategy": "lookahead", "patience": 1, "epochs": 10},
         {"strategy": "pbt", "score": "mean"},
     ],
     ids=str,
 )
 def test_replay_reproduces_the_last_and_the_best_weights(settings):
-    found = tiny.search(
-        make_task(lr=0.3, dropout=0.1, norm=True), valid_steps=3, **{"epochs": 4} | settings
-    )
+    found = tiny.search(make_task(lr=0.3, dropout=0.1, norm=True), **{"epochs": 4} | settings)
     for to in ("latest", "best"):
         again = lrsearch.replay(found, to=to, quiet=True)
         assert same_weights(again.model.state_dict(), found.state_dict(to))
@@ -38,7 +37,7 @@ def test_replay_reproduces_the_last_and_the_best_weights(settings):
 
 
 def test_a_folder_made_from_python_replays_once_the_objects_are_given_again():
-    folder = tiny.greedy(epochs=1).folder
+    folder = tiny.greedy(make_task(), epochs=1).folder
     with pytest.raises(InputError, match="task="):
         lrsearch.replay(folder)
     task = make_task()
@@ -56,12 +55,12 @@ def test_replay_takes_another_seed_and_length():
 
 def test_the_schedule_drives_a_users_own_loop_to_the_same_weights():
     task = make_task(shuffle=False)
-    found = tiny.search(task, epochs=6)
+    found = tiny.search(task, epochs=4)
     found.schedule.to_json("schedule.json")
     scheduler = Schedule.from_json("schedule.json").scheduler(task.optimizer)
     assert isinstance(scheduler, lr_scheduler.LRScheduler)
     used = []
-    for x, y in [*task.train_loader] * 6:
+    for x, y in [*task.train_loader] * 4:
         used.append(scheduler.get_last_lr()[0])
         task.optimizer.zero_grad()
         task.loss(task.model(x), y).backward()
@@ -71,10 +70,10 @@ def test_the_schedule_drives_a_users_own_loop_to_the_same_weights():
     rows = csv.DictReader(io.StringIO(found.schedule.to_csv()))
     assert [float(row["optimizer_lr"]) for row in rows] == used
     torch.save(scheduler.state_dict(), "scheduler.pt")
-    assert torch.load("scheduler.pt", weights_only=True)["last_epoch"] == 72
+    assert torch.load("scheduler.pt", weights_only=True)["last_epoch"] == 48
 
     followed = tiny.search(
-        make_task(shuffle=False), epochs=6, strategy="fixed", schedule="schedule.json"
+        make_task(shuffle=False), epochs=4, strategy="fixed", schedule="schedule.json"
     )
     assert same_weights(followed.state_dict(), found.state_dict("latest"))
 

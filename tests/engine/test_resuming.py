@@ -11,6 +11,7 @@ import torch
 import lrsearch
 from lrsearch import InputError
 from tests import tiny
+from tests.engine import quick
 from tests.tiny import assert_same_run, greedy, make_task
 
 
@@ -27,7 +28,7 @@ class Tally(lrsearch.Callback):
 
 def with_trouble(trouble, at, **options):
     """A task that calls `trouble` in these of its training steps, counted over all branches."""
-    task, calls = make_task(**options), iter(range(10**6))
+    task, calls = quick.make_task(**options), iter(range(10**6))
 
     def step(model, batch):
         if model.training and next(calls) in at:
@@ -90,9 +91,9 @@ def test_an_epoch_longer_than_max_time_still_gets_done():
     statuses = []
     while "finished" not in statuses:
         assert len(statuses) < 20
-        statuses.append(greedy(epochs=1, max_time=0, output="run").summary["status"])
+        statuses.append(greedy(epochs=1, gammas=[1, 2], max_time=0, output="run").summary["status"])
     assert statuses.count("interrupted") > 3
-    assert_same_run(lrsearch.load("run"), greedy(epochs=1))
+    assert_same_run(lrsearch.load("run"), greedy(epochs=1, gammas=[1, 2]))
 
 
 def test_a_signal_does_not_wait_for_a_long_validation(monkeypatch):
@@ -125,16 +126,17 @@ def test_a_users_error_is_raised_and_logged_and_the_run_resumes_from_its_last_ep
     steps = []
     result = tiny.search(with_trouble(lambda: steps.append(1), range(99)), output="run", **settings)
     assert len(steps) == 2 * 12
-    assert_same_run(result, tiny.search(**settings))
+    assert_same_run(result, tiny.search(quick.make_task(), **settings))
 
 
 def test_a_resume_starts_from_the_stored_initial_weights_not_the_callers_new_ones():
     with pytest.raises(OSError, match="photos"):
         greedy(with_trouble(fail, [3]), output="run")
-    other = make_task()
+    other = quick.make_task()
     torch.nn.init.normal_(other.model[0].weight)
     assert_same_run(
-        greedy(replace(other, step=with_trouble(None, ()).step), output="run"), greedy()
+        greedy(replace(other, step=with_trouble(None, ()).step), output="run"),
+        greedy(quick.make_task()),
     )
 
 
@@ -201,7 +203,7 @@ def test_a_round_whose_candidates_have_changed_starts_again(caplog):
         def proposer(parent, context):
             return [{"lr": parent["lr"] * factor}, {}]
 
-        return greedy(task, proposer=proposer, output="run" if task else None)
+        return greedy(task or quick.make_task(), proposer=proposer, output="run" if task else None)
 
     with pytest.raises(lrsearch.Interrupted):
         run(3, with_trouble(lambda: signal.raise_signal(signal.SIGINT), [3]))

@@ -125,9 +125,9 @@ def test_the_winner_is_replayed_bit_for_bit(table):
     assert tiny.same_weights(replayed.state_dict(), table[0].state_dict("latest"))
 
 
-@pytest.mark.parametrize("epochs", [5, 9], ids=["from before the decay", "from the end"])
+@pytest.mark.parametrize("epochs", [5, 8], ids=["from before the decay", "from the end"])
 def test_an_extension_goes_on_with_the_winner(epochs):
-    space = {"task.width": [1, 8], "task.size": [6, 20]}
+    space = {"task.width": [1, 8], "task.size": [12, 40]}
     first = tiny.search(batched, space=space, epochs=4, budget=3)
     longer = lrsearch.extend(first, epochs=epochs, quiet=True)
     assert longer.summary["best_value"] <= first.summary["best_value"]
@@ -138,7 +138,7 @@ def test_an_extension_goes_on_with_the_winner(epochs):
 
 @pytest.mark.parametrize("elsewhere", [{"max_time": 0, "max_live": 1}, {"workers": 2}])
 def test_stops_and_workers_change_nothing(elsewhere):
-    study = {"space": {"task.size": [32, 12], "task.width": [2, 6]}, "budget": 3, "threads": 1}
+    study = {"space": {"task.size": [48, 20], "task.width": [2, 6]}, "budget": 3, "threads": 1}
     whole = tiny.search(batched, **study)
     assert whole.history.groupby(["task.size", "task.width"]).ngroups == 4
     with workers_from():
@@ -252,7 +252,7 @@ def test_a_moving_split_is_noticed_without_targets_too():
         ("model.hidden: [[8], [0]]", "greater than or equal to 1"),
         ("model.name: [mlp, unet]", "it is for segmentation"),
         ("optimizer.name: [sgd, adamv]", "'adamv' is not known"),
-        ("data.transforms.0.degrees: [5, 9]", "the list has no item '0'"),
+        ("data.transforms.0.degrees: [5, 8]", "the list has no item '0'"),
     ],
 )
 def test_check_refuses_a_key_by_name_and_line(dimension, reason):

@@ -14,6 +14,7 @@ import lrsearch
 from lrsearch.cli import main
 from lrsearch.store import pace, writer
 from tests import tiny
+from tests.engine import quick
 
 
 def processes():
@@ -49,7 +50,7 @@ def make_task(loader_workers=0):
     loader = DataLoader(
         Augmented(), 16, shuffle=True, num_workers=loader_workers, multiprocessing_context=context
     )
-    return replace(tiny.make_task(dropout=0.2, norm=True), train_loader=loader)
+    return replace(quick.make_task(dropout=0.2, norm=True), train_loader=loader)
 
 
 STUDIES = {

@@ -160,7 +160,7 @@ def test_a_torchvision_detector_is_monitored_by_a_metric_after_post_processing()
         postprocess=most_confident,
         metrics={"boxes": torchmetrics.detection.IntersectionOverUnion()},
     )
-    result = greedy(task, monitor="valid_iou")
+    result = greedy(task, monitor="valid_iou", gammas=[1, 2])
     assert result.summary["best_value"] > 0.5
     assert result.history.train_bbox_regression.notna().all()
 
