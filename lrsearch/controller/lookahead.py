@@ -101,8 +101,8 @@ def _first_race(search: SearchState) -> Race | None:
     entrants = max(len(wave) + later, 3 * count) + _DRAWS * draws
     if not (length := longest(race_length(search, entrants), fits)):
         return None
-    # A shortened race favours too high a rate, though no more than probes do.
-    correction = min(1, max(1 / 3, length / search.total / _usual_share(search)))
+    # A race that the budget has shortened favours too high a rate.
+    correction = math.sqrt(min(1, length / search.total / _usual_share(search)))
     over = length % search.clock.steps_per_epoch  # to end with an epoch saves a validation
     length -= over if 8 * over <= length < search.total else 0
     race = Race(search, length, wave, allowance, search.rungs_in(length), beam)

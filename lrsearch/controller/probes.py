@@ -39,7 +39,8 @@ def probes_for(search: SearchState) -> "Probes | None":
     allowance = search.spare * (0.35 if space.has_variants else 0.6) / len(roots)
     fewest = 3 if settings.length else min(5, settings.max_probes)
     length = int(min(length, total, allowance / fewest))
-    if length < (update if settings.length else 2 * update):  # one update favours any huge rate
+    # One update favours any huge rate, so it takes two unless the study or the run allows no more.
+    if length < (update if settings.length else min(2 * update, total)):
         return None
     count = int(min(allowance / length, settings.max_probes))
     return Probes(search, length, roots=roots, settings=settings, count=count)

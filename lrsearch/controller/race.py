@@ -56,12 +56,13 @@ class Race(Stage):
         return wave
 
     def spares(self, board: Board, standing: Standing, leader: Standing) -> bool:
-        """Variants are dropped only by halving. A low rate shows its worth late."""
-        branch, key = standing.branch, self.search.space.variant_key
+        """A low rate shows its worth late. Variants are dropped only by halving, and optimizers
+        under a duration only at equal time."""
+        search, branch, key = self.search, standing.branch, self.search.space.variant_key
+        if key(branch.values) != key(leader.branch.values):
+            return search.space.has_variants or search.info.timing is not None
         is_slow = branch.lr < leader.branch.lr and _line(branch) == _line(leader.branch)
-        if is_slow and not self.search.settings.names_a_pruner:
-            return True
-        return key(branch.values) != key(leader.branch.values)
+        return is_slow and not search.settings.names_a_pruner
 
     def order(self, board: Board, standings: Sequence[Standing]) -> list[Standing]:
         """On a plateau low rates lead by a hair, but only high ones will ever leave it."""

@@ -81,7 +81,7 @@ def test_the_winner_of_a_race_that_the_budget_has_shortened_goes_on_at_a_lower_r
     controller, _ = controller_for(bracket=False, budget=1.3, **RUN)
     race, *_, last = play(controller, Scripted(lambda b, step: bowl(b, step and 260)))
     assert race.winner.branch.lr == 0.1
-    assert last.winner.branch.lr < 0.06
+    assert last.winner.branch.lr < 0.08
 
 
 @pytest.mark.parametrize("lr", [0.003, 0.1, 1])
