@@ -47,7 +47,6 @@ PRUNERS = (
 SAMPLERS = ("random", "tpe", "qmc", "gp")
 MAX_EPOCHS = 1_000_000
 
-PLATEAU = {"name": "wsd", "warmup": 0.1, "decay": 0.5}
 STRATEGIES: dict[str, dict[str, Any]] = {
     "lookahead": {
         "bracket": True,
@@ -58,7 +57,7 @@ STRATEGIES: dict[str, dict[str, Any]] = {
         "rungs": [0.5],
     },
     "greedy": {"rungs": [0.25, 0.5]},
-    "pbt": {"envelope": PLATEAU},
+    "pbt": {"envelope": {"name": "wsd", "warmup": 0.1, "decay": 0.5}},
     "fixed": {},
 }
 """The default settings of each strategy."""

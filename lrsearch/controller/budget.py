@@ -52,8 +52,7 @@ class OpenBudget(Budget):
     """A budget in place of `epochs`: the run is as long as what the search leaves of it.
 
     It has `steps` in all, or `seconds` that were at first thought to pay for so many. The run's end
-    is worked out anew before each round, so the warm-up and the decay are ramps on each
-    branch.
+    is worked out anew before each round, so the warm-up and the decay are ramps on each branch.
     """
 
     steps: int

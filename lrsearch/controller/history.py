@@ -100,7 +100,7 @@ class SearchHistory:
         """The round that the next one goes on from."""
         if self.extension and self.starts_an_extension:
             place = self.rounds[self.extension.after - 1]
-            return replace(place, survivors=place.survivors[:1], stop=None, is_open=False)
+            return replace(place, survivors=place.survivors[:1], stop=None)
         return self.rounds[-1]
 
     @property

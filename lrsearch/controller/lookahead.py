@@ -36,29 +36,6 @@ def next_stage(search: SearchState) -> Stage:
     return alone(search, length)
 
 
-def race_length(search: SearchState, entrants: int) -> int:
-    """Its usual share of the run, and more if the budget is above the default."""
-    length = search.total * _usual_share(search) + max(0, search.spare - search.total) / entrants
-    return math.ceil(min(length, search.steps_left))
-
-
-def rates_around(
-    search: SearchState, base: Candidate, count: int, ratio: float = RATIO
-) -> list[Candidate]:
-    """The `count` rates nearest to that of `base`, among the task's own times powers of `ratio`."""
-    own = search.roots[0]["lr"]
-    lowest = math.floor(math.log(base.values["lr"] / own, ratio) - count / 2) + 1
-    powers = range(lowest, lowest + count)
-    rates = (rounded(own * ratio**power) if power else own for power in powers)
-    return distinct([search.space.moved(base, {"lr": rate}) for rate in rates])
-
-
-def samples(search: SearchState) -> bool:
-    """Whether a sampler draws candidates for the race."""
-    ranges = (search.space.dimensions[name].is_a_range for name in search.space.movable[1:])
-    return not search.settings.lists_rates and (bool(search.settings.sampler) or any(ranges))
-
-
 def _equal_part(search: SearchState, rounds: int) -> int:
     """The length of equal `rounds` that fill the run. Each ends with an epoch if it can."""
     length, per_epoch = max(1, search.steps_left // rounds), search.clock.steps_per_epoch
@@ -81,7 +58,7 @@ def _first_race(search: SearchState) -> Race | None:
     # In a run that is too short for probes, the race has to cover their ground too.
     lacks_probes = bool(settings.bracket) and not search.history.rounds
     wave = _first_wave(search, ratio := RATIO ** (1 + lacks_probes))
-    walks, draws = not settings.lists_rates, samples(search)
+    walks, draws = not settings.lists_rates, _samples(search)
     moves = not (_lists_candidates(search) or settings.sampler)
     # It must try one more rate, and two of the other candidates or all that were asked for.
     # Without `epochs` each move would shorten the run, so moves get only what is left over.
@@ -98,11 +75,13 @@ def _first_race(search: SearchState) -> Race | None:
         first = search.extra_steps(len(wave), length) if is_pruned else (len(wave) - 1) * length
         return first + later * length <= allowance
 
-    entrants = max(len(wave) + later, 3 * count) + _DRAWS * draws
-    if not (length := longest(race_length(search, entrants), fits)):
+    # What a budget has beyond the default makes the race longer.
+    usual, entrants = search.total * _usual_share(search), max(len(wave) + later, 3 * count)
+    wanted = usual + max(0, search.spare - search.total) / (entrants + _DRAWS * draws)
+    if not (length := longest(math.ceil(min(wanted, search.total)), fits)):
         return None
     # A race that the budget has shortened favours too high a rate.
-    correction = math.sqrt(min(1, length / search.total / _usual_share(search)))
+    correction = math.sqrt(min(1, length / usual))
     over = length % search.clock.steps_per_epoch  # to end with an epoch saves a validation
     length -= over if 8 * over <= length < search.total else 0
     race = Race(search, length, wave, allowance, search.rungs_in(length), beam)
@@ -129,7 +108,10 @@ def _later_race(search: SearchState) -> Race | None:
 
 
 def _first_wave(search: SearchState, ratio: float) -> Sequence[Candidate]:
-    """The variants as they are, the study's candidates, or rates around the parent's."""
+    """The study's candidates, or the variants as they are, or else rates near the probes' result.
+
+    Those are the task's own rate times powers of `ratio`, so that a well chosen one is kept.
+    """
     settings, parents = search.settings, search.parents
     if settings.planned_lrs or (_lists_candidates(search) and not search.space.has_variants):
         return search.proposed(parents)
@@ -138,9 +120,18 @@ def _first_wave(search: SearchState, ratio: float) -> Sequence[Candidate]:
     # Among optimizers the favourite, which is the first, gets the rates, and the others one try.
     key = search.space.variant_key
     first = next(each for each in parents if key(each.values) == key(search.roots[0]))
-    count = 2 if samples(search) else settings.branches or 2
-    others = (each for each in parents if each is not first)
-    return [*rates_around(search, first, count, ratio), *others]
+    count = 2 if _samples(search) else settings.branches or 2
+    own = search.roots[0]["lr"]
+    lowest = math.floor(math.log(first.values["lr"] / own, ratio) - count / 2) + 1
+    rates = (rounded(own * ratio**p) if p else own for p in range(lowest, lowest + count))
+    wave = distinct([search.space.moved(first, {"lr": rate}) for rate in rates])
+    return [*wave, *(each for each in parents if each is not first)]
+
+
+def _samples(search: SearchState) -> bool:
+    """Whether a sampler draws candidates for the race."""
+    ranges = (search.space.dimensions[name].is_a_range for name in search.space.movable[1:])
+    return not search.settings.lists_rates and (bool(search.settings.sampler) or any(ranges))
 
 
 def _lists_candidates(search: SearchState) -> bool:

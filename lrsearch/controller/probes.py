@@ -26,13 +26,15 @@ def probes_for(search: SearchState) -> "Probes | None":
     settings, space, total = search.settings.bracket, search.space, search.total
     if not settings or space.dimensions["lr"].choices:
         return None
-    roots = list({space.probed_as(root): root for root in reversed(search.roots)}.values())[::-1]
+    keys = [space.probed_as(root) for root in search.roots]
+    roots = [search.roots[keys.index(key)] for key in dict.fromkeys(keys)]
     update = roots[0].get("accumulate", search.study.accumulate)
     # Eight updates of the largest batch show a slope, unless the run is too short for that.
     per_epoch = search.clock.steps_per_epoch
     coarsest = per_epoch / min((v.steps_per_epoch for v in search.info.variants), default=per_epoch)
     shortest = max(2 * update, min(8 * update * round(coarsest), total // 20))
-    length = max(min(total // 40, math.isqrt(total)), shortest)
+    parts = 40 if space.has_variants else 40 * len(roots)  # optimizers divide the usual steps
+    length = max(min(total // parts, math.isqrt(total)), shortest)
     if settings.length:
         length = max(1, round(settings.length * per_epoch))
     # Most of the budget is left for the race, and more of it if that has variants to compare.

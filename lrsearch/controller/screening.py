@@ -11,6 +11,7 @@ from lrsearch.config.study import Study
 from lrsearch.core.records import EvalResult, Objective, TrainRequest
 
 _FEWEST_BATCHES = 24
+"""A part has at least eight batches, so with fewer than these it saves little."""
 
 
 def is_worth_screening(study: Study, steps_per_epoch: int, valid_batches: int) -> bool:

@@ -14,6 +14,7 @@ from lrsearch.core.errors import StudyError
 from lrsearch.core.records import OPTIMIZER, ROOT_PREFIX, Branch, Values, is_root, variant_of
 
 _TINY = 1e-12
+"""The least that gammas take a value to, since none could move a zero again."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import nn
 from lrsearch.config.dimensions import Dimension
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError, StudyError
-from lrsearch.core.records import AUTO_MOMENTUM, OPTIMIZER
+from lrsearch.core.records import OPTIMIZER
 from lrsearch.task import PreparedTask, Task
 from lrsearch.training.optimizers import Muon, decays_by_itself, embedding_factor, muon_groups
 
@@ -47,7 +47,7 @@ def with_optimizer(task: T, name: str | None) -> T:
         case "muon":
             return replace(task, optimizer=Muon(groups, lr=3e-3))
         case "sgd":
-            sgd = torch.optim.SGD(parameters, 0.1, momentum=AUTO_MOMENTUM, weight_decay=1e-4)
+            sgd = torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=1e-4)
             return replace(task, optimizer=sgd)
         case "adamw":
             return replace(task, optimizer=torch.optim.AdamW(parameters, lr=3e-3))
