@@ -43,9 +43,11 @@ class Runner:
     def __init__(self, job: Job, batch_source: BatchSource, make: MakeReplica = Replica) -> None:
         self._job, self._sources = job, VariantBatches(job, batch_source, self._divided)
         self.branches = Residency(job, make)
+        self._stack: Stack | None = None
         self._heap = reserve_heap(_COPIES * job.model_bytes)
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
+        self._unstack()
         own = [StepScale.of(self._job, branch.values).branch(branch) for branch in branches]
         self.branches.place(own, snapshot)
 
@@ -60,6 +62,8 @@ class Runner:
             waiting.sort(key=lambda entry: not self.branches.is_live(entry[0]))
             _, start, own = waiting[0]
             ids = [id for id, step, part in waiting if step == start and part is own]
+            if self._stack and self._stack.ids != ids:
+                self._unstack()
             wave = next(self.branches.waves(ids))
             self._train_wave(wave, range(start, min(own.until, start + limit)), own.window)
         return self._positions(request)
@@ -73,6 +77,7 @@ class Runner:
             check = born + _next_check(step - born)
             step = self._train_steps(wave, range(step, min(check, steps.stop)), window, deadline)
             if step == check:
+                self._unstack()
                 for replica in wave:
                     replica.check_loss()
             wave = [replica for replica in wave if not replica.diverged]
@@ -88,23 +93,29 @@ class Runner:
             replica.train_step(batch, window)
 
         may_stack = job.runtime.stack and all(other is job for other in others)
-        stack = Stack(wave, job) if may_stack and can_stack(wave) else None
+        if may_stack and not self._stack and can_stack(wave):
+            self._stack = Stack(wave, job)
         seeds = [derive_seed(job.study.seed, "model", step) for step in steps]
         loaded = job.stopwatch.loading(map(batches.training.training, steps))
         for step, seed, batch in zip(steps, seeds, loaded, strict=True):
-            if stack:
-                stack.train_step(batch, seed, window)
+            if self._stack:
+                self._stack.train_step(batch, seed, window)
             else:
                 run_on_each(wave, batch, seed, job, train_step, ("train", step))
             if time.monotonic() > deadline:
                 break
-        if stack:
-            stack.write_back()
         if not job.study.steps_per_epoch:
             batches.training.check_passes_are_epochs()
         return step + 1
 
+    def _unstack(self) -> None:
+        """Bring the replicas up to date. A stack lasts from one `train` to the next of its wave."""
+        if self._stack:
+            self._stack.write_back()
+        self._stack = None
+
     def score(self, request: TrainRequest) -> list[EvalResult]:
+        self._unstack()
         results = {
             each.branch: each
             for batches, own in self._parts(request).items()
@@ -171,6 +182,7 @@ class Runner:
         return result
 
     def snapshot(self, branch: int) -> Snapshot:
+        self._unstack()
         return self.branches.snapshot(branch)
 
     def finalize(self, branch: int) -> Snapshot:
@@ -187,14 +199,16 @@ class Runner:
             return replica.export()
 
     def drop(self, branches: Sequence[int]) -> None:
+        self._unstack()
         self.branches.drop(branches)
 
     def close(self) -> None:
         self.branches.close()
         self._sources.close()
-        self._heap = None
+        self._stack = self._heap = None
 
     def replica(self, branch: int) -> Replica:
+        self._unstack()
         return next(self.branches.waves([branch]))[0]
 
     def evaluate(

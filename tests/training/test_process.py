@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import platform
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lrsearch.training.data.loaders import passes_over
+from lrsearch.training.device.memory import reserve_heap
 from lrsearch.training.device.runtime import deterministic_algorithms
 from lrsearch.training.state.averages import learning_norms
 from tests import tiny
@@ -62,3 +64,17 @@ def test_a_persistent_stream_is_left_persistent_and_without_workers():
 def test_every_kind_of_batchnorm_is_recognised():
     norms = [nn.BatchNorm1d(2), nn.BatchNorm3d(2), nn.SyncBatchNorm(2), nn.LazyBatchNorm2d()]
     assert learning_norms(nn.Sequential(*norms, nn.InstanceNorm1d(2))) == norms
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_copies_in_a_reserved_heap_cause_page_faults_only_once():
+    import resource
+
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        list(map(torch.ones, [2**22] * 8))
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    reserved = reserve_heap(2**28)
+    faults()
+    assert reserved and faults() < 2**27 / resource.getpagesize() / 10

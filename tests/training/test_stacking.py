@@ -1,10 +1,13 @@
 """The stacked path beside the plain one."""
 
+import signal
 from dataclasses import replace
 
 import pytest
 import torch
 
+import lrsearch
+from lrsearch.execution.local import LocalExecutor
 from tests import tiny
 from tests.tiny import greedy
 from tests.training.plain import make_task
@@ -46,6 +49,22 @@ def test_a_stack_trains_as_its_branches_would(optimizer, fused, horizon):
     torch.testing.assert_close(stacked.state_dict("latest"), plain.state_dict("latest"))
     states = [result.optimizer.state_dict()["state"] for result in (stacked, plain)]
     torch.testing.assert_close(*states)
+
+
+def test_a_stack_that_is_stopped_between_its_steps_resumes_to_the_same_weights(monkeypatch):
+    def run(output):
+        return greedy(in_double("adamw"), stack=True, epochs=2, horizon=2, output=output)
+
+    def train_then_stop(self, request, limit, train=LocalExecutor.train):
+        positions = train(self, request, 1)
+        if {at.step for at in positions.values()} == {2}:
+            signal.raise_signal(signal.SIGTERM)
+        return positions
+
+    with monkeypatch.context() as patch, pytest.raises(lrsearch.Interrupted):
+        patch.setattr(LocalExecutor, "train", train_then_stop)
+        run("stopped")
+    tiny.assert_same_run(run("stopped"), run("whole"))
 
 
 def test_a_stack_runs_the_model_once_for_all_and_a_diverged_row_harms_no_other():

@@ -84,7 +84,8 @@ class Stack:
     """Trains a wave that `can_stack`. The replicas are out of date until `write_back`."""
 
     def __init__(self, wave: Sequence[Replica], job: Job) -> None:
-        self._wave, self._job = wave, job
+        self._wave, self._job = list(wave), job
+        self.ids = [replica.branch.id for replica in wave]
         self._groups = [_trained_groups(replica.state.optimizer) for replica in wave]
         self._parameters = [list(itertools.chain(*groups)) for groups in self._groups]
         self._sizes = [parameter.numel() for parameter in self._parameters[0]]
