@@ -38,7 +38,7 @@ class ReplicaPool:
         shared.check([first.shared])
         self.initial = first.snapshot()
         self._idle = [first]
-        self._template = task
+        self._template: Task = task
         if task.callbacks:  # `on_run_start` may have done what no snapshot holds: set a hook, say
             self._template = copy_task(own, {n: shared.originals[n] for n in shared.on_device})
             self._template.model.cpu()

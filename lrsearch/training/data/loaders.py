@@ -69,7 +69,8 @@ def with_batch_size(loader: Any, size: int) -> DataLoader[Any] | None:
     """A loader that differs in its batch size alone. None unless it is a plain DataLoader."""
     if type(loader) is not DataLoader or not loader.batch_size:
         return None
-    settings = {name: getattr(loader, name) for name in LOADER_SETTINGS} | {"batch_size": size}
+    settings = {name: getattr(loader, name) for name in LOADER_SETTINGS}
+    settings["batch_size"] = size
     is_stream = isinstance(loader.dataset, data.IterableDataset)
     return DataLoader(loader.dataset, sampler=None if is_stream else loader.sampler, **settings)
 
