@@ -29,8 +29,6 @@ ROOT_PREFIX = "task."
 
 OPTIMIZER = "optimizer.name"
 """Under `optimizer: auto`, each optimizer is a variant of the task, named by this value."""
-AUTO_MOMENTUM = 0.9
-"""That of the SGD among them."""
 
 FEWEST_RUNG_BATCHES = 8
 """A validation on part of the data uses at least so many batches."""
