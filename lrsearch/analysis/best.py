@@ -30,7 +30,7 @@ def best_mark(run: StoredRun) -> CheckpointRef | None:
 def best_recipe(run: StoredRun) -> Schedule | None:
     """What leads to the best weights, or None if there are none or they are the starting ones."""
     best = best_mark(run)
-    return run.recipe(best) if best and best.step else None
+    return run.schedule(best) if best and best.step else None
 
 
 def best_params(run: StoredRun) -> Values:
@@ -104,7 +104,7 @@ def origin(run: StoredRun) -> str | None:
     round = run.rounds[best.round - 1]
     outcome = round.outcome(best.branch)
     if round.phase == "probe":
-        return f"a probe of {run.recipe(best).segments[0].end} steps, which no round has beaten"
+        return f"a probe of {run.schedule(best).segments[0].end} steps, which no round has beaten"
     if not round.survivors:
         return f"branch {best.branch} of round {round.index}, which is not decided yet"
     if outcome.branch.values == path[-1][1].branch.values:

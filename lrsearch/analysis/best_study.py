@@ -89,7 +89,9 @@ def _shortened(run: StoredRun, study: Section, objects: Sequence[str]) -> Sectio
     written = as_written(varied(checked, run.info.variant_of(run.values_of("best"))))
     search = written.pop("search")
     # Left out, a key that the task brings would get the task's value, not the default.
-    written = {key: study[key] for key in ("seed", *run.info.brought) if key in study} | written
+    written = {
+        key: study[key] for key in ("seed", *run.info.keys_set_by_task) if key in study
+    } | written
     keys = dict.fromkeys([*(key for key in _ORDER if key in written), *written])
     return {key: written[key] for key in keys if key not in objects} | {"search": search}
 

@@ -90,7 +90,7 @@ def _schedule(stored: StoredRun, to: str) -> Schedule:
     best = stored.marks.get("best") if to == "best" else None
     if best and not best.step:
         raise InputError(f"The best weights of {stored.folder} are those that it started from.")
-    if not (schedule := stored.recipe(best)).segments:
+    if not (schedule := stored.schedule(best)).segments:
         raise InputError(f"{stored.folder} has no finished round of training to replay.")
     return schedule
 

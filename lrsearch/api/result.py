@@ -160,7 +160,7 @@ class Result:
     def schedule(self) -> Schedule:
         """The winning lineage."""
         self._opened.refuse_a_script()
-        return self._stored.recipe()
+        return self._stored.schedule()
 
     @property
     def class_to_index(self) -> dict[str, int] | None:

@@ -300,7 +300,7 @@ class RunInfo:
     """For a replay of a variant that had another one's loaders: that other one."""
     is_open_ended: bool = False
     """Whether the run has a budget in place of `epochs`. Its `clock` is then only a limit."""
-    brought: tuple[str, ...] = ()
+    keys_set_by_task: tuple[str, ...] = ()
     """The study keys for which the task has values of its own, as a framework's does."""
     root_keys: tuple[str, ...] = ()
     variants: tuple[Variant, ...] = ()

@@ -32,7 +32,7 @@ class RunPlan:
     controller: Controller
     info: RunInfo
     objectives: Mapping[str, Objective]
-    recipe: Schedule | None
+    schedule: Schedule | None
     base: Path
 
     @property
@@ -53,6 +53,7 @@ def plan_run(
         inherited = request.inherited
         if not inherited.task:
             request.study.search.refuse_idle_keys()
+        parts = Parts.of(request.study.search, source.base)  # first: its faults are quick to find
         with open_setup(request) as setup:
             study, known = setup.study, inherited.task.objective if inherited.task else None
             objectives = objectives_for(study, setup.columns, known)
@@ -80,7 +81,7 @@ def plan_run(
                 info,
                 setup.space,
                 setup.starts,
-                Parts.of(study.search, source.base),
+                parts,
                 defaults=setup.optimizer_settings,
                 recipe=schedule,
                 may_screen=setup.may_screen(objective),

@@ -42,18 +42,19 @@ def manifest(record: Record) -> None:
         info.get("probes_overshoot") or "lr.lower" in start or start.get(OPTIMIZER) == "adamw"
     )
     info["notes"] = info["about"].pop("notes", [])
+    set_by_task = info["keys_set_by_task"] = info.pop("brought", [])
     data = info["fingerprint"]["data"]
-    is_counted = record["study"].get("steps_per_epoch") or info.get("brought")
+    is_counted = record["study"].get("steps_per_epoch") or set_by_task
     if (data.get("steps per epoch") or 0) > 2000 and not is_counted:
         # So long a loader's batches were not counted, and its `len` may have been wrong.
         first = (info.get("variants") or [info["clock"]])[0]
         data |= {"steps per epoch": None, "length of the training loader": first["steps_per_epoch"]}
     for key in ("first training batch", "first validation batch"):
         data[key] = data.get(key) or None  # the tensors in a dataclass were not found
-    if {"monitor", "accumulate"} <= set(info.get("brought", ())):
+    if {"monitor", "accumulate"} <= set(set_by_task):
         # A Trainer's batches came in a wrapper, and lrsearch added a callback for its clipping.
         data["first training batch"] = info["fingerprint"]["callbacks"] = None
-    if "patience" in info.get("brought", ()):  # it stood for a callback, which runs by itself
+    if "patience" in set_by_task:  # it stood for a callback, which runs by itself
         record["study"]["search"] |= {"patience": None, "min_delta": 0.0}
     search = record["study"]["search"]
     envelope = [search["envelope"][key] for key in ("name", "warmup", "decay", "final")]

@@ -127,12 +127,12 @@ class StoredRun:
         end = max(trained[-1].end, *(ramp.end for ramp in ramps if ramp), 1)
         return replace(self.info.clock, epochs=self.info.clock.epoch_of(end))
 
-    def recipe(self, mark: CheckpointRef | None = None) -> Schedule:
+    def schedule(self, mark: CheckpointRef | None = None) -> Schedule:
         """How the weights at `mark`, or else the last winner's, were trained, in their steps."""
-        recipe = schedule_of(self.clock, self.rounds, mark)
-        values = recipe.segments[0].values if recipe.segments else self.info.start
+        schedule = schedule_of(self.clock, self.rounds, mark)
+        values = schedule.segments[0].values if schedule.segments else self.info.start
         steps = self.info.steps_per_epoch_of(values)
-        return recipe.stretched(replace(self.clock, steps_per_epoch=steps))
+        return schedule.stretched(replace(self.clock, steps_per_epoch=steps))
 
     @cached_property
     def rounds(self) -> tuple[Round, ...]:

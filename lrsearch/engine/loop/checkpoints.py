@@ -55,7 +55,7 @@ class CheckpointSelector:
         self, round: Round, results: Sequence[EvalResult], objective: Objective, label: str = ""
     ) -> list[CheckpointRef]:
         """The best weights of each branch, sorted by loss, which breaks ties of the objective."""
-        if label == "best" and (schedule := self.plan.recipe):  # a replay keeps its last weights
+        if label == "best" and (schedule := self.plan.schedule):  # a replay keeps its last weights
             end = schedule.segments[-1].end
             final = (r for r in results if (r.step == end or r.wants_stop) and not r.fault)
             kinds = ((r, schedule.kind if schedule.kind in r.valid else "raw") for r in final)

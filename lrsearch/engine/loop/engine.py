@@ -11,7 +11,7 @@ from pathlib import Path
 from lrsearch.analysis import summarize
 from lrsearch.config.secrets import scrub
 from lrsearch.core.errors import InputError, RunError
-from lrsearch.core.protocols import Observer, RunStart
+from lrsearch.core.protocols import Executor, Observer, RunStart
 from lrsearch.core.records import Status
 from lrsearch.core.words import run_length
 from lrsearch.engine import resuming
@@ -52,20 +52,7 @@ class Engine:
             with self._recording_a_stop(writer):
                 self._announce(stored)
                 with setup.executor(stored.info, writer) as executor:
-                    player = RoundPlayer(
-                        plan, stored, executor, writer, self._observer, self._stopper
-                    )
-                    while round := controller.next_round():
-                        if probes_only and round.phase == "train":
-                            break
-                        try:
-                            decided = player.play(round)
-                        except OutdatedError:
-                            log.warning("The round's candidates have changed, so it starts again.")
-                            continue
-                        controller.history.add(decided)
-                        player.commit(controller.history.rounds)
-                        self._observer.round_ended(decided)
+                    self._play(stored, executor, writer, probes_only)
                     if probes_only:
                         writer.end(self._progress("interrupted", "only the probes were asked for"))
                         return
@@ -75,6 +62,21 @@ class Engine:
                         results, average = setup.final_scores(stored, executor)
                 setup.finish(stored)  # only now is there room for it on the device
                 writer.end(replace(self._ending(stored), results=results), average)
+
+    def _play(
+        self, stored: StoredRun, executor: Executor, writer: RunWriter, probes_only: bool
+    ) -> None:
+        controller = self._plan.controller
+        player = RoundPlayer(self._plan, stored, executor, writer, self._observer, self._stopper)
+        while (round := controller.next_round()) and not (probes_only and round.phase == "train"):
+            try:
+                decided = player.play(round)
+            except OutdatedError:
+                log.warning("The round's candidates have changed, so it starts again.")
+                continue
+            controller.history.add(decided)
+            player.commit(controller.history.rounds)
+            self._observer.round_ended(decided)
 
     def _announce(self, stored: StoredRun) -> None:
         info, rounds = stored.info, [commit.round for commit in stored.commits]

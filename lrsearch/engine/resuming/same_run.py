@@ -115,9 +115,9 @@ def run_differences(plan: RunPlan, stored: StoredRun) -> list[str]:
         found.append("model: other parameters are frozen")
     if plan.study.epochs and clock.epochs != before.epochs:
         change = f"epochs: was {before.epochs}, is now {clock.epochs}"
-        if not before.envelope.is_flat or plan.recipe:
+        if not before.envelope.is_flat or plan.schedule:
             extend = phrase(python="lrsearch.extend", command="`lrsearch extend`")
-            advice = "" if plan.recipe else f"; once it has finished, {extend} adds epochs"
+            advice = "" if plan.schedule else f"; once it has finished, {extend} adds epochs"
             found.append(f"{change}, but the schedule was laid out over {before.epochs}{advice}")
         elif clock.epochs < before.epochs:
             found.append(f"{change}; a run can only be made longer")

@@ -67,7 +67,7 @@ class TaskSetup(Setup):
             "class_to_index": plain(task.class_to_index),
             "about": plain(task.about),
             "pretrained": task.pretrained,
-            "brought": tuple(task.settings),
+            "keys_set_by_task": tuple(task.settings),
             "borrowed_from": earlier.lender_to(self.starts[0]) if earlier and is_replay else {},
         }
 

@@ -107,7 +107,7 @@ def found_and_original(
 
 
 def _found(stored: StoredRun, source: StudySource) -> Rival:
-    recipe = stored.recipe()
+    recipe = stored.schedule()
     variant = stored.info.variant_of(recipe.segments[0].values)
     segments = (  # the variant is in the task, once that is made
         replace(each, values={k: v for k, v in each.values.items() if k not in variant})

@@ -59,7 +59,7 @@ def train(
         if not isinstance(origin, Resume) or origin.run.progress.status != "finished":
             try:
                 # The controller still follows the recipe, but the best weights are kept.
-                Engine(replace(plan, setup=setup, recipe=None), folder, observers, stopper).run()
+                Engine(replace(plan, setup=setup, schedule=None), folder, observers, stopper).run()
             except DivergedError:
                 return None
         summary = summarize(stored := StoredRun.read(folder))
