@@ -105,6 +105,8 @@ def evidence(run: StoredRun) -> str:
     assert race
     text = f"its {'metric' if run.study['metric'] else 'training loss'} was {race.winner.score:.4g}"
     when = "At the end" if _script(run).takes_whole_runs else f"After {race.winner.steps:,} steps"
+    if race.next_values != race.winner.branch.values:
+        return f"{when} {listed(race.winner.branch.values)} did best, but {printable(race.reason)}."
     rivals = [o for o in race.outcomes if o.state == "lost" and o.score is not None]
     own = [o for o in rivals if o.branch.values == run.info.start]
     if rival := min(own or rivals, key=lambda outcome: _badness(run, outcome), default=None):

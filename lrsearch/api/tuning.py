@@ -57,12 +57,15 @@ def checked(result: Result) -> Result:
 
 
 def source_from_command(command: Sequence[str | os.PathLike[str]] | str) -> StudySource:
-    """A study named after the script, or else after the module or the program."""
+    """A study named after the script, the module or the program.
+
+    Its name has a prefix, since many scripts write to runs/train themselves.
+    """
     words = command.split() if isinstance(command, str) else list(map(str, command))
     scripts = (Path(word).stem for word in words if re.fullmatch(r"[^=]*\.(py|sh)", word))
     modules = (later for word, later in itertools.pairwise(words) if word == "-m")
-    name = next(itertools.chain(scripts, modules), Path(words[0]).stem if words else "tune")
-    return StudySource({"name": name, "command": command or ()}, Path.cwd())
+    name = next(itertools.chain(scripts, modules), Path(words[0]).stem if words else "")
+    return StudySource({"name": f"tune-{name}", "command": command or ()}, Path.cwd())
 
 
 def tune_source(

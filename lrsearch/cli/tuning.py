@@ -32,7 +32,7 @@ def tune(
         str | None, typer.Option(metavar="TIME", help="The longest wait for a step [10min].")
     ] = None,
     allow: Annotated[list[str] | None, typer.Option(metavar="PATH|HOST", help=_ALLOW_HELP)] = None,
-    output: Annotated[Path | None, output_option("DIR", "By default runs/<script>.")] = None,
+    output: Annotated[Path | None, output_option("DIR", "By default runs/tune-<script>.")] = None,
     assignments: Assignments = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Start over in a new folder.")] = False,
     quiet: Quiet = False,

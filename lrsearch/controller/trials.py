@@ -1,75 +1,73 @@
-"""The search for a script: probes, then one race, and each trial starts from step 0.
+"""The search for a script: short probes, then one race, and each trial starts from step 0.
 
-Nothing goes on from a trial. The last round's `next_values` are those that the script runs with.
+Both walk over the script's own rate times powers of 2, one trial at a time, since each has to start
+a process. Nothing goes on from a trial: the script runs with the race's `next_values`.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass
 
-from lrsearch.controller.judging import Board, paired_noise
-from lrsearch.controller.probes import Probes, probes_for
+from lrsearch.controller.judging import Board, Standing, paired_noise
 from lrsearch.controller.race import Race
 from lrsearch.controller.space import Candidate, rounded
 from lrsearch.controller.stage import Stage, Verdict
 from lrsearch.controller.state import SearchState
-from lrsearch.core.records import Branch, Round, TrainRequest
+from lrsearch.core.records import Branch, Objective, TrainRequest
 
-_LONGEST_SHARE = 0.3
-_SHORTEST = 20
-_ENTRANTS = 3.5
-"""The race is as long as pays for three rates and a half: one of four is usually pruned."""
-_NEAR = 1
-"""The race starts at the script's own rate, unless the probes put it more doublings away."""
+_SHORTEST, _LONGEST_SHARE = 20, 0.3
+_MOST_PROBES = 7
+_ENTRANTS, _ENTRANTS_WITHOUT_PROBES = 3.5, 7
+"""The race is as long as pays for so many trials. One that is pruned costs half."""
+_MEMORIZED = 0.2
+"""A model overfits once its training loss is this share under its validation loss."""
+_AGE_OF_THE_MEAN = 0.6
+"""A trial's mean weights have trained for about this share of its steps."""
+_CONSTANT_POWER = 0.4
+"""The best constant rate falls with this power of a run's length. For SGD, theory gives 0.5."""
 
 
 def next_trials(search: SearchState) -> Stage | None:
-    rounds = search.history.rounds
-    if not rounds and search.has_valid_loss and (probes := probes_for(search)):
-        return ScriptProbes(**{field.name: getattr(probes, field.name) for field in fields(probes)})
-    if is_decided(rounds):
+    rounds, total = search.history.rounds, search.total
+    if rounds and not rounds[-1].is_open:
         return None
-    total, others = search.total, len(search.space.movable) - 1
-    length = min(search.spare / _ENTRANTS / (1 + others), _LONGEST_SHARE * total)
-    length = min(total, max(_SHORTEST, int(length)))
+    rate = search.space.dimensions["lr"]
+    has_probes = search.settings.bracket and search.has_valid_loss and not rate.choices
+    length = max(_SHORTEST, min(total // 40, math.isqrt(total)))
+    if has_probes and not rounds and 2 * _MOST_PROBES * length <= search.spare:
+        return TrialProbes(search, length, allowance=(_MOST_PROBES - 1) * length, stride=2)
+    others = len(search.space.movable) - 1
+    entrants = (_ENTRANTS if rounds else _ENTRANTS_WITHOUT_PROBES) * (1 + others)
+    length = min(total, max(_SHORTEST, int(min(search.spare / entrants, _LONGEST_SHARE * total))))
     # A script's metric is there only when the script validates, which is what an epoch is here.
     grain = search.clock.steps_per_epoch if search.info.objective.monitor != "valid_loss" else 1
     length = max(1, int(length / grain + 0.15)) * grain
-    rungs = sorted({rung // grain * grain for rung in search.rungs_in(length)} - {0})
-    rungs = [rung for rung in rungs if rung >= _SHORTEST]
-    allowance = max(search.spare, 3 * length) - length
-    return Trials(search, length, (), allowance, rungs, draws=bool(others))
+    rungs = {rung // grain * grain for rung in search.rungs_in(length)}
+    return Trials(
+        search,
+        length,
+        allowance=max(search.spare, 3 * length) - length,
+        rungs=sorted(rung for rung in rungs if rung >= _SHORTEST),
+        draws=bool(others),
+        stride=1 if rounds else 2,
+    )
 
 
-def is_decided(rounds: Sequence[Round]) -> bool:
-    return bool(rounds) and not rounds[-1].is_open
-
-
-def _requests(ends: Sequence[int]) -> list[TrainRequest]:
-    return [TrainRequest((), end, ("mean",), window=(end // 2, end)) for end in ends]
-
-
-class ScriptProbes(Probes):
-    """Their round stays open, since the race is still to come."""
-
-    def requests(self) -> list[TrainRequest]:
-        return _requests([self.length])
-
-    def decide(self, board: Board) -> Verdict:
-        return replace(super().decide(board), is_open=True)
-
-
+@dataclass(frozen=True, kw_only=True)
 class Trials(Race):
-    """Tries the script's own rate times powers of 2, until the best has a worse one on each side.
+    """Walks the rate until the best has a worse one on each side, and then draws the other values.
 
-    A sampler then draws the other values. The script's own stay unless they clearly lose.
+    `stride` is in doublings. The script's own values stay unless they clearly lose.
     """
+
+    stride: int
 
     phase = "probe"
     is_fixed = True
+    finest = 1
 
     def requests(self) -> list[TrainRequest]:
-        return _requests([*self.rungs, self.length])
+        return [TrainRequest((), end, ("mean",)) for end in (*self.rungs, self.length)]
 
     def propose(self, board: Board) -> Sequence[Candidate]:
         if board.outcomes and self.steps_left(board) < self.length:
@@ -80,15 +78,27 @@ class Trials(Race):
         return [each for each in walk if not board.has_tried(each)][:1] or self._draws(board)[:1]
 
     def decide(self, board: Board) -> Verdict:
-        winner = min(board.finishers.values(), key=board.by_score)
-        reason = self.why(board, sorted(board.finishers.values(), key=board.by_score))
-        for own in board.finishers.values():
-            if own.branch.values == self._own.values and own is not winner:
-                is_loss = board.objective.monitor == "valid_loss"
-                noise = paired_noise(winner, own) if is_loss else 0.0
-                if board.badness(own) - board.badness(winner) <= noise:
-                    winner, reason = own, "no trial clearly beat the script's own rate"
+        ordered = sorted(board.finishers.values(), key=board.by_score)
+        winner, reason = ordered[0], Stage.why(self, board, ordered)
+        share, script = board.end / board.total, self.search.info.script
+        if _overfits(board, winner):
+            return self._lowered(winner, _AGE_OF_THE_MEAN * share, "the model overfits already")
+        if script and not script.decays and winner.step == board.end < board.total:
+            return self._lowered(winner, share**_CONSTANT_POWER, "the script's rate never decays")
+        for own in (each for each in ordered[1:] if each.branch.values == self._own.values):
+            noise = paired_noise(winner, own) if board.objective.monitor == "valid_loss" else 0.0
+            if board.badness(own) - board.badness(winner) <= noise:
+                winner, reason = own, "no trial clearly beat the script's own rate"
         return Verdict(reason, [winner], [winner.branch.values])
+
+    def _lowered(self, winner: Standing, factor: float, why: str) -> Verdict:
+        """A rate that comes out near the script's own is that one. Listed rates stay as listed."""
+        rate = float(f"{winner.branch.lr * factor:.2g}")
+        rate = rate if self._power(rate) else self._own.values["lr"]
+        if choices := self.search.space.dimensions["lr"].choices:
+            rate = min(choices, key=lambda each: abs(math.log(each / rate)))
+        values = self.search.space.moved(winner.branch, {"lr": rate}).values
+        return Verdict(f"{why}, so a longer run wants a lower rate", [winner], [values])
 
     @property
     def _own(self) -> Candidate:
@@ -101,19 +111,73 @@ class Trials(Race):
         own = self._own.values["lr"]
         if choices := self.search.space.dimensions["lr"].choices:
             return [own, *choices]
-        first = round(math.log2(self.search.parents[0].values["lr"] / own))
-        tried = {round(math.log2(branch.lr / own)) for branch in board.tried}
-        # Without probes the walk has further to go, so it starts with longer strides.
-        stride = 1 if self.search.history.rounds else 2 + len(tried) // 4
+        return [rounded(own * 2**power) if power else own for power in self._next_powers(board)]
+
+    def _power(self, rate: float) -> int:
+        return round(math.log2(rate / self._own.values["lr"]))
+
+    def _next_powers(self, board: Board) -> list[int]:
+        """The likeliest first. Strides grow in a long walk, and what they skip is filled in."""
+        tried = {self._power(branch.lr) for branch in board.tried}
         if not tried:
-            powers = [0 if abs(first) <= _NEAR else first]
-        elif not board.finishers:
-            powers = [min(tried) - 3]
-        else:
-            best = round(math.log2(self._leaders(board)[0].lr / own))
-            above = min((p for p in tried if p > best), default=best + 2 * stride)
-            below = max((p for p in tried if p < best), default=best - 2 * stride)
-            gaps = [(best + above) // 2, math.ceil((best + below) / 2)]
-            goes_down = first < best or (above in tried and below not in tried)
-            powers = [p for p in (gaps[::-1] if goes_down else gaps) if p != best]
-        return [rounded(own * 2**power) if power else own for power in powers]
+            first = self._power(self.search.parents[0].values["lr"])
+            return [0 if abs(first) <= 1 else first]
+        stride = self.stride * 2 ** (len(tried) // 4)
+        by_power = {self._power(each.branch.lr): each for each in board.finishers.values()}
+        best = self._power(self._leaders(board)[0].lr) if by_power else None
+        if best is None or _has_blown_up(board, by_power[best]):
+            return [min(tried) - 2 * stride]
+        above = min((power for power in tried if power > best), default=best + 2 * stride)
+        below = max((power for power in tried if power < best), default=best - 2 * stride)
+        sides = [(best + above) // 2, math.ceil((best + below) / 2)]
+        powers = [power for power in sides if abs(power - best) >= self.finest]
+        if above in tried and below not in tried:
+            powers.reverse()
+        # Far too high, all rates end alike. So the lowest one must have been clearly too low.
+        lowest = by_power.get(min(tried))
+        if self.stride > 1 and not (lowest and _is_clearly_worse(board, lowest, by_power[best])):
+            powers.append(min(tried) - stride)
+        return powers
+
+
+class TrialProbes(Trials):
+    """They go by the loss, which is there at any step. Their round stays open for the race."""
+
+    finest = 2
+
+    @property
+    def objective(self) -> Objective:
+        return Objective()
+
+    def decide(self, board: Board) -> Verdict:
+        ordered = sorted(board.finishers.values(), key=board.by_score)
+        lower = self.search.space.moved(self._own, {"lr": rounded(ordered[0].branch.lr / 2)})
+        reason = (
+            f"{ordered[0].branch.lr:.3g} was the best, so the longer trials start at half of it"
+        )
+        return Verdict(reason, ordered[:1], [lower.values], is_open=True)
+
+
+def _is_clearly_worse(board: Board, one: Standing, other: Standing) -> bool:
+    return board.badness(one) - board.badness(other) > 2 * paired_noise(one, other)
+
+
+def _has_blown_up(board: Board, standing: Standing) -> bool:
+    """The start's losses are of other batches, so only a wide gap counts."""
+    losses = [loss for start in board.starts for loss in start.batch_losses]
+    return bool(losses) and standing.loss > 2 * max(losses) - min(losses)
+
+
+def _overfits(board: Board, winner: Standing) -> bool:
+    """Whether most of what the trials still gain on the training data is lost on the metric.
+
+    That can be seen only if the metric is the same loss, as it is if both agree at the start.
+    """
+    finishers = board.finishers.values()
+    is_a_loss = any(math.isclose(s.score, s.loss, rel_tol=0.1) for s in board.starts)
+    if not is_a_loss or board.objective.direction == "max" or board.end > board.total / 2:
+        return False
+    slowest = min(finishers, key=lambda each: each.branch.lr)
+    furthest = min(finishers, key=lambda each: each.loss)
+    is_lost = slowest.score - furthest.score < (slowest.loss - furthest.loss) / 2
+    return is_lost and 0 < winner.loss < (1 - _MEMORIZED) * winner.score

@@ -22,6 +22,7 @@ class ScriptFacts:
         metric_every: The steps between the script's validations, if trials read those.
         peaks: The script's own highest rate, by optimizer and group.
         warms_up: Whether its first step has a lower rate.
+        decays: Whether a scheduler will lower the rate, or the script has moved it by hand.
         given_rate: The value of {lr} in that launch, if the command has one.
         optimizers: The names of their classes.
         start_losses: The first steps' losses, at the starting weights.
@@ -39,6 +40,7 @@ class ScriptFacts:
     metric_every: int | None = None
     peaks: list[list[float]] = field(default_factory=list)
     warms_up: bool = False
+    decays: bool = True
     given_rate: float | None = None
     optimizers: tuple[str, ...] = ()
     start_losses: tuple[float, ...] = ()

@@ -55,8 +55,8 @@ class StepHook:
     def installed(self) -> Iterator[None]:
         with ExitStack() as undo:
             undo.callback(self._end_call)
-            undo.enter_context(register_optimizer_step_pre_hook(_uncompiled(self._enter)))
-            undo.enter_context(register_optimizer_step_post_hook(_uncompiled(self._leave)))
+            undo.enter_context(register_optimizer_step_pre_hook(uncompiled(self._enter)))
+            undo.enter_context(register_optimizer_step_post_hook(uncompiled(self._leave)))
             yield
 
     def _enter(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -117,10 +117,11 @@ class StepHook:
         self._outer_call = None
 
 
-def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `torch.compile(optimizer.step)` from tracing a hook. Torch 2.0 does not trace them."""
+def uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps `torch.compile` from tracing a hook, as it would in a compiled step."""
     disable = getattr(torch, "_disable_dynamo", None)
-    return disable(lambda *args: hook(*args)) if disable else hook  # it cannot take a method
+    # It needs a plain function, and a hook may be a method.
+    return disable(lambda *args, **kwargs: hook(*args, **kwargs)) if disable else hook
 
 
 _TORCH_OPTIMIZER_FILE = inspect.getfile(Optimizer)

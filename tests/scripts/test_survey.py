@@ -1,6 +1,7 @@
 """What a first launch finds out about a script, and how trials are then scored."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,7 @@ def test_a_scheduler_tells_the_length_and_the_peak(scheduler, every, steps, peak
     facts = facts_of()
     assert (facts.steps if facts.steps_from == "its scheduler" else None) == steps
     assert facts.own_rate == pytest.approx(peak)
-    assert facts.steps_taken <= 31
+    assert facts.decays and facts.steps_taken <= 31
 
 
 @pytest.mark.parametrize("share", ["(step + 1) / 150", "(step // 50 + 1) / 4"])
@@ -58,7 +59,7 @@ def test_a_trial_is_scored_on_the_mean_of_its_weights_and_then_goes_on():
         rate=0.1, first="print('weight', *weight.tolist())", last="print('loss', loss.item())"
     )
     with launcher_of() as launcher:
-        first, second = scored(launcher, survey(launcher, {}), 0.1, 40, 80)
+        first, second = scored(launcher, replace(survey(launcher, {}), decays=True), 0.1, 40, 80)
     lines = [line.split() for line in by_hand("train.py").splitlines()]
     weights = torch.tensor([[*map(float, line[1:])] for line in lines if line[0] == "weight"])
     torch.manual_seed(0)
@@ -77,7 +78,7 @@ def test_the_metric_is_the_scripts_score_of_the_mean_weights():
     )
     write_loop(rate=0.1, last=f"{score}; print(f'val={{score:.5f}},')", name="plain.py")
     with launcher_of("python", "plain.py", metric=r"val=(\S+)") as launcher:
-        facts = survey(launcher, {})
+        facts = replace(survey(launcher, {}), decays=True)
         [result] = scored(launcher, facts, 0.1, 2 * facts.metric_every)
     with launcher_of(metric=r"val=(\S+)") as launcher:
         [in_a_bar] = scored(launcher, facts, 0.1, 2 * facts.metric_every)

@@ -47,7 +47,7 @@ def tuned(tmp_path_factory):
         write_loop(2**-7, **SAVES)
         write("log.txt", "an earlier run\n")
         result = lrsearch.tune(
-            ["python", "train.py"], steps=200, output=folder / "runs/train", quiet=True
+            ["python", "train.py"], steps=200, output=folder / "runs/tune-train", quiet=True
         )
     return folder, result
 
@@ -83,7 +83,7 @@ def test_the_folder_can_be_shown_reported_and_compared(tuned, capfd):
     assert (
         len(result.to_optuna().trials) == len(result.branches) == result.summary["script"]["trials"]
     )
-    assert not list(result.folder.rglob("*.pt"))
+    assert not (result.folder / "best.pt").exists()
 
 
 @pytest.mark.parametrize(
@@ -107,17 +107,17 @@ def test_no_train_then_a_failed_run_then_a_good_one(forks, capfd):
     words = ("tune", "--steps", 30, "--set", "search.bracket=false", "--", "python", "train.py")
     code, output, _ = command(capfd, "tune", "--no-train", *words[1:])
     assert (code, "done\n" in output, Path("made").exists()) == (0, False, False)
-    rounds = Path("runs/train/rounds.jsonl").read_bytes()
+    rounds = Path("runs/tune-train/rounds.jsonl").read_bytes()
     code, output, _ = command(capfd, *words)
     assert (code, output.startswith("done\n"), "exited with code 3" in output) == (3, True, True)
     write("code", "0")
     assert command(capfd, *words)[0] == command(capfd, *words)[0] == 0
     assert Path("made").read_text() == "xx"
-    assert Path("runs/train/rounds.jsonl").read_bytes() == rounds
+    assert Path("runs/tune-train/rounds.jsonl").read_bytes() == rounds
 
     write_loop(0.5, steps=30)
-    assert "the file train.py" in command(capfd, "tune", "-o", "runs/train", *words[1:])[2]
-    assert "runs/train-2" in command(capfd, "tune", "--no-train", *words[1:])[1]
+    assert "the file train.py" in command(capfd, "tune", "-o", "runs/tune-train", *words[1:])[2]
+    assert "runs/tune-train-2" in command(capfd, "tune", "--no-train", *words[1:])[1]
 
 
 def test_a_script_that_ends_sooner_and_exits_on_a_bad_loss(forks, caplog):
@@ -215,7 +215,7 @@ def test_a_script_that_deletes_the_run_folder_is_stopped():
     write("train.py", f"import shutil; shutil.rmtree('runs', ignore_errors=True)\n{NO_OPTIMIZER}")
     with pytest.raises(InputError, match="choose another with --output"):
         lrsearch.tune("python train.py lr={lr}", metric=r"score (\S+)")
-    assert lrsearch.load("runs/train").summary["status"] == "failed"
+    assert lrsearch.load("runs/tune-train").summary["status"] == "failed"
 
 
 @pytest.mark.slow
@@ -258,7 +258,7 @@ def test_a_second_start_goes_on_and_each_launch_gets_the_piped_input(number, tmp
     assert Path("log.txt").read_text() == "started {'lr': '0.032'}\n"
     assert sorted(map(str, Path().iterdir())) == ["log.txt", "runs", "train.py"]
     processes = list(map(int, launches.read_text().split()))
-    trials = lrsearch.load("runs/train").summary["script"]["trials"]
+    trials = lrsearch.load("runs/tune-train").summary["script"]["trials"]
     assert len(processes) == 2 * (trials + 2)  # the one that was cut short, and the last run
     living = (psutil.Process(pid) for pid in processes if psutil.pid_exists(pid))
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in living)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from lrsearch.config.resolved import differences, resolved
-from lrsearch.config.search import Bracket
 from lrsearch.config.source import StudySource
 from lrsearch.config.study import Study
 from lrsearch.controller.space import Space
@@ -33,8 +32,8 @@ log = logging.getLogger(__name__)
 _FIRST_RATE = 1e-3
 """Where the search for {lr} starts, if the study gives no start and no range."""
 _TRIALS_SHARE = 0.6
-"""Of a run of 2,000 steps or more. A shorter one gets as many steps, up to `_MOST_SHARE`."""
-_FEWEST_STEPS, _MOST_SHARE = 1200, 1.5
+"""Of a run of 2,000 steps or more. A shorter one gets as many steps, within the limits below."""
+_USUAL_STEPS, _FEWEST_STEPS, _MOST_SHARE = 1200, 140, 2.0
 _WHOLE_RUNS, _MORE_FOR_EACH_VALUE = 7, 4
 _RISING = re.compile(r"acc|auc|auroc|f1|iou|dice|bleu|rouge|psnr|reward|\br2|\bmap", re.IGNORECASE)
 """A metric so named is first taken to rise. The first trial that reads it checks that."""
@@ -62,8 +61,9 @@ class ScriptSetup(Setup):
     def _notes(self) -> Iterator[str]:
         script, study = self.script, self.study
         if len(script.optimizers) > 1:
+            kinds = joined(dict.fromkeys(script.optimizers))
             yield (
-                f"The script has {len(script.optimizers)} optimizers ({joined(script.optimizers)}),"
+                f"The script has {len(script.optimizers)} optimizers ({kinds}),"
                 " and all are scaled alike."
                 + ("" if study.metric else " If they work against each other, give --metric.")
             )
@@ -134,10 +134,9 @@ def _clock(script: ScriptFacts) -> Clock:
 def _completed(source: StudySource, script: ScriptFacts) -> Study:
     """The study with the length, the monitor and the budget that follow from the script."""
     study, written = source.validate(), source.data.get("search")
-    # The probes take wide strides, since each has to start a process.
-    usual = {"bracket": Bracket(factor=4), "budget": _budget(study, script)}
-    given = [key for key in usual if isinstance(written, dict) and written.get(key) is not None]
-    search = study.search.model_copy(update={k: v for k, v in usual.items() if k not in given})
+    search = study.search
+    if not (isinstance(written, dict) and written.get("budget")):
+        search = search.model_copy(update={"budget": _budget(study, script)})
     return study.model_copy(
         update={
             "epochs": _clock(script).epochs,
@@ -154,6 +153,9 @@ def _budget(study: Study, script: ScriptFacts) -> float:
     others = len(study.search.dimensions.keys() - {"lr"})
     if script.takes_whole_runs:
         return 1.0 + _WHOLE_RUNS + _MORE_FOR_EACH_VALUE * others
-    steps = max(_TRIALS_SHARE * script.steps, min(_MOST_SHARE * script.steps, _FEWEST_STEPS))
-    steps = max(steps - script.steps_taken, steps / 2) * (1 + others)
+    for_a_short_run = max(_FEWEST_STEPS, min(_MOST_SHARE * script.steps, _USUAL_STEPS))
+    steps = max(_TRIALS_SHARE * script.steps - script.steps_taken, script.steps / 3)
+    if _TRIALS_SHARE * script.steps < _USUAL_STEPS:
+        steps = max(steps, for_a_short_run)
+    steps *= 1 + others
     return 1 + math.floor(1000 * steps / _clock(script).total) / 1000

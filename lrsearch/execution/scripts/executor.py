@@ -1,7 +1,8 @@
 """The executor whose branches are launches of a script, one at a time.
 
 A trial is scored on the mean of its recent weights, which stands in for the decay that is still to
-come. That mean is put in place and held, while the script goes on through its next batches.
+come. That mean is put in place and held, while the script goes on through its next batches. If no
+decay is to come, the script ends with the noise that its rate makes, so the weights just train on.
 """
 
 import logging
@@ -58,6 +59,7 @@ class ScriptExecutor:
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         self.drop([branch.id for branch in branches])
+        self._results = {}
         self._values |= {branch.id: branch.values for branch in branches}
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
@@ -98,21 +100,18 @@ class ScriptExecutor:
     def _work_on(self, request: TrainRequest) -> Generator[None, None, None]:
         facts = self._facts
         for id in request.branches:
+            earlier = self._results.get(id)
             if not request.until:
-                start = _scores(_mean(facts.start_losses), facts.start_metric)
-                result = _result(id, request, 0, start if facts.start_losses else {})
-                result = replace(
-                    result, batch_losses=dict.fromkeys(result.valid, facts.start_losses)
-                )
+                scores = _scores(_mean(facts.start_losses), facts.start_metric)
+                scores = scores if facts.start_losses else {}
+                self._results[id] = _result(id, request, 0, scores, facts.start_losses)
             elif facts.takes_whole_runs:
-                result = yield from self._whole_run(id, request)
-            else:
-                result = yield from self._short_run(
-                    id, request, min(request.until, self._last_step)
-                )
-            self._results[id] = result
+                self._results[id] = yield from self._whole_run(id, request)
+            elif not earlier or earlier.step < self._last_step:
+                until = int(min(request.until, self._last_step))
+                self._results[id] = yield from self._short_run(id, request, until)
 
-    def _trial_of(self, id: int, until: float) -> Trial:
+    def _trial_of(self, id: int, until: int) -> Trial:
         if self._live and self._live[0] == id:
             return self._live[1]
         self.close()
@@ -147,11 +146,11 @@ class ScriptExecutor:
         return _result(id, request, 1, _scores(None, scores[-1] if scores else None))
 
     def _short_run(
-        self, id: int, request: TrainRequest, until: float
+        self, id: int, request: TrainRequest, until: int
     ) -> Generator[None, None, EvalResult]:
         trial = self._trial_of(id, until)
         try:
-            return (yield from self._train_and_score(id, trial, request, int(until)))
+            return (yield from self._train_and_score(id, trial, request, until))
         except _TrialEndedError:
             if trial.exit_code != 0 or not 0 < trial.step < until:
                 return self._lost(id, trial, request, trial.step)
@@ -165,11 +164,9 @@ class ScriptExecutor:
         self, id: int, trial: Trial, request: TrainRequest, until: int
     ) -> Generator[None, None, EvalResult]:
         facts, began, every = self._facts, trial.step, self._facts.metric_every
-        reads_metric = every and request.until % every == 0
         held = max(1, min(round(until * _HELD_SHARE), _MOST_HELD))
-        # The metric of a whole run needs no stand-in.
-        is_held = not (reads_metric and until >= min(facts.steps, self._last_step))
-        actions = ["thaw"] if began else []
+        is_held = facts.decays and until < min(facts.steps, self._last_step)
+        actions = ["thaw"] if began and facts.decays else []
         if not began:
             yield from self._wait(trial)
             self._check_the_start(id, trial)
@@ -180,27 +177,26 @@ class ScriptExecutor:
             if not any(finite(loss) is not None for loss in trial.losses[-3:]):
                 return self._lost(id, trial, request, trial.step)
             actions = []
-        trial.output.new_scores()
+        metrics = trial.output.new_scores()
         if trial.step < until:
-            yield from self._go(
-                trial, until, [*actions, "add_to_mean", "freeze"] if is_held else []
-            )
+            holding = [*actions, "add_to_mean", "freeze"] if is_held else actions
+            yield from self._go(trial, until, holding)
         losses, metric = trial.losses[until - held : until], None
-        if every and reads_metric:
-            metric = yield from self._next_metric(trial, every)
+        if every and request.until % every == 0:
+            metric = yield from self._next_metric(trial, every, metrics)
             self._check_the_direction(trial, metric)
-        batch_losses = tuple(loss for loss in losses if loss is not None and math.isfinite(loss))
-        scores = _scores(_mean(losses) if 2 * len(batch_losses) >= len(losses) else None, metric)
+        known = [loss for loss in losses if loss is not None and math.isfinite(loss)]
+        scores = _scores(_mean(known) if 2 * len(known) >= held else None, metric)
+        step = until if trial.step < until + held else trial.step
         return replace(
-            _result(id, request, until if trial.step < until + held else trial.step, scores),
+            _result(id, request, step, scores, known if len(known) == held else ()),
             train=_scores(_mean(trial.losses[began : until - held]), None),
-            batch_losses=dict.fromkeys(
-                request.kinds, batch_losses if len(batch_losses) == held else ()
-            ),
             rates=(self._values[id]["lr"],),
         )
 
-    def _next_metric(self, trial: Trial, every: int) -> Generator[None, None, float | None]:
+    def _next_metric(
+        self, trial: Trial, every: int, earlier: list[float]
+    ) -> Generator[None, None, float]:
         """The last score until just after this step: a progress bar repeats the one before."""
         scores, limit, stride = list[float](), trial.step + 2 * every + 2, 2
         while not scores and trial.is_stopped and trial.step < limit:
@@ -210,9 +206,9 @@ class ScriptExecutor:
                 if trial.exit_code:
                     raise
             scores, stride = trial.output.new_scores(not trial.is_stopped), max(2, every // 20)
-        if not scores:
+        if not (scores or (earlier and not trial.is_stopped)):
             raise trial.missing_metric()
-        return scores[-1]
+        return (scores or earlier)[-1]
 
     def _go(
         self, trial: Trial, step: int, actions: Sequence[str] = ()
@@ -293,6 +289,9 @@ def _scores(loss: float | None, metric: float | None) -> Scores:
     return {name: value for name, value in named.items() if value is not None}
 
 
-def _result(id: int, request: TrainRequest, step: int, scores: Scores) -> EvalResult:
+def _result(
+    id: int, request: TrainRequest, step: int, scores: Scores, losses: Sequence[float] = ()
+) -> EvalResult:
     valid = dict.fromkeys(request.kinds, scores)
-    return EvalResult(id, step, {}, valid, request.partial, request.closes, request.window)
+    by_batch = dict.fromkeys(request.kinds, tuple(losses))
+    return EvalResult(id, step, {}, valid, closes=request.closes, batch_losses=by_batch)

@@ -147,6 +147,7 @@ class _Watch:
             metric_every=None if self._takes_whole_runs else self._metric_every,
             peaks=peaks,
             warms_up=self._stairs[0][1] < 0.999 * highest,
+            decays=self._schedule.get("decays", len(self._stairs) > 1),
             optimizers=tuple(trial.stop["optimizers"]),
             start_losses=tuple(loss for loss in trial.losses[:64] if finite(loss) is not None),
             start_metric=finite(self._scores[-1]) if self._scores else None,

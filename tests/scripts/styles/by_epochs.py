@@ -21,7 +21,9 @@ def main():
     x = torch.randn(192, 8)
     rows = TensorDataset(x, (x[:, 0] * x[:, 1] > 0).long())
     workers = {"multiprocessing_context": arguments.workers, "persistent_workers": True}
-    loader = DataLoader(rows, 16, shuffle=True, num_workers=1, **workers)
+    loader = DataLoader(
+        rows, 16, shuffle=True, num_workers=1, worker_init_fn=torch.manual_seed, **workers
+    )
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
     optimizer = torch.optim.SGD(model.parameters(), arguments.rate, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)

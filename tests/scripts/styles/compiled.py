@@ -1,4 +1,4 @@
-"""A compiled model and a compiled step, with a rate that is a tensor, under OneCycle."""
+"""A whole step that is compiled, with a rate that is a tensor, under OneCycle."""
 
 import sys
 
@@ -7,21 +7,19 @@ import torch
 rate = float(sys.argv[1])
 torch.manual_seed(0)
 model = torch.nn.Linear(8, 1)
-forward = torch.compile(model, backend="eager")
 optimizer = torch.optim.Adam(model.parameters(), torch.tensor(rate))
 scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, 60, cycle_momentum=False)
 
 
 @torch.compile(backend="eager")
-def step():
+def step(x):
+    loss = (model(x) - x.sum(1, keepdim=True)).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
     optimizer.step()
+    return loss
 
 
 for _ in range(60):
-    x = torch.randn(16, 8)
-    loss = (forward(x) - x.sum(1, keepdim=True)).square().mean()
-    optimizer.zero_grad()
-    loss.backward()
-    step()
+    print("loss", step(torch.randn(16, 8)).item())
     scheduler.step()
-    print("loss", loss.item())

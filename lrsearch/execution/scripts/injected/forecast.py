@@ -21,14 +21,14 @@ _schedulers: list[Any] = []
 
 
 def framework_steps() -> int | None:
-    """The length of the run, if a Trainer of Hugging Face or Lightning is taking this step."""
+    """The steps of this launch, if a Trainer of Hugging Face or Lightning is taking this step."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         owner = frame.f_locals.get("self")
         classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(owner).__mro__}
         if owner is not None and "transformers.trainer.Trainer" in classes:
-            return owner.state.max_steps
+            return owner.state.max_steps - owner.state.global_step
         if owner is not None and any("lightning" in c and c.endswith(".Trainer") for c in classes):
-            steps = owner.estimated_stepping_batches
+            steps = owner.estimated_stepping_batches - owner.global_step
             return int(steps) if 0 < steps < float("inf") else None
     return None
 
@@ -62,7 +62,8 @@ def schedule(optimizers: list[Optimizer]) -> dict[str, Any] | None:
     for state, before in states:
         state.clear()
         state.update(before)
-    end = _end_of_decay([max(row) for row in rows])
+    rates = [max(row) for row in rows]
+    end = _end_of_decay(rates)
     peaks = iter([max(row[index] for row in rows[:end]) for index in range(len(groups))])
     if any(isinstance(each, _ENDLESS) for each in found):
         end = None
@@ -70,6 +71,7 @@ def schedule(optimizers: list[Optimizer]) -> dict[str, Any] | None:
         end += 1  # its lowest rate is that of its last step, and not the one after
     return {
         "peaks": [[next(peaks) for _ in optimizer.param_groups] for optimizer in optimizers],
+        "decays": min(rates[rates.index(max(rates)) :]) < max(rates) / 2,
         "ticks": now,
         "ticks_left": end,
     }

@@ -38,6 +38,7 @@ def wrap(target: str, wrapper: Callable[..., Any]) -> None:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
+        wrapped.__module__, wrapped.__qualname__ = module_name, path  # so that it pickles
         setattr(owner, name, wrapped)
 
     after_import(module_name, replace)

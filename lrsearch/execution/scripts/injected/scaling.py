@@ -17,16 +17,10 @@ class ScalingHook:
 
     With several optimizers, a new step begins when one of them steps again. An optimizer is known
     by its first parameter, so one that the script makes anew for each epoch is still the same.
-
-    Attributes:
-        optimizers: All that have stepped, in the order of their first steps.
-        peaks: For each of them, the highest own rate of each group.
     """
 
     def __init__(self) -> None:
         self.step = 0
-        self.optimizers: dict[int, Optimizer] = {}
-        self.peaks: dict[int, list[float]] = {}
         self._stepping = 0
         self._stepped: set[int] = set()
         self._hook = StepHook(self._rates_for, self._gradients_are_there, self._stepped_once)
@@ -36,22 +30,13 @@ class ScalingHook:
         self._installed.enter_context(self._hook.installed())
         atexit.register(self._report_the_end)
 
-    def _rates_for(self, optimizer: Optimizer) -> list[Any] | None:
+    def _rates_for(self, optimizer: Optimizer) -> list[Any]:
         groups = optimizer.param_groups
-        key = next((id(group["params"][0]) for group in groups if group["params"]), 0)
-        rates = [group.get("lr") for group in groups]
-        if not key or any(rate is None for rate in rates):
-            return None
-        self._stepping, self.optimizers[key] = key, optimizer
-        peaks = self.peaks.setdefault(key, [])
-        peaks += [0.0] * (len(rates) - len(peaks))
-        return [rate * SETTINGS["factor"] for rate in self._own_rates(key, rates)]
+        self._stepping = next((id(group["params"][0]) for group in groups if group["params"]), 0)
+        return [rate * SETTINGS["factor"] for rate in self._own_rates(optimizer)]
 
-    def _own_rates(self, key: int, rates: list[Any]) -> list[Any]:
-        for index, rate in enumerate(rates):
-            if isinstance(rate, (float, int)):
-                self.peaks[key][index] = max(self.peaks[key][index], rate)
-        return rates
+    def _own_rates(self, optimizer: Optimizer) -> list[Any]:
+        return [group["lr"] for group in optimizer.param_groups]
 
     def _gradients_are_there(self) -> None:
         pass
@@ -68,4 +53,4 @@ class ScalingHook:
 
     def _report_the_end(self) -> None:
         if self.step:
-            ask("end", step=self.step, peaks=list(self.peaks.values()))
+            ask("end", step=self.step)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...step_hook import WeightAverage
+from ...step_hook import WeightAverage, uncompiled
 from . import forecast, seeding
 from .link import SETTINGS, ask
 from .patching import wrap
@@ -23,10 +25,15 @@ class TrialHook(ScalingHook):
 
     A step's loss is the sum of all that the script has passed to `backward` for it. Copies of the
     weights stay on the host, so that a trial fits on the device if the script does.
+
+    Attributes:
+        peaks: For each optimizer that has stepped, the highest own rate of each group.
     """
 
     def __init__(self) -> None:
         super().__init__()
+        self.optimizers: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
+        self.peaks: dict[int, list[float]] = {}
         self._until = 1
         self._parts: list[Tensor] = []
         self._steps_parts: list[list[Tensor]] = []
@@ -38,7 +45,7 @@ class TrialHook(ScalingHook):
 
     def install(self) -> None:
         super().install()
-        wrap("torch.autograd:backward", self._backward)  # `Tensor.backward` calls it too
+        wrap("torch.autograd:backward", uncompiled(self._backward))  # `Tensor.backward` calls it
         wrap("torch.optim:Optimizer.add_param_group", self._add_group)
         scaler = "torch.amp:" if hasattr(torch.amp, "GradScaler") else "torch.cuda.amp:"
         wrap(f"{scaler}GradScaler.scale", self._scale)
@@ -75,13 +82,15 @@ class TrialHook(ScalingHook):
             ask("refusal", reason=f"The script's {type(optimizer).__name__} has no rate to tune.")
         self._built_with = max(self._built_with, float(rate))
 
-    def _own_rates(self, key: int, rates: list[Any]) -> list[Any]:
+    def _own_rates(self, optimizer: Optimizer) -> list[Any]:
         """A warm-up that is too long for the trial is replaced by a short one."""
-        super()._own_rates(key, [float(rate) for rate in rates])
-        index, known = list(self.optimizers).index(key), SETTINGS["peaks"]
+        rates, self.optimizers[self._stepping] = super()._own_rates(optimizer), optimizer
+        peaks = self.peaks.setdefault(self._stepping, [])
+        peaks[:] = (max(float(rate), peak) for rate, peak in zip_longest(rates, peaks, fillvalue=0))
+        index, known = list(self.peaks).index(self._stepping), SETTINGS["peaks"]
         if self._has_warmed_up or index >= len(known) or len(known[index]) != len(rates):
             return rates
-        self._has_warmed_up = max(self.peaks[key]) >= 0.999 * max(map(max, known))
+        self._has_warmed_up = max(peaks) >= 0.999 * max(map(max, known))
         share = min(1.0, (self.step + 1) / SETTINGS["warm_up"])
         return [max(rate, share * known[index][group]) for group, rate in enumerate(rates)]
 
