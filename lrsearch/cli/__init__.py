@@ -25,8 +25,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+# After the first word of the user's command, every option is that command's.
+app.command(context_settings={"allow_interspersed_args": False})(tuning.tune)
 for command in (
-    tuning.tune,
     *(studies.init, studies.check, studies.schema, running.run, running.find_lr),
     *(running.verify, running.extend, running.replay),
     *(viewing.show, viewing.report, viewing.compare, viewing.dashboard),
