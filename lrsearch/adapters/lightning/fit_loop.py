@@ -6,7 +6,7 @@ from a snapshot once its start hooks have run, since those may change the module
 
 import math
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from typing import Any
 from torch.optim import Optimizer
 
 from lrsearch.adapters.lightning import logs
-from lrsearch.adapters.lightning.batches import ResumableLoader
 from lrsearch.adapters.lightning.evaluating import evaluate
 from lrsearch.adapters.lightning.objects import HOST, LOGGERS, LightningObjects, nothing
 from lrsearch.core.records import Scores
 from lrsearch.core.seeds import derive_seed
 from lrsearch.execution.frameworks import Evaluation, FrameworkLoop, LoopSettings
 from lrsearch.execution.frameworks.loop import set_random_state
+from lrsearch.training.data import passes_over
 from lrsearch.training.nested import copied, sample_count
 from lrsearch.training.randomness import seed_globals
 
@@ -43,7 +43,7 @@ class FitLoop(FrameworkLoop):
         self.keeps_gradients = objects.defines(objects.module, "optimizer_zero_grad")
         self.clips_by_value = not settings.clip_norm  # a Trainer clips in only one way
         self._length = settings.pass_length or 0  # the run's steps are counted by it
-        self._loaders: list[ResumableLoader] = []
+        self._loaders: list[_ResumableLoader] = []
         self._sums: dict[str, Any] = {}
         self._epoch_scores: Scores = {}
 
@@ -79,17 +79,14 @@ class FitLoop(FrameworkLoop):
 
     def _wrap_loaders(self) -> None:
         """`trainer.train_dataloader` stays the user's own."""
-        combined, settings = self._trainer.fit_loop._combined_loader, self.settings
+        combined = self._trainer.fit_loop._combined_loader
         self._close_loaders()
-        self._loaders = [
-            ResumableLoader(loader, index, settings.seed, settings.device, self.place)
-            for index, loader in enumerate(combined.flattened)
-        ]
+        self._loaders = [_ResumableLoader(self, *pair) for pair in enumerate(combined.flattened)]
         combined._flattened = list(self._loaders)
 
     def _close_loaders(self) -> None:
         for loader in self._loaders:
-            loader.close()
+            loader.passes.close()
 
     def run(self) -> None:
         self.cleanup.callback(self._close_loaders)
@@ -261,6 +258,29 @@ class FitLoop(FrameworkLoop):
         if not isinstance(valid, combined := self._objects.package.utilities.CombinedLoader):
             valid = combined(valid, "sequential")
         return (item[0] for item in trainer.fit_loop._combined_loader), valid.flattened
+
+
+class _ResumableLoader:
+    """One of the loaders that Lightning combines, with the same batches wherever it is entered.
+
+    Attributes:
+        start: The batch at which its next pass is entered.
+    """
+
+    def __init__(self, loop: FitLoop, index: int, loader: Any) -> None:
+        self._loop, self._index, self._loader = loop, index, loader
+        self.passes, self.start = passes_over(loader, "train_loader", loop.settings.device), 0
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        place, start, self.start = self._loop.place, self.start, 0
+        seed = derive_seed(self._loop.settings.seed, "data", place["pass"])
+        # A shorter loader starts again within the pass, in another order.
+        if self._index or place["batch"] != start:
+            seed = derive_seed(seed, self._index, place["batch"] - start)
+        yield from self.passes(seed, place["pass"], start)
 
 
 def _around(

@@ -3,18 +3,7 @@
 An adapter subclasses `FrameworkObjects` and `FrameworkLoop`, and makes its task with `task_of`.
 """
 
-from lrsearch.execution.frameworks.evaluation import Evaluation, scores_of
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
 from lrsearch.execution.frameworks.loop import FrameworkLoop, LoopSettings
+from lrsearch.execution.frameworks.scores import Evaluation, scores_of
 from lrsearch.execution.frameworks.trials import LoopValueTrials, loops_first_step, try_steps
-
-__all__ = [
-    "Evaluation",
-    "FrameworkExecutor",
-    "FrameworkLoop",
-    "LoopSettings",
-    "LoopValueTrials",
-    "loops_first_step",
-    "scores_of",
-    "try_steps",
-]

@@ -8,9 +8,8 @@ from typing import Any
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values, variant_of
 from lrsearch.core.stopwatch import BOOKKEEPING
-from lrsearch.execution.frameworks.evaluation import Evaluation, scores_of
 from lrsearch.execution.frameworks.live_branch import LiveBranch
-from lrsearch.execution.frameworks.row import Row
+from lrsearch.execution.frameworks.scores import Evaluation, Row, scores_of
 from lrsearch.training.data import StepScale
 from lrsearch.training.framework_task import FrameworkTask
 from lrsearch.training.job import Job
@@ -23,13 +22,16 @@ class _Entry:
     """A branch, in its variant's own steps.
 
     Attributes:
-        saved: Its loop's state. That of the live branch is outdated once the loop has changed.
+        key: Branches with different keys need different calls of the loop.
+        saved: Its state. It is empty at the start of the run, and None if only the loop has it.
         step: Where it counts as being. Its loop stands at the last whole update.
         measured: A request that it has been validated for, and the result.
         scored: The weights that this validation saw, by kind.
     """
 
     branch: Branch
+    scale: StepScale
+    key: str
     saved: Snapshot | None
     step: int = 0
     row: Row = field(default_factory=Row)
@@ -37,6 +39,18 @@ class _Entry:
     scores: Scores = field(default_factory=dict)
     measured: tuple[TrainRequest, EvalResult] | None = None
     scored: dict[Kind, dict[str, Any]] = field(default_factory=dict)
+
+    def position(self, until: int) -> Position:
+        is_done = self.row.has_diverged or self.step >= self.scale.own_step(until)
+        return Position(
+            self.scale.run_step(self.step, until), self.row.means().get("loss"), is_done
+        )
+
+    def shares_state_with(self, other: "_Entry") -> bool:
+        """As a parent and its children do, until one of them trains."""
+        if self.saved is None or other.saved is None:
+            return self is other
+        return self.key == other.key and self.saved.get("model") is other.saved.get("model")
 
 
 class FrameworkExecutor:
@@ -53,11 +67,12 @@ class FrameworkExecutor:
         self._lent: tuple[Any, LoopBackup] | None = None
         self._live: LiveBranch | None = None
         self._holder: _Entry | None = None
-        self._has_changed = False
 
     def place(self, branches: Sequence[Branch], snapshot: Snapshot | None) -> None:
         for branch in branches:
-            entry = _Entry(StepScale.of(self._job, branch.values).branch(branch), snapshot)
+            values, scale = branch.values, StepScale.of(self._job, branch.values)
+            key = repr([variant_of(values, self._job.root_keys), values.get("accumulate")])
+            entry = _Entry(scale.branch(branch), scale, key, snapshot or {})
             if snapshot:
                 entry.step, entry.scores = snapshot["step"], snapshot["scores"]
                 entry.is_new = snapshot["branch"] != branch.id
@@ -65,16 +80,15 @@ class FrameworkExecutor:
             self._entries[branch.id] = entry
 
     def train(self, request: TrainRequest, limit: int) -> dict[int, Position]:
-        waiting = [id for id in request.branches if not self._position(id, request).done]
-        if waiting:
-            entry = self._live_first(waiting)[0]
-            own, live = self._own(entry, request), self._activated(entry, will_change=True)
+        entries = self._live_first(request.branches)
+        if entry := next((each for each in entries if not each.position(request.until).done), None):
+            own, live = entry.scale.request(request), self._activated(entry, will_change=True)
             entry.step, entry.measured, entry.scored = min(own.until, entry.step + limit), None, {}
             live.window = own.window
             live.advance(entry.step)
             if entry.step == own.until:
                 self._measure(entry, own)
-        return {id: self._position(id, request) for id in request.branches}
+        return {id: self._entries[id].position(request.until) for id in request.branches}
 
     def score(self, request: TrainRequest) -> list[EvalResult]:
         results = {e.branch.id: self._score(e, request) for e in self._live_first(request.branches)}
@@ -82,15 +96,15 @@ class FrameworkExecutor:
 
     def _score(self, entry: _Entry, request: TrainRequest) -> EvalResult:
         result = replace(
-            self._measure(entry, self._own(entry, request)),
-            step=self._position(entry.branch.id, request).step,
+            self._measure(entry, entry.scale.request(request)),
+            step=entry.position(request.until).step,
             partial=request.partial,
             closes=request.closes,
             window=request.window if "mean" in request.kinds else None,
         )
         if not request.closes or result.fault:
             return result
-        entry.row.close()
+        entry.row.sums, entry.row.bad_losses = {}, 0
         entry.scores, entry.measured = result.columns("raw"), None
         if result.step % self._job.clock.steps_per_epoch:
             return result
@@ -159,14 +173,14 @@ class FrameworkExecutor:
         saved = self._saved(entry)
         groups = zip(saved["optimizer"]["param_groups"], saved["loop"]["rates"], strict=False)
         rated = [group | {"lr": rate} for group, rate in groups]
-        if (key := self._key(entry.branch.values)) not in self._set_ups:
+        if entry.key not in self._set_ups:
             self._activated(entry)
         return {
             "model": entry.scored.get(kind) or _weights_in(saved, kind),
             "optimizer": saved["optimizer"] | ({"param_groups": rated} if rated else {}),
             "groups": saved["groups"],
             "loss": saved["loss"],
-            "state": with_changes(self._set_ups[key], saved["state"]),
+            "state": with_changes(self._set_ups[entry.key], saved["state"]),
         }
 
     def evaluate(self, values: Values, weights: Export, split: str) -> Scores:
@@ -174,7 +188,8 @@ class FrameworkExecutor:
 
     def evaluation(self, values: Values, weights: Export, split: str) -> Evaluation:
         """What `evaluate` goes by, batch by batch."""
-        entry = _Entry(Branch(-1, None, values), None, is_new=False)
+        self.place([Branch(-1, None, values)], None)
+        (entry := self._entries.pop(-1)).is_new = False
         live = self._activated(entry, will_change=True)
         live.state.load({key: weights.get(key) for key in ("model", "loss", "state")})
         live.become(live.branch)
@@ -211,24 +226,13 @@ class FrameworkExecutor:
             entry.row.wants_stop |= live.loop.seen.wants_stop
 
     def _live_first(self, branches: Sequence[int]) -> list[_Entry]:
-        entries = (self._entries[id] for id in branches)
-        return sorted(entries, key=lambda entry: not self._is_loaded(entry))
-
-    def _is_loaded(self, entry: _Entry) -> bool:
-        """Whether the live loop is in this branch's state, as that of its parent or sibling is."""
-        holder = self._holder
-        if holder is entry or holder is None:
-            return holder is entry
-        states = [each.saved and each.saved["model"] for each in (holder, entry)]
-        is_alike = self._key(holder.branch.values) == self._key(entry.branch.values)
-        return is_alike and not self._has_changed and states[0] is states[1]
+        entries, holder = (self._entries[id] for id in branches), self._holder
+        return sorted(entries, key=lambda entry: not (holder and holder.shares_state_with(entry)))
 
     def _saved(self, entry: _Entry) -> Snapshot:
-        is_outdated = entry is self._holder and self._has_changed
         awaits_hooks = entry.is_new and self._job.task.callbacks
-        if is_outdated or awaits_hooks or "loop" not in (entry.saved or {}):
-            entry.saved, self._has_changed = self._activated(entry).snapshot(), False
-        assert entry.saved
+        if not entry.saved or "loop" not in entry.saved or awaits_hooks:
+            entry.saved = self._activated(entry).snapshot()
         return entry.saved
 
     def _activated(self, entry: _Entry, will_change: bool = False) -> LiveBranch:
@@ -241,22 +245,23 @@ class FrameworkExecutor:
             entry.is_new = False
             self._live.mean.load(None, 0)
             self._call_hooks(entry, "on_round_start")
-        self._has_changed |= will_change
+        if will_change:
+            entry.saved = None
         return self._live
 
     def _change_to(self, entry: _Entry) -> None:
-        if self._live and self._is_loaded(entry):
+        holder = self._holder
+        if self._live and holder and holder.shares_state_with(entry):
             self._live.become(entry.branch)
         else:
-            holder = self._holder
-            if holder and self._has_changed and self._entries.get(holder.branch.id) is holder:
+            if holder and holder.saved is None and self._entries.get(holder.branch.id) is holder:
                 self._saved(holder)
-            job, key = self._job_of(entry.branch.values), self._key(entry.branch.values)
-            backup = self._restored(job)
-            self._live, self._has_changed = LiveBranch(job), False
+            backup = self._restored(job := self._job_of(entry))
+            self._live = LiveBranch(job)
+            assert entry.saved is not None
             self._live.start(entry.branch, entry.saved, backup)
-            if key not in self._set_ups:
-                self._set_ups[key] = self._live.state.set_up_since(job.task)
+            if entry.key not in self._set_ups:
+                self._set_ups[entry.key] = self._live.state.set_up_since(job.task)
         self._holder, self._live.loop.row = entry, entry.row
 
     def _restored(self, job: Job) -> LoopBackup:
@@ -275,29 +280,16 @@ class FrameworkExecutor:
         if live:
             live.loop.close()
 
-    def _key(self, values: Values) -> str:
-        """Branches with different keys need different calls of the loop."""
-        return repr([variant_of(values, self._job.root_keys), values.get("accumulate")])
-
-    def _job_of(self, values: Values) -> Job:
+    def _job_of(self, entry: _Entry) -> Job:
         """A variant's Trainer keeps its model on the device, so a GPU holds one at a time."""
-        if (key := self._key(values)) not in self._jobs:
+        if entry.key not in self._jobs:
             if self._job.runtime.device.type != "cpu":
                 self.close()
                 self._jobs.clear()
-            job = self._job.for_variant(values)
+            job = self._job.for_variant(values := entry.branch.values)
             accumulate = {"accumulate": values.get("accumulate", job.study.accumulate)}
-            self._jobs[key] = replace(job, study=job.study.model_copy(update=accumulate))
-        return self._jobs[key]
-
-    def _own(self, entry: _Entry, request: TrainRequest) -> TrainRequest:
-        return StepScale.of(self._job, entry.branch.values).request(request)
-
-    def _position(self, branch: int, request: TrainRequest) -> Position:
-        entry = self._entries[branch]
-        pace, row = StepScale.of(self._job, entry.branch.values), entry.row
-        is_done = row.has_diverged or entry.step >= pace.own_step(request.until)
-        return Position(pace.run_step(entry.step, request.until), row.means().get("loss"), is_done)
+            self._jobs[entry.key] = replace(job, study=job.study.model_copy(update=accumulate))
+        return self._jobs[entry.key]
 
 
 def _weights_in(saved: Snapshot, kind: Kind) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lrsearch.core.protocols import Snapshot
 from lrsearch.core.records import Branch, Kind
-from lrsearch.execution.frameworks.evaluation import Evaluation
 from lrsearch.execution.frameworks.loop import FrameworkLoop, LoopSettings
+from lrsearch.execution.frameworks.scores import Evaluation
 from lrsearch.execution.step_hook import StepHook
 from lrsearch.task import BranchState
 from lrsearch.training.branches import setter_for
@@ -28,12 +28,11 @@ from lrsearch.training.state import (
     LoopState,
     MovingAverage,
     WindowMean,
-    group_members,
-    load_optimizer,
     load_where_it_fits,
     named_parameters,
     optimizers_in,
-    regroup,
+    restore_optimizer,
+    saved_optimizer,
 )
 
 _CHECK_EVERY = 8
@@ -63,8 +62,8 @@ class LiveBranch:
         self._tracked: dict[str, Tensor] = {}
         self._before_pass: dict[str, Any] | None = None
 
-    def start(self, branch: Branch, snapshot: Snapshot | None, backup: LoopBackup) -> None:
-        """Call the framework's loop, and bring it to the snapshot or else to the task's state."""
+    def start(self, branch: Branch, snapshot: Snapshot, backup: LoopBackup) -> None:
+        """Call the framework's loop, and bring it to the snapshot. An empty one is the task's."""
         task, loop, initial = self._task, self.loop, self._task.model.state_dict()
         if snapshot:
             loop.start(snapshot["step"], snapshot.get("loop", {}).get("place", {}), initial)
@@ -84,7 +83,10 @@ class LiveBranch:
                 self._enter_the_pass_again(snapshot)
             self.become(branch)
         else:
-            self._load_initial_optimizer()
+            saved = saved_optimizer(task)
+            if task.keeps_scheduler:  # it has set the first step's rates and momenta
+                saved["optimizer"]["param_groups"] = loop.optimizer.state_dict()["param_groups"]
+            restore_optimizer(loop, saved)
             loop.enter_pass()  # validation may count on what that sets up
             self.become(branch)
             loop.call_hooks("on_run_start")
@@ -116,8 +118,7 @@ class LiveBranch:
         task, loop = self._task, self.loop
         if task.chooses_optimizer:
             own, kind = named_parameters(loop), type(task.optimizer)
-            members = group_members(task.optimizer, named_parameters(task))
-            pairs = zip(task.optimizer.param_groups, members, strict=True)
+            pairs = zip(task.optimizer.param_groups, saved_optimizer(task)["groups"], strict=True)
             groups = [group | {"params": [own[name] for name in names]} for group, names in pairs]
             loop.use_optimizer(kind(groups))  # type: ignore[call-arg]
         self._optimizers = optimizers_in(loop.optimizer)
@@ -130,22 +131,10 @@ class LiveBranch:
         for group, rate in zip(self.loop.optimizer.param_groups, rates, strict=False):
             group["lr"] = rate
 
-    def _load_initial_optimizer(self) -> None:
-        task = self._task
-        state = task.optimizer.state_dict()
-        if task.keeps_scheduler:  # it has set the first step's rates and momenta
-            state["param_groups"] = self.loop.optimizer.state_dict()["param_groups"]
-        self._load_optimizer(state, group_members(task.optimizer, named_parameters(task)))
-
-    def _load_optimizer(self, state: Mapping[str, Any], groups: list[list[str]]) -> None:
-        if groups:
-            regroup(self.loop.optimizer, groups, named_parameters(self.loop))
-        load_optimizer(self.loop.optimizer, state)
-
     def _load(self, snapshot: Snapshot) -> None:
         loop = self.loop
         self.state.load(snapshot)
-        self._load_optimizer(snapshot["optimizer"], snapshot["groups"])
+        restore_optimizer(loop, snapshot)
         self._set_owners_rates(self._own_rates)
         if saved := snapshot.get("loop"):
             self._set_owners_rates(saved["owners_rates"])
@@ -171,9 +160,7 @@ class LiveBranch:
             "wants_stop": loop.seen.wants_stop,
             "averages": {kind: (each.named(), each.count) for kind, each in averages.items()},
         }
-        groups = group_members(loop.optimizer, named_parameters(loop))
-        rest = {"loop": own, "optimizer": loop.optimizer.state_dict(), "groups": groups}
-        return self._capture() | to_host(rest) | {"step": loop.step}
+        return self._capture() | to_host(saved_optimizer(loop) | {"loop": own, "step": loop.step})
 
     def _capture(self) -> Snapshot:
         """All but the optimizer and the loop. Evaluations leave it as it is, and share one copy."""
@@ -237,7 +224,8 @@ class LiveBranch:
     def has_diverged(self) -> bool:
         """This waits for the device."""
         row = self.loop.row
-        if row.has_bad_loss():
+        row.means()
+        if row.bad_losses:
             row.has_diverged |= self._has_exploded()
         return row.has_diverged
 

@@ -27,8 +27,7 @@ from torch.optim import Optimizer
 from lrsearch.config.study import Study
 from lrsearch.core.envelope import Clock
 from lrsearch.core.records import Scores
-from lrsearch.execution.frameworks.evaluation import Evaluation
-from lrsearch.execution.frameworks.row import Row
+from lrsearch.execution.frameworks.scores import Evaluation, Row
 from lrsearch.task import BranchState, Callback
 from lrsearch.training.device import RuntimeOptions
 from lrsearch.training.randomness import seed_globals

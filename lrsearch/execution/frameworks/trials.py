@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lrsearch.core.envelope import Ramp
 from lrsearch.core.records import Branch, Values
-from lrsearch.execution.frameworks.evaluation import Evaluation
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
 from lrsearch.execution.frameworks.live_branch import LiveBranch
+from lrsearch.execution.frameworks.scores import Evaluation
 from lrsearch.training.checks import ValueTrials
 from lrsearch.training.device import wait_for
 from lrsearch.training.job import Job

@@ -10,7 +10,13 @@ from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.task import Callback
 from lrsearch.training.nested import cloned, is_equal, is_plain, map_tensors, tensors_in, to_host
 from lrsearch.training.state.encoding import OPAQUE, Decoder, Encoder
-from lrsearch.training.state.optimizer_state import is_stock, load_optimizer, optimizers_in
+from lrsearch.training.state.optimizer_state import (
+    group_members,
+    is_stock,
+    load_optimizer,
+    optimizers_in,
+    regroup,
+)
 from lrsearch.training.state.user_code import has_attributes
 from lrsearch.training.state.weights import load_model, match_pruning
 
@@ -49,6 +55,18 @@ def named_parameters(parts: Trainable) -> dict[str, nn.Parameter]:
 
 def loss_state(parts: Trainable) -> dict[str, Any]:
     return dict(parts.loss.state_dict(keep_vars=True)) if isinstance(parts.loss, nn.Module) else {}
+
+
+def saved_optimizer(parts: Trainable) -> Export:
+    """The optimizer's `state_dict`, and the names of the parameters in each of its groups."""
+    groups = group_members(parts.optimizer, named_parameters(parts))
+    return {"optimizer": parts.optimizer.state_dict(), "groups": groups}
+
+
+def restore_optimizer(parts: Trainable, saved: Mapping[str, Any]) -> None:
+    if saved.get("groups"):  # the starting weights have the task's own
+        regroup(parts.optimizer, saved["groups"], named_parameters(parts))
+    load_optimizer(parts.optimizer, saved["optimizer"])
 
 
 def initial_state(parts: Trainable) -> Export:

@@ -1,4 +1,4 @@
-"""One pass of a framework's evaluation, and its scores for the history."""
+"""What a framework's loop measures in training and in evaluation, as scores for the history."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,34 @@ from lrsearch.core.records import Scores
 from lrsearch.training.job import Job
 from lrsearch.training.metrics import Meter
 from lrsearch.training.step import ROWS
+
+
+@dataclass
+class Row:
+    """The weighted means of a branch's training since its last row of the history.
+
+    Adding to them makes no device wait. A loss that is not finite is only counted, since that of a
+    batch without labels is harmless.
+    """
+
+    sums: dict[str, tuple[float, float]] = field(default_factory=dict)
+    bad_losses: int = 0
+    has_diverged: bool = False
+    wants_stop: bool = False
+    unread: list[tuple[str, Any, float]] = field(default_factory=list)
+
+    def add(self, name: str, value: Any, weight: float) -> None:
+        self.unread.append((name, value, weight))
+
+    def means(self) -> Scores:
+        for name, value, weight in self.unread:
+            if math.isfinite(number := float(value)):
+                total, count = self.sums.get(name, (0.0, 0.0))
+                self.sums[name] = total + number * weight, count + weight
+            else:
+                self.bad_losses += name == "loss"
+        self.unread = []
+        return {name: total / count for name, (total, count) in self.sums.items() if count}
 
 
 @dataclass
