@@ -209,9 +209,8 @@ def test_the_search_chooses_an_optimizer_for_a_trainer():
 
 @pytest.mark.slow
 def test_variants_of_the_batch_size_replay_in_their_own_steps(monkeypatch):
-    monkeypatch.setattr(
-        "lrsearch.engine.jobs.framework_job._SAMPLE_BATCHES", 2
-    )  # as for large data
+    # As for large data:
+    monkeypatch.setattr("lrsearch.engine.jobs.framework_job._SAMPLE_BATCHES", 2)
 
     def make(size):
         return lrsearch.from_trainer(trainer(per_device_train_batch_size=size))

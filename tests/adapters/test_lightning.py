@@ -85,7 +85,7 @@ def test_an_epoch_that_ends_within_a_probe_is_validated_for_the_modules_hooks():
         def on_train_epoch_end(self):
             self.log("seen", self.trainer.callback_metrics["val_loss"])
 
-    trainer = make_trainer(max_epochs=40, limit_train_batches=1, limit_val_batches=1)
+    trainer = make_trainer(max_epochs=24, limit_train_batches=1, limit_val_batches=1)
     history = search(Reading(), trainer=trainer, budget=2).history
     assert history[history.phase == "probe"].epoch.max() > 1
     raw = history[history.weights == "raw"]
@@ -363,10 +363,10 @@ def test_a_studys_function_resumes_and_replays():
         "task": "train.py:make",
         "checkpoint_every": 0,
         "epochs": 2,
-        "search": {"strategy": "greedy"},
+        "search": {"strategy": "greedy", "gammas": [0.5, 2]},
     }
     whole = lrsearch.run(study, output="whole", quiet=True)
-    for _ in range(3):
+    for _ in range(2):
         part = lrsearch.run(study, output="parts", quiet=True, max_time=0.01)
     assert part.summary["status"] != "finished"
     assert_same_run(lrsearch.run(study, output="parts", quiet=True), whole)

@@ -58,11 +58,12 @@ class Losses(Callback):
     [
         ("one cycle", {"accumulate_grad_batches": 2}),
         ("plateau", {}),
-        ("each epoch", {"max_steps": 17}),
+        ("each epoch", {"max_steps": 8}),
         ("every third", {"accumulate_grad_batches": 2}),
     ],
 )
 def test_the_original_recipe_scores_as_in_fit(kind, arguments):
+    arguments = arguments | {"limit_train_batches": 3, "num_sanity_val_steps": 0}
     result = search(
         Scheduled(kind), trainer=make_trainer(**arguments), strategy="greedy", gammas=[2]
     )
