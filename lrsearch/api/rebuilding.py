@@ -15,14 +15,7 @@ from lrsearch.engine.jobs import TaskMaker
 from lrsearch.task import BranchState, PreparedTask, Task
 from lrsearch.training.optimizers import HyperparameterSetter
 from lrsearch.training.randomness import preserved_randomness
-from lrsearch.training.state import (
-    ExtraState,
-    copy_task,
-    load_optimizer,
-    named_parameters,
-    regroup,
-    set_mode,
-)
+from lrsearch.training.state import ExtraState, copy_task, restore_optimizer, set_mode
 
 
 @imports.scope()
@@ -47,9 +40,7 @@ def rebuild(run: OpenedRun, weights: str) -> tuple[nn.Module, Task | None]:
         state, {n: v for n, v in attributes.items() if n not in applied}
     )
     if export.get("optimizer"):
-        if export.get("groups"):  # the starting weights have the task's own
-            regroup(task.optimizer, export["groups"], named_parameters(task))
-        load_optimizer(task.optimizer, export["optimizer"])
+        restore_optimizer(task, export)
     return model, task
 
 
