@@ -46,9 +46,9 @@ def export(
 
     Args:
         output: By default beside the run, as in runs/digits-export.
-        example: For a model of your own, a batch of its inputs: a tensor, a tuple of arguments or a
-            dict of keywords. Given a list of examples, each size in which they differ is left free.
-            By default, what the model is given in validation.
+        example: Export the model alone, for inputs like this batch: a tensor, a tuple of arguments
+            or a dict of keywords. In a list of examples, each size that differs is left free.
+            By default, the inputs are those of validation.
         trust: Run the code that the study names, where its task, model or data is an import path.
     """
     result = as_result(run)
@@ -58,7 +58,7 @@ def export(
     with outputs.drafting_export(folder) as draft, preserved_randomness():
         files = [draft / name for name in names]
         description: dict[str, Any] | None
-        if knows_its_inputs(runs[0]):
+        if knows_its_inputs(runs[0]) and example is None:
             description = _with_predictor(runs, weights, files)
         else:
             description = _model_alone(runs, weights, example, files)
@@ -104,11 +104,12 @@ def _model_alone(
     records = []
     for run, file in zip(runs, files, strict=True):
         model, task = rebuild(run, weights)
-        if _has_its_own_format(model):
+        if _has_its_own_format(model) and example is None:
             target = file.with_suffix("") if len(files) > 1 else file.parent
             preprocessor = task.framework.preprocessor if isinstance(task, FrameworkTask) else None
-            for part in filter(lambda each: each is not None, (preprocessor, model)):
-                part.save_pretrained(str(target))  # type: ignore[union-attr, operator]
+            if preprocessor is not None:
+                preprocessor.save_pretrained(str(target))
+            model.save_pretrained(str(target))  # type: ignore[operator]
             continue
         calls = calls_in_validation(run, weights, task) if example is None else calls_like(example)
         records.append({"file": file.name} | save_program(model.cpu(), calls, file))

@@ -69,7 +69,9 @@ def _drafts_in(parent: Path, output: Path) -> Iterator[Path]:
         drafts.mkdir(parents=True)
         yield drafts
     except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror or error}.") from error
+        is_another = error.filename and TEMPORARY not in str(error.filename)  # such as a data file
+        reason = error if is_another else error.strerror or error
+        raise InputError(f"Cannot write {output}: {reason}.") from error
     finally:
         shutil.rmtree(drafts, ignore_errors=True)
 

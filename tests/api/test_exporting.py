@@ -17,6 +17,7 @@ from torch import nn
 import lrsearch
 from lrsearch import InputError
 from tests import tiny
+from tests.store.small import make_task
 from tests.zoo.samples import photo, write_photos, write_scenes
 
 ZOO = tiny.ROOT / "tests/zoo"
@@ -58,8 +59,10 @@ def test_predict_py_prints_what_lrsearch_predict_does():
     photo("red", (90, 70)).save("large.jpg")
     Path("list.csv").write_text("file\nlarge.jpg\nphotos/blue/0\n")
     write_scenes(Path("scenes"), values=(3, 9))
-    Path("shades.py").write_text("WHITE = 255")
-    Path("own.py").write_text("import shades\ndef invert(image): return shades.WHITE - image")
+    Path("paint").mkdir()
+    Path("paint/white.py").write_text("WHITE = 255")
+    Path("paint/shades.py").write_text("from .white import WHITE")
+    Path("own.py").write_text("from paint import shades\ndef invert(x): return shades.WHITE - x")
     shutil.copytree(ZOO / "format-1", "old")
     table = {"name": "table", "path": "t.csv", "batch_size": 32}
     photos = {"name": "image_folder", "path": "photos", "size": 12, "transforms": ["own.py:invert"]}
@@ -83,8 +86,10 @@ def test_predict_py_prints_what_lrsearch_predict_does():
         commands.append([f"{run}-export/predict.py", *inputs])
     lrsearch.predict("masks", "large.jpg", output="ours/p.csv")
     commands.append(["masks-export/predict.py", "large.jpg", "--output", "theirs/p.csv"])
-    for path in ("own.py", "shades.py"):
-        Path(path).unlink()
+    Path("own.py").write_text("import lrsearch\ndef invert(x): return x")
+    assert "imports lrsearch" in tiny.command("export", "colours", "--trust").err
+    Path("own.py").unlink()
+    shutil.rmtree("paint")
 
     subprocess.run([sys.executable, "-I", "-c", ALONE, json.dumps(commands)], check=True)
     assert [Path(f"printed-{n}.csv").read_text("utf-8") for n in range(len(cases))] == expected
@@ -143,7 +148,7 @@ def test_only_an_earlier_export_is_replaced(served):
 
 
 def fixed(task=None, **keys):
-    return tiny.search(task, strategy="fixed", epochs=1, **keys)
+    return tiny.search(task or make_task(), strategy="fixed", epochs=1, **keys)
 
 
 @dataclass
@@ -208,12 +213,16 @@ class Odd(nn.Linear):
 
 @pytest.mark.parametrize(
     ("how", "cause"),
-    [("value", r"test_exporting.py:\d+: if self.how"), ("size", r"x.shape\[0\] is 3"), ("", "other outputs")],
+    [
+        ("value", r"test_exporting.py:\d+: if self.how"),
+        ("size", r"x.shape\[0\] is 3"),
+        ("", "other outputs"),
+    ],
 )
-def test_what_cannot_be_exported_gets_the_cause_and_leaves_nothing(served, how, cause):
+def test_what_cannot_be_exported_gets_the_cause_and_leaves_nothing(how, cause):
     model = Odd(8, 3)
     model.how = how
-    task = replace(tiny.make_task(), model=model, optimizer=torch.optim.SGD(model.parameters()))
+    task = replace(make_task(), model=model, optimizer=torch.optim.SGD(model.parameters()))
     result = fixed(task, output="run")
     with pytest.raises(InputError, match=f"(?s)cannot be exported.*{cause}.*best.pt"):
         lrsearch.export(result, "served", example=torch.ones(2, 8))
