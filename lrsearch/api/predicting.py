@@ -13,9 +13,7 @@ from lrsearch.core.errors import InputError
 from lrsearch.training.device import choose_device
 from lrsearch.zoo.images.preprocessing import importer_at
 from lrsearch.zoo.serving.description import can_describe, describe
-from lrsearch.zoo.serving.predictions import Predictor, as_csv
-
-__all__ = ["as_csv", "predict"]
+from lrsearch.zoo.serving.predictions import Predictor
 
 
 @imports.scope()

@@ -17,9 +17,9 @@ from lrsearch.core.errors import InputError, did_you_mean
 from lrsearch.core.schedule import Schedule
 from lrsearch.core.words import printable
 from lrsearch.store import files, layout
-from lrsearch.store.consistency import read_checked
 from lrsearch.store.edits import REPORT, keep_unlisted_report
 from lrsearch.store.reader import StoredRun, fold_count, is_run
+from lrsearch.store.resumable import read_checked
 from lrsearch.store.verification import Verification, read_verification
 
 if TYPE_CHECKING:

@@ -29,16 +29,14 @@ def closing_text(result: Result, in_full: bool = False) -> str:
     ending = ", ".join(filter(None, [summary["status"], summary["reason"]]))
     sentences = [f"{summary['name']}: {ending}.", *_scores(result), *_values(result)]
     sentences += _cost(result, in_full)
-    warnings = {True: list[str](), False: list[str]()}
+    paragraphs = ["\n".join(map(printable, sentences))]
+    if verified:
+        paragraphs.append(str(verified) if in_full else printable(verified.verdict))
     for diagnosis in summary["diagnoses"]:
-        warnings[diagnosis["name"] in LEARNED_NOTHING].append(_warning(diagnosis, result))
-    paragraphs = [
-        *warnings[True],
-        "\n".join(map(printable, sentences)),
-        *([str(verified) if in_full else printable(verified.verdict)] if verified else []),
-        *warnings[False],
-        block("Next:", _next_steps(result)),
-    ]
+        place = 0 if diagnosis["name"] in LEARNED_NOTHING else len(paragraphs)
+        paragraphs.insert(place, _warning(diagnosis, result))
+    if steps := _next_steps(result):
+        paragraphs.append(block("Next:", steps))
     return "\n\n".join(paragraphs)
 
 
@@ -117,4 +115,4 @@ def _next_steps(result: Result) -> dict[str, str]:
             steps["compare with your own"] = command("verify", folder)
         trust = ["--trust"] if study.get("task") else []
         steps["serve the model"] = command("export", folder, *trust)
-    return steps or {"wait": "no round has finished yet"}
+    return steps

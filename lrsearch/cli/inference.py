@@ -18,7 +18,7 @@ def test(
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Evaluate a run's weights on a split of its data."""
+    """Print the loss and metrics of a run's model."""
     from lrsearch.api import testing
 
     chosen: Any = split
@@ -35,8 +35,9 @@ def predict(
     device: Device = "auto",
     trust: Trust = False,
 ) -> None:
-    """Predict for new files or rows, preprocessed as in training."""
+    """Predict for new rows or images, and print a CSV table."""
     from lrsearch.api import predicting
+    from lrsearch.zoo.serving.predictions import as_csv
 
     table = predicting.predict(
         folder, inputs, output=output, weights=weights, device=device, trust=trust
@@ -44,7 +45,7 @@ def predict(
     if output:
         print(f"Wrote {len(table)} predictions to {output}.", file=sys.stderr)
     else:
-        print(predicting.as_csv(table), end="")
+        print(as_csv(table), end="")
 
 
 def export(
@@ -69,7 +70,7 @@ def profile(
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Measure the model's latency and throughput by batch size."""
+    """Measure how fast the model answers at several batch sizes."""
     from lrsearch.api import profiling
     from lrsearch.cli.printing import frame_text
 

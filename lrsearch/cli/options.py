@@ -15,7 +15,12 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that the study names.")]
-Weights = Annotated[str, typer.Option(help="best, latest, average, epoch-N or best-COLUMN.")]
+Weights = Annotated[
+    str,
+    typer.Option(
+        help="best or latest; or, if the study kept them, average, epoch-5, best-valid_f1..."
+    ),
+]
 
 
 def output_option(metavar: str, help: str) -> Any:

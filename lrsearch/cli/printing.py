@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import os
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from lrsearch.analysis import SCREENED, rows, was_screened
 from lrsearch.api.result import Result, stored_runs
@@ -73,9 +68,10 @@ def estimate_text(study: Path, estimate: Estimate) -> str:
     each = f" ({runs:.3g} runs of {duration(estimate.seconds / runs)})" if runs else ""
     whose = " in the first variant" if info.variants else ""
     facts = {
-        "model": f"{estimate.parameters:,} parameters{whose}; first loss {estimate.first_loss:.4g}",
+        "model": f"{estimate.parameters:,} parameters{whose}",
+        "first loss": f"{estimate.first_loss:.4g}",
         "length": run_length(info),
-        "search": f"{info.strategy} on {info.objective.monitor}, {estimate.branches} branches",
+        "search": f"{info.strategy}, judged by {info.objective.monitor}",
         **{name: f"{c.value} ({c.reason})" for name, c in info.choices.items() if c.value},
         "time": f"about {duration(estimate.seconds)}{each}",
         **_memory_facts(estimate),
@@ -94,7 +90,7 @@ def _memory_facts(estimate: Estimate) -> dict[str, str]:
         return {"memory": "as for the framework's own loop; other branches wait in host memory"}
     live = int(min(plan.live, branches))
     on_host = int(min(plan.on_host, branches - live))
-    places = [f"{counted(live, 'branch')} at a time"]
+    places = [f"{live} of {counted(branches, 'branch')} in training at a time"]
     places += [f"{on_host} waiting in host memory"] if on_host else []
     places += [f"{on_disk} waiting on disk"] if (on_disk := branches - live - on_host) else []
     places += ["mean weights in host memory"] if plan.mean_on_host else []
@@ -109,23 +105,12 @@ def _memory_facts(estimate: Estimate) -> dict[str, str]:
 
 
 def _table(records: Sequence[Mapping[Any, Any]], float_format: str = ".4g") -> str:
-    names = dict.fromkeys(name for record in records for name in record)
-    table = Table(box=None, pad_edge=False)
-    for name in names:
-        is_numeric = any(isinstance(record.get(name), int | float) for record in records)
-        table.add_column(_cell(name), justify="right" if is_numeric else "left")
-    for record in records:
-        table.add_row(*(_cell(record.get(name), float_format) for name in names))
-    return _render(table)
-
-
-def _cell(value: Any, float_format: str = ".4g") -> Text:
-    """A `Text`, since Rich would read a plain string such as "[red]" as markup."""
-    return Text(format(value, float_format) if isinstance(value, float) else brief(value))
-
-
-def _render(table: Table) -> str:
     """Plain text at its natural width, so that no number, path or command is cut or wrapped."""
-    out = io.StringIO()
-    Console(file=out, width=100_000, force_terminal=False, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
+    columns = []
+    for name in dict.fromkeys(name for record in records for name in record):
+        values = [name, *(record.get(name) for record in records)]
+        cells = [format(v, float_format) if isinstance(v, float) else brief(v) for v in values]
+        is_numeric = any(isinstance(value, int | float) for value in values)
+        width = max(map(len, cells))
+        columns.append([cell.rjust(width) if is_numeric else cell.ljust(width) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))

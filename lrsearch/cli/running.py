@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from lrsearch.api.result import Result
 
 _INTERRUPTED = 130
-_BASELINE_HELP = "Change the original recipe: --baseline lr=3e-4 --baseline envelope=cosine."
+_BASELINE_HELP = "Compare with other settings: --baseline lr=3e-4 --baseline envelope=cosine."
 
 
 class ReplayTarget(enum.StrEnum):
@@ -41,7 +41,7 @@ def run(
     fresh: Annotated[bool, typer.Option("--fresh", help="Start over in a new folder.")] = False,
     quiet: Quiet = False,
 ) -> None:
-    """Run a search, or resume it if its folder exists."""
+    """Train a study while searching its settings. The same command resumes."""
     from lrsearch.api.launching import start
     from lrsearch.config.source import StudySource
 
@@ -56,10 +56,12 @@ def replay(
     folder: RunFolder,
     to: Annotated[
         ReplayTarget | None,
-        typer.Option(help="The weights to reach: by default latest, and with --all-data best."),
+        typer.Option(help="Where to stop: by default latest, and with --all-data best."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Train with this seed.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Stretch to this many epochs.")] = None,
+    epochs: Annotated[
+        int | None, typer.Option(help="Stretch the rates over this many epochs.")
+    ] = None,
     study: Annotated[Path | None, typer.Option(help="Train this study instead.")] = None,
     all_data: Annotated[
         bool, typer.Option("--all-data", help="Train on the validation data too.")
@@ -69,7 +71,7 @@ def replay(
     ] = None,
     quiet: Quiet = False,
 ) -> None:
-    """Train a run's schedule again, without searching."""
+    """Train with the rates that a run has found, without searching."""
     from lrsearch.api import replaying
 
     options: dict[str, Any] = {"seed": seed, "epochs": epochs, "study": study, "output": output}
@@ -80,7 +82,7 @@ def replay(
 
 def verify(
     folder: RunFolder,
-    seeds: Annotated[int, typer.Option(help="How many new seeds to train both on.")] = 3,
+    seeds: Annotated[int, typer.Option(help="Each seed costs two plain runs.")] = 3,
     baseline: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help=_BASELINE_HELP)
     ] = None,
@@ -88,7 +90,7 @@ def verify(
     as_json: AsJson = False,
     quiet: Quiet = False,
 ) -> None:
-    """Compare the found schedule with the original recipe, on new seeds."""
+    """Check on new seeds whether the found settings beat your own."""
     from lrsearch.api import verifying
     from lrsearch.config import yaml
 
@@ -120,7 +122,7 @@ def extend(
 def find_lr(
     study: StudyFile, assignments: Assignments = None, as_json: AsJson = False, quiet: Quiet = False
 ) -> None:
-    """Find a good starting rate with a few short probes."""
+    """Find a good starting rate with a few short trials."""
     from lrsearch.api.replaying import bracket
     from lrsearch.cli.printing import frame_text
     from lrsearch.config.source import StudySource

@@ -12,7 +12,7 @@ from lrsearch.cli.options import AsJson, RunFolder, output_option
 from lrsearch.core.errors import InputError
 
 _CSV_HELP = "Print history, branches, rounds, lineage, effects or fold_scores as CSV."
-_STUDY_HELP = "Print a study that trains the best weights again and does not search."
+_STUDY_HELP = "Print a study that has the found settings and does not search."
 
 
 def show(
@@ -21,7 +21,7 @@ def show(
     table: Annotated[str | None, typer.Option("--csv", metavar="TABLE", help=_CSV_HELP)] = None,
     as_study: Annotated[bool, typer.Option("--study", help=_STUDY_HELP)] = False,
 ) -> None:
-    """Print a run's rounds, its best values and its warnings."""
+    """Print what a run tried and what it found."""
     from lrsearch.api.result import load
     from lrsearch.cli.closing import closing_text
     from lrsearch.cli.printing import rounds_text

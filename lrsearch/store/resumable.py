@@ -1,7 +1,10 @@
-"""Finding the newest state of a run that can be resumed."""
+"""What is left of a run whose folder may be damaged: to look at, and to resume from."""
 
 import logging
+import math
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from lrsearch.core.caller import start_anew
 from lrsearch.store import files, layout
@@ -12,9 +15,22 @@ from lrsearch.store.reader import StoredRun, up_to_a_checkpoint
 log = logging.getLogger(__name__)
 
 
+def read_checked(folder: Path) -> StoredRun:
+    """Read a run for a user: refuse lost or contradictory records, and warn of damaged weights."""
+    run = StoredRun.read(folder)
+    if fault := next(_contradictions(run), None):
+        raise DamagedError(f"{folder} is damaged, or was not written by lrsearch: {fault}.")
+    if run.progress.status != "running":  # a live run's files are ahead of what was just read
+        _check_no_records_lost(run)
+        for name, error in run.damaged_weights().items():
+            copy = " lrsearch uses its copy in checkpoints/." if name == layout.BEST else ""
+            log.warning("%s%s To write it again, repeat the run's command or call.", error, copy)
+    return run
+
+
 def newest_intact(run: StoredRun) -> StoredRun:
     """The run without the records that it cannot go on from. Nothing on disk is changed."""
-    check_no_records_lost(run)
+    _check_no_records_lost(run)
     if run.progress.rounds > len(run.commits):
         log.warning("Round %d has no record, so it is trained again.", len(run.commits) + 1)
     if run.open_round and not run.open_round.is_resumable:
@@ -36,7 +52,25 @@ def newest_intact(run: StoredRun) -> StoredRun:
     return run
 
 
-def check_no_records_lost(run: StoredRun) -> None:
+def _contradictions(run: StoredRun) -> Iterator[str]:
+    """run.json and open-round.json have no checksum, and anyone may have written a folder."""
+    clock, rate = run.info.clock, run.info.start.get("lr")
+    if min(clock.epochs, clock.steps_per_epoch) < 1:
+        yield "the run has no steps"
+    if not (isinstance(rate, int | float) and 0 < rate < math.inf):
+        yield "its starting rate is not a positive number"
+    if not isinstance(run.study.get("search"), dict):
+        yield "its study has no search section"
+    known: set[int | None] = {None}
+    for round in run.rounds:
+        if any(outcome.branch.parent not in known for outcome in round.outcomes):
+            yield f"a branch of round {round.index} has a parent that never ran"
+        known.update(outcome.branch.id for outcome in round.outcomes)
+    if any(ref.branch not in known or ref.round > len(run.rounds) for ref in run.marks.values()):
+        yield "it keeps the weights of an unknown branch"
+
+
+def _check_no_records_lost(run: StoredRun) -> None:
     """Refuse a folder that has come further than its records say.
 
     Resuming it would train the lost rounds again, overwrite best.pt and delete their checkpoints.

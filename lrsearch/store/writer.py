@@ -8,7 +8,7 @@ while training goes on.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from lrsearch.config import yaml
-from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import InputError, RunError
 from lrsearch.core.protocols import Export, Snapshot
 from lrsearch.core.records import CheckpointRef, Round
@@ -74,9 +73,7 @@ def mark_as_folded(folder: Path, folds: int) -> None:
 class RunWriter:
     """Holds the folder's lock until `close`. `changed` is called after each commit."""
 
-    _clock: Clock
-    _can_be_extended: bool
-    _has_weights: bool
+    _manifest: Manifest
 
     def __init__(self, folder: Path, changed: Callable[[], None] = lambda: None) -> None:
         self.folder, self._changed = folder, changed
@@ -89,7 +86,7 @@ class RunWriter:
         self._pending: Future[None] | None = None
         self._commits: list[Commit] = []
         self._open: OpenRound | None = None
-        self._undecayed: Round | None = None
+        self._undecayed: str | None = None
         self._frozen: Callable[[], dict[str, Any]] = dict
         self._best_waits = False
         self._best_needs_snapshot = True  # after a resume, it may
@@ -122,10 +119,8 @@ class RunWriter:
                 self._forget_open_round(run)
             self._truncate_rounds(len(run.commits))
             self._commits, self._open = list(run.resumable[-2:]), run.open_round
-            self._clock = manifest.info.clock
-            self._can_be_extended = not manifest.study["search"]["schedule"]
-            self._has_weights = not manifest.info.script  # a tuned script keeps its own
-            self._undecayed = last_before_the_decay(self._clock, [c.round for c in run.resumable])
+            self._manifest = manifest
+            self._note_undecayed([commit.round for commit in run.resumable])
             # best.pt holds the frozen weights too, so with many of them it is written at the end.
             frozen = [initial["model"].get(name) for name in manifest.frozen]
             if manifest.is_best_whole:
@@ -258,8 +253,7 @@ class RunWriter:
                     file.flush()
                     os.fsync(file.fileno())
                 self._commits, self._open = [*self._commits[-1:], record], None
-                if last_before_the_decay(self._clock, [record.round]):
-                    self._undecayed = record.round
+                self._note_undecayed([record.round])
                 with suppress(PermissionError):  # it is out of date now, so readers ignore it
                     (self.folder / layout.OPEN_ROUND).unlink(missing_ok=True)
                 self._finish_commit(last.marks, exports)
@@ -306,7 +300,8 @@ class RunWriter:
         is_only_best = names.count(layout.weights_name(best)) == 1
         if is_only_best and files.are_equal(export["model"], snapshot["model"]):
             return ["optimizer", "model"]
-        return ["optimizer"] if best.step == self._clock.total else []  # the last one stays anyway
+        is_last = best.step == self._manifest.info.clock.total  # that snapshot stays anyway
+        return ["optimizer"] if is_last else []
 
     def _finish_commit(self, marks: KeptWeights, exports: Exports) -> None:
         if not self._best_waits:
@@ -314,17 +309,21 @@ class RunWriter:
         _delete(self._unneeded())
         self._changed()
 
+    def _note_undecayed(self, rounds: Sequence[Round]) -> None:
+        """Note the snapshot that `extend` may go back to. A replay cannot be extended."""
+        round = last_before_the_decay(self._manifest.info.clock, rounds)
+        if round and not self._manifest.study["search"]["schedule"]:
+            self._undecayed = winners_snapshot(round)
+
     def _unneeded(self) -> list[Path]:
-        needed = set(self._referenced())
-        if self._undecayed and self._can_be_extended:
-            needed.add(winners_snapshot(self._undecayed))
+        needed = {*self._referenced(), self._undecayed}
         on_disk = layout.disposable_checkpoints(self.folder)
         return [self._checkpoint(name) for name in on_disk if name not in needed]
 
     def _export_best(self, marks: KeptWeights, exports: Exports) -> None:
         if (best := marks.get("best")) and best != self._exported:
             weights = exports.get(best) or StoredRun.read(self.folder).kept(best)
-            if self._has_weights:
+            if not self._manifest.info.script:  # a tuned script keeps its own weights
                 self._write_weights(layout.BEST, self._frozen() | weights["model"])
             self._exported = best
 

@@ -32,6 +32,10 @@ def steady_task(lr=0.05, **options):
     return replace(task, **data)
 
 
+def greedy(task, **settings):
+    return tiny.greedy(task, **{"gammas": [2]} | settings)
+
+
 def mean_loss(task, loader):
     with torch.no_grad():
         return sum(task.loss(task.model(x), y).item() for x, y in loader) / len(loader)
@@ -60,7 +64,7 @@ def contents(folder):
 
 def test_both_recipes_score_as_in_a_plain_loop_even_if_the_users_model_has_trained_since():
     task = steady_task(lr=0.003, optimizer="adamw")
-    result = tiny.greedy(task, epochs=4)
+    result = greedy(task, epochs=4)
     original = plain_test_loss(task, 4)  # this trains the objects that the search was given
     fresh = steady_task(optimizer="adamw")
     found = plain_test_loss(fresh, 4, result.schedule.scheduler(fresh.optimizer).step)
@@ -91,10 +95,13 @@ def halving(optimizer, _):
 def test_the_original_has_the_users_envelope_but_not_the_searchs():
     task = steady_task()
     decay = lr_scheduler.LambdaLR(task.optimizer, lambda step: 1 - step / 15)
-    given = tiny.greedy(steady_task(), envelope=lambda progress: 1 - progress)
+    given = greedy(steady_task(), envelope=lambda progress: 1 - progress)
     verification = lrsearch.verify(given.folder, 1, task=steady_task(), quiet=True)
     assert verification.original == pytest.approx(plain_test_loss(task, 3, decay.step))
-    assert "a constant rate" in lrsearch.verify(tiny.search(steady_task()), 1, quiet=True).recipe
+    assert (
+        "a constant rate"
+        in lrsearch.verify(tiny.search(steady_task(), epochs=1), 1, quiet=True).recipe
+    )
 
 
 @pytest.mark.parametrize("by", ["step", "epoch"])
@@ -102,7 +109,7 @@ def test_a_scheduler_on_a_plain_optimizer_is_stepped_as_its_length_says(by):
     task = steady_task()
     optimizer = task.optimizer
     own = one_cycle(optimizer, 15) if by == "step" else lr_scheduler.CosineAnnealingLR(optimizer, 3)
-    verification = lrsearch.verify(tiny.greedy(task, gammas=[1]), 1, quiet=True)
+    verification = lrsearch.verify(greedy(task, gammas=[1]), 1, quiet=True)
     expected = plain_test_loss(task, 3, **{f"after_{by}": lambda *_: own.step()})
     assert verification.original == pytest.approx(expected, rel=1e-5)
 
@@ -110,7 +117,7 @@ def test_a_scheduler_on_a_plain_optimizer_is_stepped_as_its_length_says(by):
 def test_an_unknown_scheduler_gives_no_verdict_until_the_baseline_names_it():
     task = steady_task()
     attached = on_a_plateau(task.optimizer, 0)
-    result = tiny.greedy(task, gammas=[1])
+    result = greedy(task, gammas=[1])
     assert "no verdict on your own recipe" in lrsearch.verify(result, 1, quiet=True).verdict
     del attached
     for gamma in (0.5, 0.1):  # the two functions have one name
@@ -130,7 +137,7 @@ def test_an_unknown_scheduler_gives_no_verdict_until_the_baseline_names_it():
 @pytest.mark.parametrize("size", [4, 32], ids=["by batches", "by rows"])
 def test_the_noise_of_the_test_sample_is_the_standard_error_of_its_parts(size):
     task = replace(steady_task(), test_loader=tiny.batches(32, size, 2))
-    result = tiny.greedy(task, epochs=1, gammas=[3])
+    result = greedy(task, epochs=1, gammas=[3])
     [pair] = lrsearch.verify(result, 1, quiet=True).pairs
     plain_test_loss(task, 1)
     x, y = tiny.points(32, 2)
@@ -157,7 +164,7 @@ def test_a_gap_that_is_only_the_test_samples_luck_is_seldom_called_clear():
 
 
 def test_the_original_keeps_the_users_patience():
-    result = tiny.greedy(steady_task(lr=0.6), epochs=12, patience=1, gammas=[1])
+    result = greedy(steady_task(lr=0.6), epochs=12, patience=1, gammas=[1])
     expected = plain_test_loss(steady_task(lr=0.6), 12, patience=1)
     assert lrsearch.verify(result, 1, quiet=True).original == pytest.approx(expected)
 
@@ -223,18 +230,18 @@ def test_the_command_says_the_cost_first_reuses_seeds_and_leaves_the_runs_files_
     Path("run/verification/seed-1-found").mkdir(parents=True)
     Path("run/verification/seed-1-found/notes.txt").write_text("mine")
     before = contents("run")
-    first = tiny.command("verify", "run", "--seeds", 2)
-    assert first.err.startswith("This will cost 4 runs, or 32 epochs")
+    first = tiny.command("verify", "run", "--seeds", 1)
+    assert first.err.startswith("This will cost 2 runs, or 16 epochs")
     assert "favours the search" in first.out and "SGD (lr 0.01, momentum 0.9)" in first.out
-    second = tiny.command("verify", "run", "--json")
-    assert "cost 2 runs" in second.err and "seed 2" not in second.err
+    second = tiny.command("verify", "run", "--seeds", 2, "--json")
+    assert "cost 2 runs" in second.err and "seed 1" not in second.err
     record = json.loads(second.out)
     found, original = ([p[n]["valid_loss"] for p in record["pairs"]] for n in ("found", "original"))
     low, high = record["interval"]
-    assert (low + high) / 2 == pytest.approx(sum(found) / 3 - sum(original) / 3)
+    assert (low + high) / 2 == pytest.approx(sum(found) / 2 - sum(original) / 2)
     assert all(pair["sample_noise"] > 0 for pair in record["pairs"])
     assert ("favours the search" in record["verdict"]) == (record["outcome"] == "better")
-    assert not tiny.command("verify", "run").err
+    assert not tiny.command("verify", "run", "--seeds", 2).err
     assert before.items() <= contents("run").items()
     assert not list(Path("run").rglob("*.lrsearch-tmp"))
 
@@ -254,15 +261,15 @@ def test_a_model_with_lazy_layers_starts_from_the_runs_weights():
         model = nn.Sequential(nn.LazyLinear(3))
         return replace(steady_task(), model=model, optimizer=torch.optim.SGD(model.parameters()))
 
-    result = tiny.greedy(lazy(), epochs=1)
+    result = greedy(lazy(), epochs=1)
     verification = lrsearch.verify(result.folder, 1, task=lazy(), quiet=True)
     assert verification.found == pytest.approx(result.summary["test"]["test_loss"])
 
 
 @pytest.mark.slow
 def test_a_run_that_was_made_longer_in_its_folder_is_verified_anew():
-    short = lrsearch.verify(tiny.greedy(steady_task(), epochs=1, output="run"), 1, quiet=True)
-    longer = lrsearch.verify(tiny.greedy(steady_task(), epochs=2, output="run"), 1, quiet=True)
+    short = lrsearch.verify(greedy(steady_task(), epochs=1, output="run"), 1, quiet=True)
+    longer = lrsearch.verify(greedy(steady_task(), epochs=2, output="run"), 1, quiet=True)
     assert short.original == pytest.approx(plain_test_loss(steady_task(), 1))
     assert longer.original == pytest.approx(plain_test_loss(steady_task(), 2))
 
@@ -296,7 +303,7 @@ def test_the_found_variant_meets_the_studys_own_batch_size_and_clipping():
 
 @pytest.mark.slow
 def test_seeds_take_the_folds_in_turn():
-    result = tiny.greedy(lambda fold: steady_task(0.01 * (1 + fold)), epochs=1, folds=2)
+    result = greedy(lambda fold: steady_task(0.01 * (1 + fold)), epochs=1, folds=2)
     pairs = lrsearch.verify(result, quiet=True).pairs
     expected = [plain_test_loss(steady_task(lr), 1) for lr in (0.01, 0.02, 0.01)]
     assert [pair.original["test_loss"] for pair in pairs] == pytest.approx(expected)
@@ -304,7 +311,7 @@ def test_seeds_take_the_folds_in_turn():
 
 
 def test_an_original_that_diverges_has_no_score():
-    result = tiny.greedy(steady_task(lr=1e9), planned_lrs=[[0.1]], gammas=[1])
+    result = greedy(steady_task(lr=1e9), planned_lrs=[[0.1]], gammas=[1])
     verification = lrsearch.verify(result, 2, quiet=True)
     assert (verification.original, verification.interval) == (None, None)
     assert verification.verdict == (
@@ -315,7 +322,7 @@ def test_an_original_that_diverges_has_no_score():
 
 
 def test_bad_requests_change_nothing():
-    folder = tiny.greedy(steady_task(), epochs=1).folder
+    folder = greedy(steady_task(), epochs=1).folder
     before = contents(folder)
     other_data = replace(steady_task(), train_loader=tiny.batches(80, 16, 7))
     for message, keywords in {

@@ -12,14 +12,14 @@ import lrsearch
 from lrsearch.cli import main
 from tests.tiny import ROOT, command, same_weights
 
-TASK = "from tests.tiny import make_task\n"
+TASK = "from tests.store.small import make_task\n"
 
 
 @pytest.fixture
 def study():
     Path("work").mkdir()
     Path("work/train.py").write_text(TASK)
-    Path("work/demo.yaml").write_text("epochs: 4\ntask: {name: train.py:make_task, width: 8}\n")
+    Path("work/demo.yaml").write_text("epochs: 6\ntask: {name: train.py:make_task, width: 8}\n")
     return "work/demo.yaml"
 
 
@@ -34,7 +34,8 @@ def test_a_newcomers_first_minutes():
     assert ran.code == 0
     assert "round 2" in ran.err.lower()
     assert "round 2" not in ran.out
-    assert str(Path("runs/study/best.pt")) in ran.out
+    assert str(Path("runs/study/best.pt")) in ran.out and "lrsearch export" in ran.out
+    assert "epochs:" not in ran.out and len(ran.out.splitlines()) < 20
     result = lrsearch.load("runs/study")
     assert json.loads(command("show", "runs/study", "--json").out) == result.summary
     assert result.summary["best_scores"]["valid_accuracy"] > 0.85
@@ -44,6 +45,7 @@ def test_a_newcomers_first_minutes():
 
 
 def test_the_same_command_returns_a_finished_run_and_fresh_starts_beside_it(study):
+    Path(study).write_text("{epochs: 1, task: 'train.py:make_task', search: fixed}")
     assert command("run", study, "--quiet").err == ""
     before = Path("runs/demo/rounds.jsonl").read_bytes()
     assert "already finished" in command("run", study).err
@@ -69,7 +71,9 @@ def test_what_comes_after_a_run(study):
 
 
 def test_folds_report_their_mean_and_spread():
-    Path("s.yaml").write_text("{epochs: 1, data: digits, model: mlp, folds: 3, search: fixed}")
+    Path("s.yaml").write_text(
+        "{epochs: 1, data: {name: digits, limit: 90}, model: mlp, folds: 3, search: fixed}"
+    )
     assert "±" in command("run", "s.yaml").out
     result = lrsearch.load("runs/s")
     values = torch.tensor([fold.summary["best_value"] for fold in result.folds], dtype=float)
@@ -114,16 +118,19 @@ def test_the_schema_describes_the_keys():
     assert "gammas" in schema["$defs"]["SearchSettings"]["properties"]
 
 
-@pytest.mark.parametrize("words", [["--help"], ["--version"], ["schema"], ["run", "missing.yaml"]])
-def test_quick_commands_do_not_import_torch(words):
-    ran = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "lrsearch", *words],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
-    )
-    assert "lrsearch.cli" in ran.stderr
-    assert " torch\n" not in ran.stderr
+QUICK = """
+import contextlib, sys
+from lrsearch.cli import main
+for words in (["--help"], ["--version"], ["schema"], ["run", "missing.yaml"]):
+    with contextlib.suppress(SystemExit):
+        main(words)
+assert "torch" not in sys.modules
+"""
+
+
+def test_quick_commands_do_not_import_torch():
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", QUICK], env=environment, check=True, capture_output=True)
 
 
 def test_redirected_results_are_utf_8_whatever_the_systems_encoding(monkeypatch):

@@ -15,6 +15,7 @@ from lrsearch.core.records import Extension
 from lrsearch.store.extended_folder import inherit
 from lrsearch.store.reader import StoredRun
 from tests import tiny
+from tests.store.small import greedy
 
 
 @given(st.lists(st.tuples(st.booleans(), st.sampled_from(["a.csv", 'b ".csv'])), max_size=8))
@@ -62,7 +63,7 @@ def test_files_beside_an_output_are_written_with_it_or_not_at_all(truth):
 
 
 def test_every_export_leaves_a_users_file_alone():
-    result, mine = tiny.greedy(epochs=1, gammas=[1]), Path("mine.txt")
+    result, mine = greedy(epochs=1, gammas=[1]), Path("mine.txt")
     mine.write_text("mine")
     schedule = result.schedule
     for export in (result.report, lrsearch.compare(result).report, schedule.to_json):
@@ -80,12 +81,12 @@ def test_every_export_leaves_a_users_file_alone():
 
 
 def test_a_resume_keeps_what_the_user_changed_in_the_folder():
-    folder = tiny.greedy(epochs=1, gammas=[1], output="out").folder
+    folder = greedy(epochs=1, gammas=[1], output="out").folder
     (folder / "best.pt.damaged").write_text("from before")
     (folder / "best.pt").write_text("pruned")
     (folder / "average.pt").write_text("my own")
     (folder / "study.resolved.yaml").write_text("# notes")
-    tiny.greedy(epochs=2, gammas=[1], output="out")
+    greedy(epochs=2, gammas=[1], output="out")
     kept = [path.read_text() for end in ("*.kept", "*.damaged*") for path in folder.glob(end)]
     assert sorted(kept) == ["# notes", "from before", "my own", "pruned"]
 
@@ -93,12 +94,12 @@ def test_a_resume_keeps_what_the_user_changed_in_the_folder():
         (folder / "status.json").write_text("{}")  # as a kill leaves it: with no checksums
         if is_edited:
             torch.save({"mine": torch.ones(1)}, folder / "best.pt")
-        tiny.greedy(epochs=epochs, gammas=[1], output="out")
+        greedy(epochs=epochs, gammas=[1], output="out")
         assert (folder / "best.pt.kept").exists() == is_edited
 
 
 def test_of_two_extensions_at_once_one_gets_a_whole_folder():
-    run = StoredRun.read(tiny.greedy(epochs=1, gammas=[1]).folder)
+    run = StoredRun.read(greedy(epochs=1, gammas=[1]).folder)
     extension = Extension(run.info.uid, 1, 1, run.rounds[0].end)
     with ThreadPoolExecutor(4) as pool:
         jobs = [pool.submit(inherit, run, run.manifest, extension, Path("new")) for _ in range(4)]

@@ -16,7 +16,8 @@ import lrsearch
 from lrsearch import InputError, RunError
 from lrsearch.store.lock import lock
 from tests import tiny
-from tests.tiny import assert_same_run, greedy
+from tests.store.small import greedy, make_task
+from tests.tiny import assert_same_run
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +25,15 @@ def whole(tmp_path_factory):
     return greedy(epochs=4, output=tmp_path_factory.mktemp("whole"))
 
 
+@pytest.fixture(scope="module")
+def shorter(tmp_path_factory):
+    return greedy(epochs=3, output=tmp_path_factory.mktemp("shorter")).folder
+
+
 @pytest.fixture
-def run(tmp_path):
+def run(shorter, tmp_path):
     """A folder with three of the four rounds."""
-    return greedy(epochs=3, output=tmp_path / "run").folder
+    return shutil.copytree(shorter, tmp_path / "run")
 
 
 def flip_a_byte(path):
@@ -54,8 +60,8 @@ def test_a_damaged_record_in_the_middle_is_named(run):
 
 @pytest.mark.parametrize("damage", [flip_a_byte, Path.unlink, lambda p: p.write_bytes(b"PK")])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, whole, damage, caplog):
-    damage(next(run.glob("checkpoints/latest-*-step36.pt")))
-    with pytest.raises(InputError, match="step36"):
+    damage(next(run.glob("checkpoints/latest-*-step9.pt")))
+    with pytest.raises(InputError, match="step9"):
         lrsearch.load(run).state_dict("latest")
     assert_same_run(greedy(epochs=4, output=run), whole)
     assert "Going back to the start of round 3" in caplog.text
@@ -70,22 +76,24 @@ def test_with_no_whole_checkpoint_the_run_is_refused_not_started_over(run):
     assert {name: (run / name).read_bytes() for name in before} == before
 
 
-@pytest.mark.parametrize("name", ["status.json", "environment.json", "best.pt", "optuna.journal"])
-def test_what_can_be_made_again_is(run, whole, name):
-    (run / name).write_bytes(b"{")
+def test_what_can_be_made_again_is(run, whole):
+    names = ("status.json", "environment.json", "best.pt", "optuna.journal")
+    for name in names:
+        (run / name).write_bytes(b"{")
     assert_same_run(greedy(epochs=4, output=run), whole)
-    assert len((run / name).read_bytes()) > 10
+    assert all(len((run / name).read_bytes()) > 10 for name in names)
 
 
 def test_an_old_best_is_mended_from_best_pt(tmp_path):
     def run(epochs, **settings):
-        return greedy(tiny.make_task(lr=1), gammas=[1.5], epochs=epochs, **settings)
+        return greedy(make_task(lr=30), gammas=[1.5], epochs=epochs, **settings)
 
-    first = run(5, output="run")
-    assert first.summary["best_epoch"] < 4
+    first = run(3, output="run")
+    assert first.summary["best_epoch"] < 2
+    first_best = first.state_dict()
     flip_a_byte(next(first.folder.glob("checkpoints/raw-*")))
-    assert tiny.same_weights(lrsearch.load("run").state_dict(), first_best := run(5).state_dict())
-    assert tiny.same_weights(run(6, output="run").state_dict(), first_best)
+    assert tiny.same_weights(lrsearch.load("run").state_dict(), first_best)
+    assert tiny.same_weights(run(4, output="run").state_dict(), first_best)
 
 
 @pytest.mark.slow
@@ -126,7 +134,7 @@ def test_a_second_writer_is_refused_while_readers_work(run):
         def on_epoch_end(self, state):
             seen.append(lrsearch.load("live").summary["status"])
 
-    greedy(output="live", callbacks=[Read()])
+    greedy(epochs=1, output="live", callbacks=[Read()])
     assert set(seen) == {"running"}
 
 
@@ -135,7 +143,7 @@ def test_files_that_lrsearch_did_not_write_are_never_touched():
     for path in theirs:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
-    greedy(output="run")
+    greedy(epochs=1, output="run")
     with pytest.raises(InputError, match=r"would overwrite its best\.pt"):
         greedy(output="taken")
     assert [path.read_text() for path in theirs] == ["mine"] * 3
@@ -145,6 +153,12 @@ def edit_manifest(run, change):
     manifest = json.loads((run / "run.json").read_text())
     change(manifest)
     (run / "run.json").write_text(json.dumps(manifest))
+
+
+def test_records_that_contradict_themselves_are_named(run):
+    edit_manifest(run, lambda manifest: manifest["info"]["clock"].update(epochs=0))
+    with pytest.raises(InputError, match=r"is damaged.*has no steps"):
+        lrsearch.load(run)
 
 
 def test_a_newer_format_asks_for_an_upgrade(run):

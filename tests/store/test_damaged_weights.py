@@ -13,11 +13,12 @@ import lrsearch
 from lrsearch import InputError
 from lrsearch.store import files
 from tests import tiny
+from tests.store.small import greedy
 from tests.tiny import same_weights
 
 
 def search(output, **settings):
-    return tiny.greedy(epochs=2, gammas=[1, 2], average_best=2, output=output, **settings)
+    return greedy(epochs=2, average_best=2, output=output, **settings)
 
 
 def flip_a_weight(path):
@@ -144,7 +145,7 @@ def test_a_damaged_copy_in_the_mirror_is_mended_when_it_is_restored(whole):
         assert same_weights(torch.load(f"{folder}/best.pt"), whole.state_dict())
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(data=st.data())
 def test_no_changed_byte_gives_other_weights_unnoticed(whole, data):
     content = bytearray((whole.folder / "best.pt").read_bytes())

@@ -10,14 +10,15 @@ import torch
 import lrsearch
 from lrsearch.store.reader import StoredRun
 from tests import tiny
+from tests.store.small import greedy
 
 STUDY = {"epochs": 5, "gammas": [1], "envelope": "linear"}
 
 
 def make_task():
-    """Its weights take about 3 MB, of which nearly all are in a parameter that does nothing."""
+    """Its weights take 1.6 MB, of which nearly all are in a parameter that does nothing."""
     task = tiny.make_task()
-    task.model.ballast = torch.nn.Parameter(torch.zeros(700_000))
+    task.model.ballast = torch.nn.Parameter(torch.zeros(400_000))
     task.model.register_forward_hook(lambda model, _, output: output + 0 * model.ballast[0])
     loader = list(task.valid_loader)[:2]
     optimizer = torch.optim.AdamW(task.model.parameters(), 0.01)
@@ -68,11 +69,11 @@ def test_early_best_weights_keep_their_optimizer_through_later_rounds_and_a_resu
                 state.model[0].weight.data.zero_()
 
     def run(epochs):
-        return tiny.greedy(callbacks=[Ruin()], gammas=[1], epochs=epochs, output="run", **keys)
+        return greedy(callbacks=[Ruin()], gammas=[1], epochs=epochs, output="run", **keys)
 
     first = run(4)
     best = StoredRun.read(first.folder).export("best")
     assert first.summary["best_epoch"] <= 2 and best["optimizer"]["state"]
-    later = StoredRun.read(run(7).folder)
+    later = StoredRun.read(run(6).folder)
     torch.testing.assert_close(later.export("best")["optimizer"], best["optimizer"])
     assert all(later.export(label)["model"] for label in later.marks)

@@ -8,9 +8,10 @@ import pytest
 import lrsearch
 from lrsearch import InputError
 from tests import tiny
+from tests.store.small import greedy, make_task
 
 STUDIES = {
-    "probes": {"epochs": 6},
+    "probes": {"epochs": 12},
     "greedy": {"strategy": "greedy", "gammas": [1, 2], "epochs": 4},
     "one round": {"strategy": "fixed", "epochs": 1},
 }
@@ -28,7 +29,7 @@ DAMAGES = {
 @pytest.fixture(scope="module", params=STUDIES)
 def finished(request, tmp_path_factory):
     study = STUDIES[request.param]
-    return study, tiny.search(output=tmp_path_factory.mktemp("whole"), **study)
+    return study, tiny.search(make_task(), output=tmp_path_factory.mktemp("whole"), **study)
 
 
 def contents(folder):
@@ -38,7 +39,10 @@ def contents(folder):
 
 def assert_refused(study, match):
     before = contents("run")
-    for use in (lambda: tiny.search(output="run", **study), lambda: lrsearch.load("run")):
+    for use in (
+        lambda: tiny.search(make_task(), output="run", **study),
+        lambda: lrsearch.load("run"),
+    ):
         with pytest.raises(InputError, match=match):
             use()
     assert contents("run") == before
@@ -75,27 +79,27 @@ def test_a_long_first_round_is_not_started_over(damage):
     study = {"strategy": "fixed", "epochs": 6, "horizon": 6, "checkpoint_every": 0}
     study["callbacks"] = [Crash()]
     with pytest.raises(AssertionError):
-        tiny.search(output="run", **study)
+        tiny.search(make_task(), output="run", **study)
     damage(Path("run/open-round.json"))
     assert_refused(study, "had come further")
 
 
 def test_the_weights_can_still_start_a_new_study():
-    whole = tiny.greedy(output="run").state_dict()
+    whole = greedy(output="run").state_dict()
     Path("run/rounds.jsonl").write_bytes(b"")
-    started = tiny.greedy(epochs=1, checkpoint="run/best.pt")
+    started = greedy(epochs=1, checkpoint="run/best.pt")
     assert tiny.same_weights(started.state_dict("initial"), whole)
 
 
 def test_a_mirror_restores_lost_records_and_is_refused_if_it_lost_its_own():
-    tiny.greedy(output="run", mirror="copy")
+    greedy(output="run", mirror="copy")
     records = Path("run/rounds.jsonl").read_bytes()
     Path("run/rounds.jsonl").write_bytes(b"")
-    assert tiny.greedy(output="run", mirror="copy").summary["status"] == "finished"
+    assert greedy(output="run", mirror="copy").summary["status"] == "finished"
     assert Path("run/rounds.jsonl").read_bytes() == records
 
     Path("copy/rounds.jsonl").write_bytes(b"")
     before = contents("copy")
     with pytest.raises(InputError, match=r"cannot be restored.*rounds\.jsonl is empty"):
-        tiny.greedy(output="elsewhere", mirror="copy")
+        greedy(output="elsewhere", mirror="copy")
     assert contents("copy") == before

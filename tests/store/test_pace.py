@@ -14,6 +14,7 @@ from benchmarks.cost.workloads import parameter_bytes
 from lrsearch.engine.loop import rounds
 from lrsearch.store import files, pace, writer
 from tests import tiny
+from tests.store.small import greedy, make_task
 
 STUDY = {"epochs": 6, "gammas": [1, 2]}
 
@@ -29,11 +30,11 @@ def spaced(monkeypatch):
 
 
 def test_rounds_that_end_between_checkpoints_write_no_weights(spaced):
-    result = tiny.greedy(**STUDY)
-    assert [name.partition("step")[2] for name in spaced if "latest" in name] == ["36.pt", "72.pt"]
+    result = greedy(**STUDY)
+    assert [name.partition("step")[2] for name in spaced if "latest" in name] == ["9.pt", "18.pt"]
     lines = (result.folder / "rounds.jsonl").read_text().splitlines()
     assert [json.loads(line)["is_resumable"] for line in lines] == [False, False, True] * 2
-    tiny.assert_same_run(result, tiny.greedy(checkpoint_every=0, **STUDY))
+    tiny.assert_same_run(result, greedy(checkpoint_every=0, **STUDY))
 
 
 @pytest.mark.parametrize("lines", [1, 5])
@@ -49,48 +50,46 @@ def test_a_kill_while_several_rounds_are_appended_resumes(spaced, monkeypatch, l
         finish(self, *arguments)
 
     monkeypatch.setattr(writer.RunWriter, "_finish_commit", copy_the_folder)
-    whole = tiny.greedy(**STUDY)
+    whole = greedy(**STUDY)
     assert lrsearch.load("killed").summary["rounds"] == lines // 3 * 3
-    tiny.assert_same_run(tiny.greedy(output="killed", **STUDY), whole)
+    tiny.assert_same_run(greedy(output="killed", **STUDY), whole)
 
 
 def test_a_damaged_checkpoint_goes_back_to_the_one_before(spaced, caplog):
-    whole = tiny.greedy(**STUDY)
+    whole = greedy(**STUDY)
     shutil.copytree(whole.folder, "damaged")
-    next(Path("damaged/checkpoints").glob("latest*step72.pt")).write_bytes(b"")
+    next(Path("damaged/checkpoints").glob("latest*step18.pt")).write_bytes(b"")
     longer = STUDY | {"epochs": 7}
-    resumed = tiny.greedy(output="damaged", **longer)
+    resumed = greedy(output="damaged", **longer)
     assert "Going back to the start of round 4" in caplog.text
-    tiny.assert_same_run(resumed, tiny.greedy(**longer))
+    tiny.assert_same_run(resumed, greedy(**longer))
 
 
 def test_a_stop_writes_the_rounds_that_were_held_back(spaced):
     class Interrupt(lrsearch.Callback):
         def on_round_start(self, state):
-            if state.step == 24 and not spaced.count("best.pt"):
+            if state.step == 6 and not spaced.count("best.pt"):
                 signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(lrsearch.Interrupted) as stop:
-        tiny.greedy(tiny.make_task(callbacks=[Interrupt()]), output="run", gammas=[1], epochs=4)
+        greedy(make_task(callbacks=[Interrupt()]), output="run", gammas=[1], epochs=4)
     assert stop.value.result.summary["rounds"] == 2
-    resumed = tiny.greedy(
-        tiny.make_task(callbacks=[Interrupt()]), output="run", gammas=[1], epochs=4
-    )
-    tiny.assert_same_run(resumed, tiny.greedy(gammas=[1], epochs=4))
+    resumed = greedy(make_task(callbacks=[Interrupt()]), output="run", gammas=[1], epochs=4)
+    tiny.assert_same_run(resumed, greedy(gammas=[1], epochs=4))
 
 
 def test_a_long_epoch_has_checkpoints_in_its_middle(spaced, monkeypatch):
     settings = {"epochs": 1, "strategy": "fixed", "checkpoint_every": 0}
-    expected = tiny.search(**settings)
+    expected = tiny.search(make_task(), **settings)
     monkeypatch.setattr(rounds, "_MID_EPOCH_SECONDS", 0)
-    tiny.assert_same_run(tiny.search(**settings), expected)
+    tiny.assert_same_run(tiny.search(make_task(), **settings), expected)
     assert "live0-branch0-step1.pt" in spaced
 
 
 def test_frozen_weights_are_written_at_the_start_and_the_end(spaced):
-    task = tiny.make_task()
+    task = make_task()
     task.model[0].requires_grad_(False)
-    result = tiny.greedy(task, checkpoint_every=0, **STUDY)
+    result = greedy(task, checkpoint_every=0, **STUDY)
     assert spaced.count("best.pt") == 1
     assert tiny.same_weights(torch.load(result.folder / "best.pt"), result.state_dict())
 
@@ -114,12 +113,12 @@ def test_the_time_split_adds_up_and_finds_a_slow_loader():
                 pace.time.sleep(0.02)
                 yield batch
 
-    task = tiny.make_task()
+    task = make_task()
     arguments = task.model, task.optimizer, task.loss, Slow(task.train_loader), task.valid_loader
     summary = lrsearch.search(*arguments, epochs=1, strategy="fixed", quiet=True).summary
     split = summary["time_split"]
     assert sum(split.values()) == pytest.approx(summary["seconds"], abs=0.01)
-    assert split["data"] >= 12 * 0.02
+    assert split["data"] >= 3 * 0.02
     assert min(split.values()) > 0
 
 
@@ -140,7 +139,7 @@ def test_a_checkpoint_of_many_branches_holds_few_in_memory_and_resumes(monkeypat
 
     monkeypatch.setattr(writer.RunWriter, "_finish_commit", copy_the_folder)
     with counting_host_copies() as totals:
-        whole = tiny.greedy(tiny.make_task(width=500), **settings)
-    assert max(totals) < 10 * parameter_bytes(tiny.make_task(width=500))
+        whole = greedy(make_task(width=500), **settings)
+    assert max(totals) < 10 * parameter_bytes(make_task(width=500))
     assert len(list(Path("killed/checkpoints").glob("live*"))) == 5
-    tiny.assert_same_run(tiny.greedy(tiny.make_task(width=500), output="killed", **settings), whole)
+    tiny.assert_same_run(greedy(make_task(width=500), output="killed", **settings), whole)

@@ -2,5 +2,3 @@
 
 from lrsearch.engine.verification.baselines import Baseline
 from lrsearch.engine.verification.verifier import Verifier
-
-__all__ = ["Baseline", "Verifier"]

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from lrsearch.analysis import summarize
 from lrsearch.config.builtin import BuiltinSettings
@@ -27,31 +28,27 @@ _IN_THE_TASK = (*BuiltinSettings.model_fields, "callbacks", "step", "eval_step")
 _UNUSED = ("keep_epochs", "keep_best_of", "average_best")
 
 
-def study_for(rival: Rival, task: PreparedTask, seed: int) -> StudySource:
-    """The run's study, with a task that is made already: the seed can no longer move its split."""
-    data = {k: v for k, v in rival.source.data.items() if k not in (*_IN_THE_TASK, *_UNUSED)}
-    keywords = {"task": task, "seed": seed} | following(rival.recipe.to_dict())
-    clipping = {key: rival.variant[key] for key in CLIPPING if key in rival.variant}
-    return StudySource(data | clipping, rival.source.base).with_keywords(keywords)
+class Scored(NamedTuple):
+    """The best weights' scores, or None if training diverged, and the jackknife's `parts`."""
 
-
-@dataclass(frozen=True)
-class Scored:
-    """The scores of a run's best weights, and the compared one without each part of the data."""
-
-    scores: Scores
-    without_parts: list[float]
+    scores: Scores | None = None
+    parts: Sequence[float] = ()
 
 
 def train(
     rival: Rival,
-    source: StudySource,
+    task: PreparedTask,
+    seed: int,
     column: str,
     folder: Path,
     observers: Sequence[Observer],
     stopper: Stopper,
-) -> Scored | None:
-    """None if training diverged."""
+) -> Scored:
+    """The `task` is made already, so the seed cannot move its split."""
+    data = {k: v for k, v in rival.source.data.items() if k not in (*_IN_THE_TASK, *_UNUSED)}
+    data |= {key: rival.variant[key] for key in CLIPPING if key in rival.variant}
+    keywords = {"task": task, "seed": seed} | following(rival.recipe.to_dict())
+    source = StudySource(data, rival.source.base).with_keywords(keywords)
     origin = origin_in(folder, New(weights=rival.initial))
     with plan_run(source, origin) as plan:
         assert isinstance(plan.setup, TaskSetup)
@@ -61,12 +58,12 @@ def train(
                 # The controller still follows the recipe, but the best weights are kept.
                 Engine(replace(plan, setup=setup, schedule=None), folder, observers, stopper).run()
             except DivergedError:
-                return None
+                return Scored()
         summary = summarize(stored := StoredRun.read(folder))
         if summary["status"] != "finished":
             raise Interrupted
         if summary["test"] == {}:
-            return None
+            return Scored()
         if column not in (scores := summary["best_scores"] | (summary["test"] or {})):
             raise InputError(f"A recipe has no {column} to be compared by.")
         return Scored(scores, leave_out_scores(setup, stored, column))

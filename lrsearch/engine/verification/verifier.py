@@ -4,7 +4,6 @@ import shutil
 import time
 import zlib
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -20,7 +19,7 @@ from lrsearch.engine.stopping import Stopper
 from lrsearch.engine.verification.baselines import Baseline
 from lrsearch.engine.verification.descriptions import describe_recipe, describe_seeds
 from lrsearch.engine.verification.rivals import CONSTANT, Rival, found_and_original
-from lrsearch.engine.verification.seed_runs import Scored, study_for, train
+from lrsearch.engine.verification.seed_runs import Scored, train
 from lrsearch.engine.verification.significance import judged, sample_noise
 from lrsearch.store import files, layout
 from lrsearch.store.lock import lock
@@ -33,7 +32,7 @@ from lrsearch.store.verification import (
     write_verification,
 )
 from lrsearch.store.writer import writing
-from lrsearch.task import Task
+from lrsearch.task import PreparedTask, Task
 from lrsearch.tracking import Display
 
 _NO_SCHEDULER = (
@@ -75,14 +74,16 @@ class Verifier:
         own = drafts / f"{zlib.crc32(first.run.encode(), first.checksum):08x}"
         with writing(work, InputError):
             work.mkdir(exist_ok=True)
-        with ExitStack() as stack:
-            stack.callback(lock(work).release)
+        held = lock(work)
+        try:
             record = self._so_far(first)
             for number in range(len(record.pairs), seeds):
                 fold = number % len(self.runs)
                 record = self._add_pair(record, fold, rivals_of(fold), own, stopper)
                 write_verification(self.folder, record)
                 shutil.rmtree(drafts, ignore_errors=True)
+        finally:
+            held.release()
         return record
 
     def _so_far(self, first: Verification) -> Verification:
@@ -108,27 +109,24 @@ class Verifier:
     def _add_pair(
         self, record: Verification, fold: int, rivals: Sequence[Rival], work: Path, stopper: Stopper
     ) -> Verification:
-        stored, scores = self.runs[fold], dict[str, Scored | None]()
+        stored = self.runs[fold]
         seed = stored.study["seed"] + len(record.pairs) + 1
         tasks = [rival.task_for(seed) for rival in rivals]
         change = describe_seeds(rivals[0].task, tasks, has_folds=len(self.runs) > 1)
-        # The original goes first, so that a wrong name in a baseline costs no training.
-        for name, rival, task in zip(("original", "found"), rivals[::-1], tasks[::-1], strict=True):
-            source, folder = study_for(rival, task, seed), work / f"seed-{seed}-{name}"
+
+        def scored(name: str, rival: Rival, task: PreparedTask) -> Scored:
             observers = [] if self.console.quiet else [Display(self.console, lists_rounds=False)]
-            scores[name] = own = train(rival, source, record.column, folder, observers, stopper)
-            score = f"{record.column} {brief(own.scores[record.column])}" if own else "diverged"
-            self._say(f"seed {seed}, {name}: {score}")
-        found, original = scores["found"], scores["original"]
-        pair = SeedPair(
-            seed,
-            found.scores if found else None,
-            original.scores if original else None,
-            stored.info.fold,
-        )
-        if found and original:
-            noise = sample_noise(found.without_parts, original.without_parts)
-            pair = replace(pair, sample_noise=noise, parts=len(found.without_parts))
+            folder = work / f"seed-{seed}-{name}"
+            own = train(rival, task, seed, record.column, folder, observers, stopper)
+            score = own.scores and f"{record.column} {brief(own.scores[record.column])}"
+            self._say(f"seed {seed}, {name}: {score or 'diverged'}")
+            return own
+
+        # The original goes first, so that a wrong name in a baseline costs no training.
+        original = scored("original", rivals[1], tasks[1])
+        found = scored("found", rivals[0], tasks[0])
+        noise, parts = sample_noise(found.parts, original.parts), len(found.parts)
+        pair = SeedPair(seed, found.scores, original.scores, stored.info.fold, noise, parts)
         return judged(replace(record, pairs=(*record.pairs, pair), seeds_change=change))
 
     def _say(self, text: str) -> None:
