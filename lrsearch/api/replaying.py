@@ -79,7 +79,7 @@ def replay(
     like = None
     if study is None and checked.seed == stored.study["seed"]:
         like = next((each for each in stored_runs(result) if fold in (None, each.info.fold)), None)
-    beginnings = (Replay(stored, like),) if study is None else ()
+    beginnings = (Replay(stored, like),) * (checked.folds or 1) if study is None else ()
     beside = named_after(result.folder, "all-data" if all_data else "replay")
     folder = Path(output) if output else interrupted_or_unused(beside, source)
     return start(source, folder, quiet=quiet, beginnings=beginnings, fold=fold)

@@ -139,6 +139,13 @@ def test_a_test_and_a_replay_each_make_the_task_once():
     assert len(made) == 3
 
 
+def test_a_schedule_is_replayed_on_each_of_some_folds():
+    study = {"data": {"name": "digits", "limit": 60}, "model": "mlp", "epochs": 1}
+    found = lrsearch.run(study, strategy="fixed", quiet=True)
+    folded = lrsearch.replay(found, folds=2, quiet=True)
+    assert [fold.summary["status"] for fold in folded.folds] == ["finished"] * 2
+
+
 def test_profile_survives_a_batch_that_does_not_fit():
     table = lrsearch.profile(tiny.greedy(epochs=1), batch_sizes=[1, 2**45, 64], repeats=3)
     assert table.status.tolist() == ["ok", "out of memory", "ok"]

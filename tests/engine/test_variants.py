@@ -15,7 +15,9 @@ from lrsearch import InputError
 from lrsearch.config.source import StudySource
 from lrsearch.core.records import Branch
 from lrsearch.engine.checking import check
+from lrsearch.engine.origin import Inherited
 from lrsearch.engine.plan import plan_run
+from lrsearch.engine.setup import SetupRequest, open_task
 from lrsearch.training.runner import Runner
 from tests import tiny
 from tests.execution.stage import workers_from
@@ -147,6 +149,16 @@ def test_stops_and_workers_change_nothing(elsewhere):
         assert result.summary["status"] == "interrupted"
         result = tiny.search(batched, output="run", **study, **elsewhere)
     tiny.assert_same_run(tiny.search(batched, output="run", **study), whole)
+
+
+def test_a_resume_keeps_each_variants_epoch_when_the_optimizer_is_chosen_too():
+    study = DIGITS | {"optimizer": "auto", "search": {"space": {"data.batch_size": [48, 12]}}}
+    source = StudySource(study, Path.cwd())
+    with plan_run(source) as new:
+        lengths = [each.steps_per_epoch for each in new.info.variants]
+    with open_task(SetupRequest.of(source, Inherited.going_on(new.info))) as again:
+        assert [each.steps_per_epoch for each in again.variants] == lengths
+    assert lengths[0] < lengths[-1]
 
 
 def test_memory_is_planned_for_the_largest_variant_and_freed_of_those_that_are_dropped():

@@ -74,7 +74,9 @@ def open_job(
 
         counted = study.steps_per_epoch or (loop.task.pass_length if loop else None)
         counted = counted or batch_source.count_training(study.epochs or 2)
-        steps = earlier.steps_per_epoch_of(arguments) if earlier and inherited.goes_on else counted
+        steps = counted
+        if earlier and inherited.goes_on:  # the first variant's arguments name no optimizer yet
+            steps = earlier.steps_per_epoch_of(earlier.start | arguments)
         rate = next(rate for rate in own_rates(task.optimizer) if rate)
         epochs = study.epochs or math.ceil(study.search.budget_epochs or 1)
         own = build_envelope(study.search.envelope, epochs, steps, rate, base)
