@@ -5,10 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from rich.console import Console
 from rich.text import Text
 
 from lrsearch.core.protocols import Position
+from lrsearch.core.script import ScriptFacts
+from lrsearch.core.words import what_was_tried
 from lrsearch.tracking import display
 from lrsearch.tracking.display import Display
 from tests.tiny import ROOT
@@ -143,3 +147,25 @@ display.run_ended(state.summary)
     assert [line[:8] for line in lines[-3:]] == ["Round 2,", "Round 3,", "finished"]
     assert not any("progress" in line or "object at" in line for line in lines)
     assert "&lt;b&gt;x" in outputs[0]["text/html"]
+
+
+@given(st.lists(st.sampled_from([1e-4, 0.003, 0.01, 0.5, 2, 30, 700]), min_size=1, max_size=12))
+def test_what_was_tried_names_the_lowest_and_highest_rate_and_no_fixed_value(rates):
+    text = what_was_tried([{"lr": rate, "momentum": 0.9} for rate in rates])
+    numbers = [float(word) for word in re.findall(r"[\d.]+(?:e-\d+)?", text.partition("lr")[2])]
+    if len(set(rates)) > 1:
+        assert (numbers[0], numbers[-1]) == (min(rates), max(rates)) and "momentum" not in text
+    else:
+        assert numbers == [rates[0], 0.9]
+
+
+def test_a_pipe_hears_of_each_trial_of_a_script(state):
+    file, info = io.StringIO(), replace(state.opening.info, script=ScriptFacts(steps=100))
+    shown = Display(Console(file=file, _environ={}))
+    shown.run_started(replace(state.opening, info=info))
+    round = replace(opened(state.rounds[0]), phase="probe")
+    for outcome in round.outcomes:
+        for _ in range(2):
+            shown.round_moved(replace(round, outcomes=(outcome,)), {})
+    expected = [f"Round 1, trials of 12 steps: trying lr {rate}" for rate in (0.025, 0.05)]
+    assert file.getvalue().splitlines() == expected
