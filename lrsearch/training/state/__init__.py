@@ -25,7 +25,6 @@ from lrsearch.training.state.optimizer_state import (
     load_optimizer,
     optimizers_in,
     own_attributes,
-    regroup,
 )
 from lrsearch.training.state.sharing import SharedWeightsChangedError
 from lrsearch.training.state.user_code import gradient_hooks, register_gradient_hooks
