@@ -37,7 +37,9 @@ def tune(
     fresh: Annotated[bool, typer.Option("--fresh", help="Start over in a new folder.")] = False,
     quiet: Quiet = False,
 ) -> None:
-    """Tune any PyTorch script, unchanged: lrsearch tune -- python train.py
+    """Tune any PyTorch script, unchanged.
+
+    For example: lrsearch tune -- python train.py
 
     Short trials find its learning rate. It then runs once at that rate, and gives the exit code.
     """
