@@ -21,7 +21,6 @@ from lrsearch.execution.scripts.survey import survey
 from tests.devices.pretend import __file__ as pretend_file
 from tests.scripts.tools import (
     copy_style,
-    facts_of,
     files,
     launcher_of,
     losses_of_a_trial,
@@ -242,4 +241,4 @@ def test_a_lightning_cli_is_tuned(forks):
     assert result.best_params["lr_factor"] >= 4
     assert result.summary["script"]["last_run"]["steps"] == 40
     assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
-    assert facts_of("python", "train.py", *words.split()).steps_from == "its trainer"
+    assert "40 steps, as its trainer shows" in (result.folder / "run.log").read_text()

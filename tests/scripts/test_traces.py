@@ -192,6 +192,8 @@ def start_a_trial():
         f"import subprocess; subprocess.Popen(['sleep', '600'], start_new_session=True)\n{WAITING}",
     )
     code = """if True:
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         from pathlib import Path
         from lrsearch.config.source import StudySource
         from lrsearch.execution.scripts.trial import open_launcher

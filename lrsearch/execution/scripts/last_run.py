@@ -45,7 +45,8 @@ def run_to_the_end(study: Study, facts: ScriptFacts, values: Values, root: Path)
 
         if threading.current_thread() is threading.main_thread():
             for number in (getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)):
-                undo.callback(signal.signal, number, signal.signal(number, pass_on))
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                    undo.callback(signal.signal, number, signal.signal(number, pass_on))
         code = process.wait()
     return LastRun(
         128 - code if code < 0 else code, max(steps, default=None), time.monotonic() - began
