@@ -80,7 +80,6 @@ def test_what_python_does_is_undone(project, either_way):
 
 
 def test_what_compiled_libraries_write_is_undone(project, either_way, forks):
-    pytest.importorskip("h5py")
     write(
         "train.py",
         """
