@@ -22,7 +22,7 @@ def init(
     ] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Write a study that suits your data, or without --data a commented example."""
+    """Write a study for your --data, or a commented example."""
     from lrsearch.cli.printing import command
 
     path = path / "study.yaml" if path.is_dir() else path
