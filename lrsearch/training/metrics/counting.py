@@ -1,8 +1,8 @@
 """Updating the classification metrics that lrsearch builds, without torchmetrics' `update`.
 
 That one selects with masks and calls `bincount`, which both make a GPU wait. On MPS, or with
-deterministic algorithms, it also builds a table of samples x classes². The states and `compute`
-stay torchmetrics' own.
+deterministic algorithms, it also builds a table of samples x classes². On the CPU it takes 1.2
+to 1.5 times as long. The states and `compute` stay torchmetrics' own.
 """
 
 from typing import Any
