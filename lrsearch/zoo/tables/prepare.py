@@ -161,7 +161,7 @@ def _fit_number(
     if (
         embedded
     ):  # beside a mean that outliers have pulled away, float32 would lose the other values
-        center = np.median(known)
+        center = np.median(known, axis=0)
     gaps = len(known) < len(trained)
     feature = Feature(**vars(held), name=name, center=float(center), scale=float(scale), gaps=gaps)
     return feature, feature.encode_values(values)
