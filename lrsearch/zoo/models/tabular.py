@@ -35,7 +35,7 @@ class NumberEmbedding(nn.Module):
         super().__init__()
         self.register_buffer("columns", torch.tensor(columns))
         for name in ("starts", "slopes", "means"):
-            self.register_buffer(name, torch.zeros(len(columns), 1, bins))
+            self.register_buffer(name, torch.zeros(len(columns), bins, 1))
         self.register_buffer("gains", torch.ones(len(columns), 1, 1))
         self.line = nn.Parameter(0.3 * torch.randn(len(columns), 1, width))
         self.steps = nn.Parameter(torch.zeros(len(columns), bins, width))
@@ -43,21 +43,21 @@ class NumberEmbedding(nn.Module):
     def fit(self, inputs: Tensor) -> None:
         for index, column in enumerate(self.columns.tolist()):
             values = inputs[:, column].clamp(-_HUGE, _HUGE)
-            edges = _bin_edges(values, self.starts.shape[-1])
+            edges = _bin_edges(values, self.starts.shape[1])
             used = len(edges) - 1
-            self.starts[index, 0, :used] = edges[:-1]
-            self.slopes[index, 0, :used] = 1 / edges.diff().clamp(min=1 / _HUGE)
+            self.starts[index, :used, 0] = edges[:-1]
+            self.slopes[index, :used, 0] = 1 / edges.diff().clamp(min=1 / _HUGE)
             self.gains[index] = max(used, 1) ** -0.5  # so that the rate suits any number of bins
-        self.means.copy_(self._ramps(inputs[:2048]).mean(1, keepdim=True))
+        self.means.copy_(self._ramps(inputs[:2048]).mean(2, keepdim=True))
 
     def _ramps(self, inputs: Tensor) -> Tensor:
-        """(columns, rows, bins): 0 below a bin, 1 above it, and rising in between."""
-        values = inputs.T.index_select(0, self.columns).clamp(-_HUGE, _HUGE)[..., None]
+        """0 below a bin, 1 above it, and rising in between. Rows come last, which is faster."""
+        values = inputs.T.index_select(0, self.columns).clamp(-_HUGE, _HUGE)[:, None]
         return (values - self.starts).mul_(self.slopes).clamp_(0, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        steps = self.gains * (self.steps + 3 * self.gains * self.line)
-        return (self._ramps(inputs) @ steps - self.means @ steps).transpose(0, 1)
+        steps = (self.gains * (self.steps + 3 * self.gains * self.line)).mT
+        return (steps @ self._ramps(inputs) - steps @ self.means).permute(2, 0, 1)
 
 
 def _bin_edges(values: Tensor, bins: int) -> Tensor:
