@@ -69,22 +69,20 @@ def _in_words(scores: Mapping[str, float], summary: Mapping[str, Any], key: str)
 
 def _values(result: Result) -> Iterator[str]:
     """What the returned weights trained with. With folds, those weights are the first fold's."""
-    if result.summary["best_value"] is not None:
-        yield f"They are in {result.folder / ('fold-*' if result.folds else '') / layout.BEST}."
     yield from what_won(stored_runs(result)[0], "Those in fold 1" if result.folds else "They")
+    if result.summary["best_value"] is not None:
+        folder = result.folder / "fold-*" if result.folds else result.folder
+        yield f"The weights are in {folder / layout.BEST}."
 
 
 def _cost(result: Result, in_full: bool) -> Iterator[str]:
     summary = result.summary
-    yield (
-        f"It took {duration(summary['seconds'])}, and {summary['cost_runs']:.2f} times the "
-        "training steps of one plain run."
-    )
+    runs = f"{summary['cost_runs']:.2f} plain runs"
+    yield f"This took {duration(summary['seconds'])}, and as many training steps as {runs}."
     if in_full and summary["time_split"]:
         by_time = summary["cost_runs_by_time"]
-        yield f"The time went to {shares(summary['time_split'])}" + (
-            f", and equals that of {by_time:.1f} plain runs." if by_time else "."
-        )
+        equal = f", or that of {by_time:.1f} plain runs," if by_time else ""
+        yield f"The time{equal} was {shares(summary['time_split'])}."
     if unspent := unspent_budget(stored_runs(result)[0]):
         yield f"Of the budget, {unspent}."
 
@@ -101,7 +99,7 @@ def _warning(diagnosis: Mapping[str, str], result: Result) -> str:
 
 def _next_steps(result: Result) -> dict[str, str]:
     """Commands by their purpose. A folder that was made from Python objects cannot run them all."""
-    summary, folder, study = result.summary, result.folder, stored_runs(result)[0].study
+    summary, folder, run = result.summary, result.folder, stored_runs(result)[0]
     has_searched = summary["strategy"] != "fixed" and "lr" in result.best_params
     steps = {}
     if summary["status"] in ("interrupted", "failed"):
@@ -110,9 +108,11 @@ def _next_steps(result: Result) -> dict[str, str]:
         steps["see what happened"] = command("report", folder)
     if has_searched:
         steps["keep these settings"] = command("show", folder, "--study")
-    if summary["status"] == "finished" and not needs_python(study):
+    if summary["status"] == "finished" and not needs_python(run.study):
         if has_searched and not summary["verification"]:
             steps["compare with your own"] = command("verify", folder)
-        trust = ["--trust"] if study.get("task") else []
+        if run.info.about.keys() & {"table", "images"}:
+            steps["predict for new data"] = command("predict", folder, "FILE")
+        trust = ["--trust"] if run.study.get("task") else []
         steps["serve the model"] = command("export", folder, *trust)
     return steps

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from lrsearch.cli.options import AsJson, Device, RunFolder, Trust, Weights, output_option
-from lrsearch.core.words import printable
+from lrsearch.core.words import counted, printable
 
 
 def test(
@@ -43,14 +43,14 @@ def predict(
         folder, inputs, output=output, weights=weights, device=device, trust=trust
     )
     if output:
-        print(f"Wrote {len(table)} predictions to {output}.", file=sys.stderr)
+        print(f"Wrote {counted(len(table), 'prediction')} to {output}.", file=sys.stderr)
     else:
         print(as_csv(table), end="")
 
 
 def export(
     folder: RunFolder,
-    output: Annotated[Path | None, output_option("DIR", "By default DIR-export.")] = None,
+    output: Annotated[Path | None, output_option("FOLDER", "By default DIR-export.")] = None,
     weights: Weights = "best",
     trust: Trust = False,
 ) -> None:

@@ -36,7 +36,7 @@ class ReplayTarget(enum.StrEnum):
 
 def run(
     study: StudyFile,
-    output: Annotated[Path | None, output_option("DIR", "By default runs/<name>.")] = None,
+    output: Annotated[Path | None, output_option("FOLDER", "By default runs/<name>.")] = None,
     assignments: Assignments = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Start over in a new folder.")] = False,
     quiet: Quiet = False,
@@ -67,7 +67,7 @@ def replay(
         bool, typer.Option("--all-data", help="Train on the validation data too.")
     ] = False,
     output: Annotated[
-        Path | None, output_option("DIR", "By default DIR-replay, or DIR-all-data.")
+        Path | None, output_option("FOLDER", "By default DIR-replay, or DIR-all-data.")
     ] = None,
     quiet: Quiet = False,
 ) -> None:
@@ -110,7 +110,7 @@ def verify(
 def extend(
     folder: RunFolder,
     epochs: Annotated[int, typer.Option(help="The new total, with those already trained.")],
-    output: Annotated[Path | None, output_option("DIR", "By default DIR-N-epochs.")] = None,
+    output: Annotated[Path | None, output_option("FOLDER", "By default DIR-N-epochs.")] = None,
     quiet: Quiet = False,
 ) -> None:
     """Go on with a finished search for more epochs, in a new folder."""

@@ -36,6 +36,37 @@ def test_only_unedited_output_is_replaced(actions):
     assert {p: p.read_text() for p in folder.iterdir() if p.name != outputs.LIST} == texts
 
 
+FILES = st.sets(st.sampled_from(["a", "b", "inner/deep/c", "inner/d"]), min_size=1)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["user", "export", "failure"]), FILES), max_size=6))
+def test_a_folder_holds_the_last_whole_export_and_all_that_the_user_wrote(actions):
+    folder, exported, users = Path(mkdtemp(dir="."), "served"), {}, {}
+
+    def write(root, texts):
+        for name, text in texts.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+
+    for number, (who, names) in enumerate(actions):
+        texts = dict.fromkeys(names, str(number))
+        if who == "user":
+            write(folder, texts)
+            users |= texts
+            continue
+        try:
+            with outputs.drafting_export(folder) as draft:
+                write(draft, texts)
+                if who == "failure":
+                    raise InputError
+            exported = texts
+        except InputError:
+            assert who == "failure" or users
+    files = (path for path in folder.parent.rglob("[!.]*") if path.is_file())
+    assert {p.relative_to(folder).as_posix(): p.read_text() for p in files} == exported | users
+    assert folder.exists() == bool(exported or users)
+
+
 def test_a_copy_that_the_user_made_of_an_output_is_theirs():
     outputs.save(Path("guess.csv"), "one")
     shutil.copy("guess.csv", "approved.csv")
