@@ -23,7 +23,7 @@ _BATCHES = 8
 _EXAMPLE = "Give lrsearch.export a batch of the model's inputs, as example=."
 
 
-class _Called(BaseException):
+class _Enough(BaseException):
     """Stops the code that has called the model. No handler of that code catches it."""
 
 
@@ -41,27 +41,46 @@ def calls_like(example: Any) -> list[Arguments]:
 def calls_in_validation(run: OpenedRun, weights: str, task: Task | None) -> list[Arguments]:
     """What the task's own code gives the model, found by running it on the first batches."""
     if task is None:
-        raise InputError(
-            f"The run's data is not at hand. Pass trust=True (--trust). Or: {_EXAMPLE}"
-        )
-    calls: list[Arguments] = []
+        raise InputError(f"The run's data is not at hand, without trust=True (--trust). {_EXAMPLE}")
     if isinstance(task, FrameworkTask):
-        for number in range(_BATCHES):
-            with task.framework.started() as loop, _first_call(loop.model, calls), loop.entered():
-                loop.evaluate(Evaluation(wanted=number.__eq__, is_untrained=True))
-        calls = _at_several_sizes(calls)
+        calls = _at_several_sizes(_calls_by_the_framework(task))
     else:
-        source = run.source_to_rerun().with_keywords({"checkpoint": None, "device": "cpu"})
-        with open_stored(run.stored, source, weights) as opened:
-            batches = [each for _, each in islice(opened.batch_source.validation(), _BATCHES)]
-            step: Callable[..., Any] = (
-                task.eval_step or task.step or Forward(task, opened.job).predict
-            )
-            for batch in _at_several_sizes(batches):
-                with _first_call(task.model, calls), torch.no_grad():
-                    step(task.model.cpu(), batch)
+        calls = _calls_by_the_step(run, weights, task)
     if not calls:
         raise InputError(f"Validation never calls the model itself, only its parts. {_EXAMPLE}")
+    return calls
+
+
+def _calls_by_the_step(run: OpenedRun, weights: str, task: Task) -> list[Arguments]:
+    """The batches are resized before the step, which may put their samples on another axis."""
+    calls: list[Arguments] = []
+
+    def note(call: Arguments) -> None:
+        calls.append(call)
+        raise _Enough
+
+    source = run.source_to_rerun().with_keywords({"checkpoint": None, "device": "cpu"})
+    with open_stored(run.stored, source, weights) as opened, torch.no_grad():
+        step = task.eval_step or task.step or Forward(task, opened.job).predict
+        batches = [each for _, each in islice(opened.batch_source.validation(), _BATCHES)]
+        for batch in _at_several_sizes(batches):
+            with _watching(task.model, note):
+                step(task.model.cpu(), batch)
+    return calls
+
+
+def _calls_by_the_framework(task: FrameworkTask) -> list[Arguments]:
+    calls: list[Arguments] = []
+    evaluation = Evaluation(wanted=lambda index: index < _BATCHES, is_untrained=True)
+
+    def note(call: Arguments) -> None:
+        if len(calls) <= len(evaluation.outputs):  # it is the first call of its batch
+            calls.append(call)
+        if len(calls) == _BATCHES:
+            raise _Enough
+
+    with task.framework.started() as loop, _watching(loop.model, note), loop.entered():
+        loop.evaluate(evaluation)
     return calls
 
 
@@ -71,12 +90,11 @@ def _at_several_sizes(batches: list[Any]) -> list[Any]:
 
 
 @contextmanager
-def _first_call(model: nn.Module, calls: list[Arguments]) -> Iterator[None]:
-    """Add the model's first call to `calls`, and leave the block there."""
+def _watching(model: nn.Module, note: Callable[[Arguments], None]) -> Iterator[None]:
+    """Pass each call of the model to `note`, which can end the block by raising `_Enough`."""
 
-    def note(_: nn.Module, args: Any, kwargs: Any) -> None:
-        calls.append(to_host((args, kwargs)))
-        raise _Called
+    def hook(_: nn.Module, args: Any, kwargs: Any) -> None:
+        note(to_host((args, kwargs)))
 
-    with model.register_forward_pre_hook(note, with_kwargs=True, prepend=True), suppress(_Called):
+    with model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True), suppress(_Enough):
         yield

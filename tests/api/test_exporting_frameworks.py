@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import lrsearch
 
@@ -33,7 +34,17 @@ def test_a_lightning_module_takes_what_its_validation_step_gave_it():
     pytest.importorskip("lightning")
     from tests.adapters import lightning_modules
 
-    result = lightning_modules.search(lightning_modules.Plain(), **ONE_EPOCH)
+    class Pooling(lightning_modules.Plain):
+        def forward(self, x):
+            return super().forward(x.mean(1))
+
+    class Sequences(lightning_modules.Data):
+        def setup(self, stage):
+            lengths = (2, 2, 5, 3, 2, 2, 2, 2, 2)
+            batches = [(torch.randn(4, length, 4), torch.randint(2, (4,))) for length in lengths]
+            self.parts = dict.fromkeys(("train", "valid", "test"), DataLoader(batches, None))
+
+    result = lightning_modules.search(Pooling(), Sequences(), **ONE_EPOCH)
     program = torch.export.load(lrsearch.export(result, "served") / "model.pt2").module()
-    for x in (torch.randn(1, 4), torch.randn(99, 4)):
+    for x in (torch.randn(1, 9, 4), torch.randn(99, 2, 4)):
         assert torch.allclose(program(x), result.model(x))
