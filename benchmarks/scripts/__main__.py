@@ -1,4 +1,4 @@
-"""python -m benchmarks.scripts [--group development] [--seeds 2] [--give-steps] [--real]
+"""python -m benchmarks.scripts [--group development] [--seeds 0 1] [--give-steps] [--real]
 
 A figure is the script's test loss at the rate that `tune` chose, over that at the best rate of its
 own sweep: rates 2x apart, chosen by validation. The held-out scripts had no part in any decision.
@@ -110,7 +110,7 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--group", choices=GROUPS)
     parser.add_argument("--script")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     for flag in ("--give-steps", "--real", "--verbose"):
         parser.add_argument(flag, action="store_true")
     arguments = parser.parse_args()
@@ -128,7 +128,7 @@ def main():
             rows = [
                 measure(name, steps, seed, arguments)
                 for name, steps in scripts.items()
-                for seed in range(arguments.seeds)
+                for seed in arguments.seeds
             ]
             for title, summary in (("mean", fmean), ("worst", max)) if rows else ():
                 as_written, tuned, cost = map(summary, zip(*rows, strict=True))

@@ -5,13 +5,15 @@ from dataclasses import asdict
 from typing import Any
 
 from lrsearch.core.records import Outcome, Round, Values
-from lrsearch.core.script import ScriptFacts, filled
+from lrsearch.core.script import LastRun, ScriptFacts, filled
 from lrsearch.core.words import counted, joined, listed, printable
 from lrsearch.store.last_run import read_last_run
 from lrsearch.store.lock import is_locked
 from lrsearch.store.reader import StoredRun
 
 _MOST_RATES = 3
+_SIGNALLED = (130, 143)
+"""The exit codes after Ctrl-C and SIGTERM."""
 
 
 def deciding_round(run: StoredRun) -> Round | None:
@@ -34,12 +36,11 @@ def tuned_summary(run: StoredRun) -> dict[str, Any]:
     """The entries of a summary that differ for a script. The last run counts in status and cost."""
     script, race, last = _script(run), deciding_round(run), read_last_run(run.folder)
     trial_steps = script.steps_taken + sum(round.steps for round in run.rounds)
-    is_whole = last and last.exit_code == 0 and last.steps and not script.takes_whole_runs
-    steps = last.steps if last and last.steps and is_whole else script.steps
-    last_runs = (
-        0 if not last else 1 if is_whole or last.exit_code == 0 else (last.steps or 0) / steps
-    )
-    cost = trial_steps / steps + min(1, last_runs)
+    has_run = bool(last and last.exit_code == 0)
+    steps = None if script.steps_from == "nothing" else script.steps
+    if last and last.steps and has_run and not script.takes_whole_runs:
+        steps = last.steps
+    cost = trial_steps / (steps or script.steps) + has_run
     summary = {
         "best_params": tuned_params(run),
         "best_params_path": {},
@@ -55,25 +56,26 @@ def tuned_summary(run: StoredRun) -> dict[str, Any]:
         "script": {
             "command": run.study["command"],
             "own_lr": None if script.given_rate else script.own_rate,
-            "steps": steps if is_whole or script.steps_from != "nothing" else None,
+            "steps": None if script.takes_whole_runs else steps,
             "trial_steps": trial_steps,
             "trials": sum(len(round.outcomes) for round in run.rounds),
             "last_run": last and asdict(last),
         },
     }
-    if run.progress.status != "finished":
-        return summary
+    return summary | _status(run, last) if run.progress.status == "finished" else summary
+
+
+def _status(run: StoredRun, last: LastRun | None) -> dict[str, str]:
+    """Once the trials are over."""
     if not last:
-        return summary | {"reason": "the trials are done, and the script is still to be run"}
+        return {"reason": "the trials are done, and the script is still to be run"}
     if last.exit_code is None:
         status = "running" if is_locked(run.folder) else "interrupted"
-        return summary | {"status": status, "reason": "the script's last run has not ended"}
-    status = {0: "finished", 130: "interrupted", 143: "interrupted"}.get(last.exit_code, "failed")
-    reason = f"the script has exited with code {last.exit_code}"
-    return summary | {
-        "status": status,
-        "reason": reason if last.exit_code else "the script has run",
-    }
+        return {"status": status, "reason": "the script's last run has not ended"}
+    if last.exit_code:
+        status = "interrupted" if last.exit_code in _SIGNALLED else "failed"
+        return {"status": status, "reason": f"the script has exited with code {last.exit_code}"}
+    return {"reason": "the script has run"}
 
 
 def tuned_verdict(run: StoredRun) -> dict[str, str]:

@@ -47,9 +47,8 @@ def tune(
 
     keys = {"steps": steps, "metric": metric, "step_timeout": timeout, "allow": allow}
     keys |= {"direction": direction and direction.value}
-    source = source_from_command(words).with_keywords(
-        {k: v for k, v in keys.items() if v is not None}
-    )
+    given = {key: value for key, value in keys.items() if value is not None}
+    source = source_from_command(words).with_keywords(given)
     tune_and_print(source.with_assignments(assignments or ()), output, not no_train, fresh, quiet)
 
 
@@ -81,23 +80,17 @@ def tuned_text(result: "Result") -> str:
     from lrsearch.core.words import counted, duration, printable
 
     summary, [run] = result.summary, stored_runs(result)
-    script, lines = (
-        summary["script"],
-        [f"{summary['name']}: {summary['status']}, {summary['reason']}."],
-    )
+    script = summary["script"]
+    lines = [f"{summary['name']}: {summary['status']}, {summary['reason']}."]
     if result.best_params:
-        lines += [
-            f"The trials chose {tuning.chosen_rate(run)}.",
-            tuning.evidence(run),
-            tuning.advice(run),
-        ]
+        lines.append(f"The trials chose {tuning.chosen_rate(run)}.")
+        lines += [tuning.evidence(run), tuning.advice(run)]
     cost = f"{counted(script['trials'], 'trial')} took {duration(summary['seconds'])}"
     if run.info.script and not run.info.script.takes_whole_runs:
         cost += f" and {counted(script['trial_steps'], 'step')}"
     has_run = script["last_run"] and script["last_run"]["exit_code"] == 0
-    lines.append(
-        f"{cost}; in all, that cost {summary['cost_runs']:.2f} runs." if has_run else f"{cost}."
-    )
+    in_all = f"; with the last run, that is {summary['cost_runs']:.2f} runs" if has_run else ""
+    lines.append(f"{cost}{in_all}.")
     steps = {"see the trials": command("report", result.folder)}
     if summary["status"] != "finished":
         steps["go on"] = "run the same command again"

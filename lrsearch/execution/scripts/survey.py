@@ -74,7 +74,7 @@ def _observe(launcher: Launcher, trial: Trial, values: Values) -> tuple[ScriptFa
         download_sizes={each["size"] for each in trial.heard["download"]},
     )
     named = (workspace.root / word.rpartition("=")[2] for word in study.command or ())
-    sources = {*named, *map(Path, facts.sources)} - use.written
+    sources = {*named, *(workspace.root / name for name in facts.sources)} - use.written
     return replace(
         facts,
         given_rate=values["lr"] if "lr" in study.placeholders else None,
