@@ -235,6 +235,19 @@ def test_a_split_that_moves_with_the_model_is_held_still():
     assert tiny.same_weights(replayed.state_dict(), result.state_dict("latest"))
 
 
+def test_a_moving_split_is_refused_if_another_argument_changes_the_data():
+    def make_task(width, shift):
+        model = nn.Sequential(nn.Linear(8, width), nn.Linear(width, 3))
+        x, y = tiny.points(60, 0)
+        train, valid = (
+            DataLoader(p, 20) for p in random_split(TensorDataset(x + shift, y), [40, 20])
+        )
+        return plain.task_of(model, train=train, valid=valid)
+
+    with pytest.raises(InputError, match=r"would ignore task\.shift\. Give the split a generator"):
+        plain.unforked(make_task, space={"task.width": [1, 4], "task.shift": [0, 1]})
+
+
 def test_a_moving_split_is_noticed_without_targets_too():
     def make_task(width):
         model = nn.Sequential(nn.Linear(8, width), nn.Linear(width, 8))

@@ -80,6 +80,19 @@ def is_split_anew(first: OpenJob, other: OpenJob) -> bool:
     return True
 
 
+def trains_on_the_same(first: OpenJob, other: OpenJob) -> bool:
+    return is_equal(first.first_batches["training"], other.first_batches["training"])
+
+
+def check_may_borrow(data_keys: set[str]) -> None:
+    """A variant that gets the first one's loaders would lose its own values of `data_keys`."""
+    if data_keys:
+        raise NotComparableError(
+            "the task draws another split of its data, and the first variant's data would ignore "
+            f"{', '.join(sorted(data_keys))}. Give the split a generator of its own"
+        )
+
+
 def _has_a_random_split(first: OpenJob) -> bool:
     job = first.job
     if not first.takes_other_loaders:

@@ -12,9 +12,11 @@ from lrsearch.core.words import listed
 from lrsearch.engine.jobs import OpenJob
 from lrsearch.engine.variants.comparability import (
     NotComparableError,
+    check_may_borrow,
     check_same_measure,
     is_split_anew,
     shared_loaders,
+    trains_on_the_same,
 )
 from lrsearch.training.checks import settings_fingerprint
 from lrsearch.training.device import RuntimeOptions
@@ -52,6 +54,7 @@ def survey_variants(
         [f"{len(roots)} variants of {', '.join(roots[0])} start, and one is chosen."],
         {},
     )
+    borrowers, data_keys = list[Values](), set[str]()
     for root in roots[1:]:
         changes = {name: value for name, value in root.items() if value != roots[0][name]}
         with _naming(changes), open_variant(root) as other:
@@ -60,6 +63,8 @@ def survey_variants(
             has_borrowed = first.maker.earlier and first.maker.earlier.borrows_loaders(root)
             if borrows := has_borrowed or is_split_anew(first, other):
                 tried.append(_tried(root, other, first))
+                if not has_borrowed:
+                    borrowers.append(changes)
                 notes.append(
                     f"Warning: the task splits its data differently for {listed(changes)}, so that "
                     "variant gets the first one's loaders. Give the split a generator of its own."
@@ -67,10 +72,15 @@ def survey_variants(
             else:
                 tried.append(_tried(root, other, other, shared_loaders(first, other)))
                 counted = max(counted, other.counted_steps)
+                if len(changes) == 1 and not trains_on_the_same(first, other):
+                    data_keys.update(changes)
             records.append(_record(root, other, first, borrows))
             choices |= _lowered(choices, other.choices, changes)
             frozen &= other.job.frozen
             shapes[listed(root)] = settings_fingerprint(other.job.task)["model"]
+    for changes in borrowers:
+        with _naming(changes):
+            check_may_borrow(changes.keys() & data_keys)
     clock = replace(first.job.clock, steps_per_epoch=max(each.steps_per_epoch for each in tried))
     runtime = RuntimeOptions.of(choices)
     job = replace(first.job, clock=clock, runtime=runtime, frozen=frozen, variants=tuple(tried))
