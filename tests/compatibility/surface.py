@@ -1,6 +1,10 @@
-"""The public surface, one line per promise. To add to it: python -m tests.compatibility.surface"""
+"""The public surface: one line for each name that the manual shows, and so promises.
+
+To add to it: python -m tests.compatibility.surface
+"""
 
 import inspect
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import get_args
@@ -16,6 +20,7 @@ from lrsearch.config.model import ModelSettings
 from lrsearch.config.search import Bracket
 from lrsearch.config.study import Study
 from lrsearch.store.verification import Verification
+from tests.tiny import ROOT
 
 PINNED = Path(__file__).with_name("surface.txt")
 
@@ -74,7 +79,7 @@ def _kinds(section):
         yield from _kinds(kind)
 
 
-def surface():
+def _everything():
     loose = {
         "": Study,
         "search.bracket.": Bracket,
@@ -84,7 +89,24 @@ def surface():
     keys = [key for prefix, model in loose.items() for key in _keys(model, prefix)]
     for prefix, section in (("data.", DataSettings), ("model.", ModelSettings)):
         keys += [key for kind in _kinds(section) for key in _keys(kind, prefix)]
-    return sorted({*_python(), *_returned(), *_commands(), *keys})
+    return {*_python(), *_returned(), *_commands(), *keys}
+
+
+def is_shown(line, manual):
+    """Whether each name of the line stands in the manual's code."""
+    _, *names = re.findall(r"[A-Za-z_-][\w-]*", line)
+    return all(re.search(rf"(?<![\w-]){name}(?![\w-])", manual) for name in names)
+
+
+def code_in(folder):
+    pages = [folder / "README.md", *(folder / "docs").glob("*.md")]
+    text = "\n".join(page.read_text("utf-8") for page in pages)
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
+
+
+def surface():
+    manual = code_in(ROOT)
+    return sorted(line for line in _everything() if is_shown(line, manual))
 
 
 if __name__ == "__main__":
