@@ -109,7 +109,7 @@ def measure(name, steps, seed, arguments):
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--group", choices=GROUPS)
-    parser.add_argument("--script")
+    parser.add_argument("--scripts", nargs="+")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     for flag in ("--give-steps", "--real", "--verbose"):
         parser.add_argument(flag, action="store_true")
@@ -124,7 +124,7 @@ def main():
             f"{'script':18} seed      own    sweep   chosen as written  tuned  cost trials seconds"
         )
         for group in [arguments.group] if arguments.group else GROUPS:
-            scripts = {n: s for n, s in GROUPS[group].items() if arguments.script in (None, n)}
+            scripts = {n: s for n, s in GROUPS[group].items() if n in (arguments.scripts or [n])}
             rows = [
                 measure(name, steps, seed, arguments)
                 for name, steps in scripts.items()

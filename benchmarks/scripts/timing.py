@@ -1,10 +1,8 @@
-"""python -m benchmarks.scripts.timing: what the hook adds to a step, and to starting a process."""
+"""python -m benchmarks.scripts.timing: the CPU time that the hook adds to a step and a start."""
 
-import json
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from lrsearch.config.source import StudySource
@@ -13,17 +11,17 @@ from lrsearch.execution.scripts.last_run import run_to_the_end
 from lrsearch.execution.scripts.trial import open_launcher
 
 SCRIPT = """
-import json, time, timeit, torch
+import time, timeit, torch
 weight = torch.zeros(1, requires_grad=True)
 optimizer = torch.optim.SGD([{"params": [weight]}, {"params": [weight.detach().clone()]}], 0.1)
+print(time.process_time())
 
 def from_deep_in_a_framework(depth=30):
     if depth:
         return from_deep_in_a_framework(depth - 1)
-    return min(timeit.repeat(optimizer.step, number=500, repeat=10)) / 500
+    return min(timeit.repeat(optimizer.step, timer=time.process_time, number=500, repeat=10)) / 500
 
-optimizer.step()
-print(json.dumps([time.time(), from_deep_in_a_framework()]), file=open("times", "w"))
+print(from_deep_in_a_framework(), file=open("step", "w"))
 """
 
 
@@ -32,17 +30,14 @@ def main():
         folder, words = Path(name), [sys.executable, "train.py"]
         (folder / "train.py").write_text(SCRIPT)
         study = StudySource({"command": words}, folder).validate()
-        began = time.time()
-        subprocess.run(words, cwd=folder, check=True)
-        started, plain = json.loads((folder / "times").read_text())
-        print(f"by hand: {started - began:.1f} s to the first step")
-        with open_launcher(study, folder) as launcher:
-            began = time.time()
-            with launcher.trial({}, factor=2) as trial:
-                trial.wait(600)
-            print(f"a trial of one step, with its undoing: {time.time() - began:.1f} s")
+        start = float(subprocess.run(words, cwd=folder, check=True, capture_output=True).stdout)
+        plain = float((folder / "step").read_text())
+        with open_launcher(study, folder) as launcher, launcher.trial({}, factor=2) as trial:
+            trial.wait(600)
+            in_a_trial = float(trial.output.path.read_text())
+        print(f"to the first step: {start:.1f} s by hand, and {in_a_trial:.1f} s in a trial")
         run_to_the_end(study, ScriptFacts(peaks=[[0.1]]), {"lr": 0.2}, folder)
-        added = json.loads((folder / "times").read_text())[1] - plain
+        added = float((folder / "step").read_text()) - plain
         print(f"the last run: {added * 1e6:.0f} µs more for a step, or {added / 0.01:.1%} of 10 ms")
 
 

@@ -41,7 +41,7 @@ def tuned_summary(run: StoredRun) -> dict[str, Any]:
     if last and last.steps and has_run and not script.takes_whole_runs:
         steps = last.steps
     cost = trial_steps / (steps or script.steps) + has_run
-    summary = {
+    summary: dict[str, Any] = {
         "best_params": tuned_params(run),
         "best_params_path": {},
         "never_varied": {},

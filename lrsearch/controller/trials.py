@@ -119,9 +119,8 @@ class Trials(Race):
     def _next_powers(self, board: Board) -> list[int]:
         """The likeliest first. Strides grow in a long walk, and what they skip is filled in."""
         tried = {self._power(branch.lr) for branch in board.tried}
-        first = self._power(self.search.parents[0].values["lr"])
         if not tried:
-            return [0 if abs(first) <= 1 else first]
+            return [self._power(self.search.parents[0].values["lr"])]
         stride = self.stride * 2 ** (len(tried) // 4)
         by_power = {self._power(each.branch.lr): each for each in board.finishers.values()}
         best = self._power(self._leaders(board)[0].lr) if by_power else None
@@ -131,7 +130,7 @@ class Trials(Race):
         below = max((power for power in tried if power < best), default=best - 2 * stride)
         sides = [(best + above) // 2, math.ceil((best + below) / 2)]
         powers = [power for power in sides if abs(power - best) >= self.finest]
-        if first < best or (above in tried and below not in tried):
+        if above in tried and below not in tried:
             powers.reverse()
         # Far too high, all rates end alike. So the lowest one must have been clearly too low.
         lowest = by_power.get(min(tried))

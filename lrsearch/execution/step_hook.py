@@ -7,8 +7,6 @@ only torch and the standard library, and keeps to Python 3.8 and torch 2.0.
 from __future__ import annotations
 
 import inspect
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -129,11 +127,13 @@ _TORCH_OPTIMIZER_FILE = inspect.getfile(Optimizer)
 
 def _step_calls() -> list[FrameType]:
     """The calls of an optimizer's `step` that are under way, the innermost first."""
-    return [
-        frame
-        for frame, _ in traceback.walk_stack(sys._getframe())
-        if frame.f_code.co_filename == _TORCH_OPTIMIZER_FILE and "wrapper" in frame.f_code.co_name
-    ]
+    calls, frame = [], inspect.currentframe()
+    while frame:
+        code = frame.f_code
+        if code.co_filename == _TORCH_OPTIMIZER_FILE and "wrapper" in code.co_name:
+            calls.append(frame)
+        frame = frame.f_back
+    return calls
 
 
 class WeightAverage:

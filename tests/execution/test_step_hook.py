@@ -17,6 +17,18 @@ class Nested(torch.optim.SGD):
         return super().step(closure)
 
 
+class Outer(torch.optim.Optimizer):
+    """It copies its rate to another optimizer, as ZeroRedundancyOptimizer does."""
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+        self.inner = torch.optim.SGD(weights, lr)
+
+    def step(self, closure):
+        self.inner.param_groups[0]["lr"] = self.param_groups[0]["lr"]
+        return self.inner.step(closure)
+
+
 def trained(kind, rate, hook):
     weight = torch.ones(3, requires_grad=True)
     optimizer = kind([weight], lr=rate)
@@ -34,7 +46,7 @@ def trained(kind, rate, hook):
     return weight
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SGD, Nested, torch.optim.LBFGS])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, Nested, Outer, torch.optim.LBFGS])
 def test_a_factor_gives_the_bits_of_that_rate_and_is_not_compounded(kind):
     doubling = StepHook(lambda optimizer: [2 * group["lr"] for group in optimizer.param_groups])
     idle = StepHook(lambda optimizer: None)

@@ -1,6 +1,7 @@
 """What a first launch finds out about a script, and how trials are then scored."""
 
 import math
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import torch
 
 from benchmarks.scripts.forked import by_hand
 from lrsearch import InputError
+from lrsearch.core.records import Branch, TrainRequest
+from lrsearch.execution.scripts.executor import ScriptExecutor
 from lrsearch.execution.scripts.output import TrialOutput
 from lrsearch.execution.scripts.survey import survey
 from tests.scripts.tools import facts_of, launcher_of, losses_of_a_trial, scored, write_loop
@@ -127,3 +130,28 @@ def test_trials_that_cannot_be_made_alike_are_refused():
 def test_a_score_is_read_as_scripts_print_it(text, number):
     Path("output").write_bytes(b"\xff val loss n/a\n" + text.encode())
     assert TrialOutput(Path("output"), r"val loss (\S+)").new_scores(has_ended=True) == [number]
+
+
+def test_a_step_that_gradscaler_skips_still_counts():
+    before = """
+        scaler = torch.amp.GradScaler("cpu")
+        for step in range(10):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() + 1).backward()
+            weight.grad *= math.inf if step in (0, 2) else 1
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    write_loop(rate=1.0, before=before)
+    with launcher_of() as launcher:
+        assert losses_of_a_trial(launcher, 4, factor=1) == [1, -3, -3, -7]
+
+
+def test_trials_that_run_out_of_memory_only_lose():
+    write_loop(rate=0.1, first="if step == 15: raise torch.OutOfMemoryError('CUDA out of memory')")
+    with launcher_of() as launcher, closing(ScriptExecutor(launcher, survey(launcher, {}))) as runs:
+        runs.place([Branch(id, None, {"lr": 0.1 + id / 10}) for id in (0, 1)], None)
+        request = TrainRequest((0, 1), 30, ("mean",))
+        while not all(position.done for position in runs.train(request, 1).values()):
+            pass
+    assert [(each.step, bool(each.fault)) for each in runs.score(request)] == [(15, True)] * 2

@@ -149,7 +149,7 @@ class _Watch:
             warms_up=self._stairs[0][1] < 0.999 * highest,
             decays=self._schedule.get("decays", len(self._stairs) > 1),
             optimizers=tuple(trial.stop["optimizers"]),
-            start_losses=tuple(loss for loss in trial.losses[:64] if finite(loss) is not None),
+            start_losses=tuple(loss for loss in map(finite, trial.losses[:64]) if loss is not None),
             start_metric=finite(self._scores[-1]) if self._scores else None,
             seeds={n: s for each in trial.heard["description"] for n, s in each["seeds"].items()},
             sources=tuple(self._told["sources"]),

@@ -51,7 +51,7 @@ def schedule(optimizers: list[Optimizer]) -> dict[str, Any] | None:
     if not outer:
         return None
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    states = [(state, dict(state)) for state in (*groups, *map(vars, found))]
+    states: list[Any] = [(state, dict(state)) for state in (*groups, *map(vars, found))]
     now, rows = ticks(), [[float(group["lr"]) for group in groups]]
     with warnings.catch_warnings(), suppress(Exception):  # some refuse to step past their end
         warnings.simplefilter("ignore")

@@ -18,7 +18,7 @@ _HUB_UPLOADS = (
     *("upload_file", "upload_folder", "upload_large_folder"),
 )
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_CHANGING_EVENTS = {
+_CHANGING_EVENTS: dict[str, tuple[Any, ...]] = {
     "os.mkdir": ("change", (0, 2)),
     "os.remove": ("change", (0, 1)),
     "os.rmdir": ("change", (0, 1)),

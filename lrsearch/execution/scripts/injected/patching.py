@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
@@ -51,7 +51,7 @@ class _Finder:
         for finder in sys.meta_path:
             is_other = finder is not self and hasattr(finder, "find_spec")
             if is_other and (spec := finder.find_spec(name, path, target)):
-                spec.loader = spec.loader and _Loader(spec.loader)
+                spec.loader = spec.loader and cast(Any, _Loader(spec.loader))
                 return spec
         return None
 

@@ -80,7 +80,7 @@ class TrialHook(ScalingHook):
         add(optimizer, param_group)
         if (rate := optimizer.param_groups[-1].get("lr")) is None:
             ask("refusal", reason=f"The script's {type(optimizer).__name__} has no rate to tune.")
-        self._built_with = max(self._built_with, float(rate))
+        self._built_with = max(self._built_with, float(rate or 0))
 
     def _own_rates(self, optimizer: Optimizer) -> list[Any]:
         """A warm-up that is too long for the trial is replaced by a short one."""
@@ -124,6 +124,8 @@ class TrialHook(ScalingHook):
         result = step(*args, **kwargs)
         if self._hook.steps == before and self._stepping:
             self._stepped_once()
+        elif not self.step:  # until the weights first move, all trials skip alike
+            self._parts = []
         return result
 
     def _gradients_are_there(self) -> None:

@@ -34,7 +34,7 @@ class FileUse:
     """
 
     early: list[Path]
-    written: Collection[Path]
+    written: set[Path]
     read: Collection[Path]
     download_sizes: Collection[int]
 
@@ -50,7 +50,7 @@ class FileUse:
 
     def confirmed(self, candidates: list[Path], inputs: list[Path]) -> set[Path]:
         """Those of an earlier launch's `candidates` that this launch has shown to be caches."""
-        alike = {_STAMP.sub("#", str(path)) for path in set(self.written) - set(candidates)}
+        alike = {_STAMP.sub("#", str(path)) for path in self.written - set(candidates)}
         later = set(candidates[candidates.index(inputs[-1]) + 1 :])
         kept = {
             path

@@ -11,7 +11,7 @@ _MOST_PATHS = 20_000
 
 def states_under(root: Path, is_ignored: Callable[[Path], bool]) -> dict[Path, PathState]:
     """What is in a folder, nearest first, without hidden folders and the depths of a data set."""
-    states, folders = {}, [root]
+    states, folders = dict[Path, PathState](), [root]
     for folder in folders:
         paths = sorted(folder.iterdir()) if os.access(folder, os.R_OK) else []
         if len(states) + len(paths) > _MOST_PATHS:
