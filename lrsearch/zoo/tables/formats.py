@@ -128,8 +128,8 @@ def _read_workbook(
         return str(value).strip()
 
     def records(name: str, most: int | None = None) -> list[Record]:
-        rows = book.get_sheet_by_name(name).to_python(skip_empty_area=False, nrows=most)
-        texts = ([*map(text, row)] for row in rows)
+        sheet = book.get_sheet_by_name(name, load_merged_cells=False)
+        texts = ([*map(text, row)] for row in sheet.to_python(skip_empty_area=False, nrows=most))
         return [(number, cells) for number, cells in enumerate(texts, 1) if any(cells)]
 
     book = CalamineWorkbook.from_filelike(file)

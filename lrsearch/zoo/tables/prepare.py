@@ -157,13 +157,13 @@ def _fit_number(
     known = trained[~np.isnan(trained)]
     if not len(known):
         return None
-    center, scale = mean_and_std(known)
+    center, scale = map(float, mean_and_std(known))
     if (
         embedded
     ):  # beside a mean that outliers have pulled away, float32 would lose the other values
-        center = np.median(known, axis=0)
+        center = float(np.median(known))
     gaps = len(known) < len(trained)
-    feature = Feature(**vars(held), name=name, center=float(center), scale=float(scale), gaps=gaps)
+    feature = Feature(**vars(held), name=name, center=center, scale=scale, gaps=gaps)
     return feature, feature.encode_values(values)
 
 
