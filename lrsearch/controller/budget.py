@@ -75,7 +75,8 @@ class OpenBudget(Budget):
     def ramp(self, history: SearchHistory, length: int) -> Ramp:
         start, end = history.step, self.end(history)
         if not start:
-            warm_up = max(1, min(length, round(end * self.info.clock.envelope.warmup)))
+            # In a warm-up the highest rate leads, so most of the race must come after it.
+            warm_up = max(1, min(length // 3, round(end * self.info.clock.envelope.warmup)))
             return Ramp(0, warm_up - 1, 1 / warm_up, 1.0)
         if (level := self._level(history)) < 1:
             return Ramp(start, end, level, 0.0)
