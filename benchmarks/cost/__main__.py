@@ -4,13 +4,13 @@ import argparse
 
 import torch
 
-from benchmarks.cost import memory, screening, timing
+from benchmarks.cost import memory, timing
 
 PARTS = {
     part.__name__: part
     for part in (
         *(memory.device, memory.host, timing.large_model, timing.checkpoints),
-        *(timing.validation, screening.screening, timing.many_epochs, timing.one_step),
+        *(timing.validation, timing.many_epochs, timing.one_step),
     )
 }
 
