@@ -36,6 +36,7 @@ SCHEDULERS = "from torch.optim.lr_scheduler import *\nscheduler = "
     ],
     ids=["linear", "one cycle", "cosine by epoch", "sequence by epoch", "stairs"],
 )
+@pytest.mark.slow
 def test_a_scheduler_tells_the_length_and_the_peak(scheduler, every, steps, peak):
     last = f"if (step + 1) % {every} == 0: scheduler.step()"
     write_loop(steps=300, before=SCHEDULERS + scheduler, last=last)
@@ -46,6 +47,7 @@ def test_a_scheduler_tells_the_length_and_the_peak(scheduler, every, steps, peak
 
 
 @pytest.mark.parametrize("share", ["(step + 1) / 150", "(step // 50 + 1) / 4"])
+@pytest.mark.slow
 def test_a_long_warm_up_by_hand_hides_neither_the_rate_nor_its_harm(share):
     write_loop(steps=400, first=f"optimizer.param_groups[0]['lr'] = 0.01 * min(1, {share})")
     with launcher_of(steps=400) as launcher:
@@ -72,6 +74,7 @@ def test_a_trial_is_scored_on_the_mean_of_its_weights_and_then_goes_on():
     assert second.valid["mean"]["loss"] < first.valid["mean"]["loss"]
 
 
+@pytest.mark.slow
 def test_the_metric_is_the_scripts_score_of_the_mean_weights():
     """A progress bar repeats the last score, and the script validates after steps 1, 21, 41..."""
     score = "if step % 20 == 0: score = float((weight.detach() - 1).abs().sum())"
@@ -102,12 +105,22 @@ def test_the_metric_is_the_scripts_score_of_the_mean_weights():
     ],
     ids=["none", "clock", "python", "numpy"],
 )
+@pytest.mark.slow
 def test_trials_start_alike_however_the_script_seeds(seed):
     write_loop(seed=f"{seed}\nif not {bool(seed)}: torch.seed()")
     with launcher_of() as launcher:
         facts = survey(launcher, {})
         losses = losses_of_a_trial(launcher, 3, factor=1e-9, seeds=facts.seeds)
     assert losses == list(facts.start_losses[:3])
+
+
+def test_the_sources_are_the_files_of_the_scripts_code_and_settings():
+    for name in ("helper.py", "config.yaml", "unused.yaml", "data.txt"):
+        Path(name).touch()
+    write_loop(before="import helper; open('config.yaml'); open('data.txt')")
+    assert {"config.yaml", "helper.py", "train.py"} == {
+        n for n in facts_of().sources if "/" not in n
+    }
 
 
 def test_trials_that_cannot_be_made_alike_are_refused():

@@ -83,6 +83,8 @@ def test_what_compiled_libraries_write_is_undone(project, either_way, forks):
     write(
         "train.py",
         """
+        import sys
+        sys.modules.pop("safetensors.torch", None)  # the forked process may have had it already
         import h5py, numpy, pyarrow.parquet, safetensors.torch, torch
         torch.save(torch.ones(2), "model.pt")
         safetensors.torch.save_file({"a": torch.ones(2)}, "gone.txt")

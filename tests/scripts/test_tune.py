@@ -97,6 +97,7 @@ def test_commands_that_need_a_model_say_why_not(tuned, capfd, words):
     assert (code, "holds the trials of a script" in error) == (2, True), error
 
 
+@pytest.mark.slow
 def test_no_train_then_a_failed_run_then_a_good_one(forks, capfd):
     write_loop(
         0.25,
@@ -120,6 +121,7 @@ def test_no_train_then_a_failed_run_then_a_good_one(forks, capfd):
     assert "runs/tune-train-2" in command(capfd, "tune", "--no-train", *words[1:])[1]
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_sooner_and_exits_on_a_bad_loss(forks, caplog):
     write_loop(4.0, steps=25, last="if loss > 1e3: raise ValueError('the loss has blown up')")
     result = lrsearch.tune("python train.py", steps=10_000)
@@ -154,6 +156,7 @@ def test_a_study_with_values_in_its_command_needs_no_optimizer(capfd):
     )
 
 
+@pytest.mark.slow
 def test_a_metric_that_rises_must_be_called_so(forks):
     write_loop(
         0.1, steps=60, last="if step % 10 == 9: print('fit', -float((weight.detach() - 1).norm()))"
@@ -205,6 +208,7 @@ def test_bad_input_gets_its_cause(capfd, script, words, expected):
     assert list(Path().iterdir()) == [Path("train.py")]
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_script_in_later_steps_is_shown(forks):
     write_loop(0.1, first="assert step < 15, 'a bug in validation'")
     with pytest.raises(InputError, match="a bug in validation"):

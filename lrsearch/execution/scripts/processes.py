@@ -1,6 +1,7 @@
 """Finding and ending all of a command's processes.
 
 They are known by a token in their environment, since a daemon leaves its parent and its group.
+The first is also known by its number, since setting a process's title hides its environment.
 """
 
 import time

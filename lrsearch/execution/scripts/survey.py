@@ -74,7 +74,9 @@ def _observe(launcher: Launcher, trial: Trial, values: Values) -> tuple[ScriptFa
         download_sizes={each["size"] for each in trial.heard["download"]},
     )
     named = (workspace.root / word.rpartition("=")[2] for word in study.command or ())
-    sources = {*named, *(workspace.root / name for name in facts.sources)} - use.written
+    imported = (workspace.root / name for name in facts.sources)
+    read = (path for path in use.read if path.is_relative_to(workspace.root))
+    sources = {*named, *imported, *read} - use.written
     return replace(
         facts,
         given_rate=values["lr"] if "lr" in study.placeholders else None,

@@ -17,6 +17,7 @@ _HUB_UPLOADS = (
     *("create_repo", "create_commit", "create_branch", "create_tag", "delete_file"),
     *("upload_file", "upload_folder", "upload_large_folder"),
 )
+_SETTINGS_FILES = (".yaml", ".yml", ".toml")
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CHANGING_EVENTS: dict[str, tuple[Any, ...]] = {
     "os.mkdir": ("change", (0, 2)),
@@ -116,11 +117,12 @@ def _report_download(get: Callable[..., Any], connection: Any) -> Any:
 
 
 def _report_read(event: str, args: tuple[Any, ...]) -> None:
-    """Tell of reading a file that the trials have made, which may be a cache."""
+    """Tell of reading a file that the trials have made, which may be a cache, or of settings."""
     if event == "open" and not args[2] & _WRITING_FLAGS and _is_path(args[0]):
         with suppress(OSError, ValueError):
-            if os.stat(args[0]).st_ctime >= SETTINGS["reads_since"]:
-                ask("read", path=os.path.realpath(os.fsdecode(args[0])))
+            path = os.fsdecode(args[0])
+            if os.stat(path).st_ctime >= SETTINGS["reads_since"] or path.endswith(_SETTINGS_FILES):
+                ask("read", path=os.path.realpath(path))
 
 
 def _announce_event(event: str, args: tuple[Any, ...]) -> None:

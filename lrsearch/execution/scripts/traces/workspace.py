@@ -57,6 +57,7 @@ class Workspace:
         self._kept = {path.resolve() for path in caches} - {root, *root.parents}
         self._kept |= {(root / Path(path).expanduser()).resolve() for path in allowed}
         self._unannounced: set[Path] = set()
+        self._first: int | None = None
 
     @contextmanager
     def running(
@@ -75,13 +76,15 @@ class Workspace:
                 stack.enter_context(self.journal.beating())
                 process = start()
             try:
+                self._first = process.pid
                 yield process
             finally:
                 processes.end_processes(self.token, process.pid if process.poll() is None else None)
                 process.wait()
+                self._first = None
 
     def open_files(self) -> set[Path]:
-        return processes.open_files(processes.processes_of(self.token))
+        return processes.open_files(processes.processes_of(self.token, self._first))
 
     def may_change(self, how: How, names: Sequence[str]) -> bool:
         """Keep what is at the paths that a trial is about to change."""
@@ -107,7 +110,7 @@ class Workspace:
             return
         is_first_write = how == "write" and state.kind == "file" and path not in self.journal.before
         if is_first_write and sys.platform == "linux":  # elsewhere, readers look like writers
-            ours = processes.processes_of(self.token)
+            ours = processes.processes_of(self.token, self._first)
             if path in processes.open_files([p for p in psutil.process_iter() if p not in ours]):
                 raise InputError(
                     f"The script would write to {path}, which another program has open, so a "
