@@ -20,7 +20,7 @@ from unittest import mock
 
 import torch._dynamo  # noqa: F401 (each optimizer imports it)
 
-from lrsearch.execution.scripts import command, trial
+from lrsearch.execution.scripts import injection, trial
 
 
 class ForkedPython:
@@ -59,8 +59,8 @@ def _run(arguments, folder, env, output):
         os.environ.update(env)
         sys.argv = arguments
         if (
-            startup := command.STARTUP_FOLDER in env.get("PYTHONPATH", "")
-            and command.STARTUP_FOLDER
+            startup := injection.STARTUP_FOLDER in env.get("PYTHONPATH", "")
+            and injection.STARTUP_FOLDER
         ):
             sys.modules.pop("sitecustomize", None)
             sys.path.insert(0, startup)
@@ -90,7 +90,7 @@ def forking():
     """The system shows a fork with its parent's environment, which has no hook: so no check."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with (
-        mock.patch.object(command, "subprocess", SimpleNamespace(Popen=_start)),
+        mock.patch.object(injection, "subprocess", SimpleNamespace(Popen=_start)),
         mock.patch.object(trial, "refuse_unhooked", lambda pid: None),
         mock.patch.dict(os.environ, PATH=path),
     ):

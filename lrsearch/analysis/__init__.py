@@ -1,6 +1,6 @@
 """Reading a stored run: its summary, its best values and its warnings.
 
-These names are quick to import. `rows`, `tables`, `best_study`, `tuning`, `figures`, `report` and
+These names are quick to import. `rows`, `tables`, `best_study`, `tuned`, `figures`, `report` and
 `dashboards` are entered directly, since most of them need pandas or Plotly.
 """
 

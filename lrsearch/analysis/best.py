@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lrsearch.analysis import winners
-from lrsearch.analysis.tuning import tuned_params
+from lrsearch.analysis.tuned import tuned_params
 from lrsearch.core.records import CheckpointRef, Values
 from lrsearch.core.schedule import Schedule
 from lrsearch.core.words import brief, printable

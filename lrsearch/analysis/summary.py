@@ -7,7 +7,7 @@ from typing import Any
 
 from lrsearch.analysis.best import best_mark, best_params, best_path, never_varied
 from lrsearch.analysis.diagnoses import diagnose
-from lrsearch.analysis.tuning import tuned_summary
+from lrsearch.analysis.tuned import tuned_summary
 from lrsearch.core.records import CheckpointRef, Scores
 from lrsearch.core.stopwatch import ACTIVITIES, BOOKKEEPING, plain_run_seconds
 from lrsearch.store.reader import StoredRun

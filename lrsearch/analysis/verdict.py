@@ -16,7 +16,7 @@ from lrsearch.analysis.best import (
     origin,
     path_text,
 )
-from lrsearch.analysis.tuning import tuned_verdict
+from lrsearch.analysis.tuned import tuned_verdict
 from lrsearch.core.records import Objective
 from lrsearch.core.words import brief, counted, is_number, joined, listed, printable, what_was_tried
 from lrsearch.store.reader import StoredRun

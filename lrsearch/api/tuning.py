@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lrsearch.analysis.tuning import chosen_rate, deciding_round
+from lrsearch.analysis.tuned import chosen_rate, deciding_round
 from lrsearch.api.launching import default_folder, named_after, start
 from lrsearch.api.result import Result, stored_runs
 from lrsearch.config.source import StudySource
@@ -77,7 +77,7 @@ def tune_source(
     quiet: bool = False,
 ) -> Result:
     """The trials of a study with a `command`, and then its last run unless that has been done."""
-    from lrsearch.execution.scripts.last_run import run_to_the_end
+    from lrsearch.execution.scripts.own_run import run_to_the_end
     from lrsearch.tracking import make_console, messages_on
 
     study = source.validate()

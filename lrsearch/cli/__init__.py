@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from lrsearch.cli import inference, running, studies, tuning, viewing
+from lrsearch.cli import inference, running, studies, tune_command, viewing
 from lrsearch.config.secrets import scrub
 from lrsearch.core.caller import called_as_a_command
 from lrsearch.core.errors import InputError, RunError
@@ -26,7 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 # After the first word of the user's command, every option is that command's.
-app.command(context_settings={"allow_interspersed_args": False})(tuning.tune)
+app.command(context_settings={"allow_interspersed_args": False})(tune_command.tune)
 for command in (
     *(studies.init, studies.check, studies.schema, running.run, running.find_lr),
     *(running.verify, running.extend, running.replay),

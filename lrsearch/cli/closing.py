@@ -15,7 +15,7 @@ from lrsearch.analysis import (
 )
 from lrsearch.api.result import Result, stored_runs, verification_of
 from lrsearch.cli.printing import block, command
-from lrsearch.cli.tuning import tuned_text
+from lrsearch.cli.tune_command import tuned_text
 from lrsearch.config.resolved import needs_python
 from lrsearch.core.words import duration, joined, printable, shares
 from lrsearch.store import layout

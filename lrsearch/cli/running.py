@@ -19,7 +19,7 @@ from lrsearch.cli.options import (
     StudyFile,
     output_option,
 )
-from lrsearch.cli.tuning import tune_and_print
+from lrsearch.cli.tune_command import tune_and_print
 from lrsearch.core.errors import InputError
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.scripts.forked import by_hand
-from lrsearch.execution.scripts.last_run import run_to_the_end
+from lrsearch.execution.scripts.own_run import run_to_the_end
 from lrsearch.execution.scripts.survey import survey
 from tests.scripts.tools import (
     copy_style,

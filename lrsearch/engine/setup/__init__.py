@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lrsearch.engine.setup.base import Setup, SetupRequest
-from lrsearch.engine.setup.script import is_run_of, open_script
+from lrsearch.engine.setup.script_setup import is_run_of, open_script
 
 if TYPE_CHECKING:
     from lrsearch.engine.setup.task_setup import TaskSetup, open_task

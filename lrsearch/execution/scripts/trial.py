@@ -18,8 +18,8 @@ from lrsearch.core.errors import InputError
 from lrsearch.core.records import Values
 from lrsearch.core.script import filled
 from lrsearch.core.words import duration, joined
-from lrsearch.execution.scripts.command import answering, refuse_unhooked, starter
 from lrsearch.execution.scripts.guard import guarded, trials_folder
+from lrsearch.execution.scripts.injection import answering, refuse_unhooked, starter
 from lrsearch.execution.scripts.output import TrialOutput
 from lrsearch.execution.scripts.stdin import standard_input
 from lrsearch.execution.scripts.traces.workspace import Workspace

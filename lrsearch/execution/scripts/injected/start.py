@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import isolation, seeding
+from . import isolation, same_seeds
 from .link import SETTINGS, ask
 from .patching import after_import, wrap
 
@@ -27,12 +27,12 @@ def start(startup_folder: str) -> None:
     after_import("torch", _hook_torch)
     if SETTINGS["is_trial"]:
         isolation.install()
-        seeding.install()
+        same_seeds.install()
 
 
 def _hook_torch(torch: ModuleType) -> None:
     if int(torch.__version__.split(".")[0]) < 2:
         ask("refusal", reason=f"The script has torch {torch.__version__}; tune needs 2.0 or later.")
-    from . import scaling, trial
+    from . import scaling, trial_hook
 
-    (trial.TrialHook if SETTINGS["is_trial"] else scaling.ScalingHook)().install()
+    (trial_hook.TrialHook if SETTINGS["is_trial"] else scaling.ScalingHook)().install()

@@ -13,8 +13,8 @@ from lrsearch.config.secrets import revealed
 from lrsearch.config.study import Study
 from lrsearch.core.records import Values
 from lrsearch.core.script import LastRun, ScriptFacts, filled
-from lrsearch.execution.scripts.command import answering, starter
 from lrsearch.execution.scripts.guard import guarded
+from lrsearch.execution.scripts.injection import answering, starter
 from lrsearch.execution.scripts.processes import end_processes
 from lrsearch.execution.scripts.stdin import standard_input
 

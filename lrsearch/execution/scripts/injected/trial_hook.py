@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...step_hook import WeightAverage, uncompiled
-from . import forecast, seeding
+from . import forecast, same_seeds
 from .link import SETTINGS, ask
 from .patching import wrap
 from .scaling import ScalingHook
@@ -68,7 +68,7 @@ class TrialHook(ScalingHook):
         optimizers = list(self.optimizers.values())
         ask(
             "description",
-            seeds={seeding.process_name(): seeding.given},
+            seeds={same_seeds.process_name(): same_seeds.given},
             built_with=self._built_with,
             is_on_cpu=all(weight.is_cpu for weight in self._weights().values()),
             framework=forecast.framework_steps(),

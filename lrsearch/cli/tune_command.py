@@ -74,7 +74,7 @@ def tune_and_print(
 
 def tuned_text(result: "Result") -> str:
     """The rate to write into the script, what speaks for it, and what it has cost."""
-    from lrsearch.analysis import tuning
+    from lrsearch.analysis import tuned
     from lrsearch.api.result import stored_runs
     from lrsearch.cli.printing import block, command
     from lrsearch.core.words import counted, duration, printable
@@ -83,8 +83,8 @@ def tuned_text(result: "Result") -> str:
     script = summary["script"]
     lines = [f"{summary['name']}: {summary['status']}, {summary['reason']}."]
     if result.best_params:
-        lines.append(f"The trials chose {tuning.chosen_rate(run)}.")
-        lines += [tuning.evidence(run), tuning.advice(run)]
+        lines.append(f"The trials chose {tuned.chosen_rate(run)}.")
+        lines += [tuned.evidence(run), tuned.advice(run)]
     cost = f"{counted(script['trials'], 'trial')} took {duration(summary['seconds'])}"
     if run.info.script and not run.info.script.takes_whole_runs:
         cost += f" and {counted(script['trial_steps'], 'step')}"
