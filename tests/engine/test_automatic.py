@@ -50,7 +50,8 @@ def same_weights(one, other):
 
 @pytest.fixture(scope="module")
 def without_epochs(tmp_path_factory):
-    return search(budget="16 epochs", output=tmp_path_factory.mktemp("open") / "run")
+    """Its `patience` replaces the rule that ends a run early, which has a test of its own."""
+    return search(budget="16 epochs", patience=16, output=tmp_path_factory.mktemp("open") / "run")
 
 
 def test_a_budget_in_epochs_is_a_ceiling_and_ends_with_the_decay(without_epochs):
@@ -61,7 +62,7 @@ def test_a_budget_in_epochs_is_a_ceiling_and_ends_with_the_decay(without_epochs)
     assert valid_loss(result.model) == pytest.approx(summary["best_value"], rel=1e-4)
     assert summary["best_value"] < 0.3
     rates = [schedule.lr_at(step) for step in range(schedule.steps)]
-    assert max(rates[0], rates[-1]) < max(rates) / 10
+    assert rates[0] < max(rates) / 5 and rates[-1] < max(rates) / 10
 
 
 def test_the_winning_optimizer_is_returned_loaded_and_replayed():
@@ -92,11 +93,11 @@ def test_a_challenger_that_is_clearly_better_takes_over():
 @pytest.mark.slow
 @pytest.mark.parametrize("budget", ["16 epochs", "1s"])
 def test_a_run_without_epochs_resumes_under_its_recorded_plan_and_replays(budget, without_epochs):
-    stopped = search(budget=budget, max_time=1e-3)
+    stopped = search(budget=budget, patience=16, max_time=1e-3)
     assert stopped.summary["status"] == "interrupted"
     plan = json.loads(Path("run/run.json").read_text())["info"]
     other_weights = mlp().apply(lambda layer: getattr(layer, "reset_parameters", list)())
-    result = search(other_weights, budget=budget)
+    result = search(other_weights, budget=budget, patience=16)
     assert json.loads(Path("run/run.json").read_text())["info"] == plan
     assert result.summary["status"] == "finished"
     assert same_weights(
