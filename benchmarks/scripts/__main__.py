@@ -1,7 +1,7 @@
 """python -m benchmarks.scripts [--group development] [--seeds 0 1] [--give-steps] [--real]
 
 A figure is the script's test loss at the rate that `tune` chose, over that at the best rate of its
-own sweep: rates 2x apart, chosen by validation. The held-out scripts had no part in any decision.
+own sweep: rates 2x apart, chosen by validation. The search was worked out on the development group.
 Launches are forks of this process, unless `--real` starts an interpreter for each.
 """
 

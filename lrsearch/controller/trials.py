@@ -85,10 +85,13 @@ class Trials(Race):
             return self._lowered(winner, _AGE_OF_THE_MEAN * share, "the model overfits already")
         if script and not script.decays and winner.step == board.end < board.total:
             return self._lowered(winner, share**_CONSTANT_POWER, "the script's rate never decays")
-        for own in (each for each in ordered[1:] if each.branch.values == self._own.values):
-            noise = paired_noise(winner, own) if board.objective.monitor == "valid_loss" else 0.0
-            if board.badness(own) - board.badness(winner) <= noise:
-                winner, reason = own, "no trial clearly beat the script's own rate"
+        tied = [each for each in ordered[1:] if _is_tied(board, each, winner)]
+        own = [each for each in tied if each.branch.values == self._own.values]
+        lower = [each for each in tied if 0.4 < each.branch.lr / winner.branch.lr < 0.6]
+        if own:
+            winner, reason = own[0], "no trial clearly beat the script's own rate"
+        elif lower and winner.branch.values != self._own.values and not self.draws:
+            winner, reason = lower[0], "two rates tied, and short trials flatter the higher one"
         return Verdict(reason, [winner], [winner.branch.values])
 
     def _lowered(self, winner: Standing, factor: float, why: str) -> Verdict:
@@ -155,6 +158,12 @@ class TrialProbes(Trials):
             f"{ordered[0].branch.lr:.3g} was the best, so the longer trials start at half of it"
         )
         return Verdict(reason, ordered[:1], [lower.values], is_open=True)
+
+
+def _is_tied(board: Board, one: Standing, leader: Standing) -> bool:
+    """A script's metric comes with no measure of its noise."""
+    noise = paired_noise(leader, one) if board.objective.monitor == "valid_loss" else 0.0
+    return board.badness(one) - board.badness(leader) <= noise
 
 
 def _is_clearly_worse(board: Board, one: Standing, other: Standing) -> bool:

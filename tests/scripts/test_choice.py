@@ -73,3 +73,8 @@ def test_a_model_that_overfits_already_gets_a_rate_that_goes_no_further(share_ke
         return loss, loss if loss > 1.5 else 1.5 - share_kept * (1.5 - loss)
 
     assert low <= chosen(0.01, scores, monitor="valid_metric")[0] <= high
+
+
+def test_of_two_rates_that_tie_the_lower_wins():
+    assert chosen(0.01415 / 8, with_a_cliff)[0] == pytest.approx(0.01415 / 2, rel=0.01)
+    assert chosen(0.01414 / 8, with_a_cliff)[0] == pytest.approx(0.01414 / 2, rel=0.01)
