@@ -76,5 +76,7 @@ def test_a_model_that_overfits_already_gets_a_rate_that_goes_no_further(share_ke
 
 
 def test_of_two_rates_that_tie_the_lower_wins():
-    assert chosen(0.01415 / 8, with_a_cliff)[0] == pytest.approx(0.01415 / 2, rel=0.01)
-    assert chosen(0.01414 / 8, with_a_cliff)[0] == pytest.approx(0.01414 / 2, rel=0.01)
+    def with_a_tie(rate, step):
+        return with_a_cliff(0.00995 if rate == 0.005 else rate, step)
+
+    assert chosen(0.000625, with_a_tie)[0] == 0.005
