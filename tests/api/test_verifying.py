@@ -279,8 +279,15 @@ def test_an_extended_run_is_verified_and_replayed_over_its_whole_length():
     longer = lrsearch.extend(tiny.search(steady_task(), epochs=2), epochs=4, quiet=True)
     verification, task = lrsearch.verify(longer, 1, quiet=True), steady_task()
     assert verification.original == pytest.approx(plain_test_loss(steady_task(), 4))
-    found = plain_test_loss(task, 4, longer.schedule.scheduler(task.optimizer).step)
-    assert verification.found == pytest.approx(found)
+    scheduler, scores = longer.schedule.scheduler(task.optimizer), []
+
+    def after_step():
+        scheduler.step()
+        scores.append((mean_loss(task, task.valid_loader), mean_loss(task, task.test_loader)))
+
+    plain_test_loss(task, 4, after_step)
+    validated = {5, 10, 15, 20, *(segment.end for segment in longer.schedule.segments)}
+    assert verification.found == pytest.approx(min(scores[step - 1] for step in validated)[1])
     assert lrsearch.replay(longer, all_data=True, to="latest", quiet=True).schedule.steps == 4 * 7
 
 
