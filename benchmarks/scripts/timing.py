@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from lrsearch.config.source import StudySource
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 from lrsearch.execution.scripts.own_run import run_to_the_end
 from lrsearch.execution.scripts.trial import open_launcher
 

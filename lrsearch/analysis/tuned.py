@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lrsearch.core.records import Outcome, Round, Values
-from lrsearch.core.script import LastRun, ScriptFacts, filled
+from lrsearch.core.script_facts import LastRun, ScriptFacts, filled
 from lrsearch.core.words import counted, joined, listed, printable
 from lrsearch.store.last_run import read_last_run
 from lrsearch.store.lock import is_locked

@@ -14,7 +14,7 @@ from lrsearch.config.tracking import TrackingSettings
 from lrsearch.config.variant_keys import varied
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export
-from lrsearch.core.script import refuse_a_script
+from lrsearch.core.script_facts import refuse_a_script
 from lrsearch.store.files import DamagedError
 from lrsearch.store.reader import StoredRun
 

@@ -16,7 +16,7 @@ from lrsearch.config.tracking import TrackingSettings
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import OPTIMIZER
 from lrsearch.core.schedule import Schedule
-from lrsearch.core.script import refuse_a_script
+from lrsearch.core.script_facts import refuse_a_script
 from lrsearch.engine.origin import Replay
 from lrsearch.store.reader import StoredRun
 from lrsearch.tracking import make_console, messages_on

@@ -14,7 +14,7 @@ from lrsearch.api.launching import default_folder, named_after, start
 from lrsearch.api.result import Result, stored_runs
 from lrsearch.config.source import StudySource
 from lrsearch.core.errors import InputError, RunError
-from lrsearch.core.script import LastRun
+from lrsearch.core.script_facts import LastRun
 from lrsearch.store.last_run import read_last_run, write_last_run
 from lrsearch.store.lock import lock
 from lrsearch.store.reader import StoredRun, is_run

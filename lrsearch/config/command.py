@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from lrsearch.config.settings import Count, Seconds, Settings, as_list
 from lrsearch.core.errors import Fault
-from lrsearch.core.script import PLACEHOLDER
+from lrsearch.core.script_facts import PLACEHOLDER
 
 _SHARED_KEYS = {"name", "seed", "search", "direction", "max_time", "checkpoint_every"}
 _IDLE_SEARCH_KEYS = (

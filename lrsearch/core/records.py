@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lrsearch.core.envelope import Clock, Ramp
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 
 Values = dict[str, Any]
 """A branch's hyperparameters by name, as JSON values. "lr" is always among them."""

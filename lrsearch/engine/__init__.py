@@ -1,1 +1,1 @@
-"""One run, from its study to its finished folder. Start reading at `loop.py`."""
+"""One run, from its study to its finished folder. Start reading at `launch.py`."""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lrsearch.core.script import LastRun
+from lrsearch.core.script_facts import LastRun
 from lrsearch.store import files
 
 _NAME = "last-run.json"

@@ -20,7 +20,7 @@ from lrsearch.training.randomness import global_state, set_global_state
 from lrsearch.zoo.data import imported
 from lrsearch.zoo.data.prepared import PreparedData, loader_for
 from lrsearch.zoo.data.splits import Splitter
-from lrsearch.zoo.images import bundled, files
+from lrsearch.zoo.images import bundled, file_sets
 from lrsearch.zoo.losses import build_loss, compares_probabilities
 from lrsearch.zoo.models import libraries
 from lrsearch.zoo.models.assemble import assemble, is_pretrained
@@ -146,8 +146,8 @@ def prepare_data(study: Study, base: Path, fold: int | None = None) -> PreparedD
         case sections.Bundled() as data:
             return bundled.prepare(data, base, splitter, expected)
         case sections.ImageFiles() as data:
-            found = files.index_images(data, base, splitter, kind)
-            return files.prepare(data, base, found, expected)
+            found = file_sets.index_images(data, base, splitter, kind)
+            return file_sets.prepare(data, base, found, expected)
         case sections.Table() as data:
             return prepare_table(data, base, splitter, kind, isinstance(study.model, Tabular))
     assert isinstance(study.data, sections.ImportedData)

@@ -10,7 +10,7 @@ import lrsearch
 from lrsearch.config.resolved import resolved
 from lrsearch.config.study import Study, with_keywords
 from lrsearch.core.records import CheckpointRef, Choice, EvalResult, Objective
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 from lrsearch.store import files, layout
 from tests.controller.quadratic import build, play
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lrsearch.config.study import Study
 from lrsearch.core.protocols import Fork
 from lrsearch.core.records import EvalResult, Objective, TrainRequest
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 from tests.controller.quadratic import build
 
 

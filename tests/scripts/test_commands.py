@@ -15,7 +15,7 @@ import torch
 import lrsearch
 from benchmarks.scripts.forked import by_hand
 from lrsearch import InputError
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 from lrsearch.execution.scripts.own_run import run_to_the_end
 from lrsearch.execution.scripts.survey import survey
 from tests.devices.pretend import __file__ as pretend_file

@@ -18,7 +18,7 @@ from lrsearch.core.envelope import Clock
 from lrsearch.core.errors import DivergedError
 from lrsearch.core.protocols import Executor
 from lrsearch.core.records import Columns, RunInfo
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 from lrsearch.core.words import counted, joined
 from lrsearch.engine.setup.base import Setup, SetupRequest
 from lrsearch.execution.scripts.executor import ScriptExecutor

@@ -4,6 +4,6 @@ An adapter subclasses `FrameworkObjects` and `FrameworkLoop`, and makes its task
 """
 
 from lrsearch.execution.frameworks.executor import FrameworkExecutor
+from lrsearch.execution.frameworks.first_steps import LoopValueTrials, loops_first_step, try_steps
 from lrsearch.execution.frameworks.loop import FrameworkLoop, LoopSettings
 from lrsearch.execution.frameworks.scores import Evaluation, scores_of
-from lrsearch.execution.frameworks.trials import LoopValueTrials, loops_first_step, try_steps

@@ -17,7 +17,7 @@ from statistics import fmean
 from lrsearch.core.errors import InputError
 from lrsearch.core.protocols import Export, Position, Snapshot
 from lrsearch.core.records import Branch, EvalResult, Kind, Scores, TrainRequest, Values
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 from lrsearch.core.words import listed
 from lrsearch.execution.scripts.output import finite
 from lrsearch.execution.scripts.trial import Launcher, Trial

@@ -12,7 +12,7 @@ from typing import Any
 from lrsearch.config.secrets import revealed
 from lrsearch.config.study import Study
 from lrsearch.core.records import Values
-from lrsearch.core.script import LastRun, ScriptFacts, filled
+from lrsearch.core.script_facts import LastRun, ScriptFacts, filled
 from lrsearch.execution.scripts.guard import guarded
 from lrsearch.execution.scripts.injection import answering, starter
 from lrsearch.execution.scripts.processes import end_processes

@@ -12,7 +12,7 @@ from typing import Any
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Values
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 from lrsearch.execution.scripts.output import finite
 from lrsearch.execution.scripts.traces.caches import FileUse, new_files
 from lrsearch.execution.scripts.traces.journal import PathState

@@ -16,7 +16,7 @@ from lrsearch.config.secrets import revealed
 from lrsearch.config.study import Study
 from lrsearch.core.errors import InputError
 from lrsearch.core.records import Values
-from lrsearch.core.script import filled
+from lrsearch.core.script_facts import filled
 from lrsearch.core.words import duration, joined
 from lrsearch.execution.scripts.guard import guarded, trials_folder
 from lrsearch.execution.scripts.injection import answering, refuse_unhooked, starter
