@@ -4,13 +4,17 @@
 `format-1-rules-2` has the keys that were added since: a finished and verified search of variants,
 and its extension, which was stopped inside a round. `format-1-release` has finished and interrupted
 runs of a plain task, of variants, of a Trainer and of a LightningModule, with what the release said
-of each. None may ever be made again or edited: a later format gets a folder of its own beside them.
+of each. `format-2` has the same, and the runs of a table and of a script. None may ever be made
+again or edited: a later format gets a folder of its own beside them.
 """
 
 import json
+import os
 import shutil
+import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import lrsearch
@@ -80,16 +84,21 @@ def test_a_run_that_went_by_a_wrong_len_keeps_the_length_of_its_epochs():
     assert list(result.history.query("round == 1").valid_loss) == list(before.valid_loss)
 
 
-RELEASE = FORMAT_1.with_name("format-1-release")
-SUMMARIES = json.loads((RELEASE / "summaries.json").read_text())
+FORMAT_2 = FORMAT_1.with_name("format-2")
+SUMMARIES = {
+    f"{folder.name}/{name}": summary
+    for folder in (FORMAT_1.with_name("format-1-release"), FORMAT_2)
+    for name, summary in json.loads((folder / "summaries.json").read_text()).items()
+}
 
 
 def released(name):
-    """A copy of one of the release's folders, and the study that made it."""
-    shutil.copytree(RELEASE / name, name)
-    for each in ("tasks.py", study := f"{name.partition('-')[0]}.yaml"):
-        shutil.copy(RELEASE / each, each)
-    return study
+    """Copy a released folder to `name`, and give the study that made it."""
+    source = FORMAT_1.parent / name
+    shutil.copytree(source, name)
+    for path in source.parent.glob("*.*"):
+        shutil.copy(path, Path(name).parent)
+    return Path(name).with_name(f"{source.name.partition('-')[0]}.yaml")
 
 
 @pytest.mark.parametrize("name", SUMMARIES)
@@ -117,7 +126,7 @@ def test_a_run_of_the_release_goes_on_from_its_committed_rounds(name):
     assert result.summary["status"] == "finished"
     assert result.summary["epochs_run"] == result.summary["epochs"]
     assert result.history.query(committed)[columns].to_csv() == before.to_csv()
-    finished = SUMMARIES[f"{name.partition('-')[0]}-finished"]
+    finished = SUMMARIES[f"{study.with_suffix('').as_posix()}-finished"]
     assert result.summary["best_value"] < 2 * finished["best_value"]
 
 
@@ -131,5 +140,25 @@ def test_a_finished_run_of_the_release_is_reported_extended_and_replayed(name):
     assert longer["best_value"] <= SUMMARIES[name]["best_value"]
     again = lrsearch.replay(name, to="best", quiet=True).summary
     assert again["best_step"] == lrsearch.load(name).summary["best_step"]
-    if not name.startswith("trainer"):  # the release drew other dropout masks than a Trainer does
+    if "1-release/trainer" not in name:  # it drew other dropout masks than a Trainer does
         assert again["best_value"] == pytest.approx(SUMMARIES[name]["best_value"], rel=0.01)
+
+
+def test_a_schedule_and_a_table_of_format_2_give_what_they_did():
+    released("format-2/plain-finished")
+    schedule = lrsearch.Schedule.from_json("format-2/schedule.json")
+    assert schedule == lrsearch.load("format-2/plain-finished").schedule
+    released("format-2/table-finished")
+    found = lrsearch.predict("format-2/table-finished", "format-2/table.csv")[:20]
+    pd.testing.assert_frame_equal(found, pd.read_csv("format-2/table-predictions.csv"), rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_trials_of_a_script_of_format_2_go_on(monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    study = released(name := "format-2/script-interrupted")
+    before = lrsearch.load(name).history.query("round == 1")
+    result = lrsearch.run(study, output=name, quiet=True)
+    assert result.summary["script"]["last_run"]["exit_code"] == 0
+    assert result.history.query("round == 1").to_csv() == before.to_csv()
+    assert 0.01 <= result.best_params["lr"] < 3  # from its own rate to where SGD diverges

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lrsearch.core.protocols import Position
-from lrsearch.core.script import ScriptFacts
+from lrsearch.core.script_facts import ScriptFacts
 from lrsearch.core.words import what_was_tried
 from lrsearch.tracking import display
 from lrsearch.tracking.display import Display

@@ -1,0 +1,3 @@
+epochs: 4
+task: tasks.py:lightning
+device: cpu

@@ -1,0 +1,3 @@
+epochs: 6
+task: tasks.py:plain
+device: cpu

@@ -1,0 +1,2 @@
+command: [python, train.py]
+steps: 600

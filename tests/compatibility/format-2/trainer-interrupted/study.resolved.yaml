@@ -1,0 +1,107 @@
+name: trainer
+seed: 42
+epochs: 4
+task:
+  name: tasks.py:trainer
+tensorboard: false
+wandb: null
+notify: null
+mirror: null
+storage: null
+device: cpu
+precision: fp32
+deterministic: false
+channels_last: auto
+fused: auto
+tf32: auto
+stack: auto
+compile: false
+max_live: null
+threads: null
+workers: null
+devices: []
+cluster: null
+worker_timeout: 600.0
+worker_retries: 2
+sync_batchnorm: false
+find_unused_parameters: false
+max_time: null
+checkpoint_every: 2.0
+step: null
+eval_step: null
+metrics: null
+train_metrics: null
+monitor: valid_loss
+direction: null
+steps_per_epoch: null
+valid_steps: null
+validate_every: 1
+accumulate: 2
+clip_norm: 1.0
+clip_value: null
+ema: null
+precise_bn: null
+callbacks: []
+keep_epochs: []
+keep_best_of: []
+average_best: null
+command: null
+steps: null
+metric: null
+step_timeout: 600.0
+allow: []
+data: null
+model: null
+optimizer: null
+loss: null
+checkpoint: null
+folds: null
+search:
+  strategy: lookahead
+  gammas: null
+  planned_lrs: []
+  min_lr: 1e-12
+  max_lr: 1e+30
+  space: null
+  candidates: one_at_a_time
+  sampler: null
+  proposer: null
+  selector: null
+  branches: null
+  truncation: 0.25
+  budget: 2.0
+  bracket:
+    factor: 3.0
+    length: null
+    start: 0.35
+    max_probes: 12
+  envelope:
+    name: auto
+    warmup: 0.0
+    final: 0.0
+    power: 2.0
+    cycles: 1
+    milestones: []
+    factor: 0.1
+    decay: 0.2
+    function: null
+    scheduler: null
+    interval: step
+  horizon: null
+  score: mean
+  tie: 0.02
+  beam: 1
+  schedule: null
+  all_data: null
+  pruner:
+    name: auto
+  rungs:
+  - 0.5
+  rung_data: 0.25
+  skip_after: null
+  skip_group: null
+  skip_doubling: false
+  skip_threshold: 0.0001
+  patience: null
+  min_delta: 0.0
+  pause: 0.0

@@ -1,0 +1,2 @@
+task: tasks.py:trainer
+device: cpu
