@@ -1,4 +1,4 @@
-"""Learning-rate and hyperparameter search for PyTorch, for about the price of two runs."""
+"""Learning-rate and hyperparameter search for PyTorch, for the price of less than two runs."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
