@@ -27,7 +27,9 @@ from lrsearch.zoo.tables.sheet import ReadOptions, Sheet
 
 Keys = dict[str, Any]
 
+_SMALL_TABLE, _FOLDS = 3000, 4
 _COMMENTS = {
+    "folds": "so many models, each validated on other rows; their predictions are averaged",
     "epochs": "a longer run is often a little better",
     "validate_every": "in epochs",
     "kind": "classification or regression",
@@ -90,17 +92,31 @@ def _for_file(path: Path, target: str | None, assignments: Sequence[str]) -> Key
     trained = math.ceil(count * (1 - valid))
     batches = max(2, math.ceil(trained / (1024 if count > 10_000 else 512)))
     epochs = math.ceil(25 * count**0.4 / batches)
-    data |= _identifiers(rows, settings) | ({} if study.folds else {"valid": valid})
+    data |= _identifiers(rows, settings)
+    is_folded = "group" not in data and _gains_from_folds(rows, settings)
+    folds = study.folds or (_FOLDS if is_folded else None)
+    if not folds:
+        data["valid"] = valid
     decay = 0.05 if rows.targets.kind == "regression" else 0.15
     return {
         "epochs": epochs,
         "validate_every": math.ceil(epochs / 20),
+        **({"folds": folds} if folds else {}),
         "data": data | {"batch_size": math.ceil(trained / batches)},
         "model": "tabular",
         "optimizer": {"name": "muon", "lr": 0.02, "weight_decay": decay},
         "metrics": _metrics(rows),
         "train_metrics": [],
     }
+
+
+def _gains_from_folds(rows: LabelledRows, settings: Table) -> bool:
+    """A small table cannot spare rows for validation. With folds, some model learns from each."""
+    if len(rows.values) >= _SMALL_TABLE or {"valid", "group", "time"} & settings.model_fields_set:
+        return False
+    if rows.targets.kind == "regression":
+        return len(rows.values) >= 2 * _FOLDS
+    return min(rows.targets.count(rows.values, rows.splits)["train"].values()) >= _FOLDS
 
 
 def _image_column(sheet: Sheet) -> tuple[str, Path, Path] | None:

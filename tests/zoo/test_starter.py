@@ -39,7 +39,7 @@ def test_a_tables_study_learns_and_moves_with_its_data():
     study = init("old/data/houses.csv", "--target", "Price", study="old/studies/a.yaml")
     assert (study.model.name, study.data.path) == ("tabular", "../data/houses.csv")
     shutil.move("old", "new")
-    result = lrsearch.run("new/studies/a.yaml", epochs=15, strategy="fixed", quiet=True)
+    result = lrsearch.run("new/studies/a.yaml", epochs=25, strategy="fixed", quiet=True)
     found = lrsearch.predict(result, "new/data/houses.csv").price
     prices = pd.read_csv("new/data/houses.csv").price
     assert (found - prices).abs().mean() < 0.3 * prices.std()
@@ -53,6 +53,21 @@ def test_no_target_is_guessed_and_no_file_is_overwritten():
     assert "there is no" in refusal("--data", "gone.csv", "--target", "price")
     assert "exists" in refusal("h.csv", "--data", "h.csv", "--target", "price")
     assert Path("h.csv").read_text("utf-8").startswith("Houses")
+
+
+@pytest.mark.parametrize(
+    ("labels", "words", "folds"),
+    [
+        (ROWS % 2, [], 4),
+        (np.arange(3000) % 2, [], None),
+        (ROWS == 7, [], None),
+        (ROWS % 2, ["--set", "data.valid=0.3"], None),
+    ],
+    ids=["small", "large", "with a rare class", "with its own split"],
+)
+def test_a_small_table_gets_folds_if_it_can_be_cut_into_them(labels, words, folds):
+    pd.DataFrame({"x": np.resize(NOISE, len(labels)), "y": labels}).to_csv("t.csv", index=False)
+    assert init("t.csv", "--target", "y", *words).folds == folds
 
 
 def test_what_a_file_leaves_open_is_settled_by_set():
