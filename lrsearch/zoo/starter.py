@@ -56,7 +56,9 @@ def starter_study(
     try:
         keys = _for_folder(path) if path.is_dir() else _for_file(path, target, assignments)
         source = StudySource(keys, Path.cwd()).with_assignments(assignments)
-        data = prepare_data(source.validate(), source.base)  # refuses now what `run` would
+        study = source.validate()
+        fold = 0 if study.folds else None
+        data = prepare_data(study, source.base, fold)  # refuses now what `run` would
     except InputError as error:
         hint = "No study was written. Give init a key of data as --set data.KEY=VALUE."
         raise InputError(f"{error}\n{hint}" if "data." in str(error) else str(error)) from None

@@ -92,6 +92,6 @@ def draw(run: StoredRun, dimension: str = "lr") -> go.Figure:
         left = -_STRIP * run.clock.epochs
         figure.update_xaxes(range=[left, 1.02 * run.clock.epochs])
         figure.add_vrect(left, 0, fillcolor=style.FAINT, opacity=0.5, line_width=0, layer="below")
-        figure.add_annotation(text="probes", x=left / 2, y=0, yref="paper", showarrow=False)
+        figure.add_annotation(text="probes", x=left / 2, y=1, yref="paper", showarrow=False)
         figure.update_annotations(yanchor="top")
     return style.finished(figure, 460)
