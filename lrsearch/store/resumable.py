@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lrsearch.core.caller import start_anew
+from lrsearch.core.records import Round
 from lrsearch.store import files, layout
 from lrsearch.store.files import DamagedError
 from lrsearch.store.layout import Commit, OpenRound
@@ -54,20 +55,39 @@ def newest_intact(run: StoredRun) -> StoredRun:
 
 def _contradictions(run: StoredRun) -> Iterator[str]:
     """run.json and open-round.json have no checksum, and anyone may have written a folder."""
-    clock, rate = run.info.clock, run.info.start.get("lr")
+    clock = run.info.clock
     if min(clock.epochs, clock.steps_per_epoch) < 1:
         yield "the run has no steps"
-    if not (isinstance(rate, int | float) and 0 < rate < math.inf):
+    if not _is_rate(run.info.start.get("lr")):
         yield "its starting rate is not a positive number"
     if not isinstance(run.study.get("search"), dict):
         yield "its study has no search section"
-    known: set[int | None] = {None}
-    for round in run.rounds:
-        if any(outcome.branch.parent not in known for outcome in round.outcomes):
-            yield f"a branch of round {round.index} has a parent that never ran"
-        known.update(outcome.branch.id for outcome in round.outcomes)
-    if any(ref.branch not in known or ref.round > len(run.rounds) for ref in run.marks.values()):
-        yield "it keeps the weights of an unknown branch"
+    earlier: set[int | None] = {None}
+    for number, round in enumerate(run.rounds, start=1):
+        is_open = number > len(run.commits)
+        if bool(round.survivors) == is_open:
+            yield f"round {number} has {'a winner too early' if is_open else 'no winner'}"
+        yield from (f"round {number} {fault}" for fault in _round_faults(round, earlier))
+        earlier.update(outcome.branch.id for outcome in round.outcomes)
+    for label, ref in run.marks.items():
+        outcomes = [o for round in run.rounds[ref.round - 1 : ref.round] for o in round.outcomes]
+        if all(outcome.branch.id != ref.branch for outcome in outcomes):
+            yield f"the weights {label!r} come from an unknown branch"
+
+
+def _round_faults(round: Round, earlier: set[int | None]) -> Iterator[str]:
+    own = {outcome.branch.id for outcome in round.outcomes}
+    if not own >= {*round.survivors, *(result.branch for result in round.readings)}:
+        yield "refers to a branch that it does not have"
+    for branch in (outcome.branch for outcome in round.outcomes):
+        if not (_is_rate(branch.values.get("lr")) and _is_rate(branch.gamma)):
+            yield f"gives branch {branch.id} a rate that is not a positive number"
+        if branch.parent not in earlier:
+            yield f"gives branch {branch.id} a parent that never ran"
+
+
+def _is_rate(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
 
 
 def _check_no_records_lost(run: StoredRun) -> None:
