@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import platform
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lrsearch.training.data.loaders import passes_over
-from lrsearch.training.device.memory import reserve_heap
 from lrsearch.training.device.runtime import deterministic_algorithms
 from lrsearch.training.state.averages import learning_norms
 from tests import tiny
@@ -66,15 +67,22 @@ def test_every_kind_of_batchnorm_is_recognised():
     assert learning_norms(nn.Sequential(*norms, nn.InstanceNorm1d(2))) == norms
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
 def test_copies_in_a_reserved_heap_cause_page_faults_only_once():
-    import resource
+    """In a new process, since the holes that other tests leave in the heap would be used first."""
+    script = """if True:
+        import resource, torch
+        from lrsearch.training.device.memory import reserve_heap
 
-    def faults():
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        list(map(torch.ones, [2**22] * 8))
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        def faults():
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            list(map(torch.ones, [2**22] * 8))
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-    reserved = reserve_heap(2**28)
-    faults()
-    assert reserved and faults() < 2**27 / resource.getpagesize() / 10
+        reserved = reserve_heap(2**28)
+        faults()
+        # The blocks may move a little at first. Without the reserve, each call faults in all pages.
+        assert reserved and sum(faults() for _ in range(11)) < 2**27 / resource.getpagesize()
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
