@@ -67,6 +67,7 @@ def test_the_sweep_finds_the_best_rate_even_from_where_all_diverge(optimum, marg
     assert set(range(optimum - 2, optimum + 3)) <= set(tried)
 
 
+@pytest.mark.slow
 def test_the_report_compares_each_cell_with_its_own_oracle(tmp_path, monkeypatch):
     monkeypatch.setitem(PROBLEMS, "toy", problem := toy_problem())
     other = replace(problem, held_out=True, loss=None, step=problem.batch_loss)

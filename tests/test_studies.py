@@ -41,6 +41,7 @@ def test_fashion_mnist(tmp_path):
     assert result.class_to_index["Trouser"] == 1
 
 
+@pytest.mark.slow
 def test_architecture(tmp_path):
     result = run("architecture", tmp_path, epochs=2, data={"limit": 200})
     keys = ["round", "data.batch_size", "data.transforms.RandomCrop.padding", "model.hidden"]

@@ -37,6 +37,7 @@ BY_VALUE = {"gradient_clip_val": 0.02, "gradient_clip_algorithm": "value"}
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [
@@ -59,6 +60,7 @@ def test_one_branch_ends_with_the_weights_of_fit(kind, arguments):
     assert_same(result.state_dict("latest"), module.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "arguments"),
     [

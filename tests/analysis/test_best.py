@@ -208,6 +208,7 @@ TRICKY = st.sampled_from([HOSTILE, "a:\xa0b", "x\n```\ny", "1e3", "no", "#", "Gr
 LEAVES = st.one_of(st.text(), TRICKY, st.floats(allow_nan=False), st.integers(), st.none())
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.recursive(LEAVES, lambda part: st.lists(part) | st.dictionaries(TRICKY, part), max_leaves=6)

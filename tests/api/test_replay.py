@@ -13,6 +13,7 @@ from tests.engine.quick import make_task
 from tests.tiny import same_weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

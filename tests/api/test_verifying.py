@@ -62,6 +62,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_both_recipes_score_as_in_a_plain_loop_even_if_the_users_model_has_trained_since():
     task = steady_task(lr=0.003, optimizer="adamw")
     result = greedy(task, epochs=4)
@@ -92,6 +93,7 @@ def halving(optimizer, _):
     return lr_scheduler.ExponentialLR(optimizer, 0.5)
 
 
+@pytest.mark.slow
 def test_the_original_has_the_users_envelope_but_not_the_searchs():
     task = steady_task()
     decay = lr_scheduler.LambdaLR(task.optimizer, lambda step: 1 - step / 15)
@@ -104,6 +106,7 @@ def test_the_original_has_the_users_envelope_but_not_the_searchs():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["step", "epoch"])
 def test_a_scheduler_on_a_plain_optimizer_is_stepped_as_its_length_says(by):
     task = steady_task()
@@ -114,6 +117,7 @@ def test_a_scheduler_on_a_plain_optimizer_is_stepped_as_its_length_says(by):
     assert verification.original == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_unknown_scheduler_gives_no_verdict_until_the_baseline_names_it():
     task = steady_task()
     attached = on_a_plateau(task.optimizer, 0)
@@ -134,6 +138,7 @@ def test_an_unknown_scheduler_gives_no_verdict_until_the_baseline_names_it():
         lrsearch.verify(result, baseline={"momentun": 0.5}, quiet=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [4, 32], ids=["by batches", "by rows"])
 def test_the_noise_of_the_test_sample_is_the_standard_error_of_its_parts(size):
     task = replace(steady_task(), test_loader=tiny.batches(32, size, 2))
@@ -220,6 +225,7 @@ def test_a_seed_changes_the_weights_and_order_for_both_recipes_but_never_the_spl
     assert "changes the starting weights," in verification.seeds_change
 
 
+@pytest.mark.slow
 def test_the_command_says_the_cost_first_reuses_seeds_and_leaves_the_runs_files_alone():
     shutil.copytree(tiny.ROOT / "tests/compatibility/format-1", ".", dirs_exist_ok=True)
     before = contents("run")

@@ -57,6 +57,7 @@ def later():
     return Path(shutil.copytree(FORMAT_1.with_name("format-1-rules-2"), "later"))
 
 
+@pytest.mark.slow
 def test_a_finished_run_of_rules_2_opens_whole(later):
     result = lrsearch.load(later / "finished")
     assert result.summary["status"] == "finished"
@@ -117,6 +118,7 @@ def test_a_run_of_the_release_opens_whole_and_is_not_changed(name):
     assert all(path.read_bytes() == content for path, content in before.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SUMMARIES)
 def test_a_run_of_the_release_goes_on_from_its_committed_rounds(name):
     study, committed = released(name), f"round <= {SUMMARIES[name]['rounds']}"

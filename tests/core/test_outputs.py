@@ -93,6 +93,7 @@ def test_files_beside_an_output_are_written_with_it_or_not_at_all(truth):
     assert sorted(path.read_text() for path in Path("new_masks").iterdir()) == ["mine", "second"]
 
 
+@pytest.mark.slow
 def test_every_export_leaves_a_users_file_alone():
     result, mine = greedy(epochs=1, gammas=[1]), Path("mine.txt")
     mine.write_text("mine")

@@ -107,6 +107,7 @@ def study_of(**settings):
     return StudySource({"epochs": 3, "precision": "bf16"} | settings, Path.cwd())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_no_step_waits(name, gpu):
     make, settings = CASES[name]

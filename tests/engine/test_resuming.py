@@ -87,6 +87,7 @@ def test_a_run_that_is_stopped_again_and_again_ends_the_same(name):
     assert result.summary | timeless == whole.summary | timeless
 
 
+@pytest.mark.slow
 def test_an_epoch_longer_than_max_time_still_gets_done():
     statuses = []
     while "finished" not in statuses:

@@ -67,6 +67,7 @@ def test_a_signal_checkpoints_in_mid_epoch_and_leaves_nothing_behind(name):
     tiny.assert_same_run(lrsearch.run("study.yaml", quiet=True), whole)
 
 
+@pytest.mark.slow
 def test_an_alias_bomb_is_refused_under_a_cap_on_memory_and_time():
     lines = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(20)]
     Path("bomb.yaml").write_text("\n".join(["a0: &a0 [x]", *lines]))

@@ -154,6 +154,7 @@ def test_an_extension_refuses_other_code(finished):
         lrsearch.extend(finished.folder, epochs=3, task=with_layer(nn.Tanh()), quiet=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crash", [Crash(3), Crash(0, "end")], ids=["in mid-run", "at the end"])
 def test_scores_of_faulty_code_no_longer_compete(crash):
     def run(scale):

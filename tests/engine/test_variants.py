@@ -127,6 +127,7 @@ def test_the_winner_is_replayed_bit_for_bit(table):
     assert tiny.same_weights(replayed.state_dict(), table[0].state_dict("latest"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [5, 8], ids=["from before the decay", "from the end"])
 def test_an_extension_goes_on_with_the_winner(epochs):
     space = {"task.width": [1, 8], "task.size": [12, 40]}
@@ -138,6 +139,7 @@ def test_an_extension_goes_on_with_the_winner(epochs):
     assert tiny.same_weights(replayed.state_dict(), longer.state_dict("latest"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("elsewhere", [{"max_time": 0, "max_live": 1}, {"workers": 2}])
 def test_stops_and_workers_change_nothing(elsewhere):
     study = {"space": {"task.size": [48, 20], "task.width": [2, 6]}, "budget": 3, "threads": 1}

@@ -9,6 +9,7 @@ from tests.execution.contract import CLAUSES, Subject
 from tests.execution.stage import chosen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLAUSES)
 def test_clause(name):
     CLAUSES[name](Subject(partial(chosen, device="cpu")))

@@ -48,6 +48,7 @@ def unbroken():
         return two_rounds(reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "number"),
     [

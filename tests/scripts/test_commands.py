@@ -35,6 +35,7 @@ from tests.scripts.tools import (
 HAS_THE_HOOK = "import sys; print('hook', '_lrsearch' in sys.modules, getattr(sys, 'mine', None))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

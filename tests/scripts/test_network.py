@@ -45,6 +45,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_a_download_and_what_was_made_from_it_stay_and_outputs_do_not(server, forks):
     download = f"""
 import urllib.request
@@ -71,6 +72,7 @@ open("data/train/rows").read()
     assert server.requests == ["GET"]
 
 
+@pytest.mark.slow
 def test_files_that_are_only_read_back_are_no_cache(forks):
     write_loop(before=OUTPUTS)
     facts_of()
@@ -92,6 +94,7 @@ def test_the_caches_of_libraries_stay(monkeypatch, tmp_path):
     assert files().keys() == {"train.py", "hub", "hub/model"}
 
 
+@pytest.mark.slow
 def test_nothing_is_sent_unless_its_host_is_allowed(server):
     write(
         "train.py",

@@ -58,6 +58,7 @@ def test_a_long_warm_up_by_hand_hides_neither_the_rate_nor_its_harm(share):
     assert too_high.fault or too_high.valid["mean"]["loss"] > 100
 
 
+@pytest.mark.slow
 def test_a_trial_is_scored_on_the_mean_of_its_weights_and_then_goes_on():
     """The plain loop here is the script's, with the mean put in place by hand."""
     write_loop(

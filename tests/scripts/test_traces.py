@@ -48,6 +48,7 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_what_python_does_is_undone(project, either_way):
     write(
         "train.py",
@@ -79,6 +80,7 @@ def test_what_python_does_is_undone(project, either_way):
     assert Path("model.pt").stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 def test_what_compiled_libraries_write_is_undone(project, either_way, forks):
     write(
         "train.py",
@@ -175,6 +177,7 @@ def test_a_file_that_another_program_is_writing_stops_the_trial(project, either_
     assert files(project) == before
 
 
+@pytest.mark.slow
 def test_a_file_too_large_to_keep_stops_the_trial_unless_allowed(project, either_way, monkeypatch):
     write("train.py", "open('model.pt', 'w').write('new')")
     full = shutil.disk_usage(".")._replace(free=10)
@@ -217,6 +220,7 @@ def have_ended(processes):
     return not any(map(is_alive, processes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_ctrl_c_or_a_kill_ends_the_trial_and_undoes_it(project, number):
     main, children, before = start_a_trial()

@@ -131,6 +131,7 @@ def test_a_script_that_ends_sooner_and_exits_on_a_bad_loss(forks, caplog):
     assert result.summary["script"]["steps"] == 25
 
 
+@pytest.mark.slow
 def test_a_study_with_values_in_its_command_needs_no_optimizer(capfd):
     Path("work").mkdir()
     write("work/train.py", NO_OPTIMIZER)
@@ -167,6 +168,7 @@ def test_a_metric_that_rises_must_be_called_so(forks):
     assert lrsearch.tune("python train.py", direction="max", **keys).best_params["lr"] > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "words", "expected"),
     [

@@ -42,6 +42,7 @@ def flip_a_byte(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [1, 200])
 def test_a_torn_last_record_costs_that_round_only(run, whole, cut, caplog):
     rounds = run / "rounds.jsonl"
@@ -58,6 +59,7 @@ def test_a_damaged_record_in_the_middle_is_named(run):
         lrsearch.load(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_byte, Path.unlink, lambda p: p.write_bytes(b"PK")])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, whole, damage, caplog):
     damage(next(run.glob("checkpoints/latest-*-step9.pt")))
@@ -76,6 +78,7 @@ def test_with_no_whole_checkpoint_the_run_is_refused_not_started_over(run):
     assert {name: (run / name).read_bytes() for name in before} == before
 
 
+@pytest.mark.slow
 def test_what_can_be_made_again_is(run, whole):
     names = ("status.json", "environment.json", "best.pt", "optuna.journal")
     for name in names:

@@ -48,6 +48,7 @@ def assert_refused(study, match):
     assert contents("run") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_status", [True, False])
 def test_lost_rounds_are_refused_and_nothing_is_changed(finished, has_status):
     study, whole = finished

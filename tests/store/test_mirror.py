@@ -62,6 +62,7 @@ def test_a_folder_that_is_behind_its_mirror_catches_up(whole):
     assert len(steps) < 12
 
 
+@pytest.mark.slow
 def test_the_mirror_resumes_wherever_an_upload_is_cut(whole, monkeypatch):
     crash("run", at=35)
     shutil.copytree("run", "early")

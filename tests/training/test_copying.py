@@ -123,6 +123,7 @@ IDIOMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(
     "ignore:.*torch.jit.script", "ignore:None of the inputs have requires_grad"
 )

@@ -34,6 +34,7 @@ def plain_loop(task, rates):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "NAdam", "LBFGS"])
 def test_one_gamma_gives_the_weights_of_a_plain_loop(kind):
     task = make_task(norm=True, shuffle=False)

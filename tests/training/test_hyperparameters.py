@@ -36,6 +36,7 @@ def set_own(state, value):
     state.model.own = value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "choices", "read"),
     [
@@ -76,6 +77,7 @@ def test_the_effective_batch_size_is_searched_through_accumulation():
     assert history.valid_loss[history.accumulate == 4].item() == alone.valid_loss.item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["greedy", "lookahead"])
 def test_width_and_optimizer_are_searched_at_the_root_through_a_factory(strategy):
     space = {"task.width": [1, 32], "task.optimizer": ["sgd", "adamw"]}
@@ -160,6 +162,7 @@ def test_gammas_stop_under_one_only_where_more_cannot_work(name, highest):
     assert result.history[name].max() == highest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "space",
     [

@@ -49,6 +49,7 @@ def trained(kind, shape):
     return list(unforked(task_of(kind(), train=data, valid=data), epochs=1).state_dict().values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "shape", "unused"),
     [

@@ -65,6 +65,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 def test_any_loader_can_be_entered_in_the_middle_and_epochs_differ(kind):
     loader = LOADERS[kind]()

@@ -41,6 +41,7 @@ def roomy(tmp_path_factory):
     return on_gpu(output=tmp_path_factory.mktemp("roomy"), **LONG)
 
 
+@pytest.mark.slow
 def test_what_fits_a_plain_loop_fits_a_search_without_running_out(roomy, caplog):
     assert roomy[1] < 13.2
     tiny.assert_same_run(on_gpu(4.3, **LONG)[0], roomy[0])

@@ -47,6 +47,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_step", [False, True])
 @pytest.mark.parametrize("kind", LOSSES)
 def test_a_loss_is_averaged_by_its_own_denominator(kind, as_step):

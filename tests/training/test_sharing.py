@@ -119,6 +119,7 @@ class UnfreezesOnce(lrsearch.Callback):
             unfreeze(state.model[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("callback", [Edits, PutsBack, UnfreezesOnce])
 def test_a_search_is_the_same_as_with_nothing_shared(callback, monkeypatch):
     def run(max_live=None):
@@ -132,6 +133,7 @@ def test_a_search_is_the_same_as_with_nothing_shared(callback, monkeypatch):
         tiny.assert_same_run(each, unshared)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [unfreeze, scale_through_data])
 def test_a_resume_keeps_what_was_changed(change):
     class Stops(lrsearch.Callback):

@@ -30,6 +30,7 @@ def in_double(optimizer):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "fused", "horizon"),
     [

@@ -221,6 +221,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_a_wrapped_optimizer_forks_whole_and_takes_the_searched_rate(kind):
     def make():

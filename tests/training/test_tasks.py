@@ -127,6 +127,7 @@ def test_a_transformers_model_trains_through_a_step_weighted_by_tokens():
     assert result.summary["best_value"] < 1.5
 
 
+@pytest.mark.slow
 def test_a_torchvision_detector_is_monitored_by_a_metric_after_post_processing():
     from torchvision.models import detection
 

@@ -133,6 +133,7 @@ def test_the_column_the_study_or_training_settles_day_and_month():
     assert read(["01/02/2024"], ColumnType("date", "", day_first=False)) == [days(2024, 1, 2)]
 
 
+@pytest.mark.slow
 @quick
 @given(
     st.lists(st.datetimes(datetime(1970, 1, 1), datetime(2060, 1, 1)), max_size=4),

@@ -41,6 +41,7 @@ def digits(tmp_path):
     return lambda **keys: build(tmp_path, **{"data": DIGITS, **keys})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

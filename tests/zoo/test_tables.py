@@ -83,6 +83,7 @@ def test_a_regression_is_learnt_and_measured_in_its_own_units(table):
     assert (predictions - prices).abs().mean() < 0.2 * prices.std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [
@@ -218,6 +219,7 @@ def test_a_class_with_one_sample_is_pointed_out(table):
     assert "At most one training sample, so perhaps misspelt: 'Bon'." in notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("marker", ["", "NA", "NaN", "null", "?"])
 @pytest.mark.parametrize("target", ["price", "town"])
 @pytest.mark.parametrize("form", ["csv", "parquet", "xlsx"])
